@@ -1,0 +1,1 @@
+"""The core of epkit: sessions, placement, and the SDK for writing providers."""

@@ -1,0 +1,1 @@
+"""Loading and checking a model, and the read-only graph that results."""

@@ -1,0 +1,83 @@
+"""All that a provider may import. The contract itself is in `epkit.sdk.hookspecs`."""
+
+from epkit._graph.ir import Graph, Node, Value
+from epkit._graph.types import (
+    Array,
+    DataType,
+    Dim,
+    MapType,
+    OptionalType,
+    SequenceType,
+    Shape,
+    TensorType,
+    ValueType,
+)
+from epkit.errors import (
+    Cancelled,
+    CompileError,
+    DeviceError,
+    DeviceLost,
+    Error,
+    InvalidInput,
+    InvalidModel,
+    InvalidOption,
+    OutOfMemory,
+)
+from epkit.sdk._description import (
+    API_VERSION,
+    Description,
+    Device,
+    Precision,
+    Settings,
+    Unavailable,
+)
+from epkit.sdk._execution import (
+    DeviceMemory,
+    DeviceTensor,
+    Executable,
+    ProfileLevel,
+    RunContext,
+    Span,
+)
+from epkit.sdk._placement import Claim, Partition, Refusal
+from epkit.sdk.hookspecs import hookimpl
+
+__all__ = [
+    "API_VERSION",
+    "Array",
+    "Cancelled",
+    "Claim",
+    "CompileError",
+    "DataType",
+    "Description",
+    "Device",
+    "DeviceError",
+    "DeviceLost",
+    "DeviceMemory",
+    "DeviceTensor",
+    "Dim",
+    "Error",
+    "Executable",
+    "Graph",
+    "InvalidInput",
+    "InvalidModel",
+    "InvalidOption",
+    "MapType",
+    "Node",
+    "OptionalType",
+    "OutOfMemory",
+    "Partition",
+    "Precision",
+    "ProfileLevel",
+    "Refusal",
+    "RunContext",
+    "SequenceType",
+    "Settings",
+    "Shape",
+    "Span",
+    "TensorType",
+    "Unavailable",
+    "Value",
+    "ValueType",
+    "hookimpl",
+]

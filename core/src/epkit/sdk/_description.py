@@ -1,0 +1,88 @@
+"""What a provider says about itself and its devices, and what it is told about a session."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+API_VERSION = 1
+"""The version of the contract that this core implements."""
+
+Precision: TypeAlias = Literal["model", "tf32", "float16", "bfloat16", "int16", "int8"]
+"""What arithmetic is done in. `"model"` is never less than the model's own types ask for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """The answer to `epkit_describe`.
+
+    Attributes:
+        api_version: The `API_VERSION` the provider was written against, as a literal number.
+        options: A dataclass whose fields are the provider's options, all with defaults. Fields may
+            be `bool`, `int`, `float`, `str`, a `Literal` of strings, or one of those `| None`. Core
+            converts text to them. A field's `metadata["aliases"]` lists its other names. Raise
+            `InvalidOption` from `__post_init__` to refuse a value.
+        ignored_options: Names that are accepted and mean nothing, such as onnxruntime's.
+        precision: Anything but `"model"` keeps the provider off the default list.
+        static_shapes: Compile only for concrete shapes. Core specialises each partition per shape.
+        concurrent: One executable may be called from several threads at once. Else core locks it.
+        survives_fork: Executables still work in a forked child. Else the device is lost there.
+        listed: Whether `get_available_providers()` and the default list may name the provider.
+    """
+
+    api_version: int
+    options: type[Any] | None = None
+    ignored_options: frozenset[str] = frozenset()
+    precision: Precision = "model"
+    static_shapes: bool = False
+    concurrent: bool = False
+    survives_fork: bool = True
+    listed: bool = True
+
+
+@dataclass(frozen=True)
+class Device:
+    """Something a provider can run on, or compile for.
+
+    Attributes:
+        name: For people: `"NVIDIA H100"`.
+        identity: All that compiled bytes depend on besides the graph and the options, such as the
+            chip and the vendor library's version. It goes into cache keys.
+        emulated: Software stands in for the hardware. Used only with `{"emulate": True}`.
+        present: False for a target that can only be compiled for.
+        precision: Overrides the provider's, where devices differ.
+    """
+
+    name: str
+    identity: str = field(default="", kw_only=True)
+    kind: Literal["cpu", "gpu", "npu"] = field(default="cpu", kw_only=True)
+    index: int = field(default=0, kw_only=True)
+    emulated: bool = field(default=False, kw_only=True)
+    present: bool = field(default=True, kw_only=True)
+    precision: Precision | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Why a provider has no device, and what the user can do about it."""
+
+    cause: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The session options that concern every provider.
+
+    Attributes:
+        threads: The most host threads that one run may use; 0 leaves the choice to the provider.
+        optimize: False asks for the nodes as they are, with no fusion or other rewriting.
+        keep_memory: False asks for working memory to be given back after each run.
+        config: The session's config entries.
+    """
+
+    threads: int = 0
+    optimize: bool = True
+    keep_memory: bool = True
+    config: Mapping[str, str] = field(default_factory=dict)

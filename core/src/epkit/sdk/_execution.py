@@ -1,0 +1,137 @@
+"""What passes between core and a provider during a run."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+from epkit._graph.types import Array, DataType
+
+_NOT_CANCELLED = bytes(1)
+
+
+class ProfileLevel(enum.IntEnum):
+    """How much is being recorded."""
+
+    OFF = 0
+    RUNS = 1
+    """Runs, partitions and copies, all of which core times by itself."""
+    KERNELS = 2
+    """Single kernels too, which providers report through `RunContext.record`."""
+
+
+class Span(NamedTuple):
+    """One timed piece of a provider's work.
+
+    Attributes:
+        name: The kernel, or a phase such as `"upload"`.
+        start_ns: On the clock of `time.monotonic_ns()`.
+        nodes: The names of the nodes this work computes; several if they were fused.
+        inputs: The element type and shape of each input, where known. Likewise `outputs`.
+        details: More to show in the trace, as JSON values.
+    """
+
+    name: str
+    start_ns: int
+    duration_ns: int
+    nodes: Sequence[str] = ()
+    inputs: Sequence[tuple[int, Sequence[int]]] = ()
+    outputs: Sequence[tuple[int, Sequence[int]]] = ()
+    details: Mapping[str, Any] = MappingProxyType({})
+
+
+class RunContext:
+    """What an executable may know about the run that calls it. Valid during that call.
+
+    Attributes:
+        run_id: Unique in the process.
+        profiling: Fixed for the whole run.
+        cancel_flag: One byte that turns non-zero when the run should stop. Native code can poll it
+            through the buffer protocol, without the GIL.
+        spans: What has been recorded and not yet collected by core.
+    """
+
+    __slots__ = ("cancel_flag", "profiling", "run_id", "spans")
+
+    def __init__(
+        self,
+        run_id: int = 0,
+        profiling: ProfileLevel = ProfileLevel.OFF,
+        cancel_flag: bytes | bytearray = _NOT_CANCELLED,
+    ) -> None:
+        self.run_id = run_id
+        self.profiling = profiling
+        self.cancel_flag = cancel_flag
+        self.spans: list[Span] = []
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether to stop. Long work should look now and then, and raise `Cancelled`."""
+        return bool(self.cancel_flag[0])
+
+    def record(self, *spans: Span) -> None:
+        """Report timed work. Dropped unless `profiling` is `KERNELS`."""
+        if self.profiling >= ProfileLevel.KERNELS:
+            self.spans.extend(spans)
+
+
+class Executable(Protocol):
+    """A compiled partition. A plain function will do.
+
+    Core also looks for these optional members:
+
+    - `close()`: called once, when no run is using the executable.
+    - `serialize() -> bytes`: what `epkit_load` needs; this turns the compile cache on.
+    - `host_inputs`, `host_outputs`: for a provider with device memory, the positions of the inputs
+      and outputs that are host arrays all the same, such as shapes.
+    """
+
+    def __call__(self, inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
+        """Compute the partition's outputs from its inputs, both in the partition's order.
+
+        Host tensors are aligned, C-contiguous arrays in native byte order. Inputs must be left
+        unchanged. Outputs belong to the caller: they share memory with no input, no other output
+        and no later run.
+
+        Raise `InvalidInput`, `DeviceError`, `DeviceLost`, `OutOfMemory` or `Cancelled`. Anything
+        that is not an `epkit.Error` is reported as the provider's bug.
+        """
+
+
+class DeviceTensor(abc.ABC):
+    """A dense tensor in a device's memory, freed when the last reference to it goes.
+
+    Add `__dlpack__` and `__dlpack_device__` to let other libraries use it in place.
+    """
+
+    dtype: DataType
+    shape: tuple[int, ...]
+
+
+class DeviceMemory(abc.ABC):
+    """A device's own memory. Core moves tensors through it, at device boundaries only.
+
+    Methods may be called from several threads at once.
+    """
+
+    @abc.abstractmethod
+    def allocate(self, dtype: DataType, shape: tuple[int, ...]) -> DeviceTensor:
+        """A new tensor with undefined contents."""
+
+    @abc.abstractmethod
+    def upload(self, source: Array, target: DeviceTensor) -> None:
+        """Copy a C-contiguous array to the device. `source` may be reused once this returns."""
+
+    @abc.abstractmethod
+    def download(self, source: DeviceTensor, target: Array) -> None:
+        """Copy into a C-contiguous array, waiting for the work that computes `source`."""
+
+    def synchronize(self) -> None:  # noqa: B027 - a synchronous device has nothing to wait for
+        """Wait for all queued work."""
+
+    def from_dlpack(self, tensor: object) -> DeviceTensor | None:
+        """Wrap another library's tensor without a copy, or give `None` if it lives elsewhere."""
+        return None

@@ -1,0 +1,130 @@
+"""The provider contract.
+
+A provider is a module, or any object, whose functions are marked with `@hookimpl` and named after
+the hooks below. It is found through the entry-point group `epkit.providers`. Only
+`epkit_capability` and `epkit_compile` are required, and an implementation takes just the arguments
+it wants, by name, so hooks can gain arguments without breaking anyone.
+
+Hooks plan and observe. A run makes no hook call: it calls the executables directly.
+
+Several hooks share these arguments:
+
+- `options`: an instance of `Description.options`, validated by core; `None` if there is none.
+- `device`: the `Device` chosen for the session.
+- `settings`: the session's `Settings`.
+- `state`: what `epkit_open` returned for the session; `None` without that hook.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pluggy
+
+from epkit._graph.ir import Graph, Node
+from epkit._graph.types import ValueType
+from epkit.sdk._description import Description, Device, Settings, Unavailable
+from epkit.sdk._execution import DeviceMemory, Executable, ProfileLevel
+from epkit.sdk._placement import Claim, Partition, Refusal
+
+hookspec = pluggy.HookspecMarker("epkit")
+hookimpl = pluggy.HookimplMarker("epkit")
+
+
+@hookspec
+def epkit_describe() -> Description:
+    """State the API version, the options and the traits. Called once, and must be cheap."""
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_devices(options: Any) -> Sequence[Device] | Unavailable:
+    """List the devices that work now, the preferred one first, or say why there is none.
+
+    Core takes the first real device, or the first emulated one if the user passed
+    `{"emulate": True}`. Asking must be cheap and leave the process safe to fork. Without this hook
+    the provider has one real device, the host.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_open(options: Any, device: Device, settings: Settings) -> object:
+    """Create the provider's state for one session.
+
+    If the state has a `close()` method, core calls it after closing the session's executables.
+    Raise `DeviceError` if the device cannot be opened after all.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_memory(options: Any, device: Device, state: Any) -> DeviceMemory | None:
+    """Give the session's access to device memory. Without it, all tensors are host arrays."""
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
+    """Give the output types of an operator that onnx does not define, or `None` to pass."""
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_capability(
+    graph: Graph, nodes: Sequence[Node], options: Any, device: Device, state: Any
+) -> Iterable[Claim | Refusal]:
+    """Claim or refuse `nodes`, which are those of `graph` that no earlier provider took.
+
+    A node that is not mentioned counts as refused, without a reason. A claim that includes a node
+    not on offer is dropped. Core groups the claims into partitions, so cycles are not the
+    provider's concern. To claim a node with bodies is to claim everything inside them.
+
+    A provider with `static_shapes` is first asked with the model's own, possibly symbolic, shapes,
+    and should claim what it expects to take. It is asked again for each set of concrete shapes.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_compile(
+    partition: Partition, options: Any, device: Device, settings: Settings, state: Any
+) -> Executable:
+    """Turn a partition into something to call.
+
+    Raise `CompileError` to hand its nodes to the next provider, and `InvalidModel` if they break
+    the specification. When compiling ahead of time, `device.present` may be false: the executable
+    is then only asked to `serialize()`.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_load(
+    data: memoryview, options: Any, device: Device, settings: Settings, state: Any
+) -> Executable:
+    """Restore an executable from the bytes that its `serialize()` gave.
+
+    `data` is read-only, aligned to 64 bytes and may be kept. Raise `CompileError` if the bytes are
+    stale, and core compiles from the source again.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_profile(level: ProfileLevel, state: Any) -> None:
+    """The session's profiling level changed. May come from any thread, also during a run.
+
+    Only needed to switch a vendor's profiler: each run carries its level in `RunContext`.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_log(level: int) -> None:
+    """The level of the provider's logger changed. May come from any thread, also during a run.
+
+    `level` is one of `logging`'s. Pass it on to the vendor's library.
+    """
+    raise NotImplementedError

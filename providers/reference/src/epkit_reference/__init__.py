@@ -1,0 +1,1 @@
+"""The slow last resort among epkit's providers, built on onnx.reference."""
