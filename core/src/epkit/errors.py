@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 __all__ = [
+    "AttachError",
     "Cancelled",
     "CompileError",
     "DeviceError",
@@ -15,6 +16,7 @@ __all__ = [
     "InvalidOption",
     "ModelNotFound",
     "OutOfMemory",
+    "ProfileError",
     "ProviderError",
     "SessionClosed",
     "UnsupportedModel",
@@ -88,6 +90,14 @@ class DeviceLost(DeviceError):
 
 class ProviderError(Error, RuntimeError):
     """A provider has a bug: it broke the contract or raised a foreign exception."""
+
+
+class ProfileError(Error, OSError):
+    """A profile cannot be started, or its trace cannot be written or read."""
+
+
+class AttachError(Error, ConnectionError):
+    """Another process cannot be traced."""
 
 
 class FallbackError(Error, RuntimeError):

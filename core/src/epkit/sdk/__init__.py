@@ -39,6 +39,7 @@ from epkit.sdk._execution import (
     RunContext,
     Span,
 )
+from epkit.sdk._logging import get_logger
 from epkit.sdk._placement import Claim, Partition, Refusal
 from epkit.sdk.hookspecs import hookimpl
 
@@ -79,5 +80,6 @@ __all__ = [
     "Unavailable",
     "Value",
     "ValueType",
+    "get_logger",
     "hookimpl",
 ]
