@@ -1,0 +1,1 @@
+"""Real models, and the timing of epkit beside its peers. Not part of any distribution."""

@@ -1,0 +1,1 @@
+"""Functions that each write one model to the path they are given."""
