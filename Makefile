@@ -1,0 +1,98 @@
+# Needs Python 3.11 or newer, a C++20 compiler and make. docs/development.md has the details.
+
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+WERROR ?= OFF
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet
+export PATH := $(BIN):$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
+
+PURE_PACKAGES := core tools providers/reference
+NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
+	$(shell find providers/cpu/native)
+CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
+
+.DELETE_ON_ERROR:
+.PHONY: help build demo test lint format bench models operators wheels install-check clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+
+build: $(VENV)/.native ## Install every package, editable, into the virtual environment
+
+demo: build ## Run a small model, and show where it ran
+	$(BIN)/epkit demo
+
+test: build $(VENV)/.group-test ## Run the tests
+	$(BIN)/pytest $(ARGS)
+
+lint: build $(VENV)/.group-test $(VENV)/.group-lint ## Check style, types and imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.group-lint ## Format the Python and C++ sources
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+bench: build $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
+	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
+
+models: build $(VENV)/.group-test $(VENV)/.group-converters $(PEERS)/.ready ## Check real models
+	$(PEERS)/bin/python -m benchmarks.prepare
+	$(BIN)/pytest tests/real_models $(ARGS)
+
+operators: build ## Write docs/operators.md
+	$(BIN)/epkit test cpu --known-failures tests/known_failures.toml --table docs/operators.md
+
+wheels: $(VENV)/.pip ## Build every distribution into dist/
+	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
+		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu
+
+install-check: $(VENV)/.group-test ## Install the last commit from wheels and from a git URL
+	$(BIN)/pytest tests/installs $(ARGS)
+
+clean: ## Remove the virtual environments and all that was built
+	rm -rf $(VENV) $(PEERS) build dist
+
+define create_venv
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to 3.11 or newer.")'
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet 'pip>=25.1'
+endef
+
+$(VENV)/.pip:
+	$(call create_venv,$(VENV))
+	@touch $@
+
+$(VENV)/.group-%: pyproject.toml $(VENV)/.pip
+	$(PIP) --group $*
+	@touch $@
+
+$(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) $(VENV)/.group-build
+	$(PIP) --no-build-isolation $(addprefix --editable ./,$(PURE_PACKAGES))
+	@touch $@
+
+# The build folder is kept, so only what changed is compiled again.
+$(VENV)/.native: $(NATIVE_INPUTS) $(VENV)/.pure
+	@echo "Compiling the CPU provider, which takes a few minutes the first time."
+	$(PIP) --no-build-isolation --editable ./providers/cpu \
+		-C "build-dir=$(CURDIR)/build/cpu" -C cmake.define.EPKIT_WERROR=$(WERROR)
+	@touch $@
+
+# OpenVINO comes without its dependencies, since one of them sends telemetry.
+$(PEERS)/.ready: pyproject.toml
+	$(call create_venv,$(PEERS))
+	$(PEERS)/bin/python -m pip install --quiet --group peers
+	$(PEERS)/bin/python -m pip install --quiet --no-deps openvino
+	@touch $@

@@ -1,0 +1,88 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeAlias
+
+import typer
+
+from epkit_tools import _terminal
+from epkit_tools._errors import UsageError
+
+if TYPE_CHECKING:
+    from epkit import InferenceSession
+
+ModelPath: TypeAlias = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Providers: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--provider",
+        "-p",
+        metavar="NAME[:KEY=VALUE,...]",
+        help="A provider and its options. Repeat it, the preferred one first.",
+    ),
+]
+Strict: TypeAlias = Annotated[bool, typer.Option("--strict", help="Make every fallback an error.")]
+Threads: TypeAlias = Annotated[
+    int, typer.Option("--threads", min=0, help="Threads for one run; 0 lets providers choose.")
+]
+FeedArchive: TypeAlias = Annotated[
+    Path | None, typer.Option("--inputs", metavar="FILE.npz", help="Feeds, by input name.")
+]
+FeedFiles: TypeAlias = Annotated[
+    list[str] | None, typer.Option("--input", "-i", metavar="NAME=FILE.npy", help="One feed.")
+]
+Shapes: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=SIZES",
+        help="For made-up feeds: an input's shape (x=1,3,224,224) or a dimension's size (batch=8).",
+    ),
+]
+AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def parse_provider(text: str) -> tuple[str, dict[str, str]]:
+    """`"qnn:emulate=true,soc=57"` as a name and options. Core converts and checks the values."""
+    name, _, listed = text.partition(":")
+    if not name.strip():
+        raise UsageError(f"{text!r} names no provider; write NAME or NAME:KEY=VALUE,...")
+    options = assignments(listed.split(",") if listed else (), f"provider {name!r}", "KEY=VALUE")
+    return name.strip(), options
+
+
+def parse_providers(texts: Iterable[str] | None) -> list[tuple[str, dict[str, str]]] | None:
+    """`None` where the user gave no list, so that the default one applies."""
+    return [parse_provider(text) for text in texts or ()] or None
+
+
+def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:
+    """Texts such as `"a=b"` as a mapping. `where` and `form` word the errors."""
+    assigned: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise UsageError(f"{where}: expected {form}, not {text!r}")
+        if key in assigned:
+            raise UsageError(f"{where}: {key!r} is given twice")
+        assigned[key] = value
+    return assigned
+
+
+def open_session(
+    model: Path, providers: Iterable[str] | None, *, strict: bool = False, threads: int = 0
+) -> InferenceSession:
+    import epkit
+
+    options = epkit.SessionOptions()
+    options.intra_op_num_threads = threads
+    with _terminal.progress(f"Loading {model.name}"):
+        return epkit.InferenceSession(model, options, parse_providers(providers), strict=strict)
+
+
+def served_by(session: InferenceSession) -> list[str]:
+    """The providers of this thread's last run."""
+    return list(session.last_run.providers) if session.last_run else []

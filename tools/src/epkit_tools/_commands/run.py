@@ -1,0 +1,53 @@
+"""`epkit run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from epkit_tools import _arguments as shared
+from epkit_tools import _terminal
+
+
+def run(
+    model: shared.ModelPath,
+    providers: shared.Providers = None,
+    archive: shared.FeedArchive = None,
+    files: shared.FeedFiles = None,
+    shapes: shared.Shapes = None,
+    fetch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Compute this output alone. Repeatable."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
+    ] = None,
+    threads: shared.Threads = 0,
+    strict: shared.Strict = False,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Run a model once and show its outputs."""
+    from epkit_tools import _outputs
+    from epkit_tools._feeds import gather_feeds
+
+    with shared.open_session(model, providers, strict=strict, threads=threads) as session:
+        feeds = gather_feeds(session, archive, files, shapes)
+        names = fetch or [arg.name for arg in session.get_outputs()]
+        with _terminal.progress("Running"):
+            results = dict(zip(names, session.run(names, feeds), strict=True))
+        served = shared.served_by(session)
+
+    if output:
+        _outputs.save(output, results)
+    if as_json:
+        described = {name: _outputs.as_json(value) for name, value in results.items()}
+        _terminal.print_json({"providers": served, "outputs": described})
+        return
+    _terminal.table(
+        ["output", "type", "values"],
+        (
+            [name, _outputs.type_of(value), _outputs.preview(value)]
+            for name, value in results.items()
+        ),
+    )
+    _terminal.say(f"ran on {', '.join(served) or 'no provider'}")

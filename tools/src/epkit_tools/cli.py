@@ -1,0 +1,70 @@
+"""The `epkit` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from epkit.errors import Error
+from epkit_tools import _terminal
+from epkit_tools._commands.bench import bench
+from epkit_tools._commands.run import run
+
+__all__ = ["main"]
+
+_COMMANDS = (
+    run,
+    bench,
+)
+
+_app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _command in _COMMANDS:
+    _app.command()(_command)
+
+
+@_app.callback(invoke_without_command=True)
+def _epkit(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run, inspect and extend ONNX inference."""
+    if version:
+        import epkit
+
+        print(f"epkit {epkit.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and give its exit status. A user's error is one line, not a traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _terminal.warn(str(message))
+            status = _app(arguments, prog_name="epkit", standalone_mode=False)
+        sys.stdout.flush()
+    except typer.TyperException as error:
+        _terminal.error(error.format_message())
+        return 2
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        # The reader left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError, MemoryError) as error:
+        _terminal.error(_describe(error))
+        return 1
+    return status if isinstance(status, int) else 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
