@@ -1,0 +1,132 @@
+"""Writing a trace so that it is always readable, and reading one back."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+from epkit._diagnostics.trace_format import HEADER_NAME, TRACE_VERSION, TraceEvent
+from epkit.errors import ProfileError
+
+_TRAILER = b"\n]\n"
+_READ_SIZE = 1 << 20
+_MAX_EVENT_SIZE = 16 << 20
+
+
+class TraceFile:
+    """A JSON array with one event a line. Methods raise `ProfileError`.
+
+    Each write overwrites the closing bracket and ends with a new one, so a regular file is whole
+    JSON between any two writes. A pipe gets its bracket on `close`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self._length = 0
+        with self._explained():
+            self._file = open(path, "wb", buffering=0)  # noqa: SIM115 - outlives this call
+            self._regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+
+    def write(self, lines: Sequence[str]) -> None:
+        """Append events, each given as a line of JSON. On failure the earlier ones survive."""
+        if not lines:
+            return
+        data = ((",\n" if self._length else "[\n") + ",\n".join(lines)).encode()
+        with self._explained():
+            if self._regular:
+                self._overwrite_trailer(data)
+            else:
+                self._write_all(data)
+        self._length += len(data)
+
+    def close(self) -> None:
+        with self._explained(), self._file:
+            if not self._length:
+                self._write_all(b"[" + _TRAILER)
+            elif not self._regular:
+                self._write_all(_TRAILER)
+
+    def abandon(self) -> None:
+        """Close without another byte: after a failure, or in the child of the writing process."""
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _overwrite_trailer(self, data: bytes) -> None:
+        try:
+            self._file.seek(self._length)
+            self._write_all(data + _TRAILER)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._length)
+                if self._length:
+                    self._file.seek(self._length)
+                    self._write_all(_TRAILER)
+            raise
+
+    def _write_all(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            failure = ProfileError(f"The trace {self.path!r} cannot be written: {reason}.")
+            failure.errno = getattr(error, "errno", None)
+            raise failure from error
+
+
+def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
+    """The events of a trace written by epkit or onnxruntime, read a piece at a time.
+
+    A file whose writer was killed gives the events that are whole.
+    """
+    try:
+        with open(path, encoding="utf-8") as file:
+            for event in _array_items(file):
+                _check(event)
+                yield event
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ProfileError(f"The trace {os.fspath(path)!r} cannot be read: {reason}.") from error
+
+
+def _check(event: Any) -> None:
+    if not isinstance(event, dict) or not isinstance(event.get("args", {}), dict):
+        raise ValueError("it holds something other than trace events")
+    if event.get("name") == HEADER_NAME and event.get("cat") == "Trace":
+        version = event.get("args", {}).get("version")
+        if version != TRACE_VERSION:
+            raise ValueError(f"it has version {version!r}, and this epkit reads {TRACE_VERSION}")
+
+
+def _array_items(file: TextIO) -> Iterator[Any]:
+    decode = json.JSONDecoder().raw_decode
+    text = file.read(_READ_SIZE).lstrip()
+    if not text.startswith("["):
+        raise ValueError("it is not a JSON array" if text else "it is empty")
+    position = 1
+    while True:
+        while position < len(text) and text[position] in ", \t\r\n":
+            position += 1
+        if text.startswith("]", position):
+            return
+        try:
+            item, position = decode(text, position)
+        except json.JSONDecodeError as error:
+            text, position = text[position:], 0
+            more = file.read(_READ_SIZE)
+            if not more and "\n" not in text.strip():
+                return  # The last line was cut short.
+            if not more or len(text) > _MAX_EVENT_SIZE:
+                raise ValueError(f"it is damaged at {text[:40]!r}") from error
+            text += more
+        else:
+            yield item
