@@ -1,0 +1,202 @@
+"""Shapes that we work out ourselves, because onnx's inference is too weak or is wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from epkit._graph.facts import MAX_ENTRIES, Dims, Entries, Fact, Size
+from epkit._graph.ir import Node
+from epkit._graph.tensors import contents
+
+Inputs = Sequence[Fact | None]
+
+
+def apply(node: Node, inputs: Inputs, outputs: Sequence[Fact]) -> None:
+    """Replace the dimensions of `outputs` where there is a rule for the operator."""
+    if rule := REPLACEMENTS.get(node.op):
+        dims = rule(node, inputs)
+        for fact in outputs:
+            fact.dims = dims if fact.dtype else None
+
+
+def _dims(inputs: Inputs, index: int = 0) -> Dims | None:
+    fact = inputs[index] if index < len(inputs) else None
+    return fact.dims if fact else None
+
+
+def _vector(inputs: Inputs, index: int) -> Entries | None:
+    """The entries of an input, if at least their number is known."""
+    fact = inputs[index] if index < len(inputs) else None
+    if fact is None or fact.dims is None or len(fact.dims) != 1:
+        return None
+    length = fact.dims[0]
+    if fact.entries is None and isinstance(length, int) and length <= MAX_ENTRIES:
+        return (None,) * length
+    return fact.entries
+
+
+def _reshape(node: Node, inputs: Inputs) -> Dims | None:
+    source, target = _dims(inputs), _vector(inputs, 1)
+    if target is None or target.count(-1) > 1:
+        return None
+    zero_copies = not node.attributes.get("allowzero")
+    dims: list[int | Size] = []
+    for axis, entry in enumerate(target):
+        copied = source[axis] if source is not None and axis < len(source) else None
+        if entry is None or entry == -1:
+            dims.append(Size())
+        elif zero_copies and entry == 0:
+            dims.append(Size() if copied is None else copied)
+        elif zero_copies and isinstance(entry, Size) and entry is not copied:
+            dims.append(Size(entry.name))  # Should it be zero, it stands for another size.
+        else:
+            dims.append(entry)
+    if source is None:
+        return tuple(dims)
+    if -1 in target:
+        axis = target.index(-1)
+        dims[axis] = _quotient(source, dims[:axis] + dims[axis + 1 :])
+    known = [dim for dim in (*source, *dims) if isinstance(dim, int)]
+    is_static = len(known) == len(source) + len(dims)
+    if is_static and math.prod(known[: len(source)]) != math.prod(known[len(source) :]):
+        return None
+    return tuple(dims)
+
+
+def _quotient(dividend: Sequence[int | Size], divisor: Sequence[int | Size]) -> int | Size:
+    unknown = [dim for dim in dividend if isinstance(dim, Size)]
+    for dim in divisor:
+        if isinstance(dim, Size):
+            if dim not in unknown:
+                return Size()
+            unknown.remove(dim)
+    above = math.prod(dim for dim in dividend if isinstance(dim, int))
+    below = math.prod(dim for dim in divisor if isinstance(dim, int))
+    if below <= 0 or above % below:
+        return Size()
+    if not unknown:
+        return above // below
+    return unknown[0] if len(unknown) == 1 and above == below else Size()
+
+
+def _broadcast(first: Dims | None, second: Dims | None) -> Dims | None:
+    if first is None or second is None:
+        return None
+    rank = max(len(first), len(second))
+    dims: list[int | Size] = []
+    for a, b in zip(*((1,) * (rank - len(each)) + each for each in (first, second)), strict=True):
+        if a == b or b == 1:
+            dims.append(a)
+        elif a == 1:
+            dims.append(b)
+        elif isinstance(a, int) and isinstance(b, int):
+            return None
+        elif isinstance(a, Size) and isinstance(b, Size):
+            dims.append(Size(a.name if a.name == b.name else None))
+        else:
+            dims.append(a if isinstance(a, int) else b)
+    return tuple(dims)
+
+
+def _as_dims(entries: Entries | None) -> Dims | None:
+    return None if entries is None else tuple(Size() if e is None else e for e in entries)
+
+
+def _expand(node: Node, inputs: Inputs) -> Dims | None:
+    return _broadcast(_dims(inputs), _as_dims(_vector(inputs, 1)))
+
+
+def _constant_of_shape(node: Node, inputs: Inputs) -> Dims | None:
+    return _as_dims(_vector(inputs, 0))
+
+
+def _compare(node: Node, inputs: Inputs) -> Dims | None:
+    return _broadcast(_dims(inputs, 0), _dims(inputs, 1))
+
+
+def _like_first(node: Node, inputs: Inputs) -> Dims | None:
+    return _dims(inputs)
+
+
+def slice_arguments(node: Node, inputs: Inputs) -> list[tuple[int | Size | None, ...]] | None:
+    """The start, end, axis and step of each cut that a Slice makes."""
+    if node.version < 10:
+        starts, ends = node.attributes["starts"], node.attributes["ends"]
+        axes, steps = node.attributes.get("axes"), None
+    else:
+        starts, ends, axes, steps = (_vector(inputs, index) for index in range(1, 5))
+        if starts is None or ends is None:
+            return None
+        if (axes is None and node.input(3)) or (steps is None and node.input(4)):
+            return None
+    axes = range(len(starts)) if axes is None else axes
+    steps = (1,) * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        return None
+    return list(zip(starts, ends, axes, steps, strict=True))
+
+
+def slice_range(size: int, start: int, end: int, step: int) -> range | None:
+    """The indices that a cut selects, or `None` where runtimes differ."""
+    if step == 0:
+        return None
+    if step < 0 and (start < -size or end >= 2**31 - 1):
+        return None
+    return range(size)[start:end:step]
+
+
+def _slice(node: Node, inputs: Inputs) -> Dims | None:
+    source, cuts = _dims(inputs), slice_arguments(node, inputs)
+    if source is None:
+        return None
+    dims = list(source)
+    seen = set()
+    for start, end, axis, step in cuts if cuts is not None else [(None,) * 4]:
+        if not isinstance(axis, int):
+            return tuple(Size() for _ in source)
+        if not -len(source) <= axis < len(source) or axis % len(source) in seen:
+            return None
+        seen.add(axis % len(source))
+        size, dims[axis] = source[axis], Size()
+        if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+            if isinstance(size, Size):
+                if (start, step) == (0, 1) and end >= 2**62:
+                    dims[axis] = size
+            elif (selected := slice_range(size, start, end, step)) is not None:
+                dims[axis] = len(selected)
+    return tuple(dims)
+
+
+def _range(node: Node, inputs: Inputs) -> Dims | None:
+    bounds = [fact.entries[0] if fact and fact.entries else None for fact in inputs]
+    if bounds[0] == 0 and bounds[2] == 1 and isinstance(bounds[1], Size):
+        return (bounds[1],)
+    constants = [fact.constant for fact in inputs if fact and fact.constant and fact.dims == ()]
+    if len(constants) < 3:
+        return (Size(),)
+    arrays = [contents(constant) for constant in constants]
+    if arrays[0].dtype.kind == "i":
+        first, last, stride = map(int, arrays)
+        return (max(0, -((first - last) // stride)),) if stride else (Size(),)
+    start, limit, delta = map(float, arrays)
+    steps = (limit - start) / delta if delta else math.nan
+    if not math.isfinite(steps):
+        return (Size(),)
+    # Just beside a whole number, the count depends on the precision it is computed in.
+    is_close_call = 0 < abs(steps - round(steps)) <= abs(steps) * 1e-6
+    return (Size() if is_close_call or arrays[0].itemsize < 4 else max(0, math.ceil(steps)),)
+
+
+REPLACEMENTS: Mapping[str, Callable[[Node, Inputs], Dims | None]] = {
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "GreaterOrEqual": _compare,
+    "GroupNormalization": _like_first,
+    "LessOrEqual": _compare,
+    "MeanVarianceNormalization": _like_first,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+}
+"""For these, onnx is asked for the element types alone."""

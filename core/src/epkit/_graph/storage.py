@@ -1,0 +1,177 @@
+"""Where the bytes of weights live until a provider asks for them."""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+import weakref
+from pathlib import Path, PurePath
+from typing import Protocol
+
+import numpy as np
+
+from epkit._graph.types import Array
+from epkit.errors import InvalidModel, ModelNotFound, SessionClosed
+
+_ALIGNMENT = 64
+_MAX_OPEN_FILES = 32
+_seek_lock = threading.Lock()
+
+
+class Storage(Protocol):
+    """A fixed run of bytes."""
+
+    size: int
+
+    def read(self, offset: int, length: int, alignment: int = 1) -> Array:
+        """Some of the bytes, at an address that is a multiple of `alignment`."""
+
+
+class MemoryStorage:
+    """A model that was passed as `bytes`."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = np.frombuffer(data, np.uint8)
+        self.size = len(data)
+
+    def read(self, offset: int, length: int, alignment: int = 1) -> Array:
+        view = self._data[offset : offset + length]
+        if alignment == 1 or view.ctypes.data % alignment == 0:
+            return view
+        copy = _aligned_bytes(length)
+        copy[:] = view
+        return copy
+
+
+class FileStorage:
+    """A file as it was when first opened.
+
+    It is read, never mapped: a mapping turns a file that shrinks into SIGBUS. Holding it open keeps
+    the weights within reach when the file is deleted or replaced by a rename.
+    """
+
+    def __init__(self, path: Path, *, hold_open: bool = True) -> None:
+        self.path = path
+        self._closed = False
+        descriptor = _open_regular_file(path)
+        self._release = weakref.finalize(self, os.close, descriptor)
+        self._stamp = _stamp(descriptor)
+        self.size = self._stamp[0]
+        self._descriptor = descriptor if hold_open else None
+        if not hold_open:
+            self._release()
+
+    def read(self, offset: int, length: int, alignment: int = 1) -> Array:
+        if self._closed:
+            raise SessionClosed(f"{self.path} was closed, so its weights cannot be read")
+        buffer = _aligned_bytes(length)
+        descriptor = _open_regular_file(self.path) if self._descriptor is None else self._descriptor
+        try:
+            # Comparing after the read also catches a write that overlapped it.
+            intact = _fill(descriptor, offset, buffer) and _stamp(descriptor) == self._stamp
+        except OSError as error:
+            raise InvalidModel(f"cannot read {self.path}: {error.strerror}") from error
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
+        if not intact:
+            raise InvalidModel(
+                f"{self.path} has changed since the model was loaded, so its weights cannot be "
+                "read any more. Create a new session."
+            )
+        return buffer
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+
+class ExternalFiles:
+    """The files of a model's external data, which must lie in the model's folder."""
+
+    def __init__(self, model_path: Path | None, folder: Path | None = None) -> None:
+        self._folder = folder or (model_path.parent if model_path else None)
+        self._roots = [self._folder.resolve()] if self._folder else []
+        if model_path is not None:
+            # A hub cache links a model and its data alike into one folder of blobs.
+            self._roots.append(model_path.resolve().parent)
+        self._files: dict[str, FileStorage] = {}
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(file.path for file in self._files.values())
+
+    def open(self, location: str) -> FileStorage:
+        if location not in self._files:
+            hold_open = len(self._files) < _MAX_OPEN_FILES
+            self._files[location] = FileStorage(self._locate(location), hold_open=hold_open)
+        return self._files[location]
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def _locate(self, location: str) -> Path:
+        if self._folder is None:
+            raise InvalidModel(
+                f"its data is in the file {location!r}, but the model was not loaded from a folder "
+                "in which to look. Pass the model's path instead of its contents."
+            )
+        if not location or "\0" in location:
+            raise InvalidModel(f"the location of its external data, {location!r}, names no file")
+        relative = PurePath(os.path.normpath(location))
+        path = Path(os.path.realpath(self._folder / relative))
+        escapes = relative.is_absolute() or relative.parts[:1] == ("..",)
+        if escapes or not any(path.is_relative_to(root) for root in self._roots):
+            raise InvalidModel(
+                f"its external data {location!r} lies outside the model's folder, {self._folder}"
+            )
+        return path
+
+
+def _open_regular_file(path: Path) -> int:
+    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+    try:
+        descriptor = os.open(path, flags)
+    except (FileNotFoundError, NotADirectoryError):
+        raise ModelNotFound(f"the file {path} does not exist") from None
+    except OSError as error:
+        raise InvalidModel(f"cannot open {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelNotFound(f"{str(path)!r} cannot be the name of a file: {error}") from None
+    mode = os.fstat(descriptor).st_mode
+    if not stat.S_ISREG(mode):
+        os.close(descriptor)
+        kind = "a folder, not a file" if stat.S_ISDIR(mode) else "not a regular file"
+        raise InvalidModel(f"{path} is {kind}")
+    return descriptor
+
+
+def _stamp(descriptor: int) -> tuple[int, ...]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_dev
+
+
+def _fill(descriptor: int, offset: int, buffer: Array) -> bool:
+    """Read into all of `buffer`. False if the file ends first."""
+    remaining = buffer.data
+    while remaining:
+        if hasattr(os, "preadv"):
+            count = os.preadv(descriptor, [remaining], offset)
+        else:
+            with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                count = file.readinto(remaining)
+        if not count:
+            return False
+        remaining = remaining[count:]
+        offset += count
+    return True
+
+
+def _aligned_bytes(length: int) -> Array:
+    padded = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    return padded[start : start + length]
