@@ -7,7 +7,7 @@ of what a model declares for anything but its inputs, only the element types are
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,11 +31,16 @@ _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """An operator's body, as a template that each call fills with its attributes."""
+    """An operator's body, as a template that each call fills with its attributes.
+
+    Attributes:
+        outer: What graphs that were copied in from the call's attributes use from outside.
+    """
 
     proto: onnx.FunctionProto
     opsets: Mapping[str, int]
     tensors: TensorReader
+    outer: Mapping[str, Value] = field(default_factory=dict)
 
 
 Functions: TypeAlias = Mapping[tuple[str, str], Function]
@@ -305,7 +310,7 @@ class GraphBuilder:
     def _body(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
         initializers = self.initializers(proto)
         scope.values.update(initializers)
-        inputs = []
+        inputs: list[Value] = []
         for info in proto.input:
             if info.name not in initializers:
                 declared = read_type(info.type, shapes=not inputs and _is_counter(info.type))
@@ -392,4 +397,4 @@ def _checked_argument(name: str, value: Any, kind: int) -> Any:
 
 
 def _kind_name(kind: int) -> str:
-    return AttributeProto.AttributeType.Name(kind).lower()  # type: ignore[arg-type]
+    return AttributeProto.AttributeType.Name(kind).lower()

@@ -16,7 +16,7 @@ from epkit._graph.building import (
     read_opsets,
 )
 from epkit._graph.export import node_stub
-from epkit._graph.ir import Graph, Node
+from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.limits import MAX_EXPANDED_NODES, MAX_NESTING
 from epkit._graph.protos import write_type
 from epkit._graph.schemas import find_operator
@@ -57,22 +57,26 @@ def schema_function(node: Node, opsets: Mapping[str, int]) -> Function | None:
         return None
     versions = [*fixed, *tailored]
     version = max((each for each in versions if each <= opset), default=min(versions))
+    outer: dict[str, Value] = {}
     if version in fixed:
         data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     elif any(value is not None and value.type is None for value in node.inputs):
         return None
     else:
-        types = [write_type(value and value.type).SerializeToString() for value in node.inputs]
+        types = [
+            write_type(value.type if value else None).SerializeToString() for value in node.inputs
+        ]
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        stub, outer = node_stub(node)
         try:
-            data = build(version, node_stub(node).SerializeToString(), types)
+            data = build(version, stub.SerializeToString(), types)
         except Exception:  # onnx throws a variety of C++ exceptions for uses it has no body for.
             return None
     proto = onnx.FunctionProto.FromString(data)
     if not proto.node:
         return None
     own_opsets = {**opsets, node.domain: version, **read_opsets(proto.opset_import)}
-    return Function(proto, own_opsets, TensorReader())
+    return Function(proto, own_opsets, TensorReader(), outer)
 
 
 def instantiate(function: Function, call: Node, functions: Functions) -> Graph:
@@ -87,6 +91,7 @@ def instantiate(function: Function, call: Node, functions: Functions) -> Graph:
     builder = GraphBuilder(function.opsets, function.tensors, functions, call=call)
     builder.set_default_arguments(proto.attribute_proto)
     scope = Scope()
+    scope.values.update(function.outer)
     for index, name in enumerate(proto.input):
         scope.define(name, call.input(index))
     nodes = builder.nodes(proto.node, scope, proto.value_info)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from epkit._graph.facts import TENSOR_KINDS, Dims, Fact, Size, either
+from epkit._graph.facts import TENSOR_KINDS, Dims, Fact, Size, either, kinds_of
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.protos import without_shapes
 from epkit._graph.types import DataType, OptionalType, SequenceType, TensorType
@@ -86,7 +86,7 @@ def _scan(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
 
 def _sequence_map(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
     body = _checked_body(node, "body", len(inputs), len(node.outputs))
-    kinds = [fact and fact.kind for fact in inputs]
+    kinds = kinds_of(inputs)
     elements = [Fact(kind.element if isinstance(kind, SequenceType) else kind) for kind in kinds]
     refined, results = refiner.body(body, elements)
     return {"body": refined}, [Fact(SequenceType(fact.kind)) for fact in results]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import onnx
 
@@ -17,53 +16,46 @@ _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
 
 
 def to_onnx(graph: Graph) -> onnx.ModelProto:
-    """A model that computes `graph`, with the constants as initializers and all known types.
-
-    Its inputs are the graph's inputs and then its captures. Values keep their names, unless two
-    share one. Protobuf holds at most 2 GB, so the result of a larger graph cannot be serialised.
-    """
+    """See `epkit.sdk.toolkit.to_onnx`."""
     model = onnx.ModelProto(producer_name="epkit")
     writer = _Writer()
     writer.write(graph, (*graph.inputs, *graph.captures), model.graph)
-    for value in writer.constants:
-        model.graph.initializer.append(write_tensor(writer.name(value), contents(value)))
+    for constant, users in writer.constants.items():
+        home = users[0] if len(users) == 1 else model.graph
+        home.initializer.append(write_tensor(writer.names[constant], contents(constant)))
 
-    opsets = {domain: graph.opsets.get(domain, 0) for domain in ("", *writer.versions)}
-    for domain, opset in opsets.items():
-        if version := max(opset, writer.versions.get(domain, 0)):
+    for domain in dict.fromkeys(["", *writer.versions]):
+        if version := max(graph.opsets.get(domain, 0), writer.versions.get(domain, 0)):
             model.opset_import.add(domain=domain, version=version)
     needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     model.ir_version = max(needed, _FIRST_IR_WITH_UNLISTED_INITIALIZERS)
     return model
 
 
-def node_stub(node: Node) -> onnx.NodeProto:
-    """The node alone with every attribute spelt out, its values named `i0`, `o0` and so on."""
+def node_stub(node: Node) -> tuple[onnx.NodeProto, dict[str, Value]]:
+    """The node alone, and by name the captures and constants that its bodies refer to.
+
+    Its inputs and outputs are named `i0`, `o0` and so on, and no name in a body can be mistaken
+    for one in a function of the specification.
+    """
     proto = onnx.NodeProto(
         op_type=node.op_type,
         domain=node.domain,
         input=[f"i{index}" if value else "" for index, value in enumerate(node.inputs)],
         output=[f"o{index}" if value else "" for index, value in enumerate(node.outputs)],
     )
-    _write_attributes(node, proto, _Writer().write_body, keep_defaults=True)
-    return proto
+    writer = _Writer(prefix="body/")
+    writer.write_attributes(node, proto, keep_defaults=True)
+    return proto, {writer.names[value]: value for value in (*node.captures, *writer.constants)}
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.constants: list[Value] = []
+    def __init__(self, prefix: str = "") -> None:
+        self.names: dict[Value, str] = {}
+        self.constants: dict[Value, list[onnx.GraphProto]] = {}
         self.versions: dict[str, int] = {}
-        self._names: dict[Value, str] = {}
+        self._prefix = prefix
         self._unique = Names()
-
-    def name(self, value: Value | None) -> str:
-        if value is None:
-            return ""
-        if value not in self._names:
-            self._names[value] = self._unique.take(value.name or "value")
-            if value.is_constant:
-                self.constants.append(value)
-        return self._names[value]
 
     def write(self, graph: Graph, inputs: Iterable[Value], proto: onnx.GraphProto) -> None:
         proto.name = graph.name or "graph"
@@ -75,14 +67,30 @@ class _Writer:
                 name=node.name,
                 op_type=node.op_type,
                 domain=node.domain,
-                input=map(self.name, node.inputs),
-                output=map(self.name, node.outputs),
+                input=map(self._name, node.inputs),
+                output=map(self._name, node.outputs),
             )
-            _write_attributes(node, written, self.write_body, keep_defaults=False)
+            self.write_attributes(node, written, keep_defaults=False)
             inner = (value for value in node.writes() if value.type and not graph.is_output(value))
             proto.value_info.extend(map(self._value_info, inner))
 
-    def write_body(self, body: Graph, proto: onnx.GraphProto) -> None:
+        used = [*graph.outputs, *(value for node in graph.nodes for value in node.reads())]
+        for value in dict.fromkeys(used):
+            if value.is_constant:
+                self.constants.setdefault(value, []).append(proto)
+
+    def write_attributes(self, node: Node, proto: onnx.NodeProto, *, keep_defaults: bool) -> None:
+        operator = find_operator(node.domain, node.op_type, node.version)
+        kinds = operator.attribute_kinds if operator else {}
+        defaults = operator.defaults if operator and not keep_defaults else {}
+        for name, value in node.attributes.items():
+            if isinstance(value, Graph):
+                attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
+                self._write_body(value, attribute.g)
+            elif name not in defaults or defaults[name] != value:
+                proto.attribute.append(write_attribute(name, value, kinds.get(name)))
+
+    def _write_body(self, body: Graph, proto: onnx.GraphProto) -> None:
         self.write(body, body.inputs, proto)
         # Other runtimes want each output of a body to be computed inside it, once.
         computed: set[Value] = set()
@@ -92,23 +100,13 @@ class _Writer:
                 proto.node.add(op_type="Identity", input=[source], output=[info.name])
             computed.add(value)
 
+    def _name(self, value: Value | None) -> str:
+        if value is None:
+            return ""
+        if value not in self.names:
+            self.names[value] = self._unique.take(self._prefix + (value.name or "value"))
+        return self.names[value]
+
     def _value_info(self, value: Value) -> onnx.ValueInfoProto:
         value_type = write_type(value.type) if value.type else None
-        return onnx.ValueInfoProto(name=self.name(value), type=value_type)
-
-
-def _write_attributes(
-    node: Node,
-    proto: onnx.NodeProto,
-    write_body: Callable[[Graph, onnx.GraphProto], None],
-    *,
-    keep_defaults: bool,
-) -> None:
-    operator = find_operator(node.domain, node.op_type, node.version)
-    kinds = operator.attribute_kinds if operator else {}
-    defaults: Any = operator.defaults if operator and not keep_defaults else {}
-    for name, value in node.attributes.items():
-        if isinstance(value, Graph):
-            write_body(value, proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g)
-        elif name not in defaults or defaults[name] != value:
-            proto.attribute.append(write_attribute(name, value, kinds.get(name)))
+        return onnx.ValueInfoProto(name=self._name(value), type=value_type)

@@ -6,6 +6,7 @@ reuse them freely, but one `Size` is the same number wherever it appears.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from epkit._graph.ir import Value
@@ -96,6 +97,10 @@ class Fact:
 
 
 TENSOR_KINDS = {dtype: TensorType(dtype) for dtype in DataType}
+
+
+def kinds_of(facts: Iterable[Fact | None]) -> list[ValueType | None]:
+    return [fact.kind if fact else None for fact in facts]
 
 
 def either(first: Fact, second: Fact) -> Fact:

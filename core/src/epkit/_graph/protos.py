@@ -131,7 +131,7 @@ def write_attribute(name: str, value: Any, kind: int | None = None) -> Attribute
         kind = kind or (None if value else AttributeProto.INTS)
     else:
         value = _attribute_item(value)
-    return onnx.helper.make_attribute(name, value, attr_type=kind)  # type: ignore[arg-type]
+    return onnx.helper.make_attribute(name, value, attr_type=kind)
 
 
 def _attribute_item(value: Any) -> Any:

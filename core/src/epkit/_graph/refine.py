@@ -13,7 +13,7 @@ from typing import TypeAlias
 from epkit._graph import control_flow, folding
 from epkit._graph.building import NO_FUNCTIONS, Functions, captures_of, outer_values
 from epkit._graph.calls import instantiate
-from epkit._graph.facts import Fact
+from epkit._graph.facts import Fact, kinds_of
 from epkit._graph.folding import Evaluate
 from epkit._graph.inference import attribute_key, infer_outputs
 from epkit._graph.ir import Graph, Node, Value
@@ -150,7 +150,7 @@ class Refiner:
         results: Sequence[Fact] = ()
         if has_bodies:
             if operator is not None:
-                operator.check_types([fact and fact.kind for fact in facts][:1])
+                operator.check_types(kinds_of(facts[:1]))
             if branch := control_flow.taken_branch(node, facts):
                 self._inline(node, branch, nodes)
                 return
@@ -237,7 +237,7 @@ class Refiner:
 def _completed(
     operator: Operator, inputs: Sequence[Fact | None], outputs: Sequence[Fact]
 ) -> list[Fact]:
-    kinds = [fact and fact.kind for fact in inputs]
+    kinds = kinds_of(inputs)
     return [
         fact if fact.kind else Fact(operator.implied_type(index, kinds))
         for index, fact in enumerate(outputs)

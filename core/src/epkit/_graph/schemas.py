@@ -112,7 +112,7 @@ def _describe(domain: str, op_type: str, version: int) -> Operator:
         outputs=tuple(map(_parameter, schema.outputs)),
         input_counts=range(schema.min_input, schema.max_input + 1),
         output_counts=range(schema.min_output, schema.max_output + 1),
-        attribute_kinds={name: int(attribute.type) for name, attribute in attributes.items()},
+        attribute_kinds={name: _kind(attribute) for name, attribute in attributes.items()},
         required_attributes=tuple(name for name in attributes if attributes[name].required),
         defaults={
             name: PLAIN_READERS[default.type](default)
@@ -120,6 +120,10 @@ def _describe(domain: str, op_type: str, version: int) -> Operator:
             if default.type in PLAIN_READERS
         },
     )
+
+
+def _kind(attribute: OpSchema.Attribute) -> int:
+    return int(attribute.type)  # type: ignore[call-overload, no-any-return]
 
 
 def _parameter(formal: OpSchema.FormalParameter) -> Parameter:

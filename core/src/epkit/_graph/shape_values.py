@@ -46,7 +46,7 @@ def _is_exact(entry: _Entry, dtype: DataType) -> bool:
 
 def _entries(fact: Fact | None) -> Entries | None:
     if fact is None or fact.entries is not None:
-        return fact and fact.entries
+        return fact.entries if fact else None
     shape = fact.static_shape if fact.holds_entries else None
     return None if shape is None else (None,) * math.prod(shape)
 

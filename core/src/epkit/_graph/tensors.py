@@ -177,7 +177,8 @@ def _inline_contents(tensor: onnx.TensorProto, dtype: DataType, shape: tuple[int
     if numbers.dtype.kind in "iu":  # Each holds the bits of one element, or of one packed byte.
         numbers = numbers.astype(f"u{dtype.numpy.itemsize}", copy=False)
     if _PACKED_BITS.get(dtype) == 6 and numbers.size == math.prod(shape):  # Not packed here.
-        return (numbers & 0x3F).view(dtype.numpy).reshape(shape)
+        numbers &= 0x3F
+        return numbers.view(dtype.numpy).reshape(shape)
     _check_length(numbers.nbytes, dtype, shape)
     return _decode(numbers.view(np.uint8), dtype, shape)
 

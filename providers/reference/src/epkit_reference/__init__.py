@@ -1,1 +1,36 @@
-"""The slow last resort among epkit's providers, built on onnx.reference."""
+"""The last resort among epkit's providers: `onnx.reference`, one node at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from epkit.sdk import Claim, Description, Executable, Node, Partition, Refusal, hookimpl
+from epkit_reference._faults import known_fault
+from epkit_reference._kernels import NotImplementedHere, make_kernel
+from epkit_reference._program import Program
+
+__all__ = ["epkit_capability", "epkit_compile", "epkit_describe"]
+
+
+@hookimpl
+def epkit_describe() -> Description:
+    return Description(api_version=1, listed=False)
+
+
+@hookimpl
+def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
+    for node in nodes:
+        if node.op in ("If", "Loop", "Scan", "SequenceMap"):
+            yield Refusal(node, "control flow is left to core, so that bodies can run elsewhere")
+        elif fault := known_fault(node):
+            yield Refusal(node, f"onnx.reference {fault}")
+        else:
+            try:
+                yield Claim(node, tag=make_kernel(node))
+            except NotImplementedHere as reason:
+                yield Refusal(node, str(reason))
+
+
+@hookimpl
+def epkit_compile(partition: Partition) -> Executable:
+    return Program(partition)

@@ -1,0 +1,120 @@
+"""Where onnx.reference would run a node and give a wrong answer.
+
+Most are attributes that it ignores, or older versions that it runs with the newest one's meaning.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Mapping
+
+from epkit.sdk import Node
+
+
+def known_fault(node: Node) -> str | None:
+    """What onnx.reference does wrong with this node, as words that follow its name."""
+    if node.version < 7 and node.attributes.get("broadcast") and "axis" in node.attributes:
+        return "ignores the axis of broadcasting before opset 7"
+    check = _CHECKS.get(node.op)
+    return check(node) if check else None
+
+
+def _pool(node: Node) -> str | None:
+    attributes = node.attributes
+    if not attributes.get("ceil_mode"):
+        return None
+    if attributes["auto_pad"] != "NOTSET":
+        return "does not combine ceil_mode with auto_pad"
+    overhangs = _overhangs(node)
+    if overhangs is None or any(overhang > 1 for overhang in overhangs):
+        return "shifts the windows when ceil_mode adds one that overhangs the input"
+    if attributes.get("count_include_pad") and any(overhang > 0 for overhang in overhangs):
+        return "counts the overhang of a ceil_mode window as padding"
+    return None
+
+
+def _overhangs(node: Node) -> list[int] | None:
+    """How far the last window reaches past the padding on each axis, if that is known."""
+    source, result = node.input(0), node.output()
+    if source is None or result is None or source.shape is None or result.shape is None:
+        return None
+    kernel = node.attributes["kernel_shape"]
+    rank = len(kernel)
+    strides = node.attributes.get("strides") or (1,) * rank
+    dilations = node.attributes.get("dilations") or (1,) * rank
+    pads = node.attributes.get("pads") or (0,) * (2 * rank)
+    overhangs = []
+    for size, count, width, stride, dilation, before, after in zip(
+        source.shape[2:],
+        result.shape[2:],
+        kernel,
+        strides,
+        dilations,
+        pads,
+        pads[rank:],
+        strict=False,
+    ):
+        if not isinstance(size, int) or not isinstance(count, int):
+            return None
+        overhangs.append((count - 1) * stride + (width - 1) * dilation + 1 - size - before - after)
+    return overhangs
+
+
+def _softmax(node: Node) -> str | None:
+    source = node.input(0)
+    last = source.rank - 1 if source and source.rank else -1
+    if node.version < 13 and node.attributes["axis"] not in (-1, last):
+        return "does not flatten the axes from `axis` on, as opsets before 13 do"
+    return None
+
+
+def _recurrent(node: Node) -> str | None:
+    attributes = node.attributes
+    if node.input(4) is not None:
+        return "ignores sequence_lens"
+    if "clip" in attributes or attributes.get("input_forget"):
+        return "ignores clip and input_forget"
+    usual = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
+    chosen = tuple(name.lower() for name in attributes.get("activations", ()))
+    if chosen not in ((), usual[node.op], usual[node.op] * 2):
+        return "ignores activations other than the default ones"
+    return None
+
+
+def _batch_normalization(node: Node) -> str | None:
+    if node.version < 14 and (any(node.outputs[1:]) or not node.attributes.get("spatial", 1)):
+        return "lacks training and non-spatial statistics before opset 14"
+    if node.version < 7 and not node.attributes["is_test"]:
+        return "trains unless is_test is set, before opset 7"
+    return None
+
+
+def _image_decoder(node: Node) -> str | None:
+    if importlib.util.find_spec("PIL") is None:
+        return "needs Pillow to decode images: pip install pillow"
+    return None
+
+
+def _flex_attention(node: Node) -> str | None:
+    return "hides the enclosing graph's values from the modifiers" if node.captures else None
+
+
+def _before(version: int, fault: str) -> Callable[[Node], str | None]:
+    return lambda node: fault if node.version < version else None
+
+
+_CHECKS: Mapping[str, Callable[[Node], str | None]] = {
+    "AveragePool": _pool,
+    "BatchNormalization": _batch_normalization,
+    "GRU": _recurrent,
+    "Hardmax": _softmax,
+    "ImageDecoder": _image_decoder,
+    "LSTM": _recurrent,
+    "LogSoftmax": _softmax,
+    "LpPool": _pool,
+    "RNN": _recurrent,
+    "Resize": _before(11, "takes the inputs of Resize in the order of opset 11"),
+    "RoiAlign": _before(16, "shifts regions by half a pixel, which opsets before 16 do not"),
+    "Softmax": _softmax,
+    "ai.onnx.preview.FlexAttention": _flex_attention,
+}
