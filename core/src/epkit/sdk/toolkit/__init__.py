@@ -1,5 +1,6 @@
-"""What providers would otherwise each write for themselves. This API is provisional."""
+"""What most providers need, said once. This API is provisional: it may change between releases."""
 
-from epkit.sdk.toolkit._export import to_onnx
+from epkit._graph.export import to_onnx
+from epkit.sdk.toolkit._operands import operand, operands, scalar
 
-__all__ = ["to_onnx"]
+__all__ = ["operand", "operands", "scalar", "to_onnx"]

@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.20)
+project(epkit_cpu LANGUAGES CXX)
+
+option(EPKIT_WERROR "Treat warnings as errors" OFF)
+set(EPKIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+include_directories(native)
+# Integer tensors wrap around, as in numpy; and nothing reads errno after a maths function.
+add_compile_options(-Wall -Wextra -fwrapv -fno-math-errno -fno-strict-aliasing)
+if(EPKIT_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(EPKIT_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${EPKIT_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${EPKIT_SANITIZE})
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # At -O2, GCC otherwise vectorises only loops whose length it knows.
+  add_compile_options(-ftree-vectorize -fvect-cost-model=cheap)
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources} native/simd/dispatch.cpp)
+
+# Kernels register themselves, so they are linked as objects: an archive would drop them.
+file(GLOB_RECURSE executor_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/kernels/*.cpp)
+add_library(executor OBJECT ${executor_sources})
+target_link_libraries(_native PRIVATE executor Threads::Threads)
+
+# The hot loops are built once per instruction set, and chosen at run time.
+function(add_instruction_set name)
+  add_library(simd_${name} OBJECT native/simd/table.cpp)
+  target_compile_definitions(simd_${name} PRIVATE EPKIT_ISA=${name})
+  target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(_native PRIVATE simd_${name})
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi2)
+  add_instruction_set(avx2 ${avx2_flags})
+  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+install(TARGETS _native DESTINATION epkit_cpu)

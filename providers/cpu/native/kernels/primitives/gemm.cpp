@@ -1,0 +1,260 @@
+#include "kernels/primitives/gemm.h"
+
+#include <cstring>
+
+namespace epkit {
+namespace {
+
+// A panel of B stays in the first-level cache, or close to it, while the rows of A stream past.
+constexpr int64_t kMaxBlockDepth = 384;
+// A block of A stays in the second-level cache while the panels of B stream past.
+constexpr int64_t kBlockFloats = 56 << 10;
+constexpr int64_t kMaxBlockRows = 288;
+// A multiply-add costs far less than the simple operation that work is counted in.
+constexpr double kWorkPerProduct = 1.0 / 8;
+constexpr double kMaxProductsPerTask = 1 << 30;
+
+int64_t padded(int64_t columns) {
+  return round_up(columns, simd::table().lanes);
+}
+
+void copy_matrix(const Matrix<float>& source, float* target, int64_t target_stride) {
+  if (source.column_stride == 1) {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      std::copy_n(source.data + row * source.row_stride, source.columns,
+                  target + row * target_stride);
+    }
+  } else if (source.row_stride == 1) {
+    simd::table().transpose(source.data, source.column_stride, target, target_stride,
+                            source.columns, source.rows);
+  } else {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      for (int64_t column = 0; column < source.columns; ++column) {
+        target[row * target_stride + column] =
+            source.data[row * source.row_stride + column * source.column_stride];
+      }
+    }
+  }
+}
+
+Matrix<float> part_of(const Matrix<float>& whole, int64_t row, int64_t rows, int64_t column,
+                      int64_t columns) {
+  return {whole.data + row * whole.row_stride + column * whole.column_stride, rows, columns,
+          whole.row_stride, whole.column_stride};
+}
+
+int64_t max_block_rows(const PackedMatrix& b) {
+  return std::min(kBlockFloats / b.block_depth(), kMaxBlockRows);
+}
+
+struct Region {
+  int64_t row, rows;
+  int64_t column, end_column;
+};
+
+void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput& out,
+                     const Region& region, float* scratch) {
+  const simd::Table& table = simd::table();
+  int64_t k = 0;
+  do {
+    const int64_t depth = std::min(b.block_depth(), b.depth() - k);
+    const bool last = k + depth == b.depth();
+    const RowSource::Block rows = a.fetch(region.row, region.rows, k, depth, scratch);
+    for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
+      const int64_t at = region.row * out.stride + column;
+      const int64_t next_column = column + table.panel_width;
+      const float* upcoming = next_column < region.end_column ? b.panel(k, next_column)
+                              : last                          ? nullptr
+                                                              : b.panel(k + depth, region.column);
+      table.gemm({
+          .rows = region.rows,
+          .columns = std::min(table.panel_width, region.end_column - column),
+          .depth = depth,
+          .a = rows.data,
+          .a_stride = rows.stride,
+          .b = b.panel(k, column),
+          .c = out.c + at,
+          .c_stride = out.stride,
+          .accumulate = k > 0 || out.accumulate,
+          .bias = out.bias ? out.bias + column : nullptr,
+          .residual = last && out.residual ? out.residual + at : nullptr,
+          .activation = last ? out.activation : simd::Activation{},
+          .upcoming = upcoming,
+          .upcoming_count = depth * table.panel_width,
+      });
+    }
+    k += depth;
+  } while (k < b.depth());
+}
+
+// The output cut into regions, numbered so that each thread's share is a band of rows or of
+// columns.
+class Grid {
+ public:
+  Grid(const RowSource& a, int64_t rows, const PackedMatrix& b, int threads)
+      : rows_(rows), columns_(b.columns()), panels_(b.panel_count()) {
+    const int64_t tile = simd::table().tile_rows;
+    tiles_ = ceil_div(rows, tile);
+    row_blocks_ = ceil_div(tiles_, max_block_rows(b) / tile);
+    // Splitting by rows has every thread read all of B; by columns, all of A, and gather it too.
+    by_rows_ = rows * (a.gathers() ? 2 : 1) >= columns_ || panels_ < threads;
+    if (threads > 1 && by_rows_) {
+      const int64_t for_balance = std::min<int64_t>(4 * threads, tiles_ / 8);
+      row_blocks_ = std::min(tiles_, round_up(std::max(row_blocks_, for_balance), threads));
+    }
+    if (row_blocks_ < threads || !by_rows_) {
+      const int64_t per_thread = a.gathers() || threads == 1 ? 1 : 4;
+      column_blocks_ = threads * std::clamp<int64_t>(panels_ / threads, 1, per_thread);
+    }
+    const double products = 1.0 * rows / row_blocks_ * columns_ * b.depth();
+    column_blocks_ = std::max<int64_t>(column_blocks_, products / kMaxProductsPerTask);
+    column_blocks_ = std::min(column_blocks_, panels_);
+  }
+
+  int64_t count() const { return row_blocks_ * column_blocks_; }
+
+  Region region(int64_t index) const {
+    const int64_t i = by_rows_ ? index / column_blocks_ : index % row_blocks_;
+    const int64_t j = by_rows_ ? index % column_blocks_ : index / row_blocks_;
+    return {first_row(i), first_row(i + 1) - first_row(i), first_column(j), first_column(j + 1)};
+  }
+
+ private:
+  int64_t first_row(int64_t block) const {
+    return std::min(rows_, tiles_ * block / row_blocks_ * simd::table().tile_rows);
+  }
+  int64_t first_column(int64_t block) const {
+    return std::min(columns_, panels_ * block / column_blocks_ * simd::table().panel_width);
+  }
+
+  int64_t rows_, columns_, panels_, tiles_;
+  int64_t row_blocks_, column_blocks_ = 1;
+  bool by_rows_;
+};
+
+}  // namespace
+
+int64_t PackedMatrix::size(int64_t depth, int64_t columns) {
+  return checked_mul(depth, padded(columns));
+}
+
+PackedMatrix::PackedMatrix(float* storage, int64_t depth, int64_t columns)
+    : data_(storage), depth_(depth), columns_(columns) {
+  if (depth > 0) {
+    block_depth_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, kMaxBlockDepth)), 16));
+  }
+}
+
+int64_t PackedMatrix::panel_count() const {
+  return ceil_div(columns_, simd::table().panel_width);
+}
+
+float* PackedMatrix::panel(int64_t k, int64_t column) const {
+  return data_ + k * padded(columns_) + column * std::min(block_depth_, depth_ - k);
+}
+
+void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel,
+                        int64_t last_panel) const {
+  const int64_t width = simd::table().panel_width;
+  for (int64_t k = 0; k < depth_; k += block_depth_) {
+    const int64_t depth = std::min(block_depth_, depth_ - k);
+    for (int64_t column = first_panel * width; column < last_panel * width; column += width) {
+      const int64_t columns = std::min(width, columns_ - column);
+      if (columns != padded(columns)) {
+        std::fill_n(panel(k, column), depth * padded(columns), 0.0f);
+      }
+      copy_matrix(part_of(source, k, depth, column, columns), panel(k, column), padded(columns));
+    }
+  }
+}
+
+PackedWeights::PackedWeights(const Matrix<float>& source)
+    : storage_(size(source.rows, source.columns)) {
+  PackedMatrix::operator=(PackedMatrix(storage_.data(), source.rows, source.columns));
+  pack(source);
+}
+
+RowSource::Block MatrixRows::fetch(int64_t row, int64_t rows, int64_t k, int64_t depth,
+                                   float* scratch) const {
+  const Matrix<float> part = part_of(matrix_, row, rows, k, depth);
+  if (!gathers()) {
+    return {part.data, part.row_stride};
+  }
+  copy_matrix(part, scratch, depth);
+  return {scratch, depth};
+}
+
+int64_t gemm_scratch_size(const PackedMatrix& b) {
+  return round_up(max_block_rows(b) * b.block_depth(), kAlignment / sizeof(float));
+}
+
+void gemm_serial(const RowSource& a, int64_t rows, const PackedMatrix& b, const GemmOutput& out,
+                 float* scratch) {
+  if (rows == 0 || b.columns() == 0) {
+    return;
+  }
+  const Grid grid(a, rows, b, 1);
+  for (int64_t index = 0; index < grid.count(); ++index) {
+    multiply_region(a, b, out, grid.region(index), scratch);
+  }
+}
+
+void gemm(Run& run, const RowSource& a, int64_t rows, const PackedMatrix& b,
+          const GemmOutput& out) {
+  if (rows == 0 || b.columns() == 0) {
+    return;
+  }
+  // With few rows the time goes into reading B.
+  const double products = std::max<double>(rows, 4) * b.columns() * b.depth();
+  const int threads = run.threads_for(products * kWorkPerProduct);
+  const Grid grid(a, rows, b, threads);
+  const int64_t scratch_size = a.gathers() ? gemm_scratch_size(b) : 0;
+  const Scratch<float> scratch = run.scratch<float>(threads * scratch_size);
+  run.parallel(grid.count(), threads, [&](int64_t index, int thread) {
+    multiply_region(a, b, out, grid.region(index), scratch.data() + thread * scratch_size);
+  });
+}
+
+template <class T>
+void multiply(Run& run, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
+              bool accumulate) {
+  require(a.columns == b.rows, "cannot multiply ", Shape{a.rows, a.columns}, " by ",
+          Shape{b.rows, b.columns});
+  if (a.rows == 0 || b.columns == 0) {
+    return;
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    const Scratch<float> storage = run.scratch<float>(PackedMatrix::size(b.rows, b.columns));
+    const PackedMatrix packed(storage.data(), b.rows, b.columns);
+    run.parallel_ranges(packed.panel_count(), 1.0 * b.rows * simd::table().panel_width,
+                        [&](int64_t first, int64_t last) { packed.pack(b, first, last); });
+    gemm(run, MatrixRows(a), a.rows, packed,
+         {.c = c, .stride = c_stride, .accumulate = accumulate});
+  } else {
+    run.parallel_ranges(a.rows, 1.0 * b.rows * b.columns, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        T* sums = c + row * c_stride;
+        if (!accumulate) {
+          std::fill_n(sums, b.columns, T{});
+        }
+        for (int64_t k = 0; k < b.rows; ++k) {
+          const T factor = a.data[row * a.row_stride + k * a.column_stride];
+          for (int64_t column = 0; column < b.columns; ++column) {
+            sums[column] += factor * b.data[k * b.row_stride + column * b.column_stride];
+          }
+        }
+      }
+    });
+  }
+}
+
+#define EPKIT_INSTANTIATE(T) \
+  template void multiply(Run&, const Matrix<T>&, const Matrix<T>&, T*, int64_t, bool)
+EPKIT_INSTANTIATE(float);
+EPKIT_INSTANTIATE(double);
+EPKIT_INSTANTIATE(int32_t);
+EPKIT_INSTANTIATE(int64_t);
+EPKIT_INSTANTIATE(uint32_t);
+EPKIT_INSTANTIATE(uint64_t);
+
+}  // namespace epkit

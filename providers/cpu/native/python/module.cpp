@@ -1,0 +1,206 @@
+// The Python face of the executor. _native.pyi documents it.
+#include <optional>
+
+#include "python/convert.h"
+#include "python/gil.h"
+#include "runtime/machine.h"
+#include "runtime/program.h"
+#include "simd/dispatch.h"
+
+namespace epkit {
+namespace {
+
+struct Workspace {
+  Workspace(int threads, bool keep_memory) : threads(threads), arenas(keep_memory) {}
+
+  int threads;
+  ArenaPool arenas;
+};
+
+// Runs `body`, turning a fault into the SDK's exception. `invalid` names the one for bad values.
+template <class Body>
+auto translating_faults(const char* invalid, Body body) {
+  try {
+    return body();
+  } catch (const Fault& fault) {
+    const char* name = fault.kind == Fault::Kind::kOutOfMemory ? "OutOfMemory"
+                       : fault.kind == Fault::Kind::kCancelled ? "Cancelled"
+                                                               : invalid;
+    const py::object type = py::module_::import("epkit.sdk").attr(name);
+    const py::object node = fault.node.empty() ? py::object(py::none()) : decode(fault.node);
+    py::set_error(type, type(decode(fault.what()), py::arg("node") = node));
+    throw py::error_already_set();
+  }
+}
+
+// An operand is given as a slot, a constant array or None.
+Operand slot_operand(py::handle operand) {
+  return {.slot = py::isinstance<py::int_>(operand) ? operand.cast<int>() : kAbsent};
+}
+
+std::optional<Tensor> constant_operand(Program& program, py::handle operand) {
+  if (!py::isinstance<py::array>(operand)) {
+    return std::nullopt;
+  }
+  return as_tensor(to_value(operand, program.strings()));
+}
+
+void add_step(Program& program, Step step, const std::string& kernel, const py::dict& attributes,
+              const py::list& inputs) {
+  std::vector<std::pair<std::string, Attribute>> converted;
+  for (const auto& [name, attribute] : attributes) {
+    converted.emplace_back(name.cast<std::string>(), to_attribute(attribute, program.strings()));
+  }
+  std::vector<std::optional<Tensor>> constants(inputs.size());
+  std::vector<const Tensor*> pointers;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    constants[index] = constant_operand(program, inputs[index]);
+    pointers.push_back(constants[index] ? &*constants[index] : nullptr);
+  }
+  Setup setup(kernel, std::move(converted), pointers, static_cast<int>(step.outputs.size()));
+  step.kernel = create_kernel(setup);
+  for (int index = 0; index < setup.input_count(); ++index) {
+    Operand& operand = step.inputs.emplace_back(slot_operand(inputs[index]));
+    if (constants[index] && !setup.consumed(index)) {
+      operand.constant = program.keep(*constants[index], hold(inputs[index]));
+    }
+  }
+  program.add(std::move(step));
+}
+
+void add(Program& program, const std::string& kernel, const py::dict& attributes,
+         const py::list& inputs, int output_count, const py::bytes& node, py::handle label) {
+  translating_faults("InvalidModel", [&] {
+    Step step;
+    step.outputs.resize(output_count);
+    step.node = node;
+    step.label = hold(label);
+    try {
+      add_step(program, std::move(step), kernel, attributes, inputs);
+    } catch (...) {
+      rethrow_at_node(node);
+    }
+  });
+}
+
+void finish(Program& program, const py::list& outputs, bool nested) {
+  translating_faults("InvalidModel", [&] {
+    std::vector<Operand> operands;
+    for (py::handle output : outputs) {
+      Operand& operand = operands.emplace_back(slot_operand(output));
+      if (const std::optional<Tensor> constant = constant_operand(program, output)) {
+        operand.constant = program.keep(*constant, hold(output));
+      }
+    }
+    program.finish(std::move(operands), nested);
+  });
+}
+
+py::tuple to_tuple(const StepRecord::Signature& signature) {
+  py::tuple result(signature.size());
+  for (size_t index = 0; index < signature.size(); ++index) {
+    const auto& [dtype, shape] = signature[index];
+    py::tuple dims(shape.rank());
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+      dims[axis] = shape[axis];
+    }
+    result[index] = py::make_tuple(static_cast<int>(dtype), dims);
+  }
+  return result;
+}
+
+void report(Run& run, py::handle recorder) {
+  py::list records;
+  for (const StepRecord& record : *run.records()) {
+    records.append(py::make_tuple(held(record.step->label), record.start_ns, record.duration_ns,
+                                  to_tuple(record.inputs), to_tuple(record.outputs)));
+  }
+  recorder(records, run.dropped_records());
+}
+
+py::list execute(const Program& program, Run& run, const py::tuple& inputs) {
+  std::vector<Value> values;
+  values.reserve(program.slot_count());
+  for (py::handle input : inputs) {
+    values.push_back(to_value(input, run.strings()));
+  }
+  {
+    WithoutGil released;
+    values = program.execute(run, std::move(values));
+  }
+  py::list outputs(values.size());
+  for (size_t index = 0; index < values.size(); ++index) {
+    outputs[index] = to_python(std::move(values[index]));
+  }
+  return outputs;
+}
+
+py::list run(const Program& program, Workspace& workspace, const py::tuple& inputs,
+             py::handle cancel_flag, py::handle recorder) {
+  // Python runs signal handlers when asked to. What they raise replaces the resulting fault.
+  std::optional<py::error_already_set> interruption;
+  const auto check_signals = [&] {
+    WithGil gil;
+    if (PyErr_CheckSignals() != 0) {
+      interruption.emplace();
+    }
+    return interruption.has_value();
+  };
+  const FunctionRef<bool()> interrupted = check_signals;
+  const char* flag = PyByteArray_Check(cancel_flag.ptr()) ? PyByteArray_AsString(cancel_flag.ptr())
+                                                          : PyBytes_AsString(cancel_flag.ptr());
+  if (!flag) {
+    throw py::error_already_set();
+  }
+  return translating_faults("InvalidInput", [&] {
+    // After a failure the arena is not given back, which frees whatever the run had asked for.
+    std::unique_ptr<Arena> arena = workspace.arenas.borrow();
+    Run run(*arena, {workspace.threads, flag, &interrupted, !recorder.is_none()});
+    try {
+      py::list outputs = execute(program, run, inputs);
+      if (run.records()) {
+        report(run, recorder);
+      }
+      workspace.arenas.give_back(std::move(arena));
+      return outputs;
+    } catch (const Fault&) {
+      if (interruption) {
+        throw *interruption;
+      }
+      throw;
+    }
+  });
+}
+
+py::list to_list(const std::vector<std::string>& texts) {
+  py::list list;
+  for (const std::string& text : texts) {
+    list.append(text);
+  }
+  return list;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::class_<Workspace>(module, "Workspace")
+      .def(py::init<int, bool>())
+      .def("close", [](Workspace& workspace) { workspace.arenas.clear(); });
+
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program")
+      .def(py::init<int>())
+      .def("add", add)
+      .def("finish", finish)
+      .def("run", run);
+
+  module.attr("MAX_RANK") = kMaxRank;
+  module.def("pool_size", pool_size);
+  module.def("instruction_sets", [] { return to_list(simd::usable_instruction_sets()); });
+  module.def("select_instruction_set", simd::select_instruction_set);
+  module.def("cgroup_limits", [](const std::string& membership, const std::string& mount) {
+    const CgroupLimits limits = read_cgroup_limits(membership, mount);
+    return py::make_tuple(limits.cpus, limits.memory);
+  });
+}
+
+}  // namespace epkit

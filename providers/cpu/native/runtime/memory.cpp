@@ -1,0 +1,172 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "runtime/machine.h"
+#include "runtime/shape.h"
+
+namespace epkit {
+namespace {
+
+// AddressSanitizer only sees overruns of blocks that malloc gave out.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kBypassArena = true;
+#else
+constexpr bool kBypassArena = false;
+#endif
+
+constexpr int64_t kFirstChunk = 256 << 10;
+constexpr int64_t kLargeChunk = 64 << 20;
+constexpr int64_t kHugePage = 2 << 20;
+
+[[noreturn]] void out_of_memory(int64_t bytes) {
+  throw_fault(Fault::Kind::kOutOfMemory, message("cannot allocate ", bytes, " bytes"));
+}
+
+std::byte* map_pages(int64_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return pages == MAP_FAILED ? nullptr : static_cast<std::byte*>(pages);
+}
+
+// Fewer page faults and TLB misses. Only advice, so failure does not matter.
+void prefer_huge_pages(void* block, int64_t bytes) {
+  const auto address = reinterpret_cast<intptr_t>(block);
+  const intptr_t first = round_up(address, kHugePage);
+  const intptr_t last = (address + bytes) / kHugePage * kHugePage;
+  if (first < last) {
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
+}
+
+}  // namespace
+
+void check_allocation(int64_t bytes) {
+  if (bytes < 0 || bytes > memory_limit()) {
+    out_of_memory(bytes);
+  }
+}
+
+void* heap_allocate(int64_t bytes) {
+  check_allocation(bytes);
+  void* block = nullptr;
+  if (posix_memalign(&block, kAlignment, std::max<int64_t>(bytes, 1)) != 0) {
+    out_of_memory(bytes);
+  }
+  prefer_huge_pages(block, bytes);
+  return block;
+}
+
+Arena::~Arena() {
+  for (const Range& chunk : chunks_) {
+    munmap(chunk.begin, chunk.bytes);
+  }
+}
+
+std::byte* Arena::take(int64_t bytes) {
+  check_allocation(live_bytes_ + bytes);
+  // Each live block can split a free range. With room for that, giving back never allocates.
+  if (const size_t ranges = live_blocks_ + chunks_.size() + 2; ranges > free_.capacity()) {
+    free_.reserve(2 * ranges);
+  }
+  auto best = free_.end();
+  for (auto range = free_.begin(); range != free_.end(); ++range) {
+    if (range->bytes >= bytes && (best == free_.end() || range->bytes < best->bytes)) {
+      best = range;
+    }
+  }
+  if (best == free_.end()) {
+    grow(bytes);
+    return take(bytes);
+  }
+  std::byte* block = best->begin;
+  *best = {block + bytes, best->bytes - bytes};
+  if (best->bytes == 0) {
+    free_.erase(best);
+  }
+  live_bytes_ += bytes;
+  ++live_blocks_;
+  return block;
+}
+
+void Arena::give_back(std::byte* block, int64_t bytes) noexcept {
+  live_bytes_ -= bytes;
+  --live_blocks_;
+  insert_free({block, bytes});
+}
+
+// Pages cost nothing until they are touched, so chunks are generous: ever longer inputs then fit
+// the chunks that are already there.
+void Arena::grow(int64_t bytes) {
+  const bool small = chunks_.empty() && bytes <= kFirstChunk;
+  int64_t size = small ? kFirstChunk : round_up(std::max(4 * bytes, kLargeChunk), kHugePage);
+  chunks_.reserve(chunks_.size() + 1);
+  std::byte* pages = map_pages(size);
+  if (!pages) {
+    size = bytes;
+    pages = map_pages(size);
+  }
+  if (!pages) {
+    out_of_memory(bytes);
+  }
+  prefer_huge_pages(pages, size);
+  chunks_.push_back({pages, size});
+  insert_free({pages, size});
+}
+
+void Arena::insert_free(Range range) noexcept {
+  auto next = std::ranges::lower_bound(free_, range.begin, {}, &Range::begin);
+  if (next != free_.end() && range.begin + range.bytes == next->begin) {
+    range.bytes += next->bytes;
+    next = free_.erase(next);
+  }
+  if (next != free_.begin() && next[-1].begin + next[-1].bytes == range.begin) {
+    next[-1].bytes += range.bytes;
+  } else {
+    free_.insert(next, range);
+  }
+}
+
+std::unique_ptr<Arena> ArenaPool::borrow() {
+  if (idle_.empty()) {
+    return std::make_unique<Arena>();
+  }
+  std::unique_ptr<Arena> arena = std::move(idle_.back());
+  idle_.pop_back();
+  return arena;
+}
+
+void ArenaPool::give_back(std::unique_ptr<Arena> arena) {
+  if (keep_) {
+    idle_.push_back(std::move(arena));
+  }
+}
+
+void ArenaPool::clear() {
+  idle_.clear();
+}
+
+Buffer::Buffer(Arena* arena, int64_t bytes) {
+  check_allocation(bytes);
+  bytes += kAlignment;
+  if (arena && !kBypassArena) {
+    bytes = round_up(bytes, kAlignment);
+    header_ = new (arena->take(bytes)) Header{arena, bytes, 1};
+  } else {
+    header_ = new (heap_allocate(bytes)) Header{nullptr, bytes, 1};
+  }
+}
+
+void Buffer::drop() noexcept {
+  if (--header_->references > 0) {
+    return;
+  }
+  if (header_->arena) {
+    header_->arena->give_back(reinterpret_cast<std::byte*>(header_), header_->bytes);
+  } else {
+    std::free(header_);
+  }
+}
+
+}  // namespace epkit

@@ -1,0 +1,125 @@
+// Where bytes come from: the heap for what outlives a run, an arena for what does not.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "runtime/fault.h"
+
+namespace epkit {
+
+constexpr int64_t kAlignment = 64;
+
+// Linux grants more than it has and kills the process later, so a request above the machine's or
+// the cgroup's memory is refused here. Call this before growing a container by a model's say-so.
+void check_allocation(int64_t bytes);
+
+// Aligned heap memory, to be released with std::free.
+void* heap_allocate(int64_t bytes);
+
+// An uninitialised, aligned array that a kernel keeps, such as packed weights.
+template <class T>
+class HeapArray {
+ public:
+  HeapArray() = default;
+  explicit HeapArray(int64_t count)
+      : items_(static_cast<T*>(heap_allocate(checked_mul(count, sizeof(T))))) {}
+
+  T* data() const { return items_.get(); }
+
+ private:
+  struct Free {
+    void operator()(T* items) const { std::free(items); }
+  };
+  std::unique_ptr<T, Free> items_;
+};
+
+// Hands out the memory of one run at a time. A block is reused as soon as it is given back, so the
+// footprint follows what is live, whatever the shapes turn out to be.
+class Arena {
+ public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  ~Arena();
+
+  // `bytes` must be a multiple of kAlignment.
+  std::byte* take(int64_t bytes);
+  void give_back(std::byte* block, int64_t bytes) noexcept;
+
+ private:
+  struct Range {
+    std::byte* begin;
+    int64_t bytes;
+  };
+
+  void grow(int64_t bytes);
+  void insert_free(Range range) noexcept;
+
+  std::vector<Range> chunks_;
+  std::vector<Range> free_;  // By address, and merged where they touch.
+  int64_t live_bytes_ = 0;
+  size_t live_blocks_ = 0;
+};
+
+// The idle arenas of a session. Each run borrows one. Guarded by the GIL, which unlike a mutex of
+// our own cannot be left locked in a forked child.
+class ArenaPool {
+ public:
+  explicit ArenaPool(bool keep) : keep_(keep) {}
+
+  std::unique_ptr<Arena> borrow();
+  void give_back(std::unique_ptr<Arena> arena);
+  void clear();
+
+ private:
+  const bool keep_;
+  std::vector<std::unique_ptr<Arena>> idle_;
+};
+
+// A counted reference to a block. The count is not atomic: only a run's own thread may copy or
+// drop buffers, and so tensors.
+class Buffer {
+ public:
+  Buffer() = default;
+  // From the heap if `arena` is null.
+  Buffer(Arena* arena, int64_t bytes);
+  Buffer(const Buffer& other) : header_(other.header_) {
+    if (header_) {
+      ++header_->references;
+    }
+  }
+  Buffer(Buffer&& other) noexcept : header_(std::exchange(other.header_, nullptr)) {}
+  Buffer& operator=(Buffer other) noexcept {
+    std::swap(header_, other.header_);
+    return *this;
+  }
+  ~Buffer() {
+    if (header_) {
+      drop();
+    }
+  }
+
+  std::byte* data() const { return reinterpret_cast<std::byte*>(header_) + kAlignment; }
+  bool unique() const { return header_ && header_->references == 1; }
+  bool on_heap() const { return header_ && !header_->arena; }
+
+  // Gives up a unique heap block. The result is to be released with std::free.
+  void* release() { return std::exchange(header_, nullptr); }
+
+ private:
+  struct Header {
+    Arena* arena;
+    int64_t bytes;
+    int64_t references;
+  };
+
+  void drop() noexcept;
+
+  Header* header_ = nullptr;
+};
+
+}  // namespace epkit

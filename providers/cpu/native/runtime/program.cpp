@@ -1,0 +1,194 @@
+#include "runtime/program.h"
+
+#include <chrono>
+#include <numeric>
+#include <ranges>
+
+namespace epkit {
+namespace {
+
+// A long loop must not fill memory with its own profile.
+constexpr size_t kMaxRecords = 200'000;
+
+int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void describe(StepRecord::Signature& signature, const Value& value) {
+  if (const Tensor* tensor = std::get_if<Tensor>(&value)) {
+    signature.emplace_back(tensor->dtype(), tensor->shape());
+  }
+}
+
+void run_recorded(const Step& step, Call& call, const Value* registers,
+                  std::vector<StepRecord>& records) {
+  StepRecord record{.step = &step, .start_ns = 0, .duration_ns = 0, .inputs = {}, .outputs = {}};
+  for (int index = 0; index < call.input_count(); ++index) {
+    describe(record.inputs, call.value(index));
+  }
+  record.start_ns = now_ns();
+  step.kernel->run(call);
+  record.duration_ns = now_ns() - record.start_ns;
+  for (const Result& result : step.outputs) {
+    describe(record.outputs, registers[result.slot]);
+  }
+  if (records.size() < kMaxRecords) {
+    records.push_back(std::move(record));
+  } else {
+    call.run.count_dropped_record();
+  }
+}
+
+void run_step(const Step& step, Run& run, Value* registers) {
+  try {
+    run.poll();
+    Call call(run, step, registers);
+    if (std::vector<StepRecord>* records = run.records()) {
+      run_recorded(step, call, registers, *records);
+    } else {
+      step.kernel->run(call);
+    }
+  } catch (...) {
+    rethrow_at_node(step.node);
+  }
+}
+
+}  // namespace
+
+void rethrow_at_node(const std::string& node) {
+  const auto out_of_memory = [&] {
+    Fault fault(Fault::Kind::kOutOfMemory, "cannot allocate working memory");
+    fault.node = node;
+    return fault;
+  };
+  try {
+    throw;
+  } catch (Fault& fault) {
+    if (fault.node.empty()) {
+      fault.node = node;
+    }
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw out_of_memory();
+  } catch (const std::length_error&) {
+    throw out_of_memory();
+  }
+}
+
+const Value* Program::keep(const Tensor& constant, Opaque owner) {
+  owners_.push_back(std::move(owner));
+  // Borrowed, so that runs on several threads touch no reference count.
+  const Tensor borrowed = Tensor::borrow(constant.dtype(), constant.shape(), constant.raw());
+  constants_.emplace_front(constant);
+  return &constants_.emplace_front(borrowed);
+}
+
+void Program::add(Step step) {
+  for (const Operand& operand : step.inputs) {
+    if (operand.slot < kAbsent || operand.slot >= slot_count_) {
+      throw std::logic_error("a step reads a slot that no earlier step wrote");
+    }
+  }
+  for (Result& result : step.outputs) {
+    result.slot = slot_count_++;
+  }
+  steps_.push_back(std::move(step));
+}
+
+void Program::finish(std::vector<Operand> outputs, bool nested) {
+  outputs_ = std::move(outputs);
+  mark_lifetimes(nested);
+  assign_registers();
+}
+
+void Program::mark_lifetimes(bool nested) {
+  std::vector<bool> read_later(slot_count_);
+  std::vector<bool> leaves(slot_count_);
+  for (Operand& output : std::views::reverse(outputs_)) {
+    if (output.slot != kAbsent) {
+      output.last_use = !read_later.at(output.slot);
+      read_later[output.slot] = true;
+      leaves[output.slot] = !nested;
+    }
+  }
+  std::vector<int> readers(slot_count_);
+  for (Step& step : std::views::reverse(steps_)) {
+    for (Result& result : step.outputs) {
+      result.wanted = read_later[result.slot];
+      result.leaves = leaves[result.slot];
+      if (!result.wanted) {
+        step.dead.push_back(result.slot);
+      }
+    }
+    for (const Operand& operand : step.inputs) {
+      if (operand.slot != kAbsent && !read_later[operand.slot] && ++readers[operand.slot] == 1) {
+        step.dead.push_back(operand.slot);
+      }
+    }
+    for (Operand& operand : step.inputs) {
+      if (operand.slot != kAbsent) {
+        operand.last_use = !read_later[operand.slot] && readers[operand.slot] == 1;
+        read_later[operand.slot] = true;
+      }
+    }
+    if (step.kernel->is_view() && step.outputs.at(0).leaves && step.inputs.at(0).slot != kAbsent) {
+      leaves[step.inputs[0].slot] = true;
+    }
+  }
+}
+
+void Program::assign_registers() {
+  std::vector<int> register_of(slot_count_);
+  std::iota(register_of.begin(), register_of.begin() + input_count_, 0);
+  std::vector<int> vacant;
+  int register_count = input_count_;
+  const auto rename = [&](int& slot) { slot = slot == kAbsent ? kAbsent : register_of[slot]; };
+  for (Step& step : steps_) {
+    for (Operand& operand : step.inputs) {
+      rename(operand.slot);
+    }
+    for (Result& result : step.outputs) {
+      if (vacant.empty()) {
+        vacant.push_back(register_count++);
+      }
+      register_of[result.slot] = vacant.back();
+      vacant.pop_back();
+      rename(result.slot);
+    }
+    for (int& slot : step.dead) {
+      rename(slot);
+      vacant.push_back(slot);
+    }
+  }
+  for (Operand& output : outputs_) {
+    rename(output.slot);
+  }
+  slot_count_ = register_count;
+}
+
+std::vector<Value> Program::execute(Run& run, std::vector<Value> inputs) const {
+  require(std::ssize(inputs) == input_count_, "a graph with ", input_count_, " inputs was given ",
+          inputs.size());
+  std::vector<Value> registers = std::move(inputs);
+  registers.resize(slot_count_);
+  for (const Step& step : steps_) {
+    run_step(step, run, registers.data());
+    for (int slot : step.dead) {
+      registers[slot] = Nothing{};
+    }
+  }
+  std::vector<Value> outputs;
+  outputs.reserve(outputs_.size());
+  for (const Operand& output : outputs_) {
+    if (output.constant) {
+      outputs.push_back(*output.constant);
+    } else if (output.last_use) {
+      outputs.push_back(std::move(registers[output.slot]));
+    } else {
+      outputs.push_back(registers.at(output.slot));
+    }
+  }
+  return outputs;
+}
+
+}  // namespace epkit

@@ -1,0 +1,91 @@
+// The resources of one run: memory, threads, and the signal to stop.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "runtime/function_ref.h"
+#include "runtime/thread_pool.h"
+#include "runtime/value.h"
+
+namespace epkit {
+
+struct Step;
+
+// One execution of a step, for the profiler.
+struct StepRecord {
+  using Signature = std::vector<std::pair<DType, Shape>>;
+
+  const Step* step;
+  int64_t start_ns;
+  int64_t duration_ns;
+  Signature inputs;
+  Signature outputs;
+};
+
+// Uninitialised working memory that returns to the arena at the end of its scope.
+template <class T>
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(Arena& arena, int64_t count) : buffer_(&arena, checked_mul(count, sizeof(T))) {}
+
+  T* data() const { return reinterpret_cast<T*>(buffer_.data()); }
+  T& operator[](int64_t index) const { return data()[index]; }
+
+ private:
+  Buffer buffer_;
+};
+
+// Only the run's own thread may use it: allocate before going parallel, never inside a task.
+class Run {
+ public:
+  struct Options {
+    int threads = 0;  // At most; 0 is the whole pool.
+    const char* cancel_flag = nullptr;
+    const FunctionRef<bool()>* interrupted = nullptr;  // Asked a few times a second.
+    bool profile = false;
+  };
+
+  Run(Arena& arena, const Options& options);
+
+  Arena& arena() const { return arena_; }
+  StringPool& strings() { return strings_; }
+  Tensor temporary(DType dtype, const Shape& shape) const { return {&arena_, dtype, shape}; }
+  template <class T>
+  Scratch<T> scratch(int64_t count) const {
+    return {arena_, count};
+  }
+
+  int threads() const { return threads_; }
+
+  // How many threads `work` is worth, counted in simple operations on one element.
+  int threads_for(double work) const;
+
+  // Runs task(index, thread) for each index below `count`, on at most `threads` threads.
+  void parallel(int64_t count, int threads, Task task);
+
+  // Covers [0, count) with calls of body(begin, end), in parallel if that is worth it.
+  void parallel_ranges(int64_t count, double work_per_item,
+                       FunctionRef<void(int64_t, int64_t)> body);
+
+  // Throws if the run should stop. Called between steps and tasks; call it in other long loops.
+  void poll();
+
+  // Null unless kernels are being profiled.
+  std::vector<StepRecord>* records() { return options_.profile ? &records_ : nullptr; }
+  void count_dropped_record() { ++dropped_records_; }
+  int64_t dropped_records() const { return dropped_records_; }
+
+ private:
+  Arena& arena_;
+  const Options options_;
+  const int threads_;
+  int64_t next_interrupt_check_ns_;
+  StringPool strings_;
+  std::vector<StepRecord> records_;
+  int64_t dropped_records_ = 0;
+};
+
+}  // namespace epkit

@@ -1,0 +1,16 @@
+// Choosing among the instruction sets that the hot loops were built for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace epkit::simd {
+
+// Those this machine can run, the best first.
+std::vector<std::string> usable_instruction_sets();
+
+// Only before any kernel exists, since packed weights depend on the choice. False if `name` is not
+// usable.
+bool select_instruction_set(const std::string& name);
+
+}  // namespace epkit::simd

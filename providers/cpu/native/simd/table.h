@@ -1,0 +1,94 @@
+// The hot loops, as a table of functions that is built once per instruction set.
+//
+// These functions check nothing and choose nothing: the kernels that call them validate shapes,
+// block for the caches and spread the work over threads. None reads or writes past its ranges.
+#pragma once
+
+#include <cstdint>
+
+namespace epkit::simd {
+
+// A function of one float, with up to two parameters.
+struct Activation {
+  enum class Kind {
+    kNone,
+    kClip,         // To [alpha, beta]; NaN stays NaN. Relu is the clip to [0, infinity].
+    kLeakyRelu,    // alpha * x below zero
+    kHardSigmoid,  // alpha * x + beta, clipped to [0, 1]
+    kHardSwish,
+    kSigmoid,
+    kSwish,  // x * sigmoid(alpha * x)
+    kTanh,
+    kGelu,
+    kGeluTanh,
+    kErf,
+    kExp,
+    kSqrt,
+  };
+
+  Kind kind = Kind::kNone;
+  float alpha = 0;
+  float beta = 0;
+};
+
+enum class Arithmetic { kAdd, kSub, kMul, kDiv };
+
+// C = activation(A * B + bias + residual), for any number of rows and one panel of columns.
+struct GemmBlock {
+  int64_t rows, columns, depth;
+  const float* a;
+  int64_t a_stride;
+  const float* b;  // `depth` rows, each of `columns` rounded up to whole vectors.
+  float* c;
+  int64_t c_stride;
+  bool accumulate;    // Add to C, in place of the bias.
+  const float* bias;  // May be null, as may `residual`, which is laid out like C.
+  const float* residual;
+  Activation activation;
+  const float* upcoming;  // The next panel, to be fetched from memory meanwhile.
+  int64_t upcoming_count;
+};
+
+// One output row of a channels-last sliding window, over the pixels whose taps all exist.
+struct WindowRow {
+  int64_t pixels, channels;
+  int64_t taps;
+  const float* const* inputs;   // Per tap, its first pixel.
+  int64_t input_step;           // From one output pixel's input to the next one's.
+  const float* const* weights;  // Per tap, `channels` weights. Unused by pooling.
+  const float* bias;
+  Activation activation;
+  float* output;
+};
+
+struct Table {
+  const char* name;
+  int64_t lanes;        // Floats per vector.
+  int64_t panel_width;  // The most columns of a GemmBlock.
+  int64_t tile_rows;    // A GemmBlock is fastest with a multiple of this many rows.
+
+  // Outputs may be the same memory as inputs, except where a function moves elements around.
+  void (*activate)(const Activation& activation, const float* x, float* y, int64_t count);
+  // An operand's step is 1, or 0 to repeat one element.
+  void (*arithmetic)(Arithmetic operation, const float* a, int64_t a_step, const float* b,
+                     int64_t b_step, float* y, int64_t count);
+  float (*sum)(const float* x, int64_t count);
+  // y = softmax(scale * x + mask), with `mask` optional.
+  void (*softmax)(const float* x, float scale, const float* mask, float* y, int64_t count);
+  // Gives the mean, or zero without `centered`, and the mean square distance from it.
+  void (*moments)(const float* x, int64_t count, bool centered, float* mean, float* variance);
+  // y = (x - mean) * factor * scale + bias, with `scale` and `bias` optional.
+  void (*normalize)(const float* x, float mean, float factor, const float* scale, const float* bias,
+                    float* y, int64_t count);
+  // y[column][row] = x[row][column], for any 4-byte elements.
+  void (*transpose)(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
+                    int64_t columns);
+  void (*gemm)(const GemmBlock& block);
+  void (*depthwise)(const WindowRow& row);
+  void (*max_pool)(const WindowRow& row);
+};
+
+// The table for this machine.
+const Table& table();
+
+}  // namespace epkit::simd

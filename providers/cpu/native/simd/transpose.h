@@ -1,0 +1,62 @@
+// Matrix transposition in register tiles.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace epkit::simd {
+namespace {
+
+// Four by four is what every instruction set shuffles within one 128-bit lane.
+using Quad = int32_t __attribute__((vector_size(16)));
+
+EPKIT_INLINE void transpose_tile(const float* x, int64_t x_stride, float* y, int64_t y_stride) {
+  Quad rows[4];
+  EPKIT_UNROLL
+  for (int row = 0; row < 4; ++row) {
+    __builtin_memcpy(&rows[row], x + row * x_stride, sizeof(Quad));
+  }
+  EPKIT_UNROLL
+  for (int round = 0; round < 2; ++round) {
+    const Quad a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+    rows[0] = Quad{a[0], c[0], a[1], c[1]};
+    rows[1] = Quad{a[2], c[2], a[3], c[3]};
+    rows[2] = Quad{b[0], d[0], b[1], d[1]};
+    rows[3] = Quad{b[2], d[2], b[3], d[3]};
+  }
+  EPKIT_UNROLL
+  for (int row = 0; row < 4; ++row) {
+    __builtin_memcpy(y + row * y_stride, &rows[row], sizeof(Quad));
+  }
+}
+
+void transpose(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
+               int64_t columns) {
+  // A band of rows fills whole cache lines of the output.
+  constexpr int64_t kBand = 16;
+  const int64_t tiled_rows = rows / 4 * 4;
+  const int64_t tiled_columns = columns / 4 * 4;
+  for (int64_t band = 0; band < tiled_rows; band += kBand) {
+    for (int64_t column = 0; column < tiled_columns; column += 4) {
+      for (int64_t row = band; row < least(band + kBand, tiled_rows); row += 4) {
+        transpose_tile(x + row * x_stride + column, x_stride, y + column * y_stride + row,
+                       y_stride);
+      }
+    }
+  }
+  const auto move = [=](int64_t row, int64_t column) {
+    __builtin_memcpy(y + column * y_stride + row, x + row * x_stride + column, sizeof(float));
+  };
+  for (int64_t column = tiled_columns; column < columns; ++column) {
+    for (int64_t row = 0; row < tiled_rows; ++row) {
+      move(row, column);
+    }
+  }
+  for (int64_t row = tiled_rows; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      move(row, column);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace epkit::simd

@@ -1,0 +1,164 @@
+// The vector type that the hot loops are written over.
+//
+// Everything in this folder's headers is compiled with one instruction set's flags, so it all has
+// internal linkage and avoids the standard library's templates: the linker would otherwise be free
+// to pick an AVX-512 copy of an inline function for the whole module.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace epkit::simd {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+#else
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
+
+#define EPKIT_INLINE [[gnu::always_inline]] inline
+#define EPKIT_UNROLL _Pragma("GCC unroll 32")
+
+constexpr float kInfinity = __builtin_inff();
+
+EPKIT_INLINE int64_t least(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+
+EPKIT_INLINE Vec splat(float value) {
+  return value - Vec{};
+}
+
+EPKIT_INLINE IntVec lane_numbers() {
+  IntVec numbers;
+  EPKIT_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    numbers[lane] = lane;
+  }
+  return numbers;
+}
+
+EPKIT_INLINE IntVec first_lanes(int64_t count) {
+  return lane_numbers() < static_cast<int32_t>(count);
+}
+
+EPKIT_INLINE Vec load(const float* source) {
+  Vec vector;
+  __builtin_memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+EPKIT_INLINE void store(float* target, Vec vector) {
+  __builtin_memcpy(target, &vector, sizeof vector);
+}
+
+// The first `count` lanes; the others are zero.
+EPKIT_INLINE Vec load(const float* source, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return load(source);
+  }
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(source, reinterpret_cast<__m256i>(first_lanes(count)));
+#else
+  Vec vector = {};
+  __builtin_memcpy(&vector, source, count * sizeof(float));
+  return vector;
+#endif
+}
+
+EPKIT_INLINE void store(float* target, Vec vector, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return store(target, vector);
+  }
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(target, (1u << count) - 1, vector);
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps(target, reinterpret_cast<__m256i>(first_lanes(count)), vector);
+#else
+  __builtin_memcpy(target, &vector, count * sizeof(float));
+#endif
+}
+
+// Calls body(offset, lanes) for each vector of a range. `lanes` is short only in the last call.
+template <class Body>
+EPKIT_INLINE void for_each_vector(int64_t count, Body body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) {
+    body(offset, kLanes);
+  }
+  if (offset < count) {
+    body(offset, count - offset);
+  }
+}
+
+// These two keep a NaN in `x`.
+EPKIT_INLINE Vec at_least(Vec x, Vec bound) {
+  return bound > x ? bound : x;
+}
+
+EPKIT_INLINE Vec at_most(Vec x, Vec bound) {
+  return bound < x ? bound : x;
+}
+
+EPKIT_INLINE Vec clip(Vec x, float low, float high) {
+  return at_most(at_least(x, splat(low)), splat(high));
+}
+
+EPKIT_INLINE IntVec bits(Vec x) {
+  return reinterpret_cast<IntVec>(x);
+}
+
+EPKIT_INLINE Vec from_bits(IntVec x) {
+  return reinterpret_cast<Vec>(x);
+}
+
+EPKIT_INLINE Vec magnitude(Vec x) {
+  return from_bits(bits(x) & INT32_MAX);
+}
+
+EPKIT_INLINE Vec with_sign_of(Vec non_negative, Vec sign) {
+  return from_bits(bits(non_negative) | (bits(sign) & INT32_MIN));
+}
+
+// Combines all lanes, by halves.
+template <class Combine>
+EPKIT_INLINE float fold_lanes(Vec x, Combine combine) {
+  EPKIT_UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Vec partner;
+    EPKIT_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      partner[lane] = x[lane ^ distance];
+    }
+    x = combine(x, partner);
+  }
+  return x[0];
+}
+
+EPKIT_INLINE float sum_of_lanes(Vec x) {
+  return fold_lanes(x, [](Vec a, Vec b) { return a + b; });
+}
+
+EPKIT_INLINE float max_of_lanes(Vec x) {
+  return fold_lanes(x, at_least);
+}
+
+}  // namespace
+}  // namespace epkit::simd

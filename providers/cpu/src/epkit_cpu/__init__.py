@@ -1,0 +1,86 @@
+"""epkit's CPU provider: Python compiles a partition into a flat program, and C++ runs it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from epkit.sdk import (
+    Claim,
+    Description,
+    Device,
+    Executable,
+    Node,
+    Partition,
+    Refusal,
+    Settings,
+    Unavailable,
+    ValueType,
+    hookimpl,
+)
+from epkit_cpu import _native
+from epkit_cpu._compiler import compile_graph
+from epkit_cpu._executable import CpuExecutable
+from epkit_cpu._registry import infer_types, refusal_of
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class _Options:
+    """None yet: threads and optimisation are the session's settings."""
+
+
+@hookimpl
+def epkit_describe() -> Description:
+    return Description(
+        api_version=1,
+        options=_Options,
+        ignored_options=frozenset({"arena_extend_strategy", "use_arena", "enable_cpu_mem_arena"}),
+        concurrent=True,
+    )
+
+
+@functools.cache
+def _choose_device() -> Device | Unavailable:
+    """Once per process, since packed weights depend on the instruction set."""
+    usable = _native.instruction_sets()
+    chosen = os.environ.get("EPKIT_CPU_ISA", "").strip().lower() or usable[0]
+    if chosen not in usable:
+        return Unavailable(
+            f"EPKIT_CPU_ISA is {chosen!r}, which this processor cannot run",
+            f"unset it, or choose from: {', '.join(usable)}",
+        )
+    _native.select_instruction_set(chosen)
+    return Device(f"{platform.machine()} ({chosen})", identity=f"{platform.machine()} {chosen}")
+
+
+@hookimpl
+def epkit_devices() -> Sequence[Device] | Unavailable:
+    device = _choose_device()
+    return device if isinstance(device, Unavailable) else [device]
+
+
+@hookimpl
+def epkit_open(settings: Settings) -> _native.Workspace:
+    return _native.Workspace(min(settings.threads, _native.pool_size()), settings.keep_memory)
+
+
+@hookimpl
+def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
+    return infer_types(node)
+
+
+@hookimpl
+def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
+    for node in nodes:
+        reason = refusal_of(node)
+        yield Claim(node) if reason is None else Refusal(node, reason)
+
+
+@hookimpl
+def epkit_compile(partition: Partition, settings: Settings, state: _native.Workspace) -> Executable:
+    return CpuExecutable(compile_graph(partition, optimize=settings.optimize), state)

@@ -1,0 +1,97 @@
+"""What a lowering uses to turn a node into steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from epkit.sdk import DataType, Graph, InvalidModel, Node, Shape, TensorType, Value
+from epkit_cpu._steps import Routine, Step
+
+
+class Builder:
+    """Collects the steps of one graph.
+
+    Attributes:
+        nodes: The source nodes being lowered, which new steps are attributed to.
+        body: Lowers the body of a node. The routine takes the body's inputs, then its captures.
+    """
+
+    def __init__(self, body: Callable[[Graph], Routine]) -> None:
+        self.steps: list[Step] = []
+        self.nodes: tuple[str, ...] = ()
+        self.body = body
+
+    def emit(
+        self,
+        kernel: str,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[Value | None],
+        /,
+        **attributes: Any,
+    ) -> None:
+        """Add a step. Attributes that are `None` are left out."""
+        present = {name: value for name, value in attributes.items() if value is not None}
+        self.steps.append(Step(kernel, list(inputs), list(outputs), present, self.nodes))
+
+    def op(
+        self,
+        kernel: str,
+        /,
+        *inputs: Value | None,
+        dtype: DataType | None = None,
+        shape: Shape | None = None,
+        into: Value | None = None,
+        **attributes: Any,
+    ) -> Value:
+        """Add a step with one output: `into`, or a new value of `dtype`, by default the input's."""
+        if into is None:
+            first = inputs[0] if inputs else None
+            into = temporary(dtype or (first.dtype if first else None), shape)
+        self.emit(kernel, inputs, [into], **attributes)
+        return into
+
+    def cast(self, value: Value, dtype: DataType, into: Value | None = None) -> Value:
+        if value.dtype is dtype and into is None:
+            return value
+        return self.op("Cast", value, dtype=dtype, shape=value.shape, into=into, to=int(dtype))
+
+    def transpose(self, value: Value, perm: Sequence[int], into: Value | None = None) -> Value:
+        shape = value.shape
+        if shape is None or len(shape) != len(perm):
+            shape = (None,) * len(perm)
+        moved = tuple(shape[axis] for axis in perm)
+        return self.op("Transpose", value, shape=moved, into=into, perm=tuple(perm))
+
+    def reshape(self, value: Value, shape: Sequence[int], into: Value | None = None) -> Value:
+        """With ONNX's conventions: 0 keeps a size, and -1 takes what is left."""
+        known = tuple(size if size > 0 else None for size in shape)
+        return self.op("Reshape", value, constant(shape, DataType.INT64), shape=known, into=into)
+
+
+def temporary(dtype: DataType | None, shape: Shape | None = None) -> Value:
+    """A value for a step to write. Passes trust its type, so state only what is certain."""
+    return Value("", None if dtype is None else TensorType(dtype, shape))
+
+
+def constant(contents: Any, dtype: DataType) -> Value:
+    return Value.of("", np.array(contents, dtype=dtype.numpy, order="C"))
+
+
+def required(node: Node, index: int) -> Value:
+    """An input that the operator cannot do without."""
+    value = node.input(index)
+    if value is None:
+        raise InvalidModel(f"{node.op} needs input {index}", node=node.name)
+    return value
+
+
+def attribute(node: Node, name: str, kind: type[Any], default: Any = None) -> Any:
+    """An attribute of an operator that onnx has no schema for, and so nobody has checked."""
+    value = node.attributes.get(name, default)
+    if not isinstance(value, kind):
+        problem = "is missing" if value is None else f"is not of type {kind.__name__}"
+        raise InvalidModel(f"the attribute {name!r} {problem}", node=node.name)
+    return value

@@ -1,0 +1,1 @@
+"""Lowerings by operator family. Importing a module registers its operators."""

@@ -1,0 +1,46 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from epkit.sdk import Array
+
+_Operand: TypeAlias = int | Array | None
+_Signature: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]
+Record: TypeAlias = tuple[Any, int, int, _Signature, _Signature]
+
+MAX_RANK: int
+
+class Workspace:
+    """The thread limit and the idle arenas that a session's programs share."""
+
+    def __init__(self, threads: int, keep_memory: bool, /) -> None: ...
+    def close(self) -> None: ...
+
+class Program:
+    """Steps over numbered slots. The inputs are the first slots; each output takes the next."""
+
+    def __init__(self, input_count: int, /) -> None: ...
+    def add(
+        self,
+        kernel: str,
+        attributes: dict[str, Any],
+        inputs: list[_Operand],
+        output_count: int,
+        node: bytes,
+        label: object,
+        /,
+    ) -> None: ...
+    def finish(self, outputs: list[_Operand], nested: bool, /) -> None: ...
+    def run(
+        self,
+        workspace: Workspace,
+        inputs: tuple[Any, ...],
+        cancel_flag: bytes | bytearray,
+        recorder: Callable[[list[Record], int], None] | None,
+        /,
+    ) -> list[Any]:
+        """`recorder` gets (label, start, duration, inputs, outputs) per step, and a drop count."""
+
+def pool_size() -> int: ...
+def instruction_sets() -> list[str]: ...
+def select_instruction_set(name: str, /) -> bool: ...
+def cgroup_limits(membership: str, mount: str, /) -> tuple[int, int]: ...
