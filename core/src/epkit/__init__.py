@@ -1,1 +1,110 @@
-"""The core of epkit: sessions, placement, and the SDK for writing providers."""
+"""An ONNX inference runtime whose every backend is a plugin.
+
+Start with `InferenceSession`. Providers are written against `epkit.sdk`.
+"""
+
+from epkit._diagnostics import Profile
+from epkit._planning.placement import (
+    Copy,
+    Declined,
+    Fallback,
+    PlacedNode,
+    PlacedPartition,
+    Placement,
+    RefusalGroup,
+)
+from epkit._plugins.registry import register_provider, unregister_provider
+from epkit._plugins.status import (
+    ProviderStatus,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+    list_providers,
+    provider_status,
+)
+from epkit._session.binding import IOBinding
+from epkit._session.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    set_default_logger_severity,
+)
+from epkit._session.records import ProviderStats, RunInfo
+from epkit._session.session import InferenceSession
+from epkit._session.signature import ModelMetadata, NodeArg
+from epkit._session.values import OrtValue
+from epkit.errors import (
+    AttachError,
+    Cancelled,
+    CompileError,
+    DeviceError,
+    DeviceLost,
+    Error,
+    FallbackError,
+    FallbackWarning,
+    InvalidInput,
+    InvalidModel,
+    InvalidOption,
+    ModelNotFound,
+    OutOfMemory,
+    ProfileError,
+    ProviderError,
+    SessionClosed,
+    UnsupportedModel,
+)
+from epkit.sdk import ProfileLevel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttachError",
+    "Cancelled",
+    "CompileError",
+    "Copy",
+    "Declined",
+    "DeviceError",
+    "DeviceLost",
+    "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "Fallback",
+    "FallbackError",
+    "FallbackWarning",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "InvalidInput",
+    "InvalidModel",
+    "InvalidOption",
+    "ModelMetadata",
+    "ModelNotFound",
+    "NodeArg",
+    "OrtValue",
+    "OutOfMemory",
+    "PlacedNode",
+    "PlacedPartition",
+    "Placement",
+    "Profile",
+    "ProfileError",
+    "ProfileLevel",
+    "ProviderError",
+    "ProviderStats",
+    "ProviderStatus",
+    "RefusalGroup",
+    "RunInfo",
+    "RunOptions",
+    "SessionClosed",
+    "SessionOptions",
+    "UnsupportedModel",
+    "__version__",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "list_providers",
+    "provider_status",
+    "register_provider",
+    "set_default_logger_severity",
+    "unregister_provider",
+]

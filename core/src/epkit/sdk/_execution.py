@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from epkit._graph.types import Array, DataType
 
 _NOT_CANCELLED = bytes(1)
@@ -104,7 +106,11 @@ class Executable(Protocol):
 class DeviceTensor(abc.ABC):
     """A dense tensor in a device's memory, freed when the last reference to it goes.
 
-    Add `__dlpack__` and `__dlpack_device__` to let other libraries use it in place.
+    Add `__dlpack__` and `__dlpack_device__` to let other libraries use it in place, and a
+    `data_ptr()` that gives its address for `OrtValue.data_ptr`.
+
+    A tensor may be passed to any session's executables and memory on the same `Device`, once the
+    memory that it came from has been synchronised. It keeps its own session's state open.
     """
 
     dtype: DataType
@@ -129,9 +135,21 @@ class DeviceMemory(abc.ABC):
     def download(self, source: DeviceTensor, target: Array) -> None:
         """Copy into a C-contiguous array, waiting for the work that computes `source`."""
 
+    def copy(self, source: DeviceTensor, target: DeviceTensor) -> None:
+        """Copy within the device. Override this to spare the detour through the host."""
+        staging = np.empty(source.shape, source.dtype.numpy)
+        self.download(source, staging)
+        self.upload(staging, target)
+
     def synchronize(self) -> None:  # noqa: B027 - a synchronous device has nothing to wait for
         """Wait for all queued work."""
 
     def from_dlpack(self, tensor: object) -> DeviceTensor | None:
         """Wrap another library's tensor without a copy, or give `None` if it lives elsewhere."""
+        return None
+
+    def from_pointer(
+        self, address: int, dtype: DataType, shape: tuple[int, ...]
+    ) -> DeviceTensor | None:
+        """Wrap memory that the user owns, for `IOBinding`, or give `None` if it cannot be."""
         return None

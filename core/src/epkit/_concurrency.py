@@ -1,0 +1,84 @@
+"""Locks that survive a fork, and closing things that other threads may be using."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+
+def after_fork(reset: Callable[[], None]) -> None:
+    """Call `reset` in every forked child, where the platform has such a thing."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+class Lock:
+    """A reentrant lock that a forked child finds free, whichever other thread held it."""
+
+    __slots__ = ("__weakref__", "_lock")
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def _reset(self) -> None:
+        if self._lock.acquire(blocking=False):  # Free, or held by the one thread that lives on.
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+
+
+def _reset_locks() -> None:
+    for lock in _locks:
+        lock._reset()
+
+
+after_fork(_reset_locks)
+
+
+class Lease:
+    """Calls `close` once, when the resource has been retired and its last user has left.
+
+    Nobody waits and no lock is taken: appending to a list and popping from it are atomic.
+    """
+
+    __slots__ = ("_close", "retired", "users")
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self.users: list[None] = []
+        self.retired = False
+        self._close = [close]
+
+    def acquire(self) -> bool:
+        """Become a user, unless the resource is retired."""
+        self.users.append(None)
+        if self.retired:
+            self.release()
+            return False
+        return True
+
+    def release(self) -> None:
+        self.users.pop()
+        if self.retired:
+            self.retire()
+
+    def retire(self) -> None:
+        self.retired = True
+        if self.users:
+            return
+        try:
+            close = self._close.pop()
+        except IndexError:
+            return
+        close()

@@ -1,0 +1,75 @@
+"""The one place where partitions become executables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from epkit._concurrency import Lock
+from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
+from epkit._plugins.provider import Provider
+from epkit.sdk import Executable, Partition, RunContext, ValueType
+
+
+class Compiled:
+    """An executable, with all that core must know to call it. It holds nothing of the graph.
+
+    Attributes:
+        call: The executable, behind a lock unless its provider is concurrent.
+        device_inputs: For each input, whether it is wanted in the provider's device memory.
+            Likewise `device_outputs`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        provider: Provider,
+        executable: Executable,
+        info: PartitionInfo,
+        input_count: int,
+        output_types: Sequence[ValueType | None],
+    ) -> None:
+        self.name = name
+        self.provider = provider
+        self.executable = executable
+        self.info = info
+        self.output_types = tuple(output_types)
+        self.call = executable if provider.description.concurrent else _locked(executable)
+        self.device_inputs = self._on_device("host_inputs", input_count)
+        self.device_outputs = self._on_device("host_outputs", len(output_types))
+
+    def close(self) -> None:
+        self.provider.close_quietly(self.executable)
+
+    def _on_device(self, exceptions: str, count: int) -> tuple[bool, ...]:
+        if self.provider.memory is None:
+            return (False,) * count
+        with self.provider.guard(f"reading {exceptions}"):
+            on_host = set(getattr(self.executable, exceptions, ()))
+        return tuple(position not in on_host for position in range(count))
+
+
+def _locked(executable: Executable) -> Executable:
+    lock = Lock()
+
+    def call(inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
+        with lock:
+            return executable(inputs, context)
+
+    return call
+
+
+def compile_partition(
+    provider: Provider, partition: Partition, diagnostics: SessionDiagnostics
+) -> Compiled:
+    core_logger.debug("compiling %s: %d nodes", partition.name, len(partition.nodes))
+    with diagnostics.phase("compile", provider=provider.name, partition=partition.name):
+        executable = provider.compile(partition)
+    return Compiled(
+        partition.name,
+        provider,
+        executable,
+        PartitionInfo.of(partition.name, provider.name, partition.nodes),
+        len(partition.inputs),
+        [value.type for value in partition.outputs],
+    )

@@ -1,0 +1,155 @@
+"""Cutting an assigned graph into partitions, in the order in which they run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from epkit._planning import grouping
+from epkit._planning.assignment import Assigner, Assignment
+from epkit._planning.placement import Declined
+from epkit._plugins.provider import Provider
+from epkit.errors import UnsupportedModel
+from epkit.sdk import Claim, Graph, Node, Partition, TensorType, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A partition and its provider.
+
+    Attributes:
+        per_shape: It cannot be compiled before a run shows the shapes or values of its inputs.
+    """
+
+    provider: Provider
+    partition: Partition
+    per_shape: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Driven:
+    """An If, Loop or Scan that core drives, with its bodies by attribute name."""
+
+    node: Node
+    bodies: Mapping[str, Layout]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    graph: Graph
+    parts: tuple[Piece | Driven, ...]
+    refusals: Mapping[Node, tuple[Declined, ...]]
+
+    def pieces(self) -> Iterator[Piece]:
+        """Every piece, those of bodies too."""
+        for part in self.parts:
+            if isinstance(part, Piece):
+                yield part
+            else:
+                for body in part.bodies.values():
+                    yield from body.pieces()
+
+
+def lay_out(graph: Graph, assigner: Assigner, scope: str) -> Layout:
+    """Assign and cut a graph and the bodies that core drives.
+
+    Partitions are named `provider#number`. `scope` is empty for a model, and for a specialisation
+    it is what its partitions' numbers start with.
+    """
+    numbers = (f"{scope}{number}" for number in itertools.count())
+    return _lay_out(graph, assigner, numbers, specialized=bool(scope))
+
+
+def _lay_out(graph: Graph, assigner: Assigner, numbers: Iterator[str], specialized: bool) -> Layout:
+    assignment = assigner.assign(graph)
+    if assignment.left:
+        raise _unsupported(assignment)
+    graph, claims, driven = assignment.graph, assignment.claims, assignment.driven
+
+    # Before shapes are known, any claim may turn out to be compilable with its neighbours. After,
+    # one that still waits for a shape or a value has to be cut off from what computes it.
+    colors: list[Hashable] = [
+        (provider, specialized and _waits(provider, claim)) for provider, claim in claims
+    ]
+    batches = grouping.merge(
+        graph,
+        groups=[*(claim.nodes for _, claim in claims), *((node,) for node in driven)],
+        colors=[*colors, *driven],
+        order=dict.fromkeys(colors),
+    )
+
+    cutter = _Cutter(graph)
+    parts: list[Piece | Driven] = []
+    for batch in batches:
+        if batch[0] >= len(claims):
+            node = driven[batch[0] - len(claims)]
+            bodies = {
+                name: _lay_out(body, assigner, numbers, specialized)
+                for name, body in node.attributes.items()
+                if isinstance(body, Graph)
+            }
+            parts.append(Driven(node, bodies))
+        else:
+            provider, own = claims[batch[0]][0], [claims[index][1] for index in batch]
+            partition = cutter.cut(f"{provider.name}#{next(numbers)}", own)
+            parts.append(Piece(provider, partition, any(_waits(provider, each) for each in own)))
+    return Layout(graph, tuple(parts), assignment.refusals)
+
+
+def _waits(provider: Provider, claim: Claim) -> bool:
+    """Whether the claim needs a shape or a value that only a run will show."""
+    if not provider.description.static_shapes:
+        return False
+    inner = {value for node in claim.nodes for value in node.writes()}
+    reads = (value for node in claim.nodes for value in node.reads() if value not in inner)
+    return not all(map(_has_fixed_shape, reads)) or any(
+        isinstance(value.type, TensorType) and not value.is_constant
+        for value in filter(None, claim.constants)
+    )
+
+
+def _has_fixed_shape(value: Value) -> bool:
+    if not isinstance(value.type, TensorType):
+        return value.type is not None  # Sequences and the like are not specialised on.
+    return value.shape is not None and all(isinstance(dim, int) for dim in value.shape)
+
+
+class _Cutter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._node_order = {node: index for index, node in enumerate(graph.nodes)}
+        self._output_order = {value: index for index, value in enumerate(graph.outputs)}
+
+    def cut(self, name: str, claims: Sequence[Claim]) -> Partition:
+        graph = self._graph
+        members = {node for claim in claims for node in claim.nodes}
+        nodes = sorted(members, key=self._node_order.__getitem__)
+        inputs = dict.fromkeys(
+            value
+            for node in nodes
+            for value in node.reads()
+            if not value.is_constant and graph.producer(value) not in members
+        )
+        outputs = [
+            value
+            for node in nodes
+            for value in node.writes()
+            if graph.is_output(value) or not members.issuperset(graph.consumers(value))
+        ]
+        # In the graph's order, the results of a lone partition are the results of the run.
+        outputs.sort(key=lambda value: self._output_order.get(value, len(graph.outputs)))
+        return Partition(
+            name, tuple(inputs), tuple(outputs), tuple(nodes), graph.opsets, claims=tuple(claims)
+        )
+
+
+def _unsupported(assignment: Assignment) -> UnsupportedModel:
+    node, *others = assignment.left
+    refusals = assignment.refusals.get(node, ())
+    reasons = "; ".join(f"{each.provider}: {each.reason}" for each in refusals)
+    cause = f"no provider takes {node.op}, version {node.version} ({reasons or 'none is usable'})"
+    if others:
+        operators = ", ".join(list(dict.fromkeys(other.op for other in others))[:8])
+        cause += f"; {len(others)} more left over: {operators}"
+    return UnsupportedModel(cause, node=node.origin or node.name)

@@ -1,0 +1,190 @@
+"""Where each node runs and why, as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+HOST = "host"
+"""The source or target of a `Copy` that is the host's memory."""
+
+FallbackKind: TypeAlias = Literal["unusable", "idle", "unlisted", "compile", "failover"]
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """One way in which work runs somewhere other than where it was asked to.
+
+    Attributes:
+        kind: `"unusable"`: the provider is missing, does not load or has no device. `"idle"`: it
+            was offered nodes and took none. `"unlisted"`: it took nodes though it was not listed.
+            `"compile"`: it could not compile what it claimed. `"failover"`: its device failed.
+    """
+
+    kind: FallbackKind
+    provider: str
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"provider {self.provider!r} {self.cause}. Remedy: {self.remedy}."
+
+
+def describe_fallbacks(fallbacks: Iterable[Fallback]) -> str:
+    return "\n".join(map(str, fallbacks))
+
+
+@dataclass(frozen=True, slots=True)
+class Declined:
+    """Why a provider did not take a node."""
+
+    provider: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class RefusalGroup:
+    """The nodes that one provider declined for one reason."""
+
+    provider: str
+    reason: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlacedNode:
+    """One node and who runs it.
+
+    Attributes:
+        provider: `None` for an If, Loop or Scan that core drives. The nodes of its bodies follow.
+        partition: The name of its partition.
+        refusals: From the providers that came before, in order.
+        origin: For a node of an expanded function, the model's own node.
+        parent: For a node in a body, the node that core drives.
+        inputs: The names of the values that it reads, constants apart.
+    """
+
+    name: str
+    op: str
+    provider: str | None
+    precision: str | None
+    partition: str | None
+    refusals: tuple[Declined, ...]
+    origin: str | None
+    parent: str | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlacedPartition:
+    """Nodes that one call to a provider computes.
+
+    Attributes:
+        per_shape: It is compiled, and may be placed anew, for each set of input shapes.
+        parent: For a partition in a body, the node that core drives.
+    """
+
+    name: str
+    provider: str
+    nodes: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    per_shape: bool
+    parent: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """A value that crosses between memories, each a provider's name or `"host"`."""
+
+    value: str
+    source: str
+    target: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Placement:
+    """What runs where, and why. Constants that were folded away do not appear.
+
+    Attributes:
+        providers: Those that were offered nodes, in order of priority.
+        nodes: In an order in which they run. Likewise `partitions`.
+        copies: For a run whose feeds and results are host arrays.
+    """
+
+    providers: tuple[str, ...] = ()
+    nodes: tuple[PlacedNode, ...] = ()
+    partitions: tuple[PlacedPartition, ...] = ()
+    copies: tuple[Copy, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many of the model's own nodes each provider computes, if any."""
+        sources = {(node.provider, node.origin or node.name) for node in self.nodes}
+        counts = Counter(provider for provider, _ in sources)
+        return {provider: counts[provider] for provider in self.providers if counts[provider]}
+
+    @property
+    def refusals(self) -> tuple[RefusalGroup, ...]:
+        """The refusals by provider, each one's most frequent reason first."""
+        nodes: dict[Declined, dict[str, None]] = {}
+        for node in self.nodes:
+            for refusal in node.refusals:
+                nodes.setdefault(refusal, {})[node.origin or node.name] = None
+        order = sorted(
+            nodes, key=lambda key: (self.providers.index(key.provider), -len(nodes[key]))
+        )
+        return tuple(RefusalGroup(key.provider, key.reason, tuple(nodes[key])) for key in order)
+
+    def node(self, name: str) -> PlacedNode:
+        """The node of that name. Raises `KeyError` if it was folded, expanded or never there."""
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        raise KeyError(name)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, `counts` and `refusals` included, as dicts, lists, text and numbers."""
+        return {"counts": self.counts, **_plain(self), "refusals": _plain(self.refusals)}
+
+    def to_json(self, *, indent: int | None = None) -> str:
+        return json.dumps(self.to_dict(), indent=indent)
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> Placement:
+        """The inverse of `to_dict`."""
+
+        def fields(item: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(x) if isinstance(x, list) else x for key, x in item.items()}
+
+        def node(item: Mapping[str, Any]) -> PlacedNode:
+            refusals = [Declined(**refusal) for refusal in item["refusals"]]
+            return PlacedNode(**fields({**item, "refusals": refusals}))
+
+        return Placement(
+            providers=tuple(data["providers"]),
+            nodes=tuple(map(node, data["nodes"])),
+            partitions=tuple(PlacedPartition(**fields(item)) for item in data["partitions"]),
+            copies=tuple(Copy(**item) for item in data["copies"]),
+            fallbacks=tuple(Fallback(**item) for item in data["fallbacks"]),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"<Placement: nodes {self.counts}, partitions {len(self.partitions)}, "
+            f"copies {len(self.copies)}, fallbacks {len(self.fallbacks)}>"
+        )
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, tuple):
+        return [_plain(each) for each in item]
+    if dataclasses.is_dataclass(item):
+        return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
+    return item

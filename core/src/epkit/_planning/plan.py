@@ -1,0 +1,148 @@
+"""A plan: steps over numbered slots. Running one needs neither the graph nor onnx."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from epkit._concurrency import Lease, Lock
+from epkit._planning.compilation import Compiled
+from epkit._planning.placement import Placement
+from epkit.sdk import Array, ValueType
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Where a run keeps one value."""
+
+    name: str
+    type: ValueType | None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One action, and the slots that it reads and writes.
+
+    Attributes:
+        releases: The slots that nothing reads afterwards.
+    """
+
+    action: Compiled | PerShape | Control
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    releases: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How to compute one graph.
+
+    Attributes:
+        input_count: The inputs, and for a body its captures, fill the first slots.
+        initial: What each slot starts with: `None`, or a constant that no partition holds. A slot
+            that stays `None` stands for an input that was left out.
+        placement: Empty for a body, whose nodes are in the placement of the plan around it.
+    """
+
+    slots: tuple[Slot, ...]
+    input_count: int
+    initial: tuple[Array | None, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    placement: Placement = field(default_factory=Placement)
+
+    def close(self) -> None:
+        for step in self.steps:
+            step.action.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """The plan of a body. `captures` are positions among the inputs of the step."""
+
+    plan: Plan
+    captures: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Control:
+    """An If, Loop or Scan. Its step reads `input_count` inputs and then the captures."""
+
+    name: str
+    op: str
+    version: int
+    input_count: int
+    attributes: Mapping[str, Any]
+    bodies: Mapping[str, Body]
+
+    def close(self) -> None:
+        for body in self.bodies.values():
+            body.plan.close()
+
+
+@dataclass(frozen=True, slots=True)
+class PerShape:
+    """A partition that is planned anew for each set of input shapes and compile-time values.
+
+    Attributes:
+        constants: The positions of the inputs whose contents the plans are made for. The plans
+            take only the other inputs.
+        specialize: Makes a plan, given by position the types of the tensors and those contents.
+    """
+
+    name: str
+    constants: tuple[int, ...]
+    specialize: Callable[[Mapping[int, ValueType], Mapping[int, Array]], Plan]
+    plans: PlanCache
+
+    def close(self) -> None:
+        self.plans.close()
+
+
+@dataclass(slots=True)
+class _Entry:
+    plan: Plan
+    lease: Lease
+    last_use: int = 0
+
+
+class PlanCache:
+    """Plans made on demand. The least recently used is closed when its last run has ended."""
+
+    def __init__(self, capacity: int, lock: Lock) -> None:
+        self._capacity = capacity
+        self._lock = lock
+        self._entries: dict[Hashable, _Entry] = {}
+        self._clock = itertools.count()
+
+    @contextmanager
+    def use(self, key: Hashable, make: Callable[[], Plan]) -> Iterator[Plan]:
+        """Borrow a plan. One that exists is found without waiting for others being made."""
+        entry = self._entries.get(key)
+        if entry is None or not entry.lease.acquire():
+            entry = self._acquire_new(key, make)
+        try:
+            entry.last_use = next(self._clock)
+            yield entry.plan
+        finally:
+            entry.lease.release()
+
+    def close(self) -> None:
+        entries, self._entries = self._entries, {}
+        for entry in entries.values():
+            entry.lease.retire()
+
+    def _acquire_new(self, key: Hashable, make: Callable[[], Plan]) -> _Entry:
+        with self._lock:
+            entries = self._entries
+            if key not in entries:
+                plan = make()
+                if len(entries) >= self._capacity:
+                    oldest = min(entries, key=lambda each: entries[each].last_use)
+                    entries.pop(oldest).lease.retire()
+                entries[key] = _Entry(plan, Lease(plan.close), next(self._clock))
+            entries[key].lease.acquire()
+            return entries[key]

@@ -1,0 +1,195 @@
+"""The way of a graph: infer and fold, ask the providers, cut, compile.
+
+Importing this module imports onnx.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+from epkit._diagnostics import SessionDiagnostics, core_logger
+from epkit._graph.building import Functions
+from epkit._graph.functions import expand
+from epkit._graph.refine import refine
+from epkit._planning import folding, reporting
+from epkit._planning.assembly import assemble
+from epkit._planning.assignment import Assigner
+from epkit._planning.compilation import Compiled, compile_partition
+from epkit._planning.layout import Layout, Piece, lay_out
+from epkit._planning.placement import Fallback, describe_fallbacks
+from epkit._planning.plan import PerShape, Plan, PlanCache
+from epkit._planning.rewriting import hold_constants
+from epkit._plugins.lineup import Lineup
+from epkit.errors import CompileError, FallbackError, InvalidInput, InvalidModel
+from epkit.sdk import Array, Graph, Node, Value, ValueType
+
+MAX_SPECIALIZATION_DEPTH = 16
+"""How often in a row the shapes within one partition may depend on what it has computed."""
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Makes plans of one model for one lineup. Call it with the lineup's lock held.
+
+    Attributes:
+        excluded: Providers to do without.
+        strict: Raise `FallbackError`, rather than make a plan that has fallbacks.
+        specializing: The partition whose specialisations this planner makes, if any.
+    """
+
+    lineup: Lineup
+    functions: Functions
+    diagnostics: SessionDiagnostics
+    strict: bool
+    max_specializations: int
+    excluded: frozenset[str] = frozenset()
+    specializing: str = ""
+
+    def plan(
+        self,
+        graph: Graph,
+        input_types: Mapping[Value, ValueType] = _NOTHING,
+        constants: Mapping[Value, Value] = _NOTHING,
+    ) -> Plan:
+        """A plan that takes the graph's inputs, less those in `constants`.
+
+        A `DeviceError` is the caller's to handle, as it is during a run.
+        """
+        with self.diagnostics.phase("refine"):
+            graph = refine(
+                graph,
+                input_types=input_types,
+                constants=constants,
+                evaluate=self._evaluate,
+                infer=self._infer,
+                functions=self.functions,
+            )
+        assigner = Assigner(lambda: self.lineup.usable(self.excluded), self._expand)
+        failures: list[Fallback] = []
+        ready: dict[Hashable, Compiled | PerShape] = {}
+        try:
+            while True:
+                with self.diagnostics.phase("placement"):
+                    layout = lay_out(graph, assigner, self._scope)
+                fallbacks = self._fallbacks(layout, failures)
+                actions = self._prepare_all(layout, ready, assigner, failures)
+                if actions is not None:
+                    break
+            placement = reporting.describe(layout, actions, self.lineup.names, fallbacks)
+            plan = replace(assemble(layout, actions), placement=placement)
+            for piece in actions:
+                del ready[_identity(piece)]
+            return plan
+        finally:
+            for unused in ready.values():
+                unused.close()
+
+    @property
+    def _scope(self) -> str:
+        return self.specializing and self.specializing.rpartition("#")[2] + "."
+
+    def _evaluate(self, node: Node, graph: Graph) -> Sequence[Array] | None:
+        # Shapes follow from folded values, so a specialisation folds whatever the settings say.
+        folds = self.lineup.settings.optimize or self.specializing
+        return folding.evaluate(self.lineup, node, graph) if folds else None
+
+    def _infer(self, node: Node) -> Sequence[ValueType | None] | None:
+        answers = (provider.infer(node) for provider in self.lineup.usable())
+        return next((answer for answer in answers if answer is not None), None)
+
+    def _expand(self, node: Node, graph: Graph) -> Graph | None:
+        return expand(
+            node, graph.opsets, self.functions, evaluate=self._evaluate, infer=self._infer
+        )
+
+    def _fallbacks(self, layout: Layout, failures: list[Fallback]) -> list[Fallback]:
+        listed = [name for name in self.lineup.requests if name not in self.excluded]
+        if self.specializing:  # The later providers have shown their use on the whole model.
+            listed = [name for name in listed if name == self.specializing.rpartition("#")[0]]
+        explained = {failure.provider for failure in failures}
+        should_work = [name for name in listed if name not in explained]
+        found = reporting.find_fallbacks(layout, self.lineup, should_work)
+        if found and self.strict:
+            raise FallbackError(describe_fallbacks(found))
+        return [*dict.fromkeys(failures), *found]
+
+    def _prepare_all(
+        self,
+        layout: Layout,
+        ready: dict[Hashable, Compiled | PerShape],
+        assigner: Assigner,
+        failures: list[Fallback],
+    ) -> dict[Piece, Compiled | PerShape] | None:
+        """An action for each piece, or `None` if nodes were banned and must be placed again."""
+        pieces = list(layout.pieces())
+        for provider in self.lineup.opened():
+            known_failures = len(failures)
+            for piece in pieces:
+                if piece.provider is not provider or _identity(piece) in ready:
+                    continue
+                try:
+                    ready[_identity(piece)] = self._prepare(piece)
+                except CompileError as error:
+                    failures.append(_compile_failure(piece, error))
+                    if self.strict:
+                        raise FallbackError(str(failures[-1]), node=error.node) from error
+                    assigner.ban(provider, piece.partition.nodes, f"compile failed: {error.cause}")
+            if len(failures) > known_failures:  # The later providers' partitions will change.
+                return None
+        return {piece: ready[_identity(piece)] for piece in pieces}
+
+    def _prepare(self, piece: Piece) -> Compiled | PerShape:
+        provider, partition = piece.provider, piece.partition
+        if not piece.per_shape:
+            return compile_partition(provider, partition, self.diagnostics)
+        if self._scope.count(".") >= MAX_SPECIALIZATION_DEPTH:
+            raise CompileError(
+                f"shapes depend on computed values over {MAX_SPECIALIZATION_DEPTH} times in a row"
+            )
+        earlier = self.lineup.names[: self.lineup.names.index(provider.name)]
+        planner = replace(self, excluded=self.excluded.union(earlier), specializing=partition.name)
+        wanted = {value for claim in partition.claims for value in claim.constants}
+        return PerShape(
+            partition.name,
+            tuple(position for position, value in enumerate(partition.inputs) if value in wanted),
+            functools.partial(planner._specialize, hold_constants(partition)),
+            PlanCache(self.max_specializations, self.lineup.lock),
+        )
+
+    def _specialize(
+        self, graph: Graph, types: Mapping[int, ValueType], contents: Mapping[int, Array]
+    ) -> Plan:
+        inputs = graph.inputs
+        shapes = {inputs[i].name: getattr(each, "shape", None) for i, each in types.items()}
+        core_logger.debug("specialising %s for %s", graph.name, shapes)
+        try:
+            with self.diagnostics.phase("specialize", partition=graph.name):
+                return self.plan(
+                    graph,
+                    {inputs[i]: each for i, each in types.items() if i not in contents},
+                    {inputs[i]: Value.of(inputs[i].name, array) for i, array in contents.items()},
+                )
+        except InvalidModel as error:  # The model was fine until it met these inputs.
+            cause = f"{error.cause} (for input shapes {shapes})"
+            raise InvalidInput(cause, node=error.node, provider=error.provider) from error
+
+
+def _identity(piece: Piece) -> Hashable:
+    """What stays equal when a new layout has the same partition again."""
+    return piece.provider, piece.partition.nodes, piece.partition.outputs
+
+
+def _compile_failure(piece: Piece, error: CompileError) -> Fallback:
+    where = "what it claimed" if error.node is None else f"node {error.node!r}"
+    return Fallback(
+        "compile",
+        piece.provider.name,
+        f"could not compile {where}: {error.cause}",
+        "report this to the provider's authors, or take it off the list",
+    )

@@ -1,0 +1,221 @@
+"""Telling users about a layout: its placement, and the ways in which it is a fallback."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from epkit._planning.compilation import Compiled
+from epkit._planning.layout import Driven, Layout, Piece
+from epkit._planning.placement import (
+    HOST,
+    Copy,
+    Declined,
+    Fallback,
+    PlacedNode,
+    PlacedPartition,
+    Placement,
+)
+from epkit._planning.plan import PerShape
+from epkit._plugins.lineup import Lineup
+from epkit.sdk import DataType, Node, TensorType, Value
+
+_EXPLAIN = "`epkit explain` gives the reason for each node"
+
+
+def unusable_fallbacks(lineup: Lineup, names: Collection[str]) -> list[Fallback]:
+    return [
+        Fallback("unusable", name, f"cannot be used: {why.cause}", why.remedy)
+        for name, why in lineup.unusable().items()
+        if name in names
+    ]
+
+
+def find_fallbacks(layout: Layout, lineup: Lineup, should_work: Collection[str]) -> list[Fallback]:
+    """Providers of `should_work` that took nothing, and providers that unexpectedly took nodes."""
+    taken: dict[str, list[tuple[Node, tuple[Declined, ...]]]] = {}
+    for part, owner, _ in _walk(layout):
+        if isinstance(part, Piece):
+            nodes = ((node, owner.refusals.get(node, ())) for node in part.partition.nodes)
+            taken.setdefault(part.provider.name, []).extend(nodes)
+
+    fallbacks = []
+    for name in should_work:
+        reasons = Counter(
+            f"{node.op}: {refusal.reason}"
+            for nodes in taken.values()
+            for node, refusals in nodes
+            for refusal in refusals
+            if refusal.provider == name
+        )
+        if reasons and name not in taken:
+            cause = f"took none of the {_nodes(reasons.total())} on offer ({_commonest(reasons)})"
+            fallbacks.append(Fallback("idle", name, cause, f"take it off the list; {_EXPLAIN}"))
+
+    for provider in lineup.opened():
+        if provider.name in taken and not lineup.expects(provider):
+            reasons = Counter(
+                f"{node.op}, on {refusals[-1].provider}: {refusals[-1].reason}"
+                if refusals
+                else node.op
+                for node, refusals in taken[provider.name]
+            )
+            cause = f"was not listed, but runs {_nodes(reasons.total())} ({_commonest(reasons)})"
+            remedy = f"add {provider.name!r} to the list if that is fine; {_EXPLAIN}"
+            earlier = set(lineup.names[: lineup.names.index(provider.name)]) - set(lineup.requests)
+            fallbacks += unusable_fallbacks(lineup, earlier)
+            fallbacks.append(Fallback("unlisted", provider.name, cause, remedy))
+    return list(dict.fromkeys(fallbacks))
+
+
+def _nodes(count: int) -> str:
+    return "1 node" if count == 1 else f"{count} nodes"
+
+
+def _commonest(reasons: Counter[str]) -> str:
+    shown = [reason for reason, _ in reasons.most_common(3)]
+    return "; ".join(shown + ["..."] * (len(reasons) > len(shown)))
+
+
+def _walk(
+    layout: Layout, parent: str | None = None
+) -> Iterator[tuple[Piece | Driven, Layout, str | None]]:
+    """Every part, with its layout and the name of the node whose body that is."""
+    for part in layout.parts:
+        yield part, layout, parent
+        if isinstance(part, Driven):
+            for body in part.bodies.values():
+                yield from _walk(body, part.node.name)
+
+
+def describe(
+    layout: Layout,
+    actions: Mapping[Piece, Compiled | PerShape],
+    order: Sequence[str],
+    fallbacks: Iterable[Fallback],
+) -> Placement:
+    nodes: list[PlacedNode] = []
+    partitions: list[PlacedPartition] = []
+    for part, owner, parent in _walk(layout):
+        if isinstance(part, Driven):
+            nodes.append(_place(part.node, owner, parent))
+            continue
+        partition = part.partition
+        precisions = {node: claim.precision for claim in partition.claims for node in claim.nodes}
+        nodes += [
+            _place(node, owner, parent, part, precisions[node] or part.provider.precision)
+            for node in partition.nodes
+        ]
+        partitions.append(
+            PlacedPartition(
+                name=partition.name,
+                provider=part.provider.name,
+                nodes=tuple(node.name for node in partition.nodes),
+                inputs=_names(partition.inputs),
+                outputs=_names(partition.outputs),
+                per_shape=part.per_shape,
+                parent=parent,
+            )
+        )
+
+    asked = {node.provider for node in nodes}
+    asked |= {refusal.provider for node in nodes for refusal in node.refusals}
+    traffic = _Traffic(actions)
+    traffic.follow(layout)
+    traffic.need(layout.graph.outputs, HOST)
+    return Placement(
+        providers=tuple(name for name in order if name in asked),
+        nodes=tuple(nodes),
+        partitions=tuple(partitions),
+        copies=tuple(traffic.copies),
+        fallbacks=tuple(fallbacks),
+    )
+
+
+def _place(
+    node: Node,
+    layout: Layout,
+    parent: str | None,
+    piece: Piece | None = None,
+    precision: str | None = None,
+) -> PlacedNode:
+    return PlacedNode(
+        name=node.name,
+        op=node.op,
+        provider=piece.provider.name if piece else None,
+        precision=precision,
+        partition=piece.partition.name if piece else None,
+        refusals=layout.refusals.get(node, ()),
+        origin=node.origin,
+        parent=parent,
+        inputs=_names(value for value in node.reads() if not value.is_constant),
+        outputs=_names(node.writes()),
+    )
+
+
+def _names(values: Iterable[Value]) -> tuple[str, ...]:
+    return tuple(value.name for value in values)
+
+
+class _Traffic:
+    """Follows values from memory to memory, as a run would. Copies go through the host."""
+
+    def __init__(self, actions: Mapping[Piece, Compiled | PerShape]) -> None:
+        self.copies: list[Copy] = []
+        self._actions = actions
+        self._places: dict[Value | None, list[str]] = {}
+
+    def follow(self, layout: Layout) -> None:
+        for part in layout.parts:
+            if isinstance(part, Piece):
+                self._follow_piece(part)
+            else:
+                self._follow_control(part)
+
+    def need(self, values: Iterable[Value | None], target: str) -> None:
+        for value in filter(None, values):
+            places = self._places.setdefault(value, [HOST])
+            if target in places or not _can_move(value):
+                continue
+            if HOST not in places:
+                self.copies.append(Copy(value.name, places[0], HOST))
+                places.append(HOST)
+            if target != HOST:
+                self.copies.append(Copy(value.name, HOST, target))
+                places.append(target)
+
+    def _follow_piece(self, piece: Piece) -> None:
+        partition, action, name = piece.partition, self._actions[piece], piece.provider.name
+        if isinstance(action, Compiled):
+            inputs, outputs = action.device_inputs, action.device_outputs
+        else:
+            remote = piece.provider.memory is not None
+            inputs = tuple(
+                remote and i not in action.constants for i in range(len(partition.inputs))
+            )
+            outputs = (remote,) * len(partition.outputs)
+        for value, on_device in zip(partition.inputs, inputs, strict=True):
+            self.need([value], name if on_device else HOST)
+        for value, on_device in zip(partition.outputs, outputs, strict=True):
+            self._places[value] = [name if on_device and _can_move(value) else HOST]
+
+    def _follow_control(self, driven: Driven) -> None:
+        """The values of a branch and those that a Loop carries stay where they are."""
+        node = driven.node
+        self.need(node.inputs[:2] if node.op == "Loop" else node.inputs, HOST)
+        carried = node.inputs[2:] if node.op == "Loop" else ()
+        for body in driven.bodies.values():
+            inputs, outputs = body.graph.inputs, body.graph.outputs
+            self._pass_on(carried, inputs[2:])
+            self.follow(body)
+            kept = outputs if node.op == "If" else outputs[1 : 1 + len(carried)]
+            self.need((value for value in outputs if value not in kept), HOST)
+            self._pass_on(kept, node.outputs)
+
+    def _pass_on(self, sources: Sequence[Value | None], targets: Sequence[Value | None]) -> None:
+        for source, target in zip(sources, targets, strict=False):
+            self._places[target] = list(self._places.get(source, [HOST]))
+
+
+def _can_move(value: Value) -> bool:
+    return isinstance(value.type, TensorType | None) and value.dtype != DataType.STRING

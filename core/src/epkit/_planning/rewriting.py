@@ -1,0 +1,57 @@
+"""The few edits that planning makes to a graph. Each gives a new graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+
+from epkit.sdk import Graph, Node, Value
+
+
+def splice(graph: Graph, bodies: Mapping[Node, Graph]) -> Graph:
+    """Put each body, already wired to its node's values, in the place of that node."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        nodes.extend(bodies[node].nodes if node in bodies else (node,))
+    opsets = {domain: v for body in bodies.values() for domain, v in body.opsets.items()}
+    return replace(graph, nodes=tuple(nodes), opsets=MappingProxyType({**opsets, **graph.opsets}))
+
+
+def substitute(graph: Graph, swap: Callable[[Value], Value]) -> Graph:
+    """Pass every value, in bodies too, through `swap`."""
+
+    def rewire(node: Node) -> Node:
+        attributes = {
+            name: substitute(attribute, swap) if isinstance(attribute, Graph) else attribute
+            for name, attribute in node.attributes.items()
+        }
+        return replace(
+            node,
+            inputs=tuple(value and swap(value) for value in node.inputs),
+            outputs=tuple(value and swap(value) for value in node.outputs),
+            captures=tuple(map(swap, node.captures)),
+            attributes=MappingProxyType(attributes),
+        )
+
+    return Graph(
+        graph.name,
+        tuple(map(swap, graph.inputs)),
+        tuple(map(swap, graph.outputs)),
+        tuple(map(rewire, graph.nodes)),
+        graph.opsets,
+        tuple(map(swap, graph.captures)),
+    )
+
+
+def hold_constants(graph: Graph) -> Graph:
+    """The graph with all its constants in memory, so that it needs the model's file no more."""
+    held: dict[Value, Value] = {}
+
+    def hold(value: Value) -> Value:
+        if value not in held:
+            array = value.constant
+            held[value] = value if array is None else Value.of(value.name, array)
+        return held[value]
+
+    return substitute(graph, hold)

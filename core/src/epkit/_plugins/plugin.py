@@ -1,0 +1,174 @@
+"""A provider's code, checked against the contract, with a guard around each of its hooks."""
+
+from __future__ import annotations
+
+import difflib
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from epkit._concurrency import after_fork
+from epkit._diagnostics import follow_log_level
+from epkit.errors import DeviceError, Error, OutOfMemory, ProviderError
+from epkit.sdk import API_VERSION, Description, Device, Unavailable, hookspecs
+
+_HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("epkit_"))
+_REQUIRED_HOOKS = ("epkit_capability", "epkit_compile")
+_HOST = Device("host")
+
+REPORT = "report this to the provider's authors"
+RESTART = "use a new process, started with `spawn` rather than `fork`"
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message that offers the closest of `choices`, if any is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    closest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" (did you mean {by_lower_case[closest[0]]!r}?)" if closest else ""
+
+
+def blame(provider: str, doing: str, error: Exception) -> Error:
+    """What to raise for an exception that came out of a provider."""
+    if isinstance(error, Error):
+        error.provider = provider
+        return error
+    blamed: Error
+    if isinstance(error, MemoryError):
+        blamed = OutOfMemory(f"{doing} ran out of memory: {error}", provider=provider)
+    else:
+        blamed = ProviderError(f"{doing} raised {type(error).__name__}: {error}", provider=provider)
+    blamed.__cause__ = error
+    return blamed
+
+
+@contextmanager
+def guard(provider: str, doing: str) -> Iterator[None]:
+    """Let only epkit's own errors out of a provider's code, each with the provider's name."""
+    try:
+        yield
+    except Exception as error:
+        raise blame(provider, doing, error)  # noqa: B904 - `blame` sets the cause
+
+
+@dataclass(eq=False, slots=True)
+class DeviceState:
+    """What all the sessions of a process know about a device that one of them has opened.
+
+    Its identity stands for the device's memory.
+
+    Attributes:
+        loss: Why the device is lost, if it is.
+        inherited: It was lost in a fork. Its resources are the parent's, and must not be closed.
+    """
+
+    loss: str | None = None
+    inherited: bool = False
+
+
+class Plugin:
+    """One loaded provider.
+
+    Each has a plugin manager to itself: core addresses providers one by one, in the user's order.
+    """
+
+    def __init__(self, name: str, implementation: object) -> None:
+        self.name = name
+        self.implementation = implementation
+        self._hooks = _find_hooks(name, implementation)
+        self.description = self._describe()
+        self._device_states: dict[Device, DeviceState] = {}
+        _plugins.add(self)
+        follow_log_level(name, self._pass_log_level if self.has("epkit_log") else None)
+
+    def has(self, hook: str) -> bool:
+        return hook in self._hooks
+
+    def call(self, hook: str, /, **arguments: object) -> Any:
+        """The hook's answer, or `None` if the provider does not implement it."""
+        if hook not in self._hooks:
+            return None
+        with guard(self.name, hook):
+            answers = self._hooks[hook](**arguments)
+        return answers[0] if answers else None
+
+    def devices(self, options: object) -> tuple[Device, ...] | Unavailable:
+        """At least one device, or why there is none."""
+        if not self.has("epkit_devices"):
+            return (_HOST,)
+        try:
+            answer = self.call("epkit_devices", options=options)
+            if isinstance(answer, Unavailable):
+                return answer
+            with guard(self.name, "epkit_devices"):
+                devices = tuple(answer or ())
+        except ProviderError as error:
+            return Unavailable(error.cause, REPORT)
+        except DeviceError as error:
+            return Unavailable(error.cause, "run `epkit doctor`")
+        if not all(isinstance(device, Device) for device in devices):
+            return Unavailable("epkit_devices must give Device objects, or Unavailable", REPORT)
+        return devices or Unavailable("it found no device", "run `epkit doctor`")
+
+    def state_of(self, device: Device) -> DeviceState:
+        return self._device_states.setdefault(device, DeviceState())
+
+    def loss_of(self, device: Device) -> str | None:
+        """Why the device is lost. Unlike `state_of`, asking does not count as using it."""
+        state = self._device_states.get(device)
+        return None if state is None else state.loss
+
+    def _describe(self) -> Description:
+        if not self.has("epkit_describe"):
+            return Description(api_version=API_VERSION)
+        description = self.call("epkit_describe")
+        if not isinstance(description, Description):
+            cause = f"epkit_describe gave {type(description).__name__}, not a Description"
+            raise ProviderError(cause, provider=self.name)
+        if description.api_version != API_VERSION:
+            raise ProviderError(
+                f"it was written for API version {description.api_version}, "
+                f"and this epkit implements version {API_VERSION}",
+                provider=self.name,
+            )
+        return description
+
+    def _pass_log_level(self, level: int) -> None:
+        self.call("epkit_log", level=level)
+
+
+def _find_hooks(name: str, implementation: object) -> dict[str, pluggy.HookCaller]:
+    manager = pluggy.PluginManager("epkit")
+    manager.add_hookspecs(hookspecs)
+    try:
+        manager.register(implementation, name)
+    except pluggy.PluginValidationError as error:
+        raise ProviderError(" ".join(str(error).split()), provider=name) from error
+
+    hooks = {hook.name: hook for hook in manager.get_hookcallers(implementation) or ()}
+    for hook in hooks:
+        if hook not in _HOOKS and hook != "epkit_event":  # One object may be a listener too.
+            raise ProviderError(f"{hook} is not a hook{suggest(hook, _HOOKS)}", provider=name)
+    for hook in _HOOKS:
+        if hook not in hooks and callable(getattr(implementation, hook, None)):
+            raise ProviderError(f"{hook} is not marked with @hookimpl", provider=name)
+        if hook not in hooks and hook in _REQUIRED_HOOKS:
+            raise ProviderError(f"it lacks the hook {hook}", provider=name)
+    return hooks
+
+
+_plugins: weakref.WeakSet[Plugin] = weakref.WeakSet()
+
+
+def _lose_devices_in_child() -> None:
+    for plugin in _plugins:
+        if not plugin.description.survives_fork:
+            for state in plugin._device_states.values():
+                state.loss = "the device was opened before this process was forked"
+                state.inherited = True
+
+
+after_fork(_lose_devices_in_child)

@@ -1,0 +1,180 @@
+"""A provider as one session has opened it: with options, a device and state of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from epkit._concurrency import Lease
+from epkit._diagnostics import core_logger
+from epkit._plugins import registry
+from epkit._plugins.options import EMULATE, parse_options, wants_emulation
+from epkit._plugins.plugin import RESTART, Plugin, blame, guard
+from epkit.errors import DeviceError, DeviceLost, Error, ProviderError
+from epkit.sdk import (
+    Claim,
+    Device,
+    DeviceMemory,
+    Executable,
+    Graph,
+    Node,
+    Partition,
+    Precision,
+    Refusal,
+    Settings,
+    Unavailable,
+    ValueType,
+)
+
+
+class Provider:
+    """The hooks of a plugin, with the session's arguments filled in and the answers checked.
+
+    Attributes:
+        lease: Keeps the state open for device tensors that outlive the session.
+    """
+
+    def __init__(self, plugin: Plugin, options: Any, device: Device, settings: Settings) -> None:
+        self.name = plugin.name
+        self.plugin = plugin
+        self.description = plugin.description
+        self.options = options
+        self.device = device
+        self.device_state = plugin.state_of(device)
+        self.precision: Precision = device.precision or plugin.description.precision
+        self.settings = settings
+        self.state: object = None
+        self.state = self.call("epkit_open")
+        self.lease = Lease(lambda: self.close_quietly(self.state))
+        try:
+            self.memory = self._open_memory()
+        except BaseException:
+            self.lease.retire()
+            raise
+
+    def call(self, hook: str, /, **arguments: object) -> Any:
+        with self.guard(hook):
+            return self.plugin.call(
+                hook,
+                options=self.options,
+                device=self.device,
+                settings=self.settings,
+                state=self.state,
+                **arguments,
+            )
+
+    def blame(self, doing: str, error: Exception) -> Error:
+        """What to raise for an exception out of this provider. A lost device is remembered."""
+        if isinstance(error, DeviceLost) and self.device_state.loss is None:
+            self.device_state.loss = error.cause
+        return blame(self.name, doing, error)
+
+    @contextmanager
+    def guard(self, doing: str) -> Iterator[None]:
+        """For code that uses the device, which a lost one is spared."""
+        self.check_device()
+        try:
+            yield
+        except Exception as error:
+            raise self.blame(doing, error)  # noqa: B904 - `blame` sets the cause
+
+    def infer(self, node: Node) -> Sequence[ValueType | None] | None:
+        answer: Sequence[ValueType | None] | None = self.plugin.call("epkit_infer", node=node)
+        if answer is not None and not (
+            isinstance(answer, Sequence)
+            and all(each is None or isinstance(each, ValueType) for each in answer)
+        ):
+            cause = "epkit_infer must give a sequence of types, or None"
+            raise ProviderError(cause, node=node.name, provider=self.name)
+        return answer
+
+    def capability(self, graph: Graph, nodes: Sequence[Node]) -> list[Claim | Refusal]:
+        lazy_answers = self.call("epkit_capability", graph=graph, nodes=tuple(nodes))
+        with self.guard("epkit_capability"):
+            answers = list(lazy_answers or ())
+        for answer in answers:
+            if not isinstance(answer, Claim | Refusal):
+                cause = f"epkit_capability gave {answer!r}, which is neither a Claim nor a Refusal"
+                raise ProviderError(cause, provider=self.name)
+            named = answer.nodes if isinstance(answer, Claim) else (answer.node,)
+            if not named or not all(isinstance(node, Node) for node in named):
+                cause = f"a {type(answer).__name__} is made of nodes, and one was given {named!r}"
+                raise ProviderError(cause, provider=self.name)
+        return answers
+
+    def compile(self, partition: Partition) -> Executable:
+        executable: Executable = self.call("epkit_compile", partition=partition)
+        if not callable(executable):
+            cause = f"epkit_compile gave {type(executable).__name__}, which cannot be called"
+            raise ProviderError(cause, provider=self.name)
+        return executable
+
+    def check_device(self) -> None:
+        if self.device_state.loss is not None:
+            raise DeviceLost(self.device_state.loss, provider=self.name)
+
+    def option_values(self) -> dict[str, Any]:
+        """Every option's value, defaults included."""
+        fields = dataclasses.fields(self.options) if self.options is not None else ()
+        values = {field.name: getattr(self.options, field.name) for field in fields if field.init}
+        return (values | {EMULATE: True}) if self.device.emulated else values
+
+    def close_quietly(self, resource: object) -> None:
+        """Close something of the provider's. A failure is logged, so that the rest is closed."""
+        close = getattr(resource, "close", None)
+        if close is None or self.device_state.inherited:
+            return
+        try:
+            with guard(self.name, "close()"):
+                close()
+        except Error as error:
+            core_logger.warning("%s", error)
+
+    def _open_memory(self) -> DeviceMemory | None:
+        memory = self.call("epkit_memory")
+        if memory is None or isinstance(memory, DeviceMemory):
+            return memory
+        cause = f"epkit_memory gave {type(memory).__name__}, not a DeviceMemory"
+        raise ProviderError(cause, provider=self.name)
+
+
+def choose_device(
+    plugin: Plugin, devices: Sequence[Device] | Unavailable, emulate: bool
+) -> Device | Unavailable:
+    """The device that a session would use."""
+    if isinstance(devices, Unavailable):
+        return devices
+    present = [device for device in devices if device.present]
+    fitting = [device for device in present if device.emulated == emulate]
+    for device in fitting:
+        if plugin.loss_of(device) is None:
+            return device
+    if fitting:
+        return Unavailable(f"its device is lost: {plugin.loss_of(fitting[0])}", RESTART)
+    if emulate:
+        return Unavailable("it has no emulated device", "leave out the option `emulate`")
+    if present:
+        return Unavailable("it has no real device", 'pass {"emulate": True} to use its emulator')
+    return Unavailable(
+        "its device is not present, and can only be compiled for",
+        "use `epkit compile`, or run on a machine that has the device",
+    )
+
+
+def open_provider(
+    name: str, given: Mapping[str, object], settings: Settings
+) -> Provider | Unavailable:
+    """Load a provider and open its device, or say why not. Bad options are raised."""
+    plugin = registry.load(name)
+    if isinstance(plugin, Unavailable):
+        return plugin
+    options, emulate = parse_options(plugin, given), wants_emulation(plugin, given)
+    device = choose_device(plugin, plugin.devices(options), emulate)
+    if isinstance(device, Unavailable):
+        return device
+    try:
+        return Provider(plugin, options, device, settings)
+    except DeviceError as error:
+        return Unavailable(f"its device cannot be opened: {error.cause}", "run `epkit doctor`")

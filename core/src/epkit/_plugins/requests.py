@@ -1,0 +1,74 @@
+"""Reading a list of providers, in the forms that onnxruntime takes and from the environment."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from epkit._plugins import registry
+from epkit.errors import InvalidOption
+
+ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
+Requests: TypeAlias = dict[str, dict[str, object]]
+"""Options by short name, in the user's order."""
+
+VARIABLE = "EPKIT_PROVIDERS"
+
+
+def read_requests(
+    providers: ProviderList | None, provider_options: Sequence[Mapping[str, Any]] | None
+) -> Requests:
+    """The providers that were asked for. Empty if the choice is left to epkit."""
+    if text := os.environ.get(VARIABLE, "").strip():
+        try:
+            return _resolve(_parse(text))
+        except InvalidOption as error:
+            raise InvalidOption(f"{VARIABLE}={text}: {error.cause}") from None
+
+    if isinstance(providers, str | Mapping) or not isinstance(providers, Iterable | None):
+        raise InvalidOption(f'providers must be a list, such as ["cpu"], not {providers!r}')
+    entries = list(providers or ())
+    if not provider_options:
+        return _resolve(_as_pair(entry) for entry in entries)
+    if not isinstance(provider_options, Sequence) or len(provider_options) != len(entries):
+        raise InvalidOption("provider_options must be a list with one dict for each provider")
+    if not all(isinstance(entry, str) for entry in entries):
+        raise InvalidOption("give options in providers or in provider_options, not in both")
+    return _resolve(_as_pair(pair) for pair in zip(entries, provider_options, strict=True))
+
+
+def _as_pair(entry: object) -> tuple[str, Mapping[str, object]]:
+    match entry:
+        case str(name) | (str(name), None):
+            return name, {}
+        case (str(name), Mapping() as options):
+            return name, options
+    raise InvalidOption(f"a provider is a name, or a name and a dict of options, not {entry!r}")
+
+
+def _parse(text: str) -> list[tuple[str, dict[str, object]]]:
+    """Read `qnn:emulate=true,soc=57,cpu`, where a semicolon may stand for any comma."""
+    pairs: list[tuple[str, dict[str, object]]] = []
+    for word in filter(None, map(str.strip, re.split("[,;]", text))):
+        key, equals, value = word.partition("=")
+        if ":" in key or not equals:
+            name, _, key = key.partition(":")
+            pairs.append((name, {}))
+        if equals and not pairs:
+            raise InvalidOption(f"option {key!r} comes before any provider")
+        if equals:
+            pairs[-1][1][key] = value
+        elif key:
+            raise InvalidOption(f"option {key!r} has no value")
+    return pairs
+
+
+def _resolve(pairs: Iterable[tuple[str, Mapping[str, object]]]) -> Requests:
+    requests: Requests = {}
+    for name, options in pairs:
+        first = requests.setdefault(registry.resolve(name), dict(options))
+        if options and first != options:
+            raise InvalidOption(f"provider {name!r} is listed twice, with different options")
+    return requests

@@ -1,0 +1,1 @@
+"""Sessions: options, feeds, running a plan, and failing over."""

@@ -1,0 +1,176 @@
+"""The options of a session and of a run, named as in onnxruntime."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import numbers
+import os
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+
+from epkit._diagnostics import core_logger
+from epkit.errors import InvalidOption
+from epkit.sdk import Settings
+
+_MAX_THREADS = 4096
+_LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    """`ORT_DISABLE_ALL` turns folding and fusion off. All the other levels are alike."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(kw_only=True, slots=True)
+class SessionOptions:
+    """How to set up a session, which takes a copy.
+
+    Attributes:
+        intra_op_num_threads: The most host threads that one run may use; 0 for all.
+        enable_cpu_mem_arena: False gives working memory back after each run.
+        enable_profiling: Profile from the start, into a file named after `profile_file_prefix`.
+        max_specializations: How many sets of shapes stay compiled for each partition of a
+            provider that needs static shapes.
+        retry_delay: Seconds until a device that failed is first tried again. The delay doubles
+            with each failure, up to `max_retry_delay`.
+
+    The fields from `inter_op_num_threads` on are onnxruntime's, and change nothing here.
+    """
+
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    intra_op_num_threads: int = 0
+    enable_cpu_mem_arena: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str | os.PathLike[str] = "epkit_profile"
+    max_specializations: int = 16
+    retry_delay: float = 1.0
+    max_retry_delay: float = 60.0
+
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+
+    _config: dict[str, str] = field(default_factory=dict, repr=False)
+    _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """Set an entry that providers see in `Settings.config`."""
+        self._config[str(key)] = str(value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._config:
+            raise InvalidOption(f"there is no session config entry {key!r}")
+        return self._config[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fix the size of every input dimension of that name."""
+        _check_number(f"dimension {name!r}", size, numbers.Integral, 0, 2**62)
+        self._dimensions[name] = int(size)
+
+
+def checked_copy(options: SessionOptions | None) -> SessionOptions:
+    if options is None:
+        return SessionOptions()
+    if not isinstance(options, SessionOptions):
+        kind = f"{type(options).__module__}.{type(options).__name__}"
+        raise InvalidOption(f"sess_options must be an epkit.SessionOptions, not a {kind}")
+    for name, number, low, high in (
+        ("graph_optimization_level", numbers.Integral, 0, 99),
+        ("intra_op_num_threads", numbers.Integral, -1, _MAX_THREADS),
+        ("max_specializations", numbers.Integral, 1, float("inf")),
+        ("retry_delay", numbers.Real, 0, float("inf")),
+        ("max_retry_delay", numbers.Real, 0, float("inf")),
+    ):
+        _check_number(name, getattr(options, name), number, low, high)
+    if not isinstance(options.profile_file_prefix, str | os.PathLike):
+        raise InvalidOption(
+            f"profile_file_prefix must be a path, not {options.profile_file_prefix!r}"
+        )
+    if options.optimized_model_filepath:
+        core_logger.warning("optimized_model_filepath is not written; see `epkit compile` instead")
+    return replace(options, _config=dict(options._config), _dimensions=dict(options._dimensions))
+
+
+def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:
+    if not (isinstance(value, kind) and low <= value <= high):
+        what = "an integer" if kind is numbers.Integral else "a number"
+        span = f"of at least {low}" if high == float("inf") else f"from {low} to {high}"
+        raise InvalidOption(f"{name} must be {what} {span}, not {value!r}")
+
+
+def settings_of(options: SessionOptions) -> Settings:
+    return Settings(
+        threads=max(0, int(options.intra_op_num_threads)),
+        optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+        keep_memory=bool(options.enable_cpu_mem_arena),
+        config=MappingProxyType(options._config),
+    )
+
+
+class RunOptions:
+    """Options for one or more runs. All but `terminate` are onnxruntime's, and change nothing."""
+
+    __slots__ = (
+        "_cancel_flag",
+        "_config",
+        "log_severity_level",
+        "log_verbosity_level",
+        "logid",
+        "only_execute_path_to_fetches",
+    )
+
+    def __init__(self) -> None:
+        self._cancel_flag = bytearray(1)
+        self._config: dict[str, str] = {}
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.only_execute_path_to_fetches = False
+
+    @property
+    def terminate(self) -> bool:
+        """Set this from any thread, and the runs that use these options raise `Cancelled`."""
+        return bool(self._cancel_flag[0])
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._cancel_flag[0] = bool(value)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._config[str(key)] = str(value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        if key not in self._config:
+            raise InvalidOption(f"there is no run config entry {key!r}")
+        return self._config[key]
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Set the level of the logger `epkit`, from 0 (verbose) to 4 (fatal)."""
+    _check_number("the severity", severity, numbers.Integral, 0, len(_LOG_LEVELS) - 1)
+    core_logger.setLevel(_LOG_LEVELS[severity])

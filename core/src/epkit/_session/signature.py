@@ -1,0 +1,126 @@
+"""What a model takes and gives, and reading a run's arguments against that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from epkit._planning.plan import Slot
+from epkit._plugins.plugin import suggest
+from epkit._session.feeds import Adopt, InputCheck
+from epkit.errors import InvalidInput
+from epkit.sdk import OptionalType, TensorType
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. In `shape`, a name or `None` stands for a size that may vary."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @staticmethod
+    def _of(slot: Slot | InputCheck) -> NodeArg:
+        inner = slot.type.element if isinstance(slot.type, OptionalType) else slot.type
+        shape = inner.shape if isinstance(inner, TensorType) else None
+        return NodeArg(slot.name, str(slot.type or "undefined"), list(shape or ()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Variant(NamedTuple):
+    """What sets the plan for a run apart from the plan for the model as it stands.
+
+    Attributes:
+        overridden: Initializers that are fed. The others are constants.
+        probes: Inner values to give after the model's own outputs.
+    """
+
+    overridden: frozenset[str] = frozenset()
+    probes: tuple[str, ...] = ()
+
+
+PLAIN = Variant()
+
+
+class Request(NamedTuple):
+    """The arguments of a run, checked.
+
+    Attributes:
+        inputs: In the order of the variant's plan.
+        positions: Where each of `names` is among that plan's outputs.
+    """
+
+    variant: Variant
+    inputs: list[Any]
+    names: Sequence[str]
+    positions: Sequence[int]
+
+
+class Signature:
+    """The inputs, overridable initializers included, and the names of the outputs."""
+
+    def __init__(self, inputs: Iterable[InputCheck], output_names: Iterable[str]) -> None:
+        self.inputs = {check.name: check for check in inputs}
+        self.required = {name: each for name, each in self.inputs.items() if not each.has_default}
+        self.output_names = list(output_names)
+        self.positions = {name: position for position, name in enumerate(self.output_names)}
+
+    def read(self, output_names: Iterable[str] | None, feeds: object, adopt: Adopt) -> Request:
+        if not isinstance(feeds, Mapping):
+            kind = type(feeds).__name__
+            raise InvalidInput(f"the feeds must be a dict from input names to values, not a {kind}")
+        checks: Iterable[InputCheck] = self.required.values()
+        overridden = PLAIN.overridden
+        if feeds.keys() != self.required.keys():
+            self._check_names(feeds)
+            overridden = frozenset(feeds.keys() - self.required.keys())
+            checks = [c for c in self.inputs.values() if not c.has_default or c.name in overridden]
+        inputs = [check.accept(feeds.get(check.name), adopt) for check in checks]
+
+        names = self.read_names(output_names)
+        probes = tuple(sorted(set(names) - self.positions.keys()))
+        positions = self.positions
+        if probes:
+            positions = positions | {
+                name: at for at, name in enumerate(probes, len(self.output_names))
+            }
+        return Request(
+            Variant(overridden, probes), inputs, names, [positions[name] for name in names]
+        )
+
+    def read_names(self, output_names: Iterable[str] | None) -> list[str]:
+        if output_names is None:
+            return self.output_names
+        if isinstance(output_names, Iterable) and not isinstance(output_names, str):
+            names = list(output_names)
+            if all(isinstance(name, str) for name in names):
+                return names or self.output_names
+        kind = type(output_names).__name__
+        raise InvalidInput(f"output_names must be None or a list of names, not this {kind}")
+
+    def _check_names(self, feeds: Mapping[Any, Any]) -> None:
+        for name in feeds:
+            if name not in self.inputs:
+                raise InvalidInput(
+                    f"the model has no input {name!r}{suggest(str(name), self.inputs)}; "
+                    f"it takes {list(self.required)}"
+                )
+        missing = [
+            name
+            for name, check in self.required.items()
+            if name not in feeds and not isinstance(check.type, OptionalType)
+        ]
+        if missing:
+            raise InvalidInput(f"the feeds lack {missing}; the model takes {list(self.required)}")

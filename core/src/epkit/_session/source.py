@@ -1,0 +1,118 @@
+"""The model behind a session, from which its plans are made.
+
+This is the only part of a session that needs the graph, and importing it imports onnx.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from epkit._concurrency import Lease
+from epkit._diagnostics import SessionDiagnostics
+from epkit._graph.loading import ModelSource, load_model
+from epkit._planning.plan import Plan, Slot
+from epkit._planning.planner import Planner
+from epkit._plugins.lineup import Lineup
+from epkit._plugins.plugin import suggest
+from epkit._session.feeds import InputCheck
+from epkit._session.options import SessionOptions
+from epkit._session.signature import ModelMetadata, Signature, Variant
+from epkit.errors import InvalidInput
+from epkit.sdk import TensorType, Value, ValueType
+
+
+class Source:
+    """A loaded model.
+
+    Attributes:
+        lease: Keeps the model's files open for the plans that are yet to be made.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        options: SessionOptions,
+        strict: bool,
+        diagnostics: SessionDiagnostics,
+    ) -> None:
+        self._model = load_model(model)
+        self._options = options
+        self._strict = strict
+        self._diagnostics = diagnostics
+        self.lease = Lease(self._close)
+
+        graph, metadata = self._model.graph, self._model.metadata
+        self.path = self._model.path
+        self.metadata = ModelMetadata(
+            **{
+                each.name: getattr(metadata, each.name)
+                for each in dataclasses.fields(ModelMetadata)
+            }
+        )
+        self._input_types = {
+            value: _with_sizes(value.type, options._dimensions)
+            for value in graph.inputs
+            if value.type is not None
+        }
+        self.signature = Signature(
+            [
+                InputCheck(
+                    value.name, self._input_types.get(value), value.name in self._model.defaults
+                )
+                for value in graph.inputs
+            ],
+            [value.name for value in graph.outputs],
+        )
+
+    def plan(self, lineup: Lineup, excluded: frozenset[str], variant: Variant) -> Plan:
+        model = self._model
+        graph = model.graph
+        if variant.probes:
+            graph = dataclasses.replace(
+                graph, outputs=(*graph.outputs, *self._find(variant.probes))
+            )
+        constants = {
+            value: model.defaults[value.name]
+            for value in graph.inputs
+            if value.name in model.defaults and value.name not in variant.overridden
+        }
+        planner = Planner(
+            lineup,
+            model.functions,
+            self._diagnostics,
+            self._strict,
+            self._options.max_specializations,
+            excluded,
+        )
+        return planner.plan(graph, self._input_types, constants)
+
+    def outputs(self, plan: Plan) -> list[Slot]:
+        """The outputs as users should see them: as declared, and completed by inference."""
+        inferred = tuple(Value("", plan.slots[slot].type) for slot in plan.outputs)
+        types = self._model.output_types(dataclasses.replace(self._model.graph, outputs=inferred))
+        return list(map(Slot, self.signature.output_names, types))
+
+    def _find(self, names: tuple[str, ...]) -> list[Value]:
+        graph = self._model.graph
+        values = {value.name: value for value in graph.inputs}
+        for node in graph.nodes:
+            values.update((value.name, value) for value in (*node.reads(), *node.writes()))
+        for name in names:
+            if name not in values:
+                raise InvalidInput(
+                    f"the model has no output or inner value {name!r}{suggest(name, values)}; "
+                    f"its outputs are {self.signature.output_names}"
+                )
+        return [values[name] for name in names]
+
+    def _close(self) -> None:
+        self._model.close()
+        del self._model, self._input_types
+
+
+def _with_sizes(declared: ValueType, sizes: Mapping[str, int]) -> ValueType:
+    if not isinstance(declared, TensorType) or declared.shape is None:
+        return declared
+    shape = (sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in declared.shape)
+    return TensorType(declared.dtype, tuple(shape))
