@@ -38,12 +38,14 @@ class Attachment:
 
     Attributes:
         rundown: The trace's header, each live session, then the recent warnings and failovers.
+        ended: The process has closed its last session or exited, or `detach` was called.
     """
 
     def __init__(
         self, pid: int, connection: socket.socket, request: Mapping[str, Any], timeout: float
     ) -> None:
         self.pid = pid
+        self.ended = False
         self._connection = connection
         self._timeout = timeout
         self._lines: deque[bytes] = deque()
@@ -83,6 +85,7 @@ class Attachment:
             self._connection.shutdown(socket.SHUT_WR)
             while (event := self._next(time.monotonic() + self._timeout)) is not None:
                 rest.append(event)
+        self.ended = True
         return rest
 
     def __enter__(self) -> Self:
@@ -109,14 +112,15 @@ class Attachment:
             remaining = None if deadline is None else deadline - time.monotonic()
             if remaining is not None and remaining <= 0:
                 raise TimeoutError
-            if self._connection.fileno() < 0:
+            if self.ended:
                 return None
             self._connection.settimeout(None if remaining is None else min(remaining, 1e8))
             try:
                 data = self._connection.recv(1 << 16)
             except ConnectionError:
-                return None
+                data = b""
             if not data:
+                self.ended = True
                 return None
             *whole, self._partial = (self._partial + data).split(b"\n")
             if len(self._partial) > sockets.MAX_LINE_SIZE:

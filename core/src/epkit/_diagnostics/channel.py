@@ -12,9 +12,9 @@ import os
 import select
 import socket
 import sys
-import threading
 import time
 
+from epkit._concurrency import Lock
 from epkit._diagnostics import rundown, sockets
 from epkit._diagnostics.logs import core_logger
 from epkit._diagnostics.trace_format import TraceFormatter, to_json_value
@@ -204,7 +204,7 @@ class _Server:
 
 
 _server: _Server | None = None
-_lock = threading.RLock()
+_lock = Lock()
 _has_warned = False
 
 
@@ -224,8 +224,7 @@ def follow_sessions() -> None:
 
 def reset_in_child() -> None:
     """Let go of the parent's socket without removing it, and listen on a new one."""
-    global _server, _lock
-    _lock = threading.RLock()
+    global _server
     if _server is not None:
         _server.close_descriptors()
         _server = None

@@ -112,11 +112,6 @@ def close_all() -> None:
         listener.close()
 
 
-def reset_in_child() -> None:
-    for listener in _active:
-        listener._reader.reset_in_child()
-
-
 def _load(name: str) -> object:
     import importlib_metadata  # Slow to import, and most processes have no listener.
 

@@ -92,12 +92,9 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events so far as a trace file."""
-        lines = [json.dumps(event, separators=(",", ":")) for event in self.events]
-        file = TraceFile(path)
-        try:
-            file.write(lines)
-        finally:
-            file.close()
+        events = self.events
+        with TraceFile(path) as file:
+            file.write(events)
 
     def end(self) -> None:
         """Stop recording. Raises `ProfileError`, once, if the file could not be written."""
@@ -133,7 +130,7 @@ class Profile:
                     self._overflow += 1
         elif self._file is not None:
             try:
-                self._file.write(lines)
+                self._file.write_lines(lines)
             except ProfileError as error:
                 self._fail(error)
                 self._reader.close(0)
@@ -166,7 +163,6 @@ class Profile:
 def reset_in_child() -> None:
     """Leave the parent's recordings, and their files, to the parent."""
     for profile in list(_recording):
-        profile._reader.reset_in_child()
         profile._abandon_file()
         profile._error = None
         profile._ended = True

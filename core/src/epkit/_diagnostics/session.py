@@ -7,12 +7,12 @@ import contextlib
 import itertools
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
+from epkit._concurrency import Lock
 from epkit._diagnostics import channel, listeners, logs, profile, rundown, workers
 from epkit._diagnostics.history import publish_and_keep
 from epkit._diagnostics.logs import core_logger
@@ -56,8 +56,8 @@ class SessionDiagnostics:
         self._profile_prefix = os.fspath(profile_prefix)
         self._profiles: list[Profile] = []
         self._started: Profile | None = None
-        self._level_lock = threading.RLock()
-        self._profiles_lock = threading.RLock()
+        self._level_lock = Lock()
+        self._profiles_lock = Lock()
         listeners.start_from_environment()
         _close_with_multiprocessing_child()
         _open[self.id] = self
@@ -306,11 +306,8 @@ def _close_with_multiprocessing_child() -> None:
 
 def _reset_in_child() -> None:
     for session in list(_open.values()):
-        session._level_lock = threading.RLock()
-        session._profiles_lock = threading.RLock()
         session._started = None
     profile.reset_in_child()
-    listeners.reset_in_child()
     workers.resume_in_child()
     channel.reset_in_child()
     logs.reset_in_child()

@@ -6,8 +6,8 @@ import contextlib
 import json
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, TextIO
 
 from epkit._diagnostics.trace_format import HEADER_NAME, TRACE_VERSION, TraceEvent
 from epkit.errors import ProfileError
@@ -31,8 +31,18 @@ class TraceFile:
             self._file = open(path, "wb", buffering=0)  # noqa: SIM115 - outlives this call
             self._regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
 
-    def write(self, lines: Sequence[str]) -> None:
-        """Append events, each given as a line of JSON. On failure the earlier ones survive."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write(self, events: Iterable[TraceEvent]) -> None:
+        """Append events. On failure the earlier ones survive."""
+        self.write_lines([json.dumps(event, separators=(",", ":")) for event in events])
+
+    def write_lines(self, lines: Sequence[str]) -> None:
+        """Append events that are already encoded, each as one line of JSON."""
         if not lines:
             return
         data = ((",\n" if self._length else "[\n") + ",\n".join(lines)).encode()

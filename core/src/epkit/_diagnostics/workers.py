@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 
+from epkit._concurrency import Lock
 from epkit._diagnostics.logs import core_logger
 from epkit._events import Event, Subscription, bus
 
@@ -44,7 +45,7 @@ class Worker:
         self._wake = wake
         self._finish = finish
         self._inherited = inherited
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._thread: threading.Thread | None = None
         self._paused = False
         self._stopped = False
@@ -117,7 +118,7 @@ class Reader:
         self._subscription = subscription
         self._deliver = deliver
         self._finish = finish
-        self._delivering = threading.RLock()
+        self._delivering = Lock()
         # Unlike threading.Event, a SimpleQueue may be signalled from a finalizer.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._worker = Worker(
@@ -143,10 +144,6 @@ class Reader:
         """Unsubscribe, and wait until the rest is delivered."""
         bus.unsubscribe(self._subscription)
         self._worker.stop(timeout)
-
-    def reset_in_child(self) -> None:
-        self._delivering = threading.RLock()
-        self._wakeups = queue.SimpleQueue()
 
     def _wake(self) -> None:
         self._wakeups.put(None)
@@ -185,7 +182,6 @@ def resume_in_parent() -> None:
 
 def resume_in_child() -> None:
     for worker in list(_workers):
-        worker._lock = threading.RLock()
         worker._thread = None
         if worker._inherited:
             worker._resume()
