@@ -86,3 +86,8 @@ def open_session(
 def served_by(session: InferenceSession) -> list[str]:
     """The providers of this thread's last run."""
     return list(session.last_run.providers) if session.last_run else []
+
+
+def refuse_to_overwrite(source: Path, output: Path) -> None:
+    if output.exists() and source.exists() and output.samefile(source):
+        raise UsageError(f"{output} is the input; name another file to write")

@@ -1,0 +1,1 @@
+"""A placement as a report: for the terminal, or as a page."""
