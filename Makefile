@@ -15,25 +15,26 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
 PURE_PACKAGES := core tools providers/reference
+LISTENERS := plugins_example/etw_listener plugins_example/otel_listener
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
 	$(shell find providers/cpu/native)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test lint format bench models operators wheels install-check clean
+.PHONY: help build demo test lint format bench bench-diagnostics models operators wheels install-check clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 build: $(VENV)/.native ## Install every package, editable, into the virtual environment
 
 demo: build ## Run a small model, and show where it ran
 	$(BIN)/epkit demo
 
-test: build $(VENV)/.group-test ## Run the tests
+test: build $(VENV)/.group-test $(VENV)/.listeners ## Run the tests
 	$(BIN)/pytest $(ARGS)
 
-lint: build $(VENV)/.group-test $(VENV)/.group-lint ## Check style, types and imports
+lint: build $(VENV)/.group-test $(VENV)/.listeners $(VENV)/.group-lint ## Check style, types and imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -47,6 +48,10 @@ format: $(VENV)/.group-lint ## Format the Python and C++ sources
 
 bench: build $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
 	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
+
+bench-diagnostics: build $(PEERS)/.ready ## Measure what the idle channel and profiling cost
+	$(PEERS)/bin/python -m benchmarks.prepare minilm
+	$(BIN)/python -m benchmarks.diagnostics_overhead $(ARGS)
 
 models: build $(VENV)/.group-test $(VENV)/.group-converters $(PEERS)/.ready ## Check real models
 	$(PEERS)/bin/python -m benchmarks.prepare
@@ -81,6 +86,10 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.pip
 
 $(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) $(VENV)/.group-build
 	$(PIP) --no-build-isolation $(addprefix --editable ./,$(PURE_PACKAGES))
+	@touch $@
+
+$(VENV)/.listeners: $(LISTENERS:=/pyproject.toml) $(VENV)/.pure
+	$(PIP) --no-build-isolation $(addprefix --editable ./,$(LISTENERS))
 	@touch $@
 
 # The build folder is kept, so only what changed is compiled again.

@@ -1,0 +1,218 @@
+import json
+import logging
+import os
+import re
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from epkit._diagnostics import sockets
+from epkit.diagnostics import AttachError, Attachment, ProfileLevel, attach, processes
+from epkit_tools.cli import main
+from tests.diagnostics.support import named, wait_until
+
+UNTOUCHED = {"log": logging.WARNING, "profile": ProfileLevel.OFF}
+EVERYTHING = {"log_level": logging.DEBUG, "profile": ProfileLevel.KERNELS}
+
+
+def pids():
+    return [process.pid for process in processes(timeout=30)]
+
+
+def start_trace(*arguments):
+    command = [sys.executable, "-m", "epkit_tools", "trace", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_story_a_live_process_is_traced_without_a_restart(service, tmp_path):
+    service("run", 3)
+    path = tmp_path / "trace.json"
+    with start_trace(service.pid, "--level", "verbose", "--profile", "-o", path) as tracer:
+        try:
+            rundown = tracer.stdout.readline() + tracer.stdout.readline()
+            assert service("levels") == {"log": logging.DEBUG, "profile": ProfileLevel.KERNELS}
+            service("run", 2)
+        finally:
+            tracer.send_signal(signal.SIGINT)
+        output = rundown + tracer.stdout.read()
+    assert tracer.returncode == 0
+    assert "nodes: 2 on chip, 2 on plain" in output
+    assert output.count("DEBUG epkit.provider.chip: queue 3 is stalled") == 2
+    assert "Relu+Neg" in output
+    events = json.loads(path.read_text())
+    assert len(named(events, "relu0_kernel_time")) == len(named(events, "epkit.provider.chip")) == 2
+    assert service("levels") == UNTOUCHED
+    assert service.errors() == ""
+
+
+def test_ps_and_the_rundown_tell_of_a_failover_long_past(service, capsys):
+    service("fail_over")
+    assert main(["ps", "--json"]) == 0
+    (process,) = json.loads(capsys.readouterr().out)["processes"]
+    assert process["pid"] == service.pid
+    assert process["sessions"][0]["stats"]["chip"]["failovers"] == 1
+    assert main(["ps"]) == 0
+    assert "plain 4" in capsys.readouterr().out
+    assert main(["trace", str(service.pid), "--seconds", "0"]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "FAILOVER" in line]
+    assert line.startswith("earlier")
+    assert "chip is lost, plain took over" in line
+    assert "fell off the bus" in line
+
+
+def test_listeners_overlap_at_different_levels(service):
+    with attach(service.pid, log_level=logging.INFO, profile=ProfileLevel.RUNS) as light:
+        deep = attach(service.pid, **EVERYTHING)
+        service("run", 1)
+        assert {"Log", "Node", "Session"} <= {event["cat"] for event in deep.detach()}
+        assert service("levels") == {"log": logging.INFO, "profile": ProfileLevel.RUNS}
+        assert {event["cat"] for event in light.detach()} == {"Copy", "Partition", "Session"}
+    assert service("levels") == UNTOUCHED
+
+
+def test_200_attachments_change_no_result_and_leak_nothing(service):
+    idle = service("resources")
+    service("serve", 4)
+    traced_runs = 0
+    for _ in range(200):
+        attachment = attach(service.pid, **EVERYTHING)
+        service("run", 1)
+        traced_runs += len(named(attachment.detach(), "model_run"))
+    outcome = service("stop_serving")
+    assert outcome["wrong"] == 0
+    assert outcome["right"] >= traced_runs > 200
+    assert service("levels") == UNTOUCHED
+    wait_until(lambda: service("resources") == idle)
+    assert service.errors() == ""
+
+
+def test_a_stopped_and_then_killed_tracer_stops_nothing(service):
+    with start_trace(service.pid, "--profile") as tracer:
+        try:
+            tracer.stdout.readline()
+            tracer.send_signal(signal.SIGSTOP)
+            # Far more than the socket's buffer holds.
+            assert service("run", 2000) == {"right": 2000, "wrong": 0}
+            assert pids() == [service.pid]
+        finally:
+            tracer.kill()
+    wait_until(lambda: service("levels") == UNTOUCHED)
+    assert service.errors() == ""
+
+
+def test_a_forked_child_has_a_socket_of_its_own(service, socket_directory):
+    (parents,) = socket_directory.iterdir()
+    with attach(service.pid, **EVERYTHING) as attachment:
+        forked = service("fork", 5)
+        assert forked["warnings"] == []
+        wait_until(lambda: pids() == sorted([service.pid, forked["pid"]]))
+        assert service("fork_and_exit", 1) == 0
+        service("run", 1)
+        assert [run["pid"] for run in named(attachment.detach(), "model_run")] == [service.pid]
+    assert parents.exists()
+    assert len(list(socket_directory.iterdir())) == 2
+
+
+def test_no_thread_of_ours_is_alive_during_a_fork():
+    """What Python 3.12 warns about, checked on every version."""
+    program = """
+import os, threading
+os.register_at_fork(before=lambda: print(threading.active_count(), flush=True))
+from tests.diagnostics import support
+support.register()
+with support.open_session() as session, session.profile():
+    print(threading.active_count(), flush=True)
+    if os.fork() == 0:
+        os._exit(0)
+    print(threading.active_count())
+"""
+    root = Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True)
+    assert output.split() == ["3", "1", "3"]
+
+
+def test_the_socket_is_private_and_lives_as_long_as_the_sessions(service, socket_directory):
+    assert stat.S_IMODE(socket_directory.stat().st_mode) == 0o700
+    with attach(service.pid) as attachment:
+        service("close")
+        assert [event["name"] for event in attachment.events()][-1] == "session_ended"
+    assert list(socket_directory.iterdir()) == []
+    with pytest.raises(AttachError, match="holds no epkit session"):
+        attach(service.pid)
+    service("enable_profiling", str(socket_directory.parent / "trace"))
+    assert pids() == [service.pid]
+    service.exit()
+    assert list(socket_directory.iterdir()) == []
+
+
+def test_stale_sockets_are_cleared_by_the_next_process_and_by_ps(start_service, socket_directory):
+    for _ in range(2):
+        service = start_service()
+        service.process.kill()
+        service.process.wait()
+        assert [pid for pid, _ in sockets.sockets_in(str(socket_directory))] == [service.pid]
+    assert pids() == []
+    assert list(socket_directory.iterdir()) == []
+
+
+def test_the_channel_can_be_switched_off(start_service, socket_directory, capsys):
+    service = start_service(EPKIT_DIAGNOSTICS="0")
+    assert not socket_directory.exists()
+    assert main(["trace", str(service.pid)]) == 1
+    assert "EPKIT_DIAGNOSTICS=0" in capsys.readouterr().err
+
+
+def test_a_directory_open_to_others_is_not_used(start_service, socket_directory):
+    socket_directory.mkdir()
+    socket_directory.chmod(0o755)
+    service = start_service()
+    assert service("run", 1) == {"right": 1, "wrong": 0}
+    assert list(socket_directory.iterdir()) == []
+    assert "is open to other users" in service.errors()
+
+
+def test_a_link_is_not_a_private_directory(tmp_path):
+    (tmp_path / "real").mkdir(0o700)
+    (tmp_path / "link").symlink_to("real")
+    with pytest.raises(OSError, match="is a link"):
+        sockets.listen_in(str(tmp_path / "link"))
+
+
+def test_both_ends_refuse_another_user(service, socket_directory, monkeypatch):
+    (path,) = socket_directory.iterdir()
+    service("pretend_to_be_another_user")
+    with pytest.raises(AttachError, match="hung up"):
+        attach(service.pid)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(AttachError, match="belongs to another user"):
+        Attachment(service.pid, sockets.connect(str(path), 30), {}, 30)
+
+
+def test_bad_requests_get_an_error_and_change_nothing(service, socket_directory):
+    (path,) = socket_directory.iterdir()
+    for request, reason in [
+        (b"\x80\x04N.\n", "decode"),
+        (b"[]\n", "JSON object"),
+        (b"[" * 4000 + b"\n", "recursion|Expecting"),
+        (b" " * 5000, "at most 4096 bytes"),
+        (b'{"version": 2}\n', "version 1"),
+        (b'{"version": 1, "log_level": "DEBUG"}\n', "log_level"),
+        (b'{"version": 1, "profile": 3}\n', "profile"),
+    ]:
+        with sockets.connect(str(path), 30) as connection, connection.makefile() as answers:
+            connection.sendall(request)
+            assert re.search(reason, json.loads(answers.readline())["error"])
+    assert service("levels") == UNTOUCHED
+    assert pids() == [service.pid]
+
+
+def test_a_stopped_process_is_listed_with_its_problem(service):
+    service.process.send_signal(signal.SIGSTOP)
+    os.waitpid(service.pid, os.WUNTRACED)
+    (process,) = processes(timeout=0.1)
+    assert (process.pid, process.sessions) == (service.pid, ())
+    assert "did not answer" in process.problem

@@ -1,0 +1,91 @@
+import json
+
+import onnx
+import pytest
+
+from epkit_tools.cli import main
+from tests.diagnostics.support import chain, named
+
+PROVIDERS = ["-p", "chip", "-p", "plain"]
+
+
+@pytest.fixture
+def model(chip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain(["Relu", "Abs", "Neg", "Abs", "Tanh"]), "model.onnx")
+    return "model.onnx"
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_explain_shows_partitions_copies_and_refusals_by_reason(model, capsys):
+    assert main(["explain", model, *PROVIDERS]) == 0
+    lines = rows(capsys.readouterr().out)
+    assert lines[0] == "model.onnx: nodes: 2 on chip, 3 on plain"
+    assert any(line.endswith("plain model 2 Abs, Tanh") for line in lines)
+    assert "after abs1 host chip" in lines
+    assert "chip 2 it has no Abs unit abs1, abs3" in lines
+    assert "chip 1 it has no Tanh unit tanh4" in lines
+
+
+def test_explain_as_json(model, capsys):
+    assert main(["explain", model, *PROVIDERS, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["counts"] == {"chip": 2, "plain": 3}
+    assert (len(report["partitions"]), len(report["copies"])) == (4, 4)
+
+
+def test_explain_reports_a_fallback_once(model, capsys):
+    assert main(["explain", model, "-p", "AbsentExecutionProvider", "-p", "plain"]) == 0
+    captured = capsys.readouterr()
+    assert captured.out.count("fallback: provider 'absent'") == 1
+    assert captured.err == ""
+
+
+def test_explain_spells_out_terminal_escapes(model, capsys):
+    onnx.save(chain(["Relu", "Abs"], ["a", "\x1b[2J[bold]"]), model)
+    assert main(["explain", model, *PROVIDERS]) == 0
+    output = capsys.readouterr().out
+    assert "\\x1b[2J[bold]" in output
+    assert "\x1b" not in output
+
+
+def test_profile_writes_a_trace_and_summarises_it_again(model, tmp_path, capsys):
+    assert main(["profile", model, *PROVIDERS, "--runs", "4", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["runs"] == 4
+    assert {(op["name"], op["provider"], op["calls"]) for op in report["operators"]} == {
+        ("Relu", "chip", 4),
+        ("Neg", "chip", 4),
+    }
+    assert {total["name"] for total in report["providers"]} == {"chip", "plain"}
+    events = json.loads((tmp_path / "model.trace.json").read_text())
+    assert len(named(events, "model_run")) == 5
+    assert named(events, "session_initialization")
+
+    assert main(["profile", "model.trace.json", "--warmup", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == report
+    assert main(["profile", "model.trace.json"]) == 0
+    lines = rows(capsys.readouterr().out)
+    assert lines[0].startswith("5 runs")
+    assert "No kernel was timed on plain." in lines
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["profile", "absent.json"], "No such file"),
+        (["profile", "model.onnx", "-o", "model.onnx"], "is the input"),
+        (["profile", "model.onnx", "-o", "absent/trace.json"], "no such folder"),
+        (["explain", "model.onnx", "--html", "model.onnx"], "is the input"),
+        (["explain", "model.onnx", *PROVIDERS, "--html", "absent/page.html"], "No such file"),
+        (["trace", "1", "--level", "loud"], "'loud' is not one of"),
+    ],
+)
+def test_a_mistake_is_one_message(model, capsys, arguments, reason):
+    assert main(arguments) != 0
+    (message,) = capsys.readouterr().err.splitlines()
+    assert reason in message
+    assert onnx.load(model).graph.name == "chain"
