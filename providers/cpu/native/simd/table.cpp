@@ -1,8 +1,10 @@
 // Compiled once per instruction set, which EPKIT_ISA names.
 #include "simd/table.h"
 
+#include "simd/elementary.h"
 #include "simd/elementwise.h"
 #include "simd/gemm.h"
+#include "simd/halves.h"
 #include "simd/rows.h"
 #include "simd/transpose.h"
 #include "simd/window.h"
@@ -20,6 +22,10 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .panel_width = kTileVectors * kLanes,
     .tile_rows = kTileRows,
     .activate = activate,
+    .elementary = elementary,
+    .exponential_unit = exponential_unit,
+    .from_float16 = from_float16,
+    .to_float16 = to_float16,
     .arithmetic = arithmetic,
     .sum = sum,
     .softmax = softmax,

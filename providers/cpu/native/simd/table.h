@@ -33,6 +33,13 @@ struct Activation {
 
 enum class Arithmetic { kAdd, kSub, kMul, kDiv };
 
+enum class Elementary { kSin, kCos, kLog, kSoftplus, kMish, kFloor, kCeil, kRound };
+
+// slope * x above zero, and depth * (e^(rate * x) - 1) below. The rate is positive.
+struct ExponentialUnit {
+  float slope, depth, rate;
+};
+
 // C = activation(A * B + bias + residual), for any number of rows and one panel of columns.
 struct GemmBlock {
   int64_t rows, columns, depth;
@@ -69,6 +76,10 @@ struct Table {
 
   // Outputs may be the same memory as inputs, except where a function moves elements around.
   void (*activate)(const Activation& activation, const float* x, float* y, int64_t count);
+  void (*elementary)(Elementary function, const float* x, float* y, int64_t count);
+  void (*exponential_unit)(const ExponentialUnit& unit, const float* x, float* y, int64_t count);
+  void (*from_float16)(const uint16_t* x, float* y, int64_t count);
+  void (*to_float16)(const float* x, uint16_t* y, int64_t count);
   // An operand's step is 1, or 0 to repeat one element.
   void (*arithmetic)(Arithmetic operation, const float* a, int64_t a_step, const float* b,
                      int64_t b_step, float* y, int64_t count);

@@ -1,0 +1,69 @@
+#include "kernels/movement/indices.h"
+
+#include "kernels/primitives/scalar.h"
+#include "kernels/primitives/walk.h"
+
+namespace epkit {
+
+Positions axis_positions(Run& run, const Tensor& indices, int64_t size) {
+  Positions positions(run, indices.count());
+  dispatch(Types<int64_t, int32_t>{}, indices.dtype(), [&]<class T>() {
+    run.parallel_ranges(indices.count(), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        positions[i] = normalize_index(indices.raw<T>()[i], size);
+      }
+    });
+  });
+  return positions;
+}
+
+Positions element_positions(Run& run, const Tensor& indices, const Shape& shape, int axis) {
+  bool fits = indices.rank() == shape.rank();
+  for (int other = 0; fits && other < shape.rank(); ++other) {
+    fits = other == axis || indices.shape()[other] <= shape[other];
+  }
+  require(fits, "indices of shape ", indices.shape(), " do not fit ", shape, " along axis ", axis);
+  Positions positions = axis_positions(run, indices, shape[axis]);
+  Shape strides = shape.strides();
+  const int64_t axis_stride = std::exchange(strides[axis], 0);
+  const Walk<2> walk(indices.shape(), {indices.shape().strides(), strides});
+  walk.visit(run, 1, [&](const auto& at, int64_t length) {
+    int64_t* row = &positions[at[0]];
+    for (int64_t i = 0, own = at[1], step = walk.step(1); i < length; ++i, own += step) {
+      row[i] = row[i] * axis_stride + own;
+    }
+  });
+  return positions;
+}
+
+TupleIndexing::TupleIndexing(const Shape& indices, const Shape& shape, int64_t batch_rank) {
+  require(batch_rank >= 0 && batch_rank < indices.rank() &&
+              indices.back() <= shape.rank() - batch_rank &&
+              indices.slice(0, batch_rank) == shape.slice(0, batch_rank),
+          "indices of shape ", indices, " do not fit ", shape, " with ", batch_rank, " batch axes");
+  batch = shape.slice(0, batch_rank);
+  indexed = shape.slice(batch_rank, batch_rank + indices.back());
+  slice = shape.slice(batch_rank + indices.back(), shape.rank());
+  picked = indices.slice(0, indices.rank() - 1);
+  picked.extend(slice);
+}
+
+Positions TupleIndexing::positions(Run& run, const Tensor& indices) const {
+  Positions result(run, indices.shape().count(0, indices.rank() - 1));
+  const int64_t per_batch = indices.shape().count(batch.rank(), indices.rank() - 1);
+  dispatch(Types<int64_t, int32_t>{}, indices.dtype(), [&]<class T>() {
+    run.parallel_ranges(result.count(), 4 + indexed.rank(), [&](int64_t begin, int64_t end) {
+      const T* coordinate = indices.raw<T>() + begin * indexed.rank();
+      for (int64_t i = begin; i < end; ++i) {
+        int64_t position = batch.rank() > 0 ? i / per_batch : 0;
+        for (int64_t size : indexed) {
+          position = position * size + normalize_index(*coordinate++, size);
+        }
+        result[i] = position;
+      }
+    });
+  });
+  return result;
+}
+
+}  // namespace epkit

@@ -1,0 +1,24 @@
+// Conversion between any two element types, by the rules of ONNX's Cast.
+#pragma once
+
+#include "kernels/primitives/narrow_types.h"
+#include "runtime/run.h"
+
+namespace epkit {
+
+// These matter only when the target is an 8-bit float.
+struct Rounding {
+  bool saturate = true;
+  RoundMode mode = RoundMode::kUp;
+  // Before opset 24, the FNUZ types took infinity to NaN even when they saturated.
+  bool infinity_is_nan = false;
+};
+
+// Fills `target`, which has as many elements as `source`. It may be the same memory if the elements
+// are of one size.
+void convert(Run& run, const Tensor& source, const Tensor& target, const Rounding& rounding = {});
+
+// Like `convert`, into a temporary; or `source` itself, if it has that type.
+Tensor converted(Run& run, const Tensor& source, DType dtype);
+
+}  // namespace epkit

@@ -1,0 +1,167 @@
+"""Operators that map each element on its own, or pairs of elements that broadcast."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit.sdk.toolkit import operand, scalar
+from epkit_cpu._builder import Builder, constant, required
+from epkit_cpu._registry import direct, lowers
+
+_FLOATS = (DataType.FLOAT, DataType.DOUBLE, None)
+_SIGNED = (DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64)
+_UNSIGNED = (DataType.UINT8, DataType.UINT16, DataType.UINT32, DataType.UINT64)
+
+# Per operator, from its attributes: the activation and its parameters.
+_ACTIVATIONS: dict[str, Callable[[Mapping[str, Any]], tuple[Any, ...]]] = {
+    "Erf": lambda _: ("Erf",),
+    "Exp": lambda _: ("Exp",),
+    "HardSigmoid": lambda given: ("HardSigmoid", given["alpha"], given["beta"]),
+    "HardSwish": lambda _: ("HardSwish",),
+    "LeakyRelu": lambda given: ("LeakyRelu", given["alpha"]),
+    "Sigmoid": lambda _: ("Sigmoid",),
+    "Sqrt": lambda _: ("Sqrt",),
+    "Swish": lambda given: ("Swish", given["alpha"]),
+    "Tanh": lambda _: ("Tanh",),
+}
+
+
+def _legacy_broadcasting(node: Node) -> str | None:
+    if node.version < 7 and "axis" in node.attributes:
+        return "broadcasting along an axis, as before opset 7, is not supported"
+    return None
+
+
+def _legacy_slopes(node: Node) -> str | None:
+    return "PRelu before opset 7 is not supported" if node.version < 7 else None
+
+
+direct("Add", "Sub", "Mul", "Div", "Pow", "Mod", widen=True, refuse=_legacy_broadcasting)
+direct("Equal", "Less", "Greater", widen=True, refuse=_legacy_broadcasting)
+direct("LessOrEqual", "GreaterOrEqual", widen=True)
+direct("And", "Or", "Xor", refuse=_legacy_broadcasting)
+direct("PRelu", widen=True, refuse=_legacy_slopes)
+direct("Not", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift")
+direct("Where", "Cast", "BitCast")
+direct("Abs", "Neg", "Sign", "Reciprocal", "Floor", "Ceil", "Round", widen=True)
+direct("Log", "Log1p", "Expm1", "Softplus", "Softsign", "Mish", widen=True)
+direct("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", widen=True)
+direct("Sinh", "Cosh", "Asinh", "Acosh", "Atanh", widen=True)
+
+
+def activate(
+    builder: Builder,
+    x: Value,
+    activation: str,
+    alpha: float | None = None,
+    beta: float | None = None,
+    into: Value | None = None,
+) -> Value:
+    """One of the activations that the kernels of MatMul and Conv can absorb."""
+    return builder.op(
+        "Activate",
+        x,
+        shape=x.shape,
+        into=into,
+        activation=activation,
+        activation_alpha=alpha,
+        activation_beta=beta,
+    )
+
+
+def is_integer(value: Value) -> bool:
+    return value.dtype in _SIGNED or value.dtype in _UNSIGNED
+
+
+@lowers(*_ACTIVATIONS, widen=True)
+def _activation(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    activation, *parameters = _ACTIVATIONS[node.op](node.attributes)
+    if x.dtype and is_integer(x):
+        result = activate(builder, builder.cast(x, DataType.DOUBLE), activation)
+        builder.cast(result, x.dtype, into=node.output())
+    else:
+        alpha, beta = (*parameters, None, None)[:2]
+        activate(builder, x, activation, alpha, beta, into=node.output())
+
+
+@lowers("Gelu", widen=True)
+def _gelu(builder: Builder, node: Node) -> None:
+    approximate = node.attributes["approximate"]
+    if approximate not in ("none", "tanh"):
+        raise InvalidModel(f"the approximation {approximate!r} is unknown", node=node.name)
+    activation = "GeluTanh" if approximate == "tanh" else "Gelu"
+    activate(builder, required(node, 0), activation, into=node.output())
+
+
+@lowers("Relu", widen=True)
+def _relu(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    if x.dtype and is_integer(x):
+        builder.op("Max", x, constant(0, x.dtype), into=node.output())
+    else:
+        activate(builder, x, "Clip", 0.0, math.inf, into=node.output())
+
+
+@lowers("Clip", widen=True)
+def _clip(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    low, high = operand(node, 1), operand(node, 2)
+    alpha = scalar(low) if low else -math.inf
+    beta = scalar(high) if high else math.inf
+    fixed = all(isinstance(bound, float) and not math.isnan(bound) for bound in (alpha, beta))
+    if fixed and x.dtype in _FLOATS:
+        activate(builder, x, "Clip", alpha, beta, into=node.output())
+        return
+    for kernel, bound in (("Max", low), ("Min", high)):
+        if bound:
+            single = bound if bound.shape == () else builder.reshape(bound, ())
+            x = builder.op(kernel, x, single, shape=x.shape)
+    builder.op("Identity", x, into=node.output())
+
+
+@lowers("Elu", "Selu", "Celu", widen=True)
+def _exponential_unit(builder: Builder, node: Node) -> None:
+    alpha = node.attributes["alpha"]
+    gamma = node.attributes.get("gamma", 1.0)
+    if node.op == "Celu" and alpha == 0:
+        raise InvalidModel("Celu divides by alpha, which is zero", node=node.name)
+    rate = 1 / alpha if node.op == "Celu" else 1.0
+    x = required(node, 0)
+    builder.op(
+        "ExponentialUnit", x, into=node.output(), slope=gamma, depth=gamma * alpha, rate=rate
+    )
+
+
+@lowers("IsNaN", "IsInf")
+def _classify(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    wide = x if x.dtype is DataType.FLOAT else builder.cast(x, DataType.DOUBLE)
+    builder.op(node.op, wide, into=node.output(), **node.attributes)
+
+
+@lowers("CastLike")
+def _cast_like(builder: Builder, node: Node) -> None:
+    x, like = required(node, 0), required(node, 1)
+    attributes = {**node.attributes, "version": node.version}
+    if like.dtype is None:
+        builder.emit("CastLike", [x, like], node.outputs, **attributes)
+    else:
+        builder.emit("Cast", [x], node.outputs, to=int(like.dtype), **attributes)
+
+
+@lowers("Sum", "Mean", "Max", "Min", widen=True)
+def _variadic(builder: Builder, node: Node) -> None:
+    kernel = "Add" if node.op in ("Sum", "Mean") else node.op
+    result = required(node, 0)
+    steps = [(kernel, required(node, index)) for index in range(1, len(node.inputs))]
+    if not steps:
+        builder.op("Identity", result, into=node.output())
+        return
+    if node.op == "Mean":
+        steps.append(("Div", constant(len(node.inputs), result.dtype or DataType.FLOAT)))
+    for count, (step, other) in enumerate(steps, 1):
+        result = builder.op(
+            step, result, other, into=node.output() if count == len(steps) else None
+        )

@@ -1,0 +1,39 @@
+"""Reductions, running totals and orderings along axes."""
+
+import numpy as np
+
+from epkit.sdk import DataType, Node, Value
+from epkit.sdk.toolkit import operand
+from epkit_cpu._builder import Builder, required
+from epkit_cpu._lowering.elementwise import activate, is_integer
+from epkit_cpu._registry import direct, lowers
+
+direct("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", widen=True)
+direct("ReduceL1", "ReduceSumSquare", widen=True)
+
+
+@lowers("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", widen=True)
+def _composite(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    if x.dtype and is_integer(x):
+        result = _composite_of_reals(builder, node, builder.cast(x, DataType.DOUBLE), None)
+        builder.cast(result, x.dtype, into=node.output())
+    else:
+        _composite_of_reals(builder, node, x, node.output())
+
+
+def _composite_of_reals(builder: Builder, node: Node, x: Value, into: Value | None) -> Value:
+    def reduce(kernel: str, value: Value, keepdims: int = node.attributes["keepdims"]) -> Value:
+        noop = node.attributes.get("noop_with_empty_axes")
+        axes = operand(node, 1)
+        return builder.op(kernel, value, axes, keepdims=keepdims, noop_with_empty_axes=noop)
+
+    if node.op == "ReduceL2":
+        return activate(builder, reduce("ReduceSumSquare", x), "Sqrt", into=into)
+    if node.op == "ReduceLogSum":
+        return builder.op("Log", reduce("ReduceSum", x), into=into)
+    # Shifting by the maximum prevents overflow. Kept finite, the shift also suits infinite inputs.
+    largest = float(np.finfo(np.float64 if x.dtype is DataType.DOUBLE else np.float32).max)
+    shift = activate(builder, reduce("ReduceMax", x, keepdims=1), "Clip", -largest, largest)
+    total = reduce("ReduceSum", activate(builder, builder.op("Sub", x, shift), "Exp"))
+    return builder.op("Add", builder.op("Log", total), reduce("ReduceMax", shift), into=into)
