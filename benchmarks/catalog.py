@@ -11,10 +11,6 @@ from pathlib import Path
 from benchmarks import feeds
 from benchmarks.feeds import Feeds
 
-FLOAT_TOLERANCE = 1e-4
-# One value that rounds the other way moves a whole quantization step, and later layers spread it.
-QUANTIZED_TOLERANCE = 5e-2
-
 
 def model_folder() -> Path:
     return Path(os.environ.get("EPKIT_MODELS") or Path.home() / ".cache" / "epkit-models")
@@ -28,8 +24,8 @@ class Model:
         builder: `module.function` under `benchmarks.builders`, called with the path to write
             and then `arguments`.
         feeds: Takes the batch size, and for some models more, such as `length`.
-        tolerance: The largest relative L2 error of any output, against onnxruntime.
-        batches: Whether the model takes a batch size other than 1.
+        quantized_from: The float original of a model whose activations are quantized.
+        timed: False if its outputs are too sensitive to rounding for a plain comparison.
         not_for: Peers that lack one of its operators.
     """
 
@@ -39,8 +35,8 @@ class Model:
     feeds: Callable[..., Feeds]
     _: KW_ONLY
     arguments: tuple[str, ...] = ()
-    tolerance: float = FLOAT_TOLERANCE
-    batches: bool = True
+    quantized_from: str | None = None
+    timed: bool = True
     not_for: tuple[str, ...] = ()
 
     @property
@@ -71,7 +67,7 @@ HEADLINE = (
         "downloads.from_hub",
         feeds.sentences,
         arguments=(_MINILM, "onnx/model_quantized.onnx"),
-        tolerance=QUANTIZED_TOLERANCE,
+        quantized_from="minilm",
     ),
     Model("vit", "ViT-base", "exports.vit", feeds.images),
     Model("resnet50", "ResNet-50", "exports.resnet50", feeds.images),
@@ -80,7 +76,7 @@ HEADLINE = (
         "ResNet-50, QDQ int8",
         "quantized.resnet50",
         feeds.images,
-        tolerance=QUANTIZED_TOLERANCE,
+        quantized_from="resnet50",
     ),
     Model("mobilenetv2", "MobileNetV2", "exports.mobilenetv2", feeds.images),
     Model(
@@ -116,7 +112,7 @@ _OTHERS = (
         "downloads.from_hub",
         feeds.kokoro_phonemes,
         arguments=("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
-        batches=False,
+        timed=False,
     ),
     _from_wheel("silero", _SILERO, "silero_vad.onnx", feeds.audio_chunk),
     _from_wheel("silero-op15", _SILERO, "silero_vad_16k_op15.onnx", feeds.audio_chunk),

@@ -23,10 +23,10 @@ mlp (float[batch, 64] x) => (float[batch, 1] y) {
 
 
 def forest(path: Path) -> None:
-    """100 fully grown trees, as scikit-learn makes them by default."""
+    """100 deep trees. With pure leaves the votes could tie, and rounding would pick the label."""
     x, y = make_classification(2000, TABLE_COLUMNS, n_informative=10, random_state=0)
     x = (x / x.std(axis=0)).astype(np.float32)
-    classifier = RandomForestClassifier(100, random_state=0).fit(x, y)
+    classifier = RandomForestClassifier(100, min_samples_leaf=3, random_state=0).fit(x, y)
     options = {"zipmap": False}
     initial_types = [("x", skl2onnx.common.data_types.FloatTensorType([None, TABLE_COLUMNS]))]
     onnx.save(skl2onnx.to_onnx(classifier, initial_types=initial_types, options=options), path)

@@ -1,0 +1,152 @@
+"""The results of a benchmark run, as Markdown and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import platform
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.catalog import Model
+from benchmarks.measurement import Measurement, Setup
+from epkit_tools._terminal import duration
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    model: Model
+    measurements: dict[str, Measurement]
+
+    def speed(self, *peers: str) -> float | None:
+        """epkit's speed as a multiple of the fastest of `peers`, by default of all the others."""
+        medians = {name: m.median for name, m in self.measurements.items() if m.median}
+        own = medians.pop("epkit", None)
+        others = [median for name, median in medians.items() if not peers or name in peers]
+        return min(others) / own if own and others else None
+
+    def problems(self) -> Iterator[str]:
+        for runtime, measurement in self.measurements.items():
+            if measurement.failure:
+                yield f"{runtime} failed on {self.model.name}: {measurement.failure}"
+            elif measurement.error is not None and measurement.error > measurement.tolerance:
+                yield (
+                    f"{runtime} disagrees on {self.model.name}: relative error "
+                    f"{measurement.error:.2g}, where {measurement.tolerance:.2g} is allowed"
+                )
+
+
+@dataclass(frozen=True)
+class Section:
+    """The rows of one thread count and batch size."""
+
+    setup: Setup
+    rows: Sequence[Row]
+
+    def mean_speed(self, *peers: str) -> float | None:
+        """The geometric mean, or `None` unless every row has a speed."""
+        speeds = [speed for row in self.rows if (speed := row.speed(*peers))]
+        return statistics.geometric_mean(speeds) if 0 < len(speeds) == len(self.rows) else None
+
+
+def as_markdown(sections: Sequence[Section]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in _versions(sections).items())
+    parts = [f"{_machine()}; {versions}."]
+    for section in sections:
+        parts += _section_as_markdown(section)
+    return "\n\n".join(parts) + "\n"
+
+
+def as_json(sections: Sequence[Section]) -> dict[str, Any]:
+    return {
+        "format": FORMAT_VERSION,
+        "machine": _machine(),
+        "versions": _versions(sections),
+        "sections": [
+            {
+                "threads": section.setup.threads,
+                "batch": section.setup.batch,
+                "mean_speed": section.mean_speed(),
+                "models": {row.model.name: _row_as_json(row) for row in section.rows},
+            }
+            for section in sections
+        ],
+    }
+
+
+def _row_as_json(row: Row) -> dict[str, Any]:
+    runtimes = {
+        name: dataclasses.asdict(measurement) | {"median": measurement.median}
+        for name, measurement in row.measurements.items()
+    }
+    for fields in runtimes.values():
+        if fields["error"] == math.inf:
+            fields["error"] = "inf"
+    return {"speed": row.speed(), "problems": list(row.problems()), "runtimes": runtimes}
+
+
+def _section_as_markdown(section: Section) -> list[str]:
+    setup, runtimes = section.setup, list(section.setup.pythons)
+
+    def cells(row: Row, show: Callable[[Measurement], str]) -> list[str]:
+        found = map(row.measurements.get, runtimes)
+        return ["n/a" if m is None else "failed" if m.failure else show(m) for m in found]
+
+    def ratios(speed: Callable[..., float | None]) -> list[str]:
+        return [f"{ratio:.2f}x" if ratio else "" for ratio in (speed("onnxruntime"), speed())]
+
+    times = [
+        [row.model.title, *cells(row, lambda m: _duration(m.median)), *ratios(row.speed)]
+        for row in section.rows
+    ]
+    times.append(["Geometric mean", *([""] * len(runtimes)), *ratios(section.mean_speed)])
+    costs = [[row.model.title, *cells(row, _costs)] for row in section.rows]
+    return [
+        f"### Threads: {setup.threads}, batch: {setup.batch}",
+        f"Median time of a run, over {setup.turns} turns, and epkit's speed beside its peers:",
+        _table(["Model", *runtimes, "vs onnxruntime", "vs faster peer"], times),
+        "Session creation, peak memory of the process, and relative L2 error:",
+        _table(["Model", *runtimes], costs),
+        *(f"**{problem}**" for row in section.rows for problem in row.problems()),
+    ]
+
+
+def _costs(measurement: Measurement) -> str:
+    megabytes = (measurement.peak_memory or 0) / 1e6
+    return f"{_duration(measurement.creation)}, {megabytes:,.0f} MB, {measurement.error:.1e}"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---", *(["--:"] * (len(headings) - 1))], *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = ([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else duration(seconds)
+
+
+def _versions(sections: Sequence[Section]) -> dict[str, str]:
+    rows = (row for section in sections for row in section.rows)
+    found = (item for row in rows for item in row.measurements.items())
+    return {name: m.version.split("-")[0] for name, m in found if m.version}
+
+
+def _machine() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{names[0] if names else platform.machine()}, {usable_cores()} cores"
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,71 @@
+"""How each runtime opens a model: on the CPU, with given threads, at the model's own precision."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from benchmarks.feeds import Feeds
+
+Run: TypeAlias = Callable[[], Sequence[Any]]
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def import_runtime(name: str) -> str:
+    """Import all that opening a model will, so that it is not timed. Gives the version."""
+    for module in _LAZY_IMPORTS.get(name, ()):
+        importlib.import_module(module)
+    return str(importlib.import_module(name).__version__)
+
+
+def open_epkit(path: Path, feeds: Feeds, threads: int) -> Run:
+    import epkit
+
+    options = epkit.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = epkit.InferenceSession(path, options, providers=["cpu"], strict=True)
+    return lambda: session.run(None, feeds)
+
+
+def open_onnxruntime(path: Path, feeds: Feeds, threads: int) -> Run:
+    session = onnxruntime_session(path, threads, exact=False)
+    return lambda: session.run(None, feeds)
+
+
+def open_openvino(path: Path, feeds: Feeds, threads: int) -> Run:
+    """OpenVINO is told the shapes, since it is much faster with static ones."""
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: openvino.PartialShape(array.shape) for name, array in feeds.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,
+        # Left alone, it lowers the precision where the processor has bfloat16 or VNNI.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def onnxruntime_session(model: Path | bytes, threads: int = 0, *, exact: bool = True) -> Any:
+    """Without VNNI, onnxruntime lets int8 products saturate unless it is asked to be `exact`."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    if exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+RUNTIMES = {"epkit": open_epkit, "onnxruntime": open_onnxruntime, "openvino": open_openvino}
+_LAZY_IMPORTS = {"epkit": ("onnx", "epkit_cpu", "importlib_metadata")}
