@@ -1,0 +1,92 @@
+"""A child process for code that may crash or hang. Requests and replies are lines of JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_LAST_WORDS = 400
+
+
+class WorkerDied(Exception):
+    """It crashed, or was killed for taking too long."""
+
+
+@contextlib.contextmanager
+def conversation() -> Iterator[tuple[Iterator[Any], Callable[[object], None]]]:
+    """The worker's side: the requests, and a function that sends a reply."""
+    faulthandler.enable()
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "w", buffering=1) as replies:
+        # What a provider prints or reads must not get into the conversation.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        yield map(json.loads, requests), lambda reply: print(json.dumps(reply), file=replies)
+
+
+class WorkerProcess:
+    """Runs `module`, which holds a `conversation`."""
+
+    def __init__(self, module: str) -> None:
+        environment = {**os.environ, "EPKIT_DIAGNOSTICS": "0"}
+        environment.pop("EPKIT_PROVIDERS", None)
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `stop` closes it
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=environment,
+        )
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    def ask(self, request: object, timeout: float) -> Any:
+        assert self._process.stdin is not None
+        self._output.truncate(0)
+        with contextlib.suppress(BrokenPipeError):  # The missing reply tells.
+            self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
+            self._process.stdin.flush()
+        try:
+            reply = self._replies.get(timeout=timeout)
+            if reply.endswith(b"\n"):
+                return json.loads(reply)
+            status = self._process.wait(timeout)
+        except (queue.Empty, subprocess.TimeoutExpired):
+            raise WorkerDied(f"no answer within {timeout:g} s") from None
+        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        raise WorkerDied(f"the process ended ({ending}). {self._last_words()}".strip())
+
+    def stop(self, patience: float = 0) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        try:
+            self._process.wait(patience)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._output.close()
+
+    def _read_replies(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                self._replies.put(line)
+        self._replies.put(b"")
+
+    def _last_words(self) -> str:
+        """The start of faulthandler's report, or else the end of what was printed."""
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 2**16))
+        text = " ".join(self._output.read().decode(errors="replace").split())
+        fatal = text.find("Fatal Python error")
+        return text[-_LAST_WORDS:] if fatal < 0 else text[max(0, fatal - 200) : fatal + _LAST_WORDS]

@@ -1,0 +1,131 @@
+"""Putting one case to a provider, in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib.util
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import epkit
+from epkit.sdk import Device
+from epkit_tools._errors import UsageError
+from epkit_tools.conformance import _known_failures
+from epkit_tools.conformance._case import Case, Example
+from epkit_tools.conformance._results import NotPassed, Outcome
+from epkit_tools.conformance._spy import Observations, Spy, describe
+
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+class Examiner:
+    """`provider` is an installed provider's name, or the path of a Python file with hooks."""
+
+    def __init__(self, provider: str, options: Mapping[str, object]) -> None:
+        name = _register_file(Path(provider)) if provider.endswith(".py") else provider
+        status = epkit.provider_status(name, options)
+        if status.device is None or status.description is None:
+            assert status.unavailable is not None
+            cause, remedy = status.unavailable.cause, status.unavailable.remedy
+            raise UsageError(f"provider {provider!r} cannot be tested: {cause}; {remedy}")
+        self.status = status
+        self.device = status.device
+        self.spy = Spy(status.plugin, status.description)
+        self._name = f"{status.name}-under-test"
+        self._options = options
+        epkit.register_provider(self._name, self.spy)
+
+    def close(self) -> None:
+        epkit.unregister_provider(self._name)
+
+    def known_failures_path(self) -> Path | None:
+        """The list that the provider ships, in the folder of its module."""
+        plugin = self.status.plugin
+        module = plugin if inspect.ismodule(plugin) else inspect.getmodule(plugin)
+        path = Path(getattr(module, "__file__", None) or "").parent / _known_failures.FILE_NAME
+        return path if path.is_absolute() and path.is_file() else None
+
+    def is_spent(self) -> bool:
+        """Whether the device was lost, so that the next case needs a new process."""
+        faulted = bool(self.spy.seen.faults)
+        return faulted and not epkit.provider_status(self._name, self._options).usable
+
+    def examine(self, case: Case, seen: Observations | None = None) -> None:
+        """Return if the provider passes `case`, else raise `NotPassed`."""
+        seen = seen or Observations()
+        served: set[str] = set()
+        with self.session(case, seen) as session:
+            # A second run shows whether outputs are reused.
+            for example in [*case.examples, *case.examples][: max(2, len(case.examples))]:
+                self.check(session, case, example)
+                served.update(session.last_run.providers if session.last_run else ())
+        if not seen.calls:
+            raise _declined(seen, "there was nothing for it to run")
+        if served != {self._name}:
+            raise _declined(seen, "it ran a part, rightly")
+        compiled = {node.op for node in seen.compiled}
+        if case.operator in _CONTROL_FLOW and case.operator not in compiled:
+            raise _declined(seen, f"core drove the {case.operator}")
+
+    def check(self, session: epkit.InferenceSession, case: Case, example: Example) -> None:
+        outputs = session.run(None, copy.deepcopy(dict(example.feeds)))
+        if found := case.mismatch(example, outputs, self.spy.seen.precisions):
+            raise NotPassed(Outcome.WRONG if self.spy.seen.calls else Outcome.DECLINED, found)
+
+    @contextlib.contextmanager
+    def session(self, case: Case, seen: Observations) -> Iterator[epkit.InferenceSession]:
+        """Whatever goes wrong inside becomes `NotPassed`, the provider's own faults first.
+
+        Fallback providers may help with a whole model, so that partial claims are tested too.
+        """
+        self.spy.seen = seen
+        providers: Any = [(self._name, self._options)]
+        strict = case.suite != "model"
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                epkit.InferenceSession(case.model, providers=providers, strict=strict) as session,
+            ):
+                yield session
+        except Exception as error:
+            raise (seen.faults[0] if seen.faults else _outcome_of(error, seen)) from error
+        if seen.faults:
+            raise seen.faults[0]
+
+
+def device_title(device: Device) -> str:
+    return f"{device.name} (emulated)" if device.emulated else device.name
+
+
+def _outcome_of(error: Exception, seen: Observations) -> NotPassed:
+    if isinstance(error, NotPassed):
+        return error
+    if isinstance(error, epkit.FallbackError | epkit.UnsupportedModel):
+        return _declined(seen, "not claimed")
+    if isinstance(error, epkit.InvalidModel | epkit.InvalidInput) and not seen.calls:
+        return NotPassed(Outcome.DECLINED, f"epkit refused the case: {error}")
+    if isinstance(error, epkit.ProviderError) and error.__cause__ is None:
+        return NotPassed(Outcome.WRONG, error.cause)
+    return NotPassed(Outcome.CRASHED, describe(error))
+
+
+def _declined(seen: Observations, what: str) -> NotPassed:
+    return NotPassed(Outcome.DECLINED, "; ".join([what, *list(dict.fromkeys(seen.refusals))[:4]]))
+
+
+def _register_file(path: Path) -> str:
+    spec = importlib.util.spec_from_file_location("provider_file", path.resolve())
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"running {path} raised {describe(error)}") from error
+    epkit.register_provider("file", module)
+    return "file"

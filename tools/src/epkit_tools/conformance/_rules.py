@@ -1,0 +1,206 @@
+"""The rules of the contract that take more than a plain run to check.
+
+Each is tried on subjects: a few cases that the provider has passed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import onnx
+
+from epkit import sdk
+from epkit_tools.conformance._case import Case, Contents, Example
+from epkit_tools.conformance._examiner import Examiner
+from epkit_tools.conformance._results import NotPassed, Outcome
+from epkit_tools.conformance._spy import Observations, describe
+
+_THREADS = 4
+_RUNS_PER_THREAD = 12
+_SESSIONS_FOR_LEAKS = 12
+
+
+def _unknown_domain(examiner: Examiner, subject: Case) -> None:
+    """A familiar name in an unknown domain is another operator, and must not be claimed."""
+    model = onnx.ModelProto.FromString(subject.model)
+    model.opset_import.add(domain="epkit.unknown", version=model.opset_import[0].version)
+    for node in model.graph.node:
+        if node.op_type != "Constant":
+            node.domain = "epkit.unknown"
+    contents = Contents(model.SerializeToString(), subject.examples)
+    seen = Observations()
+    with contextlib.suppress(NotPassed):
+        examiner.examine(Case(subject.name, "node", "", lambda: contents), seen)
+    if claimed := [node.op for node in seen.claimed if node.domain == "epkit.unknown"]:
+        raise NotPassed(Outcome.WRONG, f"it claimed {claimed[0]}, which it cannot know")
+    if seen.faults:
+        raise seen.faults[0]
+
+
+def _concurrent_runs(examiner: Examiner, subject: Case) -> None:
+    """Threads share a session. Core takes turns for a provider that is not `concurrent`."""
+    together = threading.Barrier(_THREADS)
+    interval = sys.getswitchinterval()
+    with examiner.session(subject, Observations(watch_memory=False)) as session:
+
+        def run(first: int) -> None:
+            together.wait()
+            for example in _in_turn(subject, first, _RUNS_PER_THREAD):
+                examiner.check(session, subject, example)
+
+        sys.setswitchinterval(1e-5)
+        try:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                list(pool.map(run, range(_THREADS)))
+        finally:
+            sys.setswitchinterval(interval)
+
+
+def _save_and_load(examiner: Examiner, subject: Case) -> None:
+    seen = Observations(reload=True)
+    examiner.examine(subject, seen)
+    if not seen.reloaded:
+        raise NotPassed(Outcome.DECLINED, "its executables have no serialize()")
+
+
+def _live_log(examiner: Examiner, subject: Case) -> None:
+    if not examiner.spy.has("epkit_log"):
+        raise NotPassed(Outcome.DECLINED, "it has no epkit_log")
+    levels = (logging.DEBUG, logging.CRITICAL, logging.INFO, 1, logging.ERROR, logging.WARNING)
+    with (
+        examiner.session(subject, Observations()) as session,
+        _switching(levels, lambda level: examiner.spy.call("epkit_log", level=level)),
+    ):
+        for example in _in_turn(subject, 0, _RUNS_PER_THREAD):
+            examiner.check(session, subject, example)
+
+
+def _live_profile(examiner: Examiner, subject: Case) -> None:
+    """Levels change between and during runs. Spans are on the host's clock, and name real nodes."""
+    levels = (sdk.ProfileLevel.KERNELS, sdk.ProfileLevel.RUNS, sdk.ProfileLevel.OFF)
+    levels_of_runs = itertools.cycle(levels)
+    spans: list[sdk.Span] = []
+
+    def profiled(executable: Any, partition: sdk.Partition, inputs: Any, context: Any) -> Any:
+        own = sdk.RunContext(context.run_id, next(levels_of_runs))
+        start = time.monotonic_ns()
+        outputs = executable(inputs, own)
+        for span in own.spans:
+            if fault := _span_fault(span, partition, start, time.monotonic_ns()):
+                seen.fault(Outcome.WRONG, f"the span {span.name!r} {fault}")
+        spans.extend(own.spans)
+        return outputs
+
+    def switch(level: int) -> None:
+        examiner.spy.call("epkit_profile", level=level, state=seen.state)
+
+    seen = Observations(around_call=profiled)
+    with examiner.session(subject, seen) as session:
+        switch(sdk.ProfileLevel.KERNELS)
+        examiner.check(session, subject, subject.examples[0])
+        with _switching(levels, switch):
+            for example in _in_turn(subject, 0, _RUNS_PER_THREAD):
+                examiner.check(session, subject, example)
+    if not spans and not examiner.spy.has("epkit_profile"):
+        raise NotPassed(Outcome.DECLINED, "it has no epkit_profile and records no spans")
+
+
+def _close(examiner: Examiner, subject: Case) -> None:
+    """Closed sessions leave no threads or descriptors behind."""
+    examiner.examine(subject)  # The first session may start what the process then keeps.
+    before = _resources()
+    for _ in range(_SESSIONS_FOR_LEAKS):
+        examiner.examine(subject)
+    for kind, count in _resources().items():
+        if (leaked := count - before[kind]) >= _SESSIONS_FOR_LEAKS // 2:
+            detail = f"{_SESSIONS_FOR_LEAKS} closed sessions left {leaked} {kind} behind"
+            raise NotPassed(Outcome.WRONG, detail)
+
+
+RULES: dict[str, Callable[[Examiner, Case], None]] = {
+    "contract_unknown_domain": _unknown_domain,
+    "contract_concurrent_runs": _concurrent_runs,
+    "contract_save_and_load": _save_and_load,
+    "contract_live_log": _live_log,
+    "contract_live_profile": _live_profile,
+    "contract_close": _close,
+}
+
+
+def check_rule(name: str, examiner: Examiner, subjects: Sequence[Case]) -> None:
+    """Pass if the rule holds for all subjects to which it applies, and there is one."""
+    declined = []
+    for subject in subjects:
+        try:
+            RULES[name](examiner, subject)
+        except NotPassed as failure:
+            if failure.outcome is not Outcome.DECLINED:
+                raise NotPassed(failure.outcome, f"{subject.name}: {failure.detail}") from None
+            declined.append(failure)
+    if len(declined) == len(subjects):
+        raise (
+            declined[0] if declined else NotPassed(Outcome.DECLINED, "no case passed to try it on")
+        )
+
+
+def _in_turn(subject: Case, first: int, count: int) -> Iterator[Example]:
+    return itertools.islice(itertools.cycle(subject.examples), first, first + count)
+
+
+@contextlib.contextmanager
+def _switching(levels: Sequence[int], switch: Callable[[int], object]) -> Iterator[None]:
+    """Go through `levels` again and again on another thread, ending with the last."""
+    done = threading.Event()
+
+    def cycle() -> None:
+        while True:
+            for level in levels:
+                switch(level)
+            if done.wait(0.0005):
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        switcher = pool.submit(cycle)
+        try:
+            yield
+        finally:
+            done.set()
+        if error := switcher.exception():
+            raise NotPassed(Outcome.CRASHED, f"changing the level raised {describe(error)}")
+
+
+def _span_fault(span: sdk.Span, partition: sdk.Graph, start: int, end: int) -> str | None:
+    # A device's clock is mapped onto the host's only roughly, and its work may outlast the call.
+    slack = 1_000_000_000
+    if span.duration_ns < 0 or not start - slack <= span.start_ns <= end + slack:
+        return "is not on the clock of time.monotonic_ns()"
+    if strangers := set(span.nodes) - set(_node_names(partition)):
+        return f"names {min(strangers)!r}, which is no node of the partition"
+    return None
+
+
+def _node_names(graph: sdk.Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield from (node.name, node.origin or node.name)
+        for body in node.bodies():
+            yield from _node_names(body)
+
+
+def _resources() -> dict[str, int]:
+    gc.collect()
+    if not os.path.isdir("/proc/self"):
+        return {"threads": threading.active_count()}
+    return {
+        "threads": len(os.listdir("/proc/self/task")),
+        "file descriptors": len(os.listdir("/proc/self/fd")),
+    }

@@ -1,0 +1,131 @@
+"""Putting cases to a provider from a safe distance."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from epkit_tools._errors import UsageError
+from epkit_tools._process import WorkerDied, WorkerProcess
+from epkit_tools.conformance import _catalog
+from epkit_tools.conformance._case import Case
+from epkit_tools.conformance._known_failures import KnownFailures
+from epkit_tools.conformance._results import Outcome, Report, Result
+from epkit_tools.conformance._rules import RULES
+
+_START_TIMEOUT = 300.0
+_EXIT_TIMEOUT = 10.0
+_SUBJECTS = 5
+
+
+class Runner:
+    """Tests one provider in a child process, so that a crash or a hang costs one case.
+
+    Args:
+        provider: An installed provider's name, or the path of a `.py` file with hooks.
+        known_failures: By default `known_failures.toml` beside the provider's module, if any.
+        timeout: The seconds that one case may take.
+    """
+
+    def __init__(
+        self,
+        provider: str | os.PathLike[str],
+        options: Mapping[str, object] | None = None,
+        *,
+        known_failures: str | os.PathLike[str] | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        if not 0 < timeout <= 86_400:
+            raise UsageError(f"the timeout must be above 0 s and at most a day, not {timeout}")
+        self._provider = os.fspath(provider)
+        self._options = dict(options or {})
+        self._timeout = timeout
+        self._worker: WorkerProcess | None = None
+        self._results: dict[str, Result] = {}
+        names = [case.name for case in _catalog.cases()]  # This fills the cache for the worker.
+        try:
+            introduction = self._start()
+            path = known_failures or introduction["known_failures"]
+            self._known = KnownFailures(Path(path) if path else None, names)
+        except BaseException:
+            self.close()
+            raise
+        self._device: str = introduction["device"]
+
+    def run(self, case: Case) -> Result:
+        """The result of one case, which is run only once however often it is asked for."""
+        if case.name not in self._results:
+            self._results[case.name] = self._known.judge(self._examine(case))
+        return self._results[case.name]
+
+    def report(self, cases: Iterable[Case] | None = None) -> Report:
+        """Run `cases`, by default all there are."""
+        chosen = _catalog.cases() if cases is None else cases
+        results = {case.name: self.run(case) for case in chosen}
+        return Report(self._provider, self._device, list(results.values()))
+
+    def close(self) -> None:
+        self._stop(_EXIT_TIMEOUT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _examine(self, case: Case) -> Result:
+        subjects = self._subjects if case.name in RULES else []
+        if self._worker is None:
+            self._start()
+        assert self._worker is not None
+        request = {"case": case.name, "subjects": subjects}
+        try:
+            reply = self._worker.ask(request, self._timeout * max(1, len(subjects)))
+        except WorkerDied as death:
+            self._stop()
+            return Result(case, Outcome.CRASHED, str(death))
+        except BaseException:  # Its late reply would be taken for the next case's.
+            self._stop()
+            raise
+        if reply["spent"]:
+            self._stop()
+        return Result(case, Outcome(reply["outcome"]), reply["detail"])
+
+    @cached_property
+    def _subjects(self) -> list[str]:
+        """Passed cases of distinct operators. Those with several feeds and sizes come first."""
+        candidates = _catalog.cases(suites=("model", "shapes", "node"))
+        candidates.sort(
+            key=lambda case: (
+                case.suite == "node",
+                not case.name.endswith("_dynamic"),
+                case.suite != "model",
+            )
+        )
+        subjects: dict[str, str] = {}
+        for case in candidates:
+            if case.operator not in subjects and self.run(case).outcome is Outcome.PASSED:
+                subjects[case.operator] = case.name
+            if len(subjects) == _SUBJECTS or (subjects and case.suite == "node"):
+                break
+        return list(subjects.values())
+
+    def _start(self) -> Any:
+        self._worker = WorkerProcess("epkit_tools.conformance._worker")
+        request = {"provider": self._provider, "options": self._options}
+        try:
+            reply = self._worker.ask(request, _START_TIMEOUT)
+        except WorkerDied as death:
+            reply = {"error": f"provider {self._provider!r} cannot be loaded: {death}"}
+        if "error" in reply:
+            self._stop()
+            raise UsageError(reply["error"])
+        return reply
+
+    def _stop(self, patience: float = 0) -> None:
+        if self._worker is not None:
+            self._worker.stop(patience)
+            self._worker = None

@@ -1,0 +1,221 @@
+"""A stand-in that passes core's calls on to the tested provider, and watches what comes back.
+
+Core copes with many of a provider's faults, by falling back or by copying. Seen from here they
+cannot hide.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pluggy
+
+from epkit import sdk
+from epkit.sdk import hookimpl, hookspecs
+from epkit_tools.conformance._results import NotPassed, Outcome
+
+_REMEMBERED_OUTPUTS = 16
+
+
+@dataclass
+class Observations:
+    """What the provider did in one session, and how its executables are to be treated.
+
+    Attributes:
+        watch_memory: Compare inputs and earlier outputs before and after each call.
+        reload: Put each executable through `serialize` and `epkit_load` before it is used.
+        around_call: Makes each call, given the executable, its partition, inputs and context.
+    """
+
+    watch_memory: bool = True
+    reload: bool = False
+    around_call: Callable[..., Sequence[Any]] | None = None
+
+    state: object = None
+    memory: sdk.DeviceMemory | None = None
+    refusals: list[str] = field(default_factory=list)
+    claimed: set[sdk.Node] = field(default_factory=set)
+    compiled: list[sdk.Node] = field(default_factory=list)
+    precisions: set[sdk.Precision] = field(default_factory=set)
+    reloaded: int = 0
+    calls: int = 0
+    faults: list[NotPassed] = field(default_factory=list)
+
+    def fault(self, outcome: Outcome, detail: str) -> None:
+        self.faults.append(NotPassed(outcome, detail))
+
+
+class Spy:
+    """Has the tested provider's hooks, all but `epkit_load`, so that no case comes from a cache."""
+
+    def __init__(self, plugin: object, description: sdk.Description) -> None:
+        self.seen = Observations()
+        self._description = description
+        self._manager = pluggy.PluginManager("epkit")
+        self._manager.add_hookspecs(hookspecs)
+        self._manager.register(plugin)
+        for hook in vars(hookspecs):
+            if hook.startswith("epkit_") and hook != "epkit_load" and not hasattr(self, hook):
+                for implementation in getattr(self._manager.hook, hook).get_hookimpls():
+                    setattr(self, hook, implementation.function)
+
+    def has(self, hook: str) -> bool:
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
+
+    def call(self, hook: str, **arguments: object) -> Any:
+        answers = getattr(self._manager.hook, hook)(**arguments)
+        return answers[0] if answers else None
+
+    @hookimpl
+    def epkit_memory(self, options: Any, device: Any, state: Any) -> Any:
+        self.seen.memory = self.call("epkit_memory", options=options, device=device, state=state)
+        return self.seen.memory
+
+    @hookimpl
+    def epkit_capability(
+        self, graph: sdk.Graph, nodes: Sequence[sdk.Node], options: Any, device: Any, state: Any
+    ) -> list[sdk.Claim | sdk.Refusal]:
+        self.seen.state = state
+        question = {"graph": graph, "nodes": nodes, "options": options, "device": device}
+        try:
+            answers = list(self.call("epkit_capability", **question, state=state) or ())
+            repeated = list(self.call("epkit_capability", **question, state=state) or ())
+        except sdk.InvalidModel:
+            raise
+        except Exception as error:
+            self.seen.fault(Outcome.CRASHED, f"epkit_capability raised {describe(error)}")
+            raise
+        if _claimed(answers) != _claimed(repeated):
+            self.seen.fault(Outcome.WRONG, "asked twice, it claimed different nodes")
+        self.seen.claimed |= _claimed(answers)
+        refusals = (answer for answer in answers if isinstance(answer, sdk.Refusal))
+        self.seen.refusals += (f"{refusal.node.op}: {refusal.reason}" for refusal in refusals)
+        return answers
+
+    @hookimpl
+    def epkit_compile(
+        self, partition: sdk.Partition, options: Any, device: sdk.Device, settings: Any, state: Any
+    ) -> sdk.Executable:
+        session = {"options": options, "device": device, "settings": settings, "state": state}
+        try:
+            executable = self.call("epkit_compile", partition=partition, **session)
+        except Exception as error:
+            self.seen.fault(Outcome.COMPILE_FAILED, describe(error))
+            raise
+        self.seen.compiled += partition.nodes
+        usual = device.precision or self._description.precision
+        self.seen.precisions |= {claim.precision or usual for claim in partition.claims}
+        if self.seen.reload and hasattr(executable, "serialize"):
+            executable = self._reloaded(executable, session)
+        return _Watched(executable, partition, self.seen)
+
+    def _reloaded(self, executable: Any, session: dict[str, Any]) -> Any:
+        try:
+            data = _aligned(executable.serialize())
+            getattr(executable, "close", lambda: None)()
+            if not self.has("epkit_load"):
+                raise sdk.CompileError("the executable has serialize(), but there is no epkit_load")
+            self.seen.reloaded += 1
+            return self.call("epkit_load", data=data, **session)
+        except Exception as error:
+            self.seen.fault(Outcome.WRONG, f"saving and loading raised {describe(error)}")
+            raise
+
+
+class _Watched:
+    def __init__(self, executable: Any, partition: sdk.Partition, seen: Observations) -> None:
+        self.host_inputs = getattr(executable, "host_inputs", ())
+        self.host_outputs = getattr(executable, "host_outputs", ())
+        self._executable = executable
+        self._partition = partition
+        self._seen = seen
+        self._earlier: deque[tuple[Any, object]] = deque(maxlen=_REMEMBERED_OUTPUTS)
+
+    def __call__(self, inputs: Sequence[Any], context: sdk.RunContext, /) -> Any:
+        self._seen.calls += 1
+        if not self._seen.watch_memory:
+            return self._call(inputs, context)
+        given = [(tensor, self._contents(tensor)) for tensor in _tensors(inputs)]
+        outputs = self._call(inputs, context)
+        made = list(_tensors(outputs))
+        if broken := self._broken_rule(given, made):
+            self._seen.fault(Outcome.WRONG, broken)
+        self._earlier.extend((tensor, self._contents(tensor)) for tensor in made)
+        return outputs
+
+    def close(self) -> None:
+        try:
+            getattr(self._executable, "close", lambda: None)()
+        except Exception as error:
+            self._seen.fault(Outcome.CRASHED, f"close() raised {describe(error)}")
+        host = [pair for pair in self._earlier if isinstance(pair[0], np.ndarray)]
+        if self._any_changed(host):
+            self._seen.fault(Outcome.WRONG, "close() changed an output that the caller owns")
+        self._earlier.clear()
+
+    def _call(self, inputs: Sequence[Any], context: sdk.RunContext) -> Any:
+        try:
+            if self._seen.around_call:
+                return self._seen.around_call(self._executable, self._partition, inputs, context)
+            return self._executable(inputs, context)
+        except Exception as error:
+            self._seen.fault(Outcome.CRASHED, f"the run raised {describe(error)}")
+            raise
+
+    def _broken_rule(self, given: list[tuple[Any, object]], made: list[Any]) -> str | None:
+        if self._any_changed(given):
+            return "it changed an input"
+        if any(_overlap(output, tensor) for output in made for tensor, _ in given):
+            return "an output shares memory with an input"
+        if any(_overlap(*pair) for pair in itertools.combinations(made, 2)):
+            return "two outputs share memory"
+        reused = any(_overlap(output, tensor) for output in made for tensor, _ in self._earlier)
+        if reused or self._any_changed(self._earlier):
+            return "it reused the output of an earlier run"
+        return None
+
+    def _any_changed(self, remembered: Sequence[tuple[Any, object]]) -> bool:
+        return any(self._contents(tensor) != contents for tensor, contents in remembered)
+
+    def _contents(self, tensor: Any) -> object:
+        if isinstance(tensor, sdk.DeviceTensor):
+            array = np.zeros(tensor.shape, tensor.dtype.numpy)
+            if array.size and self._seen.memory:
+                self._seen.memory.download(tensor, array)
+            tensor = array
+        return tensor.shape, tensor.tolist() if tensor.dtype == object else tensor.tobytes()
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _claimed(answers: Sequence[object]) -> set[sdk.Node]:
+    return {node for answer in answers if isinstance(answer, sdk.Claim) for node in answer.nodes}
+
+
+def _tensors(value: object) -> Iterator[Any]:
+    if isinstance(value, np.ndarray | sdk.DeviceTensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.may_share_memory(first, second)
+    return first is second
+
+
+def _aligned(data: bytes) -> memoryview:
+    """As core would pass it to `epkit_load`."""
+    storage = np.empty(len(data) + 64, np.uint8)
+    start = -storage.ctypes.data % 64
+    storage[start : start + len(data)] = np.frombuffer(data, np.uint8)
+    return storage.data[start : start + len(data)].toreadonly()

@@ -1,0 +1,47 @@
+"""The process in which the tested provider lives.
+
+The first request names the provider. Each later one names a case, and gets its outcome.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from epkit.errors import Error
+from epkit_tools._process import conversation
+from epkit_tools.conformance._case import Case
+from epkit_tools.conformance._catalog import cases
+from epkit_tools.conformance._examiner import Examiner, device_title
+from epkit_tools.conformance._results import NotPassed, Outcome
+from epkit_tools.conformance._rules import RULES, check_rule
+
+
+def main() -> None:
+    with conversation() as (requests, reply):
+        try:
+            examiner = Examiner(**next(requests))
+        except Error as error:
+            reply({"error": str(error)})
+            return
+        by_name = {case.name: case for case in cases()}
+        path = examiner.known_failures_path()
+        reply({"device": device_title(examiner.device), "known_failures": path and str(path)})
+        for request in requests:
+            reply(_answer(examiner, by_name, request))
+
+
+def _answer(examiner: Examiner, by_name: Mapping[str, Case], request: Any) -> dict[str, Any]:
+    name = request["case"]
+    try:
+        if name in RULES:
+            check_rule(name, examiner, [by_name[subject] for subject in request["subjects"]])
+        else:
+            examiner.examine(by_name[name])
+    except NotPassed as failure:
+        return {"outcome": failure.outcome, "detail": failure.detail, "spent": examiner.is_spent()}
+    return {"outcome": Outcome.PASSED, "detail": "", "spent": False}
+
+
+if __name__ == "__main__":
+    main()
