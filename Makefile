@@ -46,7 +46,7 @@ format: $(VENV)/.group-lint ## Format the Python and C++ sources
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-bench: build $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
+bench: build $(VENV)/.group-test $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
 	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
 
 bench-diagnostics: build $(PEERS)/.ready ## Measure what the idle channel and profiling cost
@@ -58,7 +58,7 @@ models: build $(VENV)/.group-test $(VENV)/.group-converters $(PEERS)/.ready ## C
 	$(BIN)/pytest tests/real_models $(ARGS)
 
 operators: build ## Write docs/operators.md
-	$(BIN)/epkit test cpu --known-failures tests/known_failures.toml --table docs/operators.md
+	$(BIN)/epkit test cpu --table docs/operators.md
 
 wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \

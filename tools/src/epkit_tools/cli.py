@@ -13,21 +13,27 @@ import typer
 from epkit.errors import Error
 from epkit_tools import _terminal
 from epkit_tools._commands.bench import bench
+from epkit_tools._commands.demo import demo
+from epkit_tools._commands.doctor import doctor
 from epkit_tools._commands.explain import explain
 from epkit_tools._commands.profile import profile
 from epkit_tools._commands.ps import ps
 from epkit_tools._commands.run import run
+from epkit_tools._commands.test import test
 from epkit_tools._commands.trace import trace
 
 __all__ = ["main"]
 
 _COMMANDS = (
+    demo,
+    doctor,
     run,
     explain,
     bench,
     profile,
     ps,
     trace,
+    test,
 )
 
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
