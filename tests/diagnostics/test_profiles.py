@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import epkit
@@ -71,6 +72,19 @@ def test_profiles_overlap_at_their_own_levels_and_providers_follow(chip, session
     assert (outer.summary().runs, outer.summary().operators) == (3, ())
     assert inner.summary().runs == 2
     assert [(op.name, op.calls) for op in inner.summary().operators] == [("Relu+Neg", 2)]
+
+
+def test_the_cpu_providers_kernels_show_each_runs_own_shapes():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 17]>
+        g (float[n, 4] x) => (float[4, n] y) { [turn] y = Transpose(x) }""")
+    rows = [2, 2, 3, 2]
+    with epkit.InferenceSession(model, providers=["cpu"]) as session, session.profile() as profile:
+        for count in rows:
+            session.run(None, {"x": np.ones((count, 4), np.float32)})
+    kernels = named(profile.events, "turn_kernel_time")
+    shapes = [kernel["args"]["output_type_shape"] for kernel in kernels]
+    assert shapes == [[{"float": [4, count]}] for count in rows]
+    assert all(map(encloses, named(profile.events, "cpu#0"), kernels))
 
 
 def test_a_profile_sees_only_its_session(session):

@@ -52,7 +52,7 @@ def peer_is_this_user(connection: socket.socket) -> bool:
 def listen_in(directory: str) -> tuple[socket.socket, str]:
     """Make this process's socket, and give it with its path."""
     with contextlib.suppress(FileExistsError):
-        os.mkdir(directory, 0o700)
+        os.makedirs(directory, 0o700)
     check_private(directory)
     for pid, other in sockets_in(directory):
         if not _is_running(pid):

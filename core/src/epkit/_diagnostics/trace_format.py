@@ -67,7 +67,7 @@ class TraceFormatter:
         self.dropped = 0
         self._start_unix_ns = time.time_ns()
         self._pid = os.getpid()
-        self._labels: dict[tuple[object, ...], tuple[str, str]] = {}
+        self._kernel_texts: dict[events.PartitionInfo, dict[int, tuple[object, str]]] = {}
 
     def header(self) -> str:
         arguments = {
@@ -158,54 +158,49 @@ class TraceFormatter:
         )
 
     def _kernels(self, event: events.KernelsFinished) -> list[str]:
-        partition, origin_ns, labels = event.partition, self.start_ns, self._labels
-        where = f'"ph":"X","pid":{self._pid},"tid":{event.thread}'
-        run = f'"session":{event.session},"run_id":{event.run_id}'
+        origin_ns, partition = self.start_ns, event.partition
+        # A partition mostly runs the same kernels on the same shapes as it did the last time.
+        previous = self._kernel_texts.get(partition)
+        if previous is None:
+            if len(self._kernel_texts) >= _MAX_CACHED:
+                self._kernel_texts.clear()
+            previous = self._kernel_texts[partition] = {}
+        run = f',"session":{event.session},"run_id":{event.run_id}}},'
+        run += f'"ph":"X","pid":{self._pid},"tid":{event.thread},"ts":'
         lines = []
-        for kernel, start_ns, duration_ns, nodes, inputs, outputs, details in event.spans:
-            key = (partition, kernel, *nodes)
-            head, label = labels.get(key) or self._add_label(key, partition, kernel, nodes)
-            try:
-                shapes = _shapes(inputs, outputs)
-            except TypeError:
-                shapes = _shapes(_hashable(inputs), _hashable(outputs))
+        for position, span in enumerate(event.spans):
+            name, start_ns, duration_ns, nodes, inputs, outputs, details = span
+            known = previous.get(position)
+            if known is None or known[0] != (name, nodes, inputs, outputs):
+                work = (name, tuple(nodes), _hashable(inputs), _hashable(outputs))
+                known = work, f"{_label(partition, *work[:2])},{_shapes(*work[2:])}"
+                previous[position % _MAX_CACHED] = known
+            text = known[1]
             if details:
-                shapes += f',"details":{_encode(to_json_value(details))}'
+                text += f',"details":{_encode(to_json_value(details))}'
             start_ns -= origin_ns
             start = start_ns // 1000
-            lines.append(
-                f'{head}{where},"ts":{start},"dur":{(start_ns + duration_ns) // 1000 - start},'
-                f'"args":{{{run},"duration_ns":{duration_ns},{label},{shapes}}}}}'
-            )
+            duration = (start_ns + duration_ns) // 1000 - start
+            lines.append(f'{text},"duration_ns":{duration_ns}{run}{start},"dur":{duration}}}')
         return lines
 
-    def _add_label(
-        self,
-        key: tuple[object, ...],
-        partition: events.PartitionInfo,
-        kernel: str,
-        nodes: Sequence[str],
-    ) -> tuple[str, str]:
-        """Encode what is the same in every call of a kernel: the line's start, and arguments."""
-        arguments: dict[str, Any] = {
-            "provider": partition.provider,
-            "partition": partition.name,
-            "kernel": kernel,
-        }
-        category, name = "Kernel", kernel
-        if nodes:
-            category, name = "Node", f"{nodes[0]}_kernel_time"
-            ops = dict.fromkeys(partition.ops[node] for node in nodes if node in partition.ops)
-            arguments["op_name"] = "+".join(ops) if 0 < len(ops) <= _MAX_OPS_IN_NAME else kernel
-            arguments["nodes"] = list(dict.fromkeys(partition.origins.get(n, n) for n in nodes))
-            arguments["node_index"] = str(_node_indices(partition).get(nodes[0], -1))
-        if len(self._labels) >= _MAX_CACHED:
-            self._labels.clear()
-        self._labels[key] = (
-            f'{{"cat":"{category}","name":{_encode(name)},',
-            _encode(arguments)[1:-1],
-        )
-        return self._labels[key]
+
+@functools.lru_cache(maxsize=_MAX_CACHED)
+def _label(partition: events.PartitionInfo, kernel: str, nodes: Sequence[str]) -> str:
+    """The start of a kernel's line, up to the arguments that depend on its inputs."""
+    arguments: dict[str, Any] = {
+        "provider": partition.provider,
+        "partition": partition.name,
+        "kernel": kernel,
+    }
+    category, name = "Kernel", kernel
+    if nodes:
+        category, name = "Node", f"{nodes[0]}_kernel_time"
+        ops = dict.fromkeys(partition.ops[node] for node in nodes if node in partition.ops)
+        arguments["op_name"] = "+".join(ops) if 0 < len(ops) <= _MAX_OPS_IN_NAME else kernel
+        arguments["nodes"] = list(dict.fromkeys(partition.origins.get(n, n) for n in nodes))
+        arguments["node_index"] = str(_node_indices(partition).get(nodes[0], -1))
+    return _encode({"cat": category, "name": name, "args": arguments}).removesuffix("}}")
 
 
 def _describe_instant(event: events.Event) -> tuple[str, str, dict[str, Any]]:
