@@ -1,6 +1,22 @@
 """What most providers need, said once. This API is provisional: it may change between releases."""
 
 from epkit._graph.export import to_onnx
+from epkit.sdk.toolkit._attention import AttentionMatch
+from epkit.sdk.toolkit._gates import GeluMatch, SwishMatch
+from epkit.sdk.toolkit._layer_norm import LayerNormMatch
+from epkit.sdk.toolkit._matching import Match
 from epkit.sdk.toolkit._operands import operand, operands, scalar
+from epkit.sdk.toolkit._patterns import find_patterns
 
-__all__ = ["operand", "operands", "scalar", "to_onnx"]
+__all__ = [
+    "AttentionMatch",
+    "GeluMatch",
+    "LayerNormMatch",
+    "Match",
+    "SwishMatch",
+    "find_patterns",
+    "operand",
+    "operands",
+    "scalar",
+    "to_onnx",
+]
