@@ -74,8 +74,23 @@ class Pool {
     return true;
   }
 
+  // Ends the workers, unless they are in use. The next job starts them again.
+  void retire_workers() {
+    if (busy_.test_and_set(std::memory_order_acquire)) {
+      return;
+    }
+    for (; !workers_.empty(); workers_.pop_back()) {
+      std::atomic<uint32_t>& state = seats_[workers_.size()].state;
+      state.store(kRetired);
+      state.notify_all();
+      workers_.back().join();
+      state.store(kIdle);
+    }
+    busy_.clear(std::memory_order_release);
+  }
+
  private:
-  enum : uint32_t { kIdle, kInvited, kWorking };
+  enum : uint32_t { kIdle, kInvited, kWorking, kRetired };
 
   struct alignas(128) Seat {
     std::atomic<uint32_t> state = kIdle;
@@ -87,11 +102,11 @@ class Pool {
   int start_workers(int threads) {
     threads = std::min(threads, size());
     try {
-      for (; started_ < threads; ++started_) {
-        std::thread(&Pool::serve, this, started_).detach();
+      for (int thread = std::ssize(workers_) + 1; thread < threads; ++thread) {
+        workers_.emplace_back(&Pool::serve, this, thread);
       }
     } catch (const std::exception&) {
-      return started_;
+      return std::ssize(workers_) + 1;
     }
     return threads;
   }
@@ -106,6 +121,8 @@ class Pool {
         work(thread);
         state.store(kIdle);
         state.notify_all();
+      } else if (expected == kRetired) {
+        return;
       }
     }
   }
@@ -131,18 +148,30 @@ class Pool {
 
   std::vector<Seat> seats_;
   std::atomic_flag busy_;
-  int started_ = 1;
+  std::vector<std::thread> workers_;
   int threads_ = 0;
   const Task* task_ = nullptr;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
 };
 
-// Never destroyed: its threads may outlive static destructors. A forked child has none of them, so
-// it forgets the pool and builds another.
+// Never destroyed: its threads may outlive static destructors.
 std::atomic<Pool*> current_pool = nullptr;
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { current_pool.store(nullptr); });
+
+// Python warns about a fork in a process with other threads, so idle workers end first.
+void before_fork() {
+  if (Pool* pool = current_pool.load()) {
+    pool->retire_workers();
+  }
+}
+
+// The pool may have been in the middle of a job, so the child forgets it and builds another.
+void after_fork_in_child() {
+  current_pool.store(nullptr);
+}
+
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork(before_fork, nullptr, after_fork_in_child);
 
 Pool& pool() {
   Pool* existing = current_pool.load(std::memory_order_acquire);

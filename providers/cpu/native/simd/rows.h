@@ -37,7 +37,7 @@ float sum(const float* x, int64_t count) {
   return sum_terms(count, [x](int64_t at, int64_t lanes) { return load(x + at, lanes); });
 }
 
-void softmax(const float* x, float scale, const float* mask, float* y, int64_t count) {
+float softmax(const float* x, float scale, const float* mask, float* y, int64_t count) {
   Vec largest = splat(-kInfinity);
   for_each_vector(count, [&](int64_t at, int64_t lanes) {
     Vec logits = load(x + at, lanes) * scale;
@@ -57,6 +57,7 @@ void softmax(const float* x, float scale, const float* mask, float* y, int64_t c
   for_each_vector(count, [=](int64_t at, int64_t lanes) {
     store(y + at, load(y + at, lanes) * factor, lanes);
   });
+  return peak;
 }
 
 // Two passes: the mean of squares less the squared mean cancels badly.

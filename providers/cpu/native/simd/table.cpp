@@ -4,6 +4,7 @@
 #include "simd/elementary.h"
 #include "simd/elementwise.h"
 #include "simd/gemm.h"
+#include "simd/gemv.h"
 #include "simd/halves.h"
 #include "simd/rows.h"
 #include "simd/transpose.h"
@@ -31,8 +32,11 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .softmax = softmax,
     .moments = moments,
     .normalize = normalize,
+    .copy_rows = copy_rows,
     .transpose = transpose,
     .gemm = gemm,
+    .matrix_times_vector = matrix_times_vector,
+    .vector_times_matrix = vector_times_matrix,
     .depthwise = window_row<Depthwise>,
     .max_pool = window_row<MaxPool>,
 };

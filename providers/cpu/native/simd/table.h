@@ -56,15 +56,16 @@ struct GemmBlock {
   int64_t upcoming_count;
 };
 
-// One output row of a channels-last sliding window, over the pixels whose taps all exist.
+// Neighbouring output pixels of a channels-last sliding window that have the same taps.
 struct WindowRow {
   int64_t pixels, channels;
   int64_t taps;
-  const float* const* inputs;   // Per tap, its first pixel.
-  int64_t input_step;           // From one output pixel's input to the next one's.
-  const float* const* weights;  // Per tap, `channels` weights. Unused by pooling.
-  const float* bias;
-  Activation activation;
+  const float* const* inputs;             // Per tap, its first pixel.
+  int64_t input_step;                     // From one output pixel's input to the next one's.
+  const float* const* weights = nullptr;  // Per tap, one for each channel. Not for pooling.
+  const float* bias = nullptr;
+  const float* residual = nullptr;  // Laid out like the output.
+  Activation activation = {};
   float* output;
 };
 
@@ -84,17 +85,25 @@ struct Table {
   void (*arithmetic)(Arithmetic operation, const float* a, int64_t a_step, const float* b,
                      int64_t b_step, float* y, int64_t count);
   float (*sum)(const float* x, int64_t count);
-  // y = softmax(scale * x + mask), with `mask` optional.
-  void (*softmax)(const float* x, float scale, const float* mask, float* y, int64_t count);
+  // y = softmax(scale * x + mask), with `mask` optional. Gives the largest logit.
+  float (*softmax)(const float* x, float scale, const float* mask, float* y, int64_t count);
   // Gives the mean, or zero without `centered`, and the mean square distance from it.
   void (*moments)(const float* x, int64_t count, bool centered, float* mean, float* variance);
   // y = (x - mean) * factor * scale + bias, with `scale` and `bias` optional.
   void (*normalize)(const float* x, float mean, float factor, const float* scale, const float* bias,
                     float* y, int64_t count);
+  // For rows so short that a call of memcpy each would dominate.
+  void (*copy_rows)(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
+                    int64_t columns);
   // y[column][row] = x[row][column], for any 4-byte elements.
   void (*transpose)(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
                     int64_t columns);
   void (*gemm)(const GemmBlock& block);
+  // For a matrix that is read too few times to be worth packing: y = M x, and y = x M.
+  void (*matrix_times_vector)(const float* matrix, int64_t stride, int64_t rows, int64_t columns,
+                              const float* x, float* y);
+  void (*vector_times_matrix)(const float* matrix, int64_t stride, int64_t rows, int64_t columns,
+                              const float* x, float* y);
   void (*depthwise)(const WindowRow& row);
   void (*max_pool)(const WindowRow& row);
 };

@@ -1,10 +1,26 @@
-// Matrix transposition in register tiles.
+// Copying matrices, straight or transposed.
 #pragma once
 
 #include "simd/vector.h"
 
 namespace epkit::simd {
 namespace {
+
+void copy_rows(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
+               int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, x += x_stride, y += y_stride) {
+    if (columns < kLanes) {
+      store(y, load(x, columns), columns);
+      continue;
+    }
+    for (int64_t at = 0; at < columns - kLanes; at += kLanes) {
+      store(y + at, load(x + at));
+      asm("");  // Keeps the compiler from turning the loop back into memcpy.
+    }
+    // The last vector overlaps the one before it, since masked stores are slow.
+    store(y + columns - kLanes, load(x + columns - kLanes));
+  }
+}
 
 // Four by four is what every instruction set shuffles within one 128-bit lane.
 using Quad = int32_t __attribute__((vector_size(16)));

@@ -31,14 +31,16 @@ EPKIT_INLINE void window_tile(const WindowRow& row, const Finish& finish, int64_
       }
     }
   }
-  float* output = row.output + pixel * row.channels + channel;
   const int64_t channels = row.channels;
+  float* output = row.output + pixel * channels + channel;
+  const float* residual = row.residual ? row.residual + pixel * channels + channel : nullptr;
   EPKIT_UNROLL
   for (int p = 0; p < Pixels; ++p) {
     EPKIT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const Vec result = finish.clips ? clip(sums[p][v], finish.low, finish.high) : sums[p][v];
-      store(output + p * channels + v * kLanes, result, lanes);
+      const int64_t at = p * channels + v * kLanes;
+      const Vec result = residual ? sums[p][v] + load(residual + at, lanes) : sums[p][v];
+      store(output + at, finish.clips ? clip(result, finish.low, finish.high) : result, lanes);
     }
   }
 }

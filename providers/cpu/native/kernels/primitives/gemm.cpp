@@ -20,10 +20,8 @@ int64_t padded(int64_t columns) {
 
 void copy_matrix(const Matrix<float>& source, float* target, int64_t target_stride) {
   if (source.column_stride == 1) {
-    for (int64_t row = 0; row < source.rows; ++row) {
-      std::copy_n(source.data + row * source.row_stride, source.columns,
-                  target + row * target_stride);
-    }
+    simd::table().copy_rows(source.data, source.row_stride, target, target_stride, source.rows,
+                            source.columns);
   } else if (source.row_stride == 1) {
     simd::table().transpose(source.data, source.column_stride, target, target_stride,
                             source.columns, source.rows);
@@ -61,7 +59,7 @@ void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput
     const bool last = k + depth == b.depth();
     const RowSource::Block rows = a.fetch(region.row, region.rows, k, depth, scratch);
     for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
-      const int64_t at = region.row * out.stride + column;
+      const GemmOutput part = out.at(region.row, column);
       const int64_t next_column = column + table.panel_width;
       const float* upcoming = next_column < region.end_column ? b.panel(k, next_column)
                               : last                          ? nullptr
@@ -73,11 +71,11 @@ void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput
           .a = rows.data,
           .a_stride = rows.stride,
           .b = b.panel(k, column),
-          .c = out.c + at,
+          .c = part.c,
           .c_stride = out.stride,
           .accumulate = k > 0 || out.accumulate,
-          .bias = out.bias ? out.bias + column : nullptr,
-          .residual = last && out.residual ? out.residual + at : nullptr,
+          .bias = part.bias,
+          .residual = k == 0 ? part.residual : nullptr,
           .activation = last ? out.activation : simd::Activation{},
           .upcoming = upcoming,
           .upcoming_count = depth * table.panel_width,
@@ -153,10 +151,10 @@ float* PackedMatrix::panel(int64_t k, int64_t column) const {
   return data_ + k * padded(columns_) + column * std::min(block_depth_, depth_ - k);
 }
 
-void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel,
-                        int64_t last_panel) const {
+void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
+                        const float* scale) const {
   const int64_t width = simd::table().panel_width;
-  for (int64_t k = 0; k < depth_; k += block_depth_) {
+  for (int64_t k = 0; k < depth_ && first_panel < last_panel; k += block_depth_) {
     const int64_t depth = std::min(block_depth_, depth_ - k);
     for (int64_t column = first_panel * width; column < last_panel * width; column += width) {
       const int64_t columns = std::min(width, columns_ - column);
@@ -164,14 +162,19 @@ void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel,
         std::fill_n(panel(k, column), depth * padded(columns), 0.0f);
       }
       copy_matrix(part_of(source, k, depth, column, columns), panel(k, column), padded(columns));
+      for (int64_t row = 0; scale && row < depth; ++row) {
+        float* weights = panel(k, column) + row * padded(columns);
+        simd::table().arithmetic(simd::Arithmetic::kMul, weights, 1, scale + column, 1, weights,
+                                 columns);
+      }
     }
   }
 }
 
-PackedWeights::PackedWeights(const Matrix<float>& source)
+PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale)
     : storage_(size(source.rows, source.columns)) {
   PackedMatrix::operator=(PackedMatrix(storage_.data(), source.rows, source.columns));
-  pack(source);
+  pack(source, 0, panel_count(), scale);
 }
 
 RowSource::Block MatrixRows::fetch(int64_t row, int64_t rows, int64_t k, int64_t depth,

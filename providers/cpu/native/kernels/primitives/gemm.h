@@ -27,7 +27,8 @@ class PackedMatrix {
   PackedMatrix(float* storage, int64_t depth, int64_t columns);
 
   void pack(const Matrix<float>& source) const { pack(source, 0, panel_count()); }
-  void pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel) const;
+  void pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
+            const float* scale = nullptr) const;
 
   int64_t depth() const { return depth_; }
   int64_t columns() const { return columns_; }
@@ -47,7 +48,8 @@ class PackedMatrix {
 class PackedWeights : public PackedMatrix {
  public:
   PackedWeights() = default;
-  explicit PackedWeights(const Matrix<float>& source);
+  // Each column is multiplied by its `scale`, if there is one.
+  explicit PackedWeights(const Matrix<float>& source, const float* scale = nullptr);
 
  private:
   HeapArray<float> storage_;
@@ -88,9 +90,20 @@ struct GemmOutput {
   float* c;
   int64_t stride;
   const float* bias = nullptr;      // One per column.
-  const float* residual = nullptr;  // Laid out like C, and not the same memory.
+  const float* residual = nullptr;  // Laid out like C, and may be C itself.
   simd::Activation activation = {};
   bool accumulate = false;  // Add what C holds, in place of a bias.
+
+  // The part that starts at a row and a column.
+  GemmOutput at(int64_t row, int64_t column) const {
+    const int64_t offset = row * stride + column;
+    return {c + offset,
+            stride,
+            bias ? bias + column : nullptr,
+            residual ? residual + offset : nullptr,
+            activation,
+            accumulate};
+  }
 };
 
 // Uses as many threads as the product is worth.

@@ -1,0 +1,181 @@
+// Transposed convolution of a channels-last input: one product gives each input pixel's
+// contribution through every tap, and each output pixel then sums those that land on it.
+#include "kernels/convolution/filter.h"
+#include "kernels/primitives/epilogue.h"
+
+namespace epkit {
+namespace {
+
+enum Input { kX, kWeights, kBias };
+
+// The taps, of the forward window's output pixels, that read its input pixel at `position`.
+void collect_sources(const Window& window, const Shape& position, int axis, Tap outer,
+                     std::vector<Tap>& sources) {
+  const int64_t stride = window.strides[axis];
+  const int64_t dilation = window.dilations[axis];
+  const int64_t padded = position[axis] + window.pads_before[axis];
+  const int64_t reach = (window.kernel[axis] - 1) * dilation;
+  int64_t pixel = std::min(padded / stride, window.output[axis] - 1);
+  for (int64_t gap = padded - pixel * stride; pixel >= 0 && gap <= reach; --pixel, gap += stride) {
+    if (gap % dilation != 0) {
+      continue;
+    }
+    const Tap tap{outer.index * window.kernel[axis] + gap / dilation,
+                  outer.pixel * window.output[axis] + pixel};
+    if (axis + 1 == window.rank()) {
+      sources.push_back(tap);
+    } else {
+      collect_sources(window, position, axis + 1, tap, sources);
+    }
+  }
+}
+
+// The weights are [inputs, outputs per group, kernel...], so FilterShape has the roles swapped.
+struct Sizes {
+  explicit Sizes(const FilterShape& swapped)
+      : groups(swapped.groups),
+        group_inputs(swapped.group_outputs),
+        group_outputs(swapped.group_inputs),
+        kernel(swapped.kernel),
+        taps(kernel.count()) {}
+
+  int64_t inputs() const { return groups * group_inputs; }
+  int64_t outputs() const { return groups * group_outputs; }
+  int64_t group_columns() const { return taps * group_outputs; }
+
+  int64_t groups, group_inputs, group_outputs;
+  Shape kernel;
+  int64_t taps;
+};
+
+// From [input, output, tap] to [input, tap, output].
+template <class T>
+HeapArray<T> taps_before_outputs(const Sizes& sizes, const Tensor& weights) {
+  HeapArray<T> reordered(weights.count());
+  const T* source = weights.data<T>();
+  for (int64_t row = 0; row < weights.count(); row += sizes.group_columns()) {
+    for (int64_t output = 0; output < sizes.group_outputs; ++output) {
+      for (int64_t tap = 0; tap < sizes.taps; ++tap) {
+        reordered.data()[row + tap * sizes.group_outputs + output] = *source++;
+      }
+    }
+  }
+  return reordered;
+}
+
+template <class T>
+Matrix<T> group_weights(const Sizes& sizes, const HeapArray<T>& reordered, int64_t group) {
+  const int64_t columns = sizes.group_columns();
+  return {reordered.data() + group * sizes.group_inputs * columns, sizes.group_inputs, columns,
+          columns};
+}
+
+class ConvTranspose final : public Kernel {
+ public:
+  explicit ConvTranspose(Setup& setup)
+      : options_(setup),
+        groups_(setup.integer("group", 1)),
+        output_padding_(setup.shape("output_padding")),
+        output_size_(setup.shape("output_shape")) {
+    const Tensor* weights = setup.constant(kWeights);
+    if (weights && weights->dtype() == DType::kFloat) {
+      sizes_.emplace(FilterShape(weights->shape(), groups_));
+      const HeapArray<float> reordered = taps_before_outputs<float>(*sizes_, *weights);
+      for (int64_t group = 0; group < groups_; ++group) {
+        packed_.emplace_back(group_weights(*sizes_, reordered, group));
+      }
+      setup.consume(kWeights);
+    }
+  }
+
+  void run(Call& call) const override {
+    dispatch(Floats{}, call.input(kX).dtype(), [&]<class T>() { run_as<T>(call); });
+  }
+
+ private:
+  template <class T>
+  void run_as(Call& call) const {
+    const Tensor& x = call.input(kX);
+    const Sizes sizes =
+        sizes_ ? *sizes_ : Sizes(FilterShape(call.input(kWeights).shape(), groups_));
+    // Some exporters put the batch and the channels into output_shape too.
+    const Shape wanted = output_size_.rank() == x.rank() && x.rank() > 2
+                             ? output_size_.slice(2, x.rank())
+                             : output_size_;
+    const Window window = options_.unslide(x.shape(), sizes.kernel, output_padding_, wanted);
+    require(x.dim(-1) == sizes.inputs(), "the input has ", x.dim(-1),
+            " channels, but the weights are for ", sizes.inputs());
+    Shape y_shape = window.input;
+    y_shape.insert(0, x.dim(0));
+    y_shape.push_back(sizes.outputs());
+    const T* bias = per_channel<T>(call.optional_input(kBias), sizes.outputs(), "bias");
+    const Tensor& y = call.output(0, x.dtype(), y_shape);
+    if (y.empty()) {
+      return;
+    }
+    const Shape contributions_shape{x.shape().count(0, x.rank() - 1), sizes.groups,
+                                    sizes.group_columns()};
+    const Tensor contributions = call.run.temporary(x.dtype(), contributions_shape);
+    contribute<T>(call, sizes, contributions);
+    sum_contributions(call.run, window, sizes, contributions.data<T>(), bias, y);
+  }
+
+  template <class T>
+  void contribute(Call& call, const Sizes& sizes, const Tensor& contributions) const {
+    const int64_t pixels = contributions.dim(0);
+    const int64_t stride = sizes.groups * sizes.group_columns();
+    const bool packed = std::is_same_v<T, float> && sizes_;
+    const auto reordered =
+        packed ? HeapArray<T>() : taps_before_outputs<T>(sizes, call.input(kWeights));
+    for (int64_t group = 0; group < sizes.groups; ++group) {
+      const Matrix<T> x{call.input(kX).data<T>() + group * sizes.group_inputs, pixels,
+                        sizes.group_inputs, sizes.inputs()};
+      T* target = contributions.data<T>() + group * sizes.group_columns();
+      if (!packed) {
+        multiply(call.run, x, group_weights(sizes, reordered, group), target, stride);
+      } else if constexpr (std::is_same_v<T, float>) {
+        gemm(call.run, MatrixRows(x), pixels, packed_[group], {target, stride});
+      }
+    }
+  }
+
+  template <class T>
+  static void sum_contributions(Run& run, const Window& window, const Sizes& sizes,
+                                const T* contributions, const T* bias, const Tensor& y) {
+    const int64_t outputs = sizes.outputs();
+    run.parallel_ranges(y.count() / outputs, outputs + 16, [&](int64_t begin, int64_t end) {
+      std::vector<Tap> sources;
+      Shape position = window.input;
+      for (int64_t pixel = begin; pixel < end; ++pixel) {
+        int64_t image = pixel;
+        for (int axis = window.rank() - 1; axis >= 0; --axis) {
+          position[axis] = image % window.input[axis];
+          image /= window.input[axis];
+        }
+        sources.clear();
+        collect_sources(window, position, 0, {0, image}, sources);
+        T* const result = y.raw<T>() + pixel * outputs;
+        bias ? std::copy_n(bias, outputs, result) : std::fill_n(result, outputs, T{});
+        for (const Tap& source : sources) {
+          const T* terms = contributions + source.pixel * sizes.groups * sizes.group_columns() +
+                           source.index * sizes.group_outputs;
+          for (T* sums = result; sums < result + outputs; sums += sizes.group_outputs) {
+            std::transform(sums, sums + sizes.group_outputs, terms, sums, std::plus());
+            terms += sizes.group_columns();
+          }
+        }
+      }
+    });
+  }
+
+  WindowOptions options_;
+  int64_t groups_;
+  Shape output_padding_, output_size_;
+  std::optional<Sizes> sizes_;
+  std::vector<PackedWeights> packed_;
+};
+
+EPKIT_KERNEL(ConvTranspose, "ConvTranspose");
+
+}  // namespace
+}  // namespace epkit

@@ -1,0 +1,56 @@
+// Convolution in which each channel has a kernel of its own, vectorised across channels.
+#include "kernels/convolution/filter.h"
+
+namespace epkit {
+namespace {
+
+class DepthwiseFilter final : public Filter {
+ public:
+  DepthwiseFilter(const FilterShape& shape, const float* weights, const float* scale)
+      : channels_(shape.groups), taps_(shape.kernel.count()), weights_(channels_ * taps_) {
+    for (int64_t channel = 0; channel < channels_; ++channel) {
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        weights_.data()[tap * channels_ + channel] =
+            weights[channel * taps_ + tap] * (scale ? scale[channel] : 1);
+      }
+    }
+  }
+
+  void convolve(Run& run, const Convolution& c) const override {
+    run.parallel_ranges(c.pixels(), channels_ * taps_ / 4.0, [&](int64_t begin, int64_t end) {
+      std::vector<const float*> inputs, weights;
+      for_each_stretch(c.window, begin, end, [&](const Stretch& stretch) {
+        inputs.clear();
+        weights.clear();
+        for (const Tap& tap : stretch.taps) {
+          inputs.push_back(c.x + tap.pixel * channels_);
+          weights.push_back(weights_.data() + tap.index * channels_);
+        }
+        const GemmOutput out = c.out.at(stretch.first, 0);
+        simd::table().depthwise({.pixels = stretch.count,
+                                 .channels = channels_,
+                                 .taps = std::ssize(inputs),
+                                 .inputs = inputs.data(),
+                                 .input_step = c.window.strides.back() * channels_,
+                                 .weights = weights.data(),
+                                 .bias = out.bias,
+                                 .residual = out.residual,
+                                 .activation = out.activation,
+                                 .output = out.c});
+      });
+    });
+  }
+
+ private:
+  int64_t channels_, taps_;
+  HeapArray<float> weights_;  // [tap, channel]
+};
+
+}  // namespace
+
+std::unique_ptr<Filter> make_depthwise_filter(const FilterShape& shape, const float* weights,
+                                              const float* scale) {
+  return std::make_unique<DepthwiseFilter>(shape, weights, scale);
+}
+
+}  // namespace epkit

@@ -1,0 +1,45 @@
+// A convolution's weights, prepared for the method that suits their shape.
+#pragma once
+
+#include <memory>
+
+#include "kernels/primitives/gemm.h"
+#include "kernels/primitives/window.h"
+
+namespace epkit {
+
+// The checked sizes of weights in ONNX's layout: [outputs, inputs per group, kernel...].
+struct FilterShape {
+  FilterShape(const Shape& weights, int64_t groups);
+
+  int64_t inputs() const { return groups * group_inputs; }
+  int64_t outputs() const { return groups * group_outputs; }
+
+  int64_t groups, group_inputs, group_outputs;
+  Shape kernel;
+};
+
+// One channels-last convolution. `out` has a row per output pixel of the batch.
+struct Convolution {
+  const Window& window;
+  int64_t batch;
+  const float* x;
+  GemmOutput out;
+
+  int64_t pixels() const { return batch * window.output.count(); }
+};
+
+class Filter {
+ public:
+  virtual ~Filter() = default;
+  virtual void convolve(Run& run, const Convolution& convolution) const = 0;
+};
+
+// `scale` has a factor per output channel, or is null.
+std::unique_ptr<Filter> make_gemm_filter(const FilterShape& shape, const float* weights,
+                                         const float* scale);
+// For one input and one output per group.
+std::unique_ptr<Filter> make_depthwise_filter(const FilterShape& shape, const float* weights,
+                                              const float* scale);
+
+}  // namespace epkit
