@@ -8,6 +8,8 @@ import weakref
 from epkit.sdk import Array, Graph, Value
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder
+from epkit_cpu._passes import run_passes
+from epkit_cpu._patterns import fusable_patterns, lower_pattern
 from epkit_cpu._registry import lower
 from epkit_cpu._steps import Routine
 
@@ -18,10 +20,20 @@ def compile_graph(graph: Graph, *, optimize: bool) -> _native.Program:
 
 def lower_graph(graph: Graph, *, optimize: bool) -> Routine:
     builder = Builder(body=functools.partial(lower_graph, optimize=optimize))
+    matches = fusable_patterns(graph) if optimize else ()
+    match_of = {node: match for match in matches for node in match.nodes}
     for node in graph.nodes:
-        builder.nodes = (node.name,)
-        lower(builder, node)
-    return Routine(graph.inputs + graph.captures, graph.outputs, builder.steps)
+        match = match_of.get(node)
+        if match is None:
+            builder.nodes = (node.name,)
+            lower(builder, node)
+        elif node.output() is match.output:
+            builder.nodes = tuple(member.name for member in match.nodes)
+            lower_pattern(builder, match)
+    routine = Routine(graph.inputs + graph.captures, graph.outputs, builder.steps)
+    if optimize:
+        run_passes(routine)
+    return routine
 
 
 def _assemble(routine: Routine, *, nested: bool) -> _native.Program:

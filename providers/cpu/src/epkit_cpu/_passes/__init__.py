@@ -1,0 +1,22 @@
+"""Rewrites of a routine's steps. Each keeps the results, up to rounding, for any input shapes."""
+
+from epkit_cpu._passes.cleanup import drop_copies, drop_unused
+from epkit_cpu._passes.epilogues import fuse_epilogues
+from epkit_cpu._passes.layout import propagate_layout
+from epkit_cpu._passes.transposes import absorb_transposes
+from epkit_cpu._steps import Routine
+
+_PASSES = (
+    drop_copies,
+    propagate_layout,
+    drop_copies,
+    absorb_transposes,
+    fuse_epilogues,
+)
+
+
+def run_passes(routine: Routine) -> None:
+    for rewrite in _PASSES:
+        rewrite(routine)
+        # A pass may leave steps that nothing needs. They go before the next one counts readers.
+        drop_unused(routine)

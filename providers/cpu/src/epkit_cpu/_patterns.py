@@ -1,0 +1,52 @@
+"""Lowering the toolkit's patterns, each to one step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from epkit.sdk import DataType, Graph
+from epkit.sdk.toolkit import (
+    AttentionMatch,
+    GeluMatch,
+    LayerNormMatch,
+    Match,
+    SwishMatch,
+    find_patterns,
+)
+from epkit_cpu._builder import Builder
+
+_IN_ORDER = (0, 1, 2, 3)
+
+
+def fusable_patterns(graph: Graph) -> Iterator[Match]:
+    """Only in float32: other types round, or compute, differently once fused."""
+    return (match for match in find_patterns(graph) if match.output.dtype is DataType.FLOAT)
+
+
+def lower_pattern(builder: Builder, match: Match) -> None:
+    output = match.output
+    match match:
+        case LayerNormMatch():
+            kernel = "LayerNormalization" if match.centered else "RMSNormalization"
+            inputs = (match.x, match.scale, match.bias)
+            builder.op(kernel, *inputs, into=output, axis=match.axis, epsilon=match.epsilon)
+        case GeluMatch():
+            name = "GeluTanh" if match.approximate == "tanh" else "Gelu"
+            builder.op("Activate", match.x, into=output, activation=name)
+        case SwishMatch():
+            alpha = match.alpha
+            builder.op("Activate", match.x, into=output, activation="Swish", activation_alpha=alpha)
+        case AttentionMatch():
+            builder.op(
+                "Attend",
+                *(match.query, match.transposed_key, match.value, match.mask),
+                into=output,
+                scale=match.scale,
+                zero_nans=match.zero_nans,
+                query_perm=_IN_ORDER,
+                key_perm=(0, 1, 3, 2),
+                value_perm=_IN_ORDER,
+                output_perm=_IN_ORDER,
+            )
+        case _:
+            raise TypeError(f"no lowering for {type(match).__name__}")
