@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from epkit._planning.compilation import Compiled
 from epkit._planning.layout import Driven, Layout, Piece
 from epkit._planning.plan import Body, Control, PerShape, Plan, Slot, Step
-from epkit.sdk import Value
+from epkit.sdk import Array, Value
 
 
 def assemble(layout: Layout, actions: Mapping[Piece, Compiled | PerShape]) -> Plan:
@@ -49,10 +51,17 @@ def assemble(layout: Layout, actions: Mapping[Piece, Compiled | PerShape]) -> Pl
     return Plan(
         slots=tuple(Slot(value.name, value.type) if value else Slot("", None) for value in values),
         input_count=len(given),
-        initial=tuple(None if value is None else value.constant for value in values),
+        initial=tuple(map(_initial, values)),
         steps=tuple(reversed(steps)),
         outputs=outputs,
     )
+
+
+def _initial(value: Value | None) -> Array | None:
+    """A constant is laid out as executables expect, and read-only, so that no run gives it away."""
+    if value is None or (array := value.constant) is None:
+        return None
+    return Value.of(value.name, np.require(array, requirements="CA")).constant
 
 
 def _control(driven: Driven, actions: Mapping[Piece, Compiled | PerShape]) -> Control:

@@ -38,12 +38,17 @@ class Assignment:
 
 
 class _Answer(NamedTuple):
-    """What one provider makes of an offer. Every node on offer has a claim or a reason."""
+    """What one provider makes of an offer. Every node on offer has a claim or a reason.
+
+    Attributes:
+        obstacles: For a refused function, the innermost refusal within its body.
+    """
 
     graph: Graph
     claims: list[Claim]
     reasons: dict[Node, str]
     expanded: dict[Node, Graph]
+    obstacles: dict[Node, str]
 
 
 class Assigner:
@@ -89,6 +94,8 @@ class Assigner:
                 result.refusals |= dict.fromkeys(body.nodes, result.refusals.get(node, ()))
             result.left = []
             for node, reason in answer.reasons.items():
+                if node in answer.obstacles:
+                    reason += f"; in its function body, {answer.obstacles[node]}"
                 earlier = result.refusals.get(node, ())
                 result.refusals[node] = (*earlier, Declined(provider.name, reason))
                 # Else a later provider would claim the node, and with it what this one can take.
@@ -109,6 +116,7 @@ class Assigner:
         """Offer the nodes whole, and then the function bodies of those that were refused."""
         claims, reasons = self._ask(provider, graph, nodes, settled)
         expanded: dict[Node, Graph] = {}
+        obstacles: dict[Node, str] = {}
         for node in reasons:
             body = None if (provider, node) in self._bans else self._body_of(node, graph)
             if body is None:
@@ -120,24 +128,21 @@ class Assigner:
             if obstacle is None:
                 expanded[node] = trial.graph
             else:
-                reasons[node] += f" (and in its function body, {obstacle})"
+                obstacles[node] = obstacle
         if not expanded:
-            return _Answer(graph, claims, reasons, {})
+            return _Answer(graph, claims, reasons, expanded, obstacles)
 
         # Ask again, since claims may now reach across the edges of the bodies.
         graph = splice(graph, expanded)
         on_offer = {*nodes, *(inner for body in expanded.values() for inner in body.nodes)}
         nodes = [node for node in graph.nodes if node in on_offer]
-        claims, again = self._ask(provider, graph, nodes, settled)
-        return _Answer(
-            graph, claims, {n: reasons.get(n, why) for n, why in again.items()}, expanded
-        )
+        return _Answer(graph, *self._ask(provider, graph, nodes, settled), expanded, obstacles)
 
     def _obstacle(self, provider: Provider, answer: _Answer, depth: int) -> str | None:
         """What keeps the provider from computing a whole graph, with core driving control flow."""
         for node, reason in answer.reasons.items():
             if node.op not in _CONTROL_FLOW:
-                return f"{node.op}: {reason}"
+                return answer.obstacles.get(node, f"{node.op}: {reason}")
             for body in node.bodies():
                 inner = self._offer(provider, body, body.nodes, [], depth)
                 if (obstacle := self._obstacle(provider, inner, depth)) is not None:

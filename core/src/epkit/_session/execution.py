@@ -81,7 +81,7 @@ class Run:
         if not isinstance(value, Resident):
             return value
         if value.host is None:
-            source, start = value.on_device(), monotonic_ns()
+            source, start = value.origin, monotonic_ns()
             assert source is not None
             value.host = source.download()
             self._note_copy(start, name, source.provider.name, HOST, value.host)
@@ -96,12 +96,12 @@ class Run:
         Those named in `may_stay` are left on their device.
         """
         taken = {id(feed) for feed in feeds}
-        taken.update(id(feed.on_device()) for feed in feeds if isinstance(feed, Resident))
+        taken.update(id(feed.origin) for feed in feeds if isinstance(feed, Resident))
         delivered = []
         for result, name in zip(results, names, strict=True):
             if isinstance(result, Resident):
-                stays = name in may_stay and result.host is None
-                result = result.on_device() if stays else self.to_host(result, name)
+                stays = name in may_stay and result.origin is not None
+                result = result.origin if stays else self.to_host(result, name)
             shared = id(result) in taken or (
                 isinstance(result, np.ndarray) and not result.flags.writeable
             )

@@ -72,23 +72,24 @@ class OnDevice:
 
 
 class Resident:
-    """A tensor during a run, with the copies made of it so far, so that none is made twice."""
+    """A tensor during a run, with the copies made of it so far, so that none is made twice.
 
-    __slots__ = ("devices", "host")
+    Attributes:
+        origin: The tensor as it began, if that was on a device.
+    """
+
+    __slots__ = ("devices", "host", "origin")
 
     def __init__(self, original: Array | OnDevice) -> None:
         self.host = None if isinstance(original, OnDevice) else original
-        self.devices = {original.location: original} if isinstance(original, OnDevice) else {}
-
-    def on_device(self) -> OnDevice | None:
-        """The earliest of its copies on a device."""
-        return next(iter(self.devices.values()), None)
+        self.origin = original if isinstance(original, OnDevice) else None
+        self.devices = {self.origin.location: self.origin} if self.origin else {}
 
 
 def layout_of(value: Any) -> tuple[DataType, tuple[int, ...]] | None:
     """The element type and shape of a tensor wherever it lives, or `None` for any other value."""
     if isinstance(value, Resident):
-        value = value.on_device() or value.host
+        value = value.origin or value.host
     if isinstance(value, OnDevice):
         return value.tensor.dtype, tuple(value.tensor.shape)
     return (DataType.of(value.dtype), value.shape) if isinstance(value, np.ndarray) else None
