@@ -148,13 +148,14 @@ class GraphBuilder:
 
     def initializers(self, proto: onnx.GraphProto) -> dict[str, Value]:
         """Of two with one name the later counts, as in onnxruntime."""
-        found = {}
-        for dense in proto.initializer:
-            found[dense.name] = self._tensors.dense(self.value_name(dense.name), dense)
-        for sparse in proto.sparse_initializer:
-            name = sparse.values.name
-            found[name] = self._tensors.sparse(self.value_name(name), sparse)
-        return found
+        dense = {tensor.name: tensor for tensor in proto.initializer}
+        sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
+        return {
+            name: self._tensors.sparse(self.value_name(name), sparse[name])
+            if name in sparse
+            else self._tensors.dense(self.value_name(name), dense[name])
+            for name in {**dense, **sparse}
+        }
 
     def value_name(self, name: str) -> str:
         return self._value_names.take(self._prefix + text(name))
@@ -270,9 +271,7 @@ class GraphBuilder:
             elif reference in self._arguments:
                 given[name] = _checked_argument(reference, self._arguments[reference], kind)
         if operator is not None:
-            for name in operator.required_attributes:
-                if name not in given:
-                    raise InvalidModel(f"{operator} needs the attribute {name!r}")
+            operator.check_attributes(given)
             given = {**operator.defaults, **given}
         return MappingProxyType(given) if given else _NO_ATTRIBUTES
 

@@ -127,7 +127,9 @@ class _Extent:
             if key in self._calling:
                 raise InvalidModel(f"the function {'.'.join(key)!r} is recursive: it calls itself")
             self._calling.add(key)
-            self._measured[key] = self.of(self._functions[key].proto.node, level)
+            proto = self._functions[key].proto
+            in_defaults = (node for default in proto.attribute_proto for node in default.g.node)
+            self._measured[key] = self.of([*proto.node, *in_defaults], level)
         return self._measured[key]
 
 

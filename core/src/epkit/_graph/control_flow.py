@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from epkit._graph.facts import TENSOR_KINDS, Dims, Fact, Size, either, kinds_of
+from epkit._graph.facts import TENSOR_KINDS, Dims, Fact, Inputs, Size, either, kinds_of
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.protos import without_shapes
 from epkit._graph.types import DataType, OptionalType, SequenceType, TensorType
 from epkit.errors import InvalidModel
 
-_Inputs: TypeAlias = Sequence[Fact | None]
 Inferred: TypeAlias = tuple[Mapping[str, Graph], Sequence[Fact]]
 """A node's refined bodies, by attribute, and the facts about its outputs."""
 
@@ -27,11 +26,11 @@ class BodyRefiner(Protocol):
         """The refined body and the facts about its outputs, given those about its inputs."""
 
 
-def infer_with_bodies(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
+def infer_with_bodies(node: Node, inputs: Inputs, refiner: BodyRefiner) -> Inferred:
     return _RULES.get(node.op, _unknown)(node, inputs, refiner)
 
 
-def taken_branch(node: Node, inputs: _Inputs) -> Graph | None:
+def taken_branch(node: Node, inputs: Inputs) -> Graph | None:
     """The branch that an If always takes."""
     condition = inputs[0].entries if node.op == "If" and inputs[0] else None
     if condition is None or len(condition) != 1 or not isinstance(condition[0], int):
@@ -40,7 +39,7 @@ def taken_branch(node: Node, inputs: _Inputs) -> Graph | None:
     return _checked_body(node, name, 0, len(node.outputs))
 
 
-def _if(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
+def _if(node: Node, inputs: Inputs, refiner: BodyRefiner) -> Inferred:
     bodies, results = {}, []
     for name in ("then_branch", "else_branch"):
         bodies[name], facts = refiner.body(_checked_body(node, name, 0, len(node.outputs)), [])
@@ -50,7 +49,7 @@ def _if(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
     return bodies, list(map(either, *results))
 
 
-def _loop(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
+def _loop(node: Node, inputs: Inputs, refiner: BodyRefiner) -> Inferred:
     initial = [fact or Fact(None) for fact in inputs[2:]]
     if len(node.outputs) < len(initial):
         raise InvalidModel(f"a Loop that carries {len(initial)} values needs as many outputs")
@@ -64,7 +63,7 @@ def _loop(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
     return {"body": refined}, [*final, *stacked]
 
 
-def _scan(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
+def _scan(node: Node, inputs: Inputs, refiner: BodyRefiner) -> Inferred:
     is_batched = node.version < 9
     facts = [fact or Fact(None) for fact in inputs[is_batched:]]
     scanned = node.attributes["num_scan_inputs"]
@@ -84,7 +83,7 @@ def _scan(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
     return {"body": refined}, [*final, *(_stacked(fact, axis, lengths[0]) for fact, axis in pairs)]
 
 
-def _sequence_map(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
+def _sequence_map(node: Node, inputs: Inputs, refiner: BodyRefiner) -> Inferred:
     body = _checked_body(node, "body", len(inputs), len(node.outputs))
     kinds = kinds_of(inputs)
     elements = [Fact(kind.element if isinstance(kind, SequenceType) else kind) for kind in kinds]
@@ -92,7 +91,7 @@ def _sequence_map(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred
     return {"body": refined}, [Fact(SequenceType(fact.kind)) for fact in results]
 
 
-def _unknown(node: Node, inputs: _Inputs, refiner: BodyRefiner) -> Inferred:
+def _unknown(node: Node, inputs: Inputs, refiner: BodyRefiner) -> Inferred:
     bodies = {
         name: refiner.body(body, [Fact(without_shapes(each.type)) for each in body.inputs])[0]
         for name, body in node.attributes.items()
@@ -187,7 +186,7 @@ def _check_same_type(first: Fact, second: Fact, subject: str) -> None:
         raise InvalidModel(f"{subject} {first.kind} and {second.kind}")
 
 
-_RULES: Mapping[str, Callable[[Node, _Inputs, BodyRefiner], Inferred]] = {
+_RULES: Mapping[str, Callable[[Node, Inputs, BodyRefiner], Inferred]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

@@ -6,7 +6,7 @@ reuse them freely, but one `Size` is the same number wherever it appears.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from epkit._graph.ir import Value
@@ -96,11 +96,38 @@ class Fact:
         return TensorType(self.kind.dtype, shape)
 
 
+Inputs: TypeAlias = Sequence[Fact | None]
+"""The facts about a node's inputs, with `None` for those that were left out."""
+
 TENSOR_KINDS = {dtype: TensorType(dtype) for dtype in DataType}
 
 
-def kinds_of(facts: Iterable[Fact | None]) -> list[ValueType | None]:
+def dims_of(inputs: Inputs, index: int = 0) -> Dims | None:
+    fact = inputs[index] if index < len(inputs) else None
+    return fact.dims if fact else None
+
+
+def vector_of(inputs: Inputs, index: int) -> Entries | None:
+    """The entries of a short vector, if at least their number is known."""
+    match dims_of(inputs, index):
+        case [int(length)] if length <= MAX_ENTRIES and (fact := inputs[index]):
+            return (None,) * length if fact.entries is None else fact.entries
+    return None
+
+
+def kinds_of(facts: Inputs) -> list[ValueType | None]:
     return [fact.kind if fact else None for fact in facts]
+
+
+def both(first: Fact, second: Fact) -> Fact:
+    """What holds for a value of which both are true. Where they clash, the first wins."""
+    if first.kind is None or (first.dims is None and first.kind == second.kind):
+        return second
+    if first.dims is None or second.dims is None or len(first.dims) != len(second.dims):
+        return first
+    pairs = zip(first.dims, second.dims, strict=True)
+    dims = tuple(b if isinstance(a, Size) and isinstance(b, int) else a for a, b in pairs)
+    return Fact(first.kind, dims, first.entries)
 
 
 def either(first: Fact, second: Fact) -> Fact:

@@ -11,9 +11,9 @@ import numpy as np
 
 from epkit._graph.facts import Fact
 from epkit._graph.ir import Graph, Node, Value
-from epkit._graph.limits import MAX_FOLD_BYTES, MAX_FOLD_GROWTH_BYTES, SMALL_FOLD_BYTES
+from epkit._graph.limits import MAX_FOLD_BYTES, MAX_TOTAL_FOLD_BYTES, SMALL_FOLD_BYTES
 from epkit._graph.tensors import contents
-from epkit._graph.types import Array
+from epkit._graph.types import Array, DataType
 from epkit.errors import Cancelled, Error, OutOfMemory
 
 Evaluate: TypeAlias = Callable[[Node, Graph], Sequence[Array] | None]
@@ -34,6 +34,7 @@ _NEVER_FOLDED = frozenset(_RANDOM | _QUANTIZATION)
 _RESHAPING = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 # The size of their results depends on the data, but is within a small multiple of the input's.
 _SELECTING = frozenset({"Compress", "NonZero", "Unique"})
+_MAX_DEFERRED_STEPS = 8
 
 
 def from_entries(name: str, fact: Fact) -> Value | None:
@@ -51,7 +52,7 @@ class Folder:
 
     def __init__(self, evaluate: Evaluate | None) -> None:
         self._evaluate = evaluate
-        self._growth_left = MAX_FOLD_GROWTH_BYTES
+        self._bytes_left = MAX_TOTAL_FOLD_BYTES
 
     def fold(self, node: Node, outputs: Sequence[Fact], graph: Graph) -> list[Value] | None:
         """The constants that replace `node.writes()`, of which `outputs` are the facts.
@@ -65,6 +66,8 @@ class Folder:
             return [alias]
         if self._evaluate is None or input_bytes > MAX_FOLD_BYTES:
             return None
+        if any(fact.dtype is DataType.STRING for fact in outputs):
+            return None  # Their shapes do not bound their size.
 
         sizes = [_bytes(fact) for fact in outputs]
         if None in sizes:
@@ -83,13 +86,12 @@ class Folder:
         output_bytes = sum(array.nbytes for array in arrays)
         if not self._affords(output_bytes, input_bytes):
             return None
-        self._growth_left -= max(0, output_bytes - input_bytes)
+        self._bytes_left -= output_bytes
         names = (value.name for value in node.writes())
         return [Value.of(n, np.asarray(a, order="C")) for n, a in zip(names, arrays, strict=True)]
 
     def _affords(self, output_bytes: int, input_bytes: int) -> bool:
-        growth = output_bytes - input_bytes
-        return growth <= 0 or (output_bytes <= SMALL_FOLD_BYTES and growth <= self._growth_left)
+        return output_bytes <= min(max(input_bytes, SMALL_FOLD_BYTES), self._bytes_left)
 
 
 def _bytes(fact: Fact) -> int | None:
@@ -120,6 +122,8 @@ def _rearranged(node: Node, output: Fact, input_bytes: int) -> Value | None:
     elif node.op not in _RESHAPING or _bytes(output) != _bytes(Fact.of_type(source.type)):
         return None
     arrangement = _Arrangement.of(source).then(order, shape)
+    if len(arrangement.steps) > _MAX_DEFERRED_STEPS:
+        return None
     if input_bytes <= SMALL_FOLD_BYTES:
         return Value.of(target.name, arrangement())
     return Value(target.name, output.type, arrangement)

@@ -15,8 +15,7 @@ import numpy as np
 import onnx
 
 from epkit._graph import shape_rules
-from epkit._graph.facts import Fact, Size
-from epkit._graph.guards import is_tame
+from epkit._graph.facts import Fact, Inputs, Size
 from epkit._graph.ir import Node
 from epkit._graph.limits import MAX_ELEMENTS, MAX_RANK
 from epkit._graph.protos import (
@@ -34,6 +33,7 @@ from epkit.errors import InvalidModel
 
 _MAX_DATA_ELEMENTS = 1024
 _MAX_REMEMBERED_ITEMS = 256
+_DIVISORS = frozenset({"blocksize", "dilations", "group", "kernel_shape", "num_outputs", "strides"})
 
 # The inputs whose contents decide a shape. Showing onnx any others would only defeat the memory.
 _SHAPING_INPUTS: Mapping[str, tuple[int, ...]] = {
@@ -47,13 +47,10 @@ _SHAPING_INPUTS: Mapping[str, tuple[int, ...]] = {
     "MelWeightMatrix": (0, 1),
     "OneHot": (1,),
     "Pad": (1, 3),
-    "Resize": (3,),
     "STFT": (1, 3),
     "Split": (1,),
-    "Squeeze": (1,),
     "Tile": (1,),
     "TopK": (1,),
-    "Unsqueeze": (1,),
     **{
         f"Reduce{name}": (1,)
         for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")
@@ -84,7 +81,7 @@ _Input = tuple[ValueType | None, Shape | None, _Frozen | None]
 _Answer = tuple[tuple[ValueType | None, Shape | None], ...]
 
 
-def infer_outputs(operator: Operator, node: Node, inputs: Sequence[Fact | None]) -> list[Fact]:
+def infer_outputs(operator: Operator, node: Node, inputs: Inputs) -> list[Fact]:
     """One fact for each output. Raises `InvalidModel` for wrong types, never for wrong shapes.
 
     A node whose shapes do not fit may lie in a branch that is never taken, and onnx rejects some
@@ -92,12 +89,13 @@ def infer_outputs(operator: Operator, node: Node, inputs: Sequence[Fact | None])
     """
     sizes: dict[Size, str] = {}
     shaping = _SHAPING_INPUTS.get(node.op_type, ())
-    has_rule = node.op in shape_rules.REPLACEMENTS
+    # Runtimes depart from the shapes that onnx infers for classical machine learning.
+    types_only = node.domain == "ai.onnx.ml" or shape_rules.has_rule(node)
     question: list[_Input | None] = []
     for index, fact in enumerate(inputs):
         if fact is None:
             question.append(None)
-        elif has_rule or fact.dims is None:
+        elif types_only or fact.dims is None:
             question.append((fact.kind, None, None))
         else:
             shape = [
@@ -106,14 +104,15 @@ def infer_outputs(operator: Operator, node: Node, inputs: Sequence[Fact | None])
             ]
             question.append((fact.kind, tuple(shape), _data(fact) if index in shaping else None))
 
-    attributes, is_brief = attribute_key(node.attributes)
+    stated = _abridged(node.attributes) if node.domain == "ai.onnx.ml" else node.attributes
+    attributes, is_brief = attribute_key(stated)
     ask = _ask if is_brief else _ask.__wrapped__
     answer = ask(operator, attributes, tuple(question), tuple(map(bool, node.outputs)))
 
     by_name: dict[str | None, Size] = {name: size for size, name in sizes.items()}
     outputs = []
     for kind, answered in answer:
-        if answered is None:
+        if answered is None or types_only:
             outputs.append(Fact(kind))
         else:
             dims = [d if isinstance(d, int) else by_name.get(d) or Size() for d in answered]
@@ -139,6 +138,16 @@ def attribute_key(attributes: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any],
     return tuple(items), is_brief
 
 
+def _abridged(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A forest's tables can have millions of rows, and a few tell as much about types."""
+    return {
+        name: value[:_MAX_REMEMBERED_ITEMS]
+        if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+        else value
+        for name, value in attributes.items()
+    }
+
+
 def _data(fact: Fact) -> _Frozen | None:
     shape = fact.static_shape
     if fact.constant is None or shape is None or math.prod(shape) > _MAX_DATA_ELEMENTS:
@@ -146,7 +155,7 @@ def _data(fact: Fact) -> _Frozen | None:
     return _Frozen.of(contents(fact.constant))
 
 
-def _is_possible(dims: Sequence[int | Size]) -> bool:
+def _is_possible(dims: Sequence[object]) -> bool:
     known = [dim for dim in dims if isinstance(dim, int) and dim]
     return len(dims) <= MAX_RANK and min(known, default=0) >= 0 and math.prod(known) <= MAX_ELEMENTS
 
@@ -176,7 +185,7 @@ def _ask(
             for kind, shape in zip(kinds, shapes, strict=True)
         ]
         found = None
-        if is_tame(operator, attributes, shapes, data):
+        if _is_tame(attributes, shapes, data):
             found = _through_onnx(operator, attributes, shaped, data, outputs)
         if found is None:
             found = _through_onnx(operator, attributes, kinds, {}, outputs)
@@ -188,6 +197,21 @@ def _ask(
         kind = without_shapes(value_type) or operator.implied_type(index, kinds)
         answer.append((kind, value_type.shape if isinstance(value_type, TensorType) else None))
     return tuple(answer)
+
+
+def _is_tame(
+    attributes: Mapping[str, Any], shapes: Sequence[Shape | None], data: Mapping[int, Array]
+) -> bool:
+    """Whether onnx may be shown the shapes. Its C++ divides and multiplies without much care."""
+    numbers = [number for array in data.values() for number in array.ravel().tolist()]
+    for name, value in attributes.items():
+        items = [v for v in (value if isinstance(value, tuple) else [value]) if isinstance(v, int)]
+        if name in _DIVISORS and min(items, default=1) < 1:
+            return False
+        numbers += items
+    if not all(abs(number) < 2**31 for number in numbers):
+        return False
+    return all(_is_possible(shape) for shape in shapes if shape)
 
 
 def _cast_shape(source: _Input | None) -> Shape | None:

@@ -15,8 +15,8 @@ MAX_EXPANDED_NODES = 2_000_000
 SMALL_FOLD_BYTES = 256 << 10
 """A folded result may be larger than what it was computed from only up to this size."""
 
-MAX_FOLD_GROWTH_BYTES = 64 << 20
-"""How much all such results together may add to a model."""
-
 MAX_FOLD_BYTES = 256 << 20
 """Nothing is evaluated ahead of time whose inputs or outputs are larger."""
+
+MAX_TOTAL_FOLD_BYTES = 1 << 30
+"""All the results that are evaluated for one graph."""

@@ -13,10 +13,11 @@ from typing import TypeAlias
 from epkit._graph import control_flow, folding
 from epkit._graph.building import NO_FUNCTIONS, Functions, captures_of, outer_values
 from epkit._graph.calls import instantiate
-from epkit._graph.facts import Fact, kinds_of
+from epkit._graph.facts import Fact, both, kinds_of
 from epkit._graph.folding import Evaluate
 from epkit._graph.inference import attribute_key, infer_outputs
 from epkit._graph.ir import Graph, Node, Value
+from epkit._graph.names import Names
 from epkit._graph.protos import without_shapes
 from epkit._graph.schemas import Operator, find_operator
 from epkit._graph.shape_values import entries_of
@@ -91,6 +92,7 @@ class Refiner:
         self._walk(graph, nodes)
 
         outputs: dict[Value, Value] = {}
+        names: Names | None = None
         for index, old in enumerate(graph.outputs):
             key = old if targets is None else targets[index]
             if key in outputs:
@@ -103,7 +105,9 @@ class Refiner:
             else:
                 outputs[key] = Value(old.name, fact.type) if targets is None else key
                 if outputs[key] is not new:
-                    nodes.append(_identity(new, outputs[key], graph))
+                    names = names or Names(node.name for node in nodes)
+                    name = names.invent(f"{key.name}/Identity")
+                    nodes.append(_identity(name, new, outputs[key], graph, graph.producer(old)))
         results = tuple(outputs[key] for key in (graph.outputs if targets is None else targets))
         return _live(nodes, results), results
 
@@ -198,11 +202,8 @@ class Refiner:
     def _define(self, old: Value | None, fact: Fact) -> Value | None:
         if old is None:
             return None
-        if fact.dims is None and old.type is not None:
-            # This is a declared element type, or what an earlier pass found.
-            earlier = Fact.of_type(old.type)
-            if fact.kind in (None, earlier.kind):
-                fact = earlier
+        if old.type is not None and (fact.kind is None or old.shape is not None):
+            fact = both(fact, Fact.of_type(old.type))  # As declared, or as an earlier pass found.
         new = self._targets.get(old) or Value(old.name, fact.type)
         self._known[old] = (new, fact)
         return new
@@ -222,9 +223,16 @@ class Refiner:
 
     def _infer_call(self, call: Node) -> list[Fact]:
         """Look through a model's own function, once for each different way it is called."""
-        inputs = [value and (value.type, Fact.of(value).entries) for value in call.inputs]
+        # The body is shown no more of its inputs than the key holds.
+        entries = [Fact.of(value).entries if value else None for value in call.inputs]
+        inputs = tuple(
+            Value(value.name, value.type) if value and known is None else value
+            for value, known in zip(call.inputs, entries, strict=True)
+        )
+        call = dataclasses.replace(call, inputs=inputs)
+        given = tuple((value.type,) if value else None for value in inputs)
         attributes = repr(attribute_key(call.attributes)[0])
-        key = (call.op, attributes, tuple(inputs), tuple(map(bool, call.outputs)))
+        key = (call.op, attributes, given, tuple(entries), tuple(map(bool, call.outputs)))
         if key not in self._calls or any(call.bodies()):
             body = instantiate(self._functions[call.domain, call.op_type], call, self._functions)
             inner = Refiner(None, self._infer, self._functions)
@@ -244,10 +252,11 @@ def _completed(
     ]
 
 
-def _identity(source: Value, target: Value, graph: Graph) -> Node:
+def _identity(name: str, source: Value, target: Value, graph: Graph, origin: Node | None) -> Node:
     operator = find_operator("", "Identity", graph.opsets.get("", 1))
     version = operator.version if operator else 1
-    return Node(f"{target.name}/Identity", "Identity", "", version, (source,), (target,), {})
+    origin_name = (origin.origin or origin.name) if origin else None
+    return Node(name, "Identity", "", version, (source,), (target,), {}, origin=origin_name)
 
 
 def _live(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, ...]:

@@ -16,6 +16,31 @@ from epkit.errors import InvalidModel
 
 _TENSOR_TYPES = {str(TensorType(dtype)): TensorType(dtype) for dtype in DataType}
 
+# The specification gives these a meaning for 0 and 1 only. Runtimes, and onnx's own inference and
+# evaluator, each read any other value in their own way.
+_FLAGS = frozenset(
+    {
+        "align_corners",
+        "allowzero",
+        "antialias",
+        "ceil_mode",
+        "count_include_pad",
+        "exclude_outside",
+        "interleaved",
+        "inverse",
+        "keepdims",
+        "largest",
+        "layout",
+        "new_axis",
+        "noop_with_empty_axes",
+        "onesided",
+        "periodic",
+        "saturate",
+        "sorted",
+        "training_mode",
+    }
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
@@ -58,6 +83,14 @@ class Operator:
                 parameter = _at(self.inputs, index)
                 if not value and not parameter.optional:
                     raise InvalidModel(f"{self} needs its input {parameter.name!r}")
+
+    def check_attributes(self, given: Mapping[str, Any]) -> None:
+        for name in self.required_attributes:
+            if name not in given:
+                raise InvalidModel(f"{self} needs the attribute {name!r}")
+        for name, value in given.items():
+            if name in _FLAGS and isinstance(value, int) and value not in (0, 1):
+                raise InvalidModel(f"the attribute {name!r} of {self} must be 0 or 1, not {value}")
 
     def check_types(self, inputs: Sequence[ValueType | None]) -> None:
         bound: dict[str, str] = {}

@@ -3,41 +3,38 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 
-from epkit._graph.facts import MAX_ENTRIES, Dims, Entries, Fact, Size
+from epkit._graph import window_rules
+from epkit._graph.facts import Dims, Entries, Fact, Inputs, Size, dims_of, vector_of
 from epkit._graph.ir import Node
 from epkit._graph.tensors import contents
 
-Inputs = Sequence[Fact | None]
+_Rule = Callable[[Node, Inputs], Dims | None]
+_EQUATION = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+
+def has_rule(node: Node) -> bool:
+    """Whether onnx should be asked for the element types alone."""
+    return node.op in _REPLACEMENTS
 
 
 def apply(node: Node, inputs: Inputs, outputs: Sequence[Fact]) -> None:
-    """Replace the dimensions of `outputs` where there is a rule for the operator."""
-    if rule := REPLACEMENTS.get(node.op):
+    """Set the dimensions of those `outputs` that onnx was not asked about or did not know."""
+    op = node.op
+    if rule := _REPLACEMENTS.get(op):
         dims = rule(node, inputs)
         for fact in outputs:
             fact.dims = dims if fact.dtype else None
-
-
-def _dims(inputs: Inputs, index: int = 0) -> Dims | None:
-    fact = inputs[index] if index < len(inputs) else None
-    return fact.dims if fact else None
-
-
-def _vector(inputs: Inputs, index: int) -> Entries | None:
-    """The entries of an input, if at least their number is known."""
-    fact = inputs[index] if index < len(inputs) else None
-    if fact is None or fact.dims is None or len(fact.dims) != 1:
-        return None
-    length = fact.dims[0]
-    if fact.entries is None and isinstance(length, int) and length <= MAX_ENTRIES:
-        return (None,) * length
-    return fact.entries
+    elif rule := _COMPLETIONS.get(op):
+        for fact in outputs:
+            if fact.dims is None and fact.dtype:
+                fact.dims = rule(node, inputs)
 
 
 def _reshape(node: Node, inputs: Inputs) -> Dims | None:
-    source, target = _dims(inputs), _vector(inputs, 1)
+    source, target = dims_of(inputs), vector_of(inputs, 1)
     if target is None or target.count(-1) > 1:
         return None
     zero_copies = not node.attributes.get("allowzero")
@@ -104,19 +101,19 @@ def _as_dims(entries: Entries | None) -> Dims | None:
 
 
 def _expand(node: Node, inputs: Inputs) -> Dims | None:
-    return _broadcast(_dims(inputs), _as_dims(_vector(inputs, 1)))
+    return _broadcast(dims_of(inputs), _as_dims(vector_of(inputs, 1)))
 
 
 def _constant_of_shape(node: Node, inputs: Inputs) -> Dims | None:
-    return _as_dims(_vector(inputs, 0))
+    return _as_dims(vector_of(inputs, 0))
 
 
 def _compare(node: Node, inputs: Inputs) -> Dims | None:
-    return _broadcast(_dims(inputs, 0), _dims(inputs, 1))
+    return _broadcast(dims_of(inputs, 0), dims_of(inputs, 1))
 
 
 def _like_first(node: Node, inputs: Inputs) -> Dims | None:
-    return _dims(inputs)
+    return dims_of(inputs)
 
 
 def slice_arguments(node: Node, inputs: Inputs) -> list[tuple[int | Size | None, ...]] | None:
@@ -125,7 +122,7 @@ def slice_arguments(node: Node, inputs: Inputs) -> list[tuple[int | Size | None,
         starts, ends = node.attributes["starts"], node.attributes["ends"]
         axes, steps = node.attributes.get("axes"), None
     else:
-        starts, ends, axes, steps = (_vector(inputs, index) for index in range(1, 5))
+        starts, ends, axes, steps = (vector_of(inputs, index) for index in range(1, 5))
         if starts is None or ends is None:
             return None
         if (axes is None and node.input(3)) or (steps is None and node.input(4)):
@@ -147,7 +144,7 @@ def slice_range(size: int, start: int, end: int, step: int) -> range | None:
 
 
 def _slice(node: Node, inputs: Inputs) -> Dims | None:
-    source, cuts = _dims(inputs), slice_arguments(node, inputs)
+    source, cuts = dims_of(inputs), slice_arguments(node, inputs)
     if source is None:
         return None
     dims = list(source)
@@ -188,15 +185,113 @@ def _range(node: Node, inputs: Inputs) -> Dims | None:
     return (Size() if is_close_call or arrays[0].itemsize < 4 else max(0, math.ceil(steps)),)
 
 
-REPLACEMENTS: Mapping[str, Callable[[Node, Inputs], Dims | None]] = {
+def _einsum(node: Node, inputs: Inputs) -> Dims | None:
+    left, arrow, right = node.attributes["equation"].replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(inputs):
+        return None
+    labelled: dict[str, Dims | None] = {}
+    for index, term in enumerate(terms):
+        parts, dims = _EQUATION.fullmatch(term), dims_of(inputs, index)
+        if parts is None or dims is None:
+            return None
+        head, ellipsis, tail = parts.groups()
+        spare = len(dims) - len(head) - len(tail)
+        if spare < 0 or (spare and not ellipsis):
+            return None
+        named = dims[: len(head)] + dims[len(head) + spare :]
+        pieces = [(label, (dim,)) for label, dim in zip(head + tail, named, strict=True)]
+        for label, piece in [*pieces, ("...", dims[len(head) : len(head) + spare])]:
+            labelled[label] = _broadcast(labelled.get(label, ()), piece)
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    if (parts := _EQUATION.fullmatch(right)) is None:
+        return None
+    result: Dims = ()
+    for label in [*parts[1], *filter(None, [parts[2]]), *parts[3]]:
+        if (sizes := labelled.get(label)) is None:
+            return None
+        result += sizes
+    return result
+
+
+def _same_rank(node: Node, inputs: Inputs) -> Dims | None:
+    source = dims_of(inputs)
+    return source and tuple(Size() for _ in source)
+
+
+def _split(node: Node, inputs: Inputs) -> Dims | None:
+    source, axis = dims_of(inputs), node.attributes.get("axis", 0)
+    if source is None or not -len(source) <= axis < len(source):
+        return None
+    return tuple(Size() if i == axis % len(source) else dim for i, dim in enumerate(source))
+
+
+def _stated_axes(node: Node, inputs: Inputs) -> Entries | None:
+    return node.attributes.get("axes") if node.version < 13 else vector_of(inputs, 1)
+
+
+def _distinct(axes: Entries, rank: int) -> set[int] | None:
+    """The axes counted from the front, if all are known, within the rank and different."""
+    found = {axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank}
+    return found if len(found) == len(axes) else None
+
+
+def _unsqueeze(node: Node, inputs: Inputs) -> Dims | None:
+    source, axes = dims_of(inputs), _stated_axes(node, inputs)
+    if axes is None and dims_of(inputs, 1) == () and (scalar := inputs[1]):
+        axes = scalar.entries  # Not allowed, but common.
+    if source is None or axes is None:
+        return None
+    rank = len(source) + len(axes)
+    if (added := _distinct(axes, rank)) is None:
+        return tuple(Size() for _ in range(rank))
+    kept = iter(source)
+    return tuple(1 if axis in added else next(kept) for axis in range(rank))
+
+
+def _squeeze(node: Node, inputs: Inputs) -> Dims | None:
+    source, axes = dims_of(inputs), _stated_axes(node, inputs)
+    if source is None:
+        return None
+    if axes is None and node.input(1) is None:
+        is_static = all(isinstance(dim, int) for dim in source)
+        return tuple(dim for dim in source if dim != 1) if is_static else None
+    removed = _distinct(axes, len(source)) if axes else None  # Runtimes differ on an empty list.
+    if removed is None or any(isinstance(source[a], int) and source[a] != 1 for a in removed):
+        return None
+    return tuple(dim for axis, dim in enumerate(source) if axis not in removed)
+
+
+_REPLACEMENTS: Mapping[str, _Rule] = {
+    "AveragePool": window_rules.pool,
     "ConstantOfShape": _constant_of_shape,
+    "Conv": window_rules.convolution,
+    "ConvInteger": window_rules.convolution,
+    "ConvTranspose": window_rules.transposed_convolution,
+    "DeformConv": window_rules.convolution,
+    "Einsum": _einsum,
     "Expand": _expand,
     "GreaterOrEqual": _compare,
     "GroupNormalization": _like_first,
     "LessOrEqual": _compare,
+    "LpPool": window_rules.pool,
+    "MaxPool": window_rules.pool,
     "MeanVarianceNormalization": _like_first,
+    "QLinearConv": window_rules.convolution,
     "Range": _range,
     "Reshape": _reshape,
+    "Resize": window_rules.resize,
     "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Upsample": window_rules.resize,
 }
-"""For these, onnx is asked for the element types alone."""
+_COMPLETIONS: Mapping[str, _Rule] = {
+    "CenterCropPad": _same_rank,
+    "MaxUnpool": _same_rank,
+    "Pad": _same_rank,
+    "Split": _split,
+    "Tile": _same_rank,
+    "TopK": _same_rank,
+}

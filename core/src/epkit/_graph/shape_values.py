@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from epkit._graph.facts import Entries, Fact, Size
+from epkit._graph.facts import Entries, Fact, Inputs, Size
 from epkit._graph.ir import Node
 from epkit._graph.shape_rules import slice_arguments, slice_range
 from epkit._graph.types import DataType
 
 _Entry = int | Size | None
-_Inputs = Sequence[Fact | None]
 _BOUNDS = {
     DataType.INT64: range(-(2**63), 2**63),
     DataType.INT32: range(-(2**31), 2**31),
@@ -22,7 +21,7 @@ _BOUNDS = {
 }
 
 
-def entries_of(node: Node, inputs: _Inputs, output: Fact) -> Entries | None:
+def entries_of(node: Node, inputs: Inputs, output: Fact) -> Entries | None:
     """What is known of the elements of the node's only output."""
     rule = _RULES.get(node.op)
     if rule is None or not output.holds_entries:
@@ -51,26 +50,26 @@ def _entries(fact: Fact | None) -> Entries | None:
     return None if shape is None else (None,) * math.prod(shape)
 
 
-def _shape(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _shape(node: Node, inputs: Inputs, length: int) -> Entries | None:
     dims = inputs[0].dims if inputs[0] else None
     return dims and dims[node.attributes.get("start") : node.attributes.get("end")]
 
 
-def _size(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _size(node: Node, inputs: Inputs, length: int) -> Entries | None:
     shape = inputs[0].static_shape if inputs[0] else None
     return None if shape is None else (math.prod(shape),)
 
 
-def _unchanged(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _unchanged(node: Node, inputs: Inputs, length: int) -> Entries | None:
     return _entries(inputs[0])
 
 
-def _filled(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _filled(node: Node, inputs: Inputs, length: int) -> Entries | None:
     value = node.attributes.get("value")
     return (value.item(),) * length if isinstance(value, np.ndarray) and value.size == 1 else None
 
 
-def _concat(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _concat(node: Node, inputs: Inputs, length: int) -> Entries | None:
     joined: list[_Entry] = []
     for fact in inputs:
         if (part := _entries(fact)) is None:
@@ -79,7 +78,7 @@ def _concat(node: Node, inputs: _Inputs, length: int) -> Entries | None:
     return tuple(joined)
 
 
-def _gather(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _gather(node: Node, inputs: Inputs, length: int) -> Entries | None:
     source, indices = _entries(inputs[0]), _entries(inputs[1])
     if source is None or indices is None:
         return None
@@ -87,7 +86,7 @@ def _gather(node: Node, inputs: _Inputs, length: int) -> Entries | None:
     return tuple(source[i] if isinstance(i, int) and i in valid else None for i in indices)
 
 
-def _slice(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+def _slice(node: Node, inputs: Inputs, length: int) -> Entries | None:
     source, cuts = _entries(inputs[0]), slice_arguments(node, inputs)
     match cuts:
         case [(int(start), int(end), _, int(step))] if source is not None:
@@ -98,8 +97,8 @@ def _slice(node: Node, inputs: _Inputs, length: int) -> Entries | None:
 
 def _elementwise(
     combine: Callable[..., _Entry],
-) -> Callable[[Node, _Inputs, int], Entries | None]:
-    def rule(node: Node, inputs: _Inputs, length: int) -> Entries | None:
+) -> Callable[[Node, Inputs, int], Entries | None]:
+    def rule(node: Node, inputs: Inputs, length: int) -> Entries | None:
         operands = []
         for fact in inputs:
             entries = _entries(fact)
@@ -113,7 +112,7 @@ def _elementwise(
 
 def _arithmetic(
     compute: Callable[[int, int], int | None], neutral: int
-) -> Callable[[Node, _Inputs, int], Entries | None]:
+) -> Callable[[Node, Inputs, int], Entries | None]:
     def combine(left: _Entry, right: _Entry) -> _Entry:
         if isinstance(left, int) and isinstance(right, int):
             return compute(left, right)
@@ -141,7 +140,7 @@ def _where(condition: _Entry, if_true: _Entry, if_false: _Entry) -> _Entry:
     return None
 
 
-_RULES: Mapping[str, Callable[[Node, _Inputs, int], Entries | None]] = {
+_RULES: Mapping[str, Callable[[Node, Inputs, int], Entries | None]] = {
     "Add": _arithmetic(operator.add, neutral=0),
     "Cast": _unchanged,
     "Concat": _concat,

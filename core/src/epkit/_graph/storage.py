@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Protocol
 
@@ -92,10 +93,7 @@ class ExternalFiles:
 
     def __init__(self, model_path: Path | None, folder: Path | None = None) -> None:
         self._folder = folder or (model_path.parent if model_path else None)
-        self._roots = [self._folder.resolve()] if self._folder else []
-        if model_path is not None:
-            # A hub cache links a model and its data alike into one folder of blobs.
-            self._roots.append(model_path.resolve().parent)
+        self._model_path = model_path
         self._files: dict[str, FileStorage] = {}
 
     @property
@@ -123,11 +121,25 @@ class ExternalFiles:
         relative = PurePath(os.path.normpath(location))
         path = Path(os.path.realpath(self._folder / relative))
         escapes = relative.is_absolute() or relative.parts[:1] == ("..",)
-        if escapes or not any(path.is_relative_to(root) for root in self._roots):
+        if escapes or not any(path.is_relative_to(root) for root in self._roots()):
             raise InvalidModel(
                 f"its external data {location!r} lies outside the model's folder, {self._folder}"
             )
         return path
+
+    def _roots(self) -> Iterator[Path]:
+        """The folders into which a symbolic link beside the model may lead."""
+        assert self._folder is not None
+        folder = self._folder.resolve()
+        yield folder
+        if self._model_path is not None:
+            yield self._model_path.resolve().parent
+        # A hub cache links the files of CACHE/REPOSITORY/snapshots to the repository's blobs, and
+        # the larger of those on to blobs that all repositories share.
+        for parent in folder.parents:
+            if parent.name == "snapshots":
+                yield parent.parent / "blobs"
+                yield parent.parent.parent / "blobs"
 
 
 def _open_regular_file(path: Path) -> int:

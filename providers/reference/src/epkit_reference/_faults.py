@@ -6,6 +6,7 @@ Most are attributes that it ignores, or older versions that it runs with the new
 from __future__ import annotations
 
 import importlib.util
+import operator
 from collections.abc import Callable, Mapping
 
 from epkit.sdk import Node
@@ -30,6 +31,22 @@ def _pool(node: Node) -> str | None:
         return "shifts the windows when ceil_mode adds one that overhangs the input"
     if attributes.get("count_include_pad") and any(overhang > 0 for overhang in overhangs):
         return "counts the overhang of a ceil_mode window as padding"
+    return None
+
+
+def _max_pool(node: Node) -> str | None:
+    attributes = node.attributes
+    kernel, auto_pad = attributes["kernel_shape"], attributes["auto_pad"]
+    strides = attributes.get("strides", ())
+    if set(strides) | set(attributes.get("dilations", ())) <= {1}:  # This case has its own code.
+        if len(set(attributes.get("pads", ()))) > 1:
+            return "mixes up unequal pads when strides are 1"
+        if node.output(1) is not None or (auto_pad != "NOTSET" and len(kernel) != 2):
+            return "mishandles indices, and auto_pad in other than 2 dimensions, when strides are 1"
+    elif auto_pad == "SAME_LOWER":
+        return "treats SAME_LOWER as SAME_UPPER, rounded down, when there are strides"
+    elif auto_pad == "SAME_UPPER" and any(map(operator.lt, kernel, strides)):
+        return "pads by a negative amount when the stride exceeds the kernel"
     return None
 
 
@@ -89,6 +106,13 @@ def _batch_normalization(node: Node) -> str | None:
     return None
 
 
+def _unsqueeze(node: Node) -> str | None:
+    axes = list(node.attributes.get("axes", ()))
+    if len(axes) > 1 and (axes != sorted(axes) or axes[0] < 0):
+        return "inserts axes one after another before opset 13, whatever their order"
+    return None
+
+
 def _image_decoder(node: Node) -> str | None:
     if importlib.util.find_spec("PIL") is None:
         return "needs Pillow to decode images: pip install pillow"
@@ -112,9 +136,11 @@ _CHECKS: Mapping[str, Callable[[Node], str | None]] = {
     "LSTM": _recurrent,
     "LogSoftmax": _softmax,
     "LpPool": _pool,
+    "MaxPool": _max_pool,
     "RNN": _recurrent,
     "Resize": _before(11, "takes the inputs of Resize in the order of opset 11"),
     "RoiAlign": _before(16, "shifts regions by half a pixel, which opsets before 16 do not"),
     "Softmax": _softmax,
+    "Unsqueeze": _unsqueeze,
     "ai.onnx.preview.FlexAttention": _flex_attention,
 }

@@ -18,8 +18,8 @@ class NotImplementedHere(Exception):
 
 
 def make_kernel(node: Node) -> Kernel:
-    if node.op in _OPTIONALS:
-        return _OPTIONALS[node.op]
+    if node.op in _PLUMBING:
+        return _PLUMBING[node.op]
 
     # These take a second to import, and most sessions never offer this provider a node.
     import onnx
@@ -85,10 +85,20 @@ def _optional_has_element(inputs: Sequence[Any]) -> Sequence[Any]:
     return [any(value is not None for value in inputs)]
 
 
-# onnx.reference holds an optional as a list in some operators and as itself in others.
-_OPTIONALS: Mapping[str, Kernel] = {
+def _sequence_insert(inputs: Sequence[Any]) -> Sequence[Any]:
+    sequence, tensor, *rest = inputs
+    position = rest[0].item() if rest else len(sequence)
+    if abs(position) > len(sequence):
+        raise IndexError(f"position {position} is outside a sequence of {len(sequence)} tensors")
+    return [[*sequence[:position], tensor, *sequence[position:]]]
+
+
+# onnx.reference holds an optional as a list in some operators and as itself in others, and what
+# is inserted at a sequence's end goes to its start.
+_PLUMBING: Mapping[str, Kernel] = {
     "Identity": lambda inputs: inputs,
     "Optional": lambda inputs: inputs or [None],
     "OptionalGetElement": _optional_element,
     "OptionalHasElement": _optional_has_element,
+    "SequenceInsert": _sequence_insert,
 }
