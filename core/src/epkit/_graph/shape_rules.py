@@ -220,6 +220,11 @@ def _same_rank(node: Node, inputs: Inputs) -> Dims | None:
     return source and tuple(Size() for _ in source)
 
 
+def _spectrogram(node: Node, inputs: Inputs) -> Dims | None:
+    signal = dims_of(inputs)
+    return (signal[0] if signal else Size(), Size(), Size(), 2)
+
+
 def _split(node: Node, inputs: Inputs) -> Dims | None:
     source, axis = dims_of(inputs), node.attributes.get("axis", 0)
     if source is None or not -len(source) <= axis < len(source):
@@ -291,6 +296,7 @@ _COMPLETIONS: Mapping[str, _Rule] = {
     "CenterCropPad": _same_rank,
     "MaxUnpool": _same_rank,
     "Pad": _same_rank,
+    "STFT": _spectrogram,
     "Split": _split,
     "Tile": _same_rank,
     "TopK": _same_rank,
