@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+SANITIZED ?= .venv-sanitized
 WERROR ?= OFF
 ARGS ?=
 
@@ -20,8 +21,15 @@ NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
 	$(shell find providers/cpu/native)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
 
+# Python is not built with ASan, so GCC's runtime is preloaded, and with it the C++ library whose
+# exceptions it intercepts. ASan needs terabytes of address space, so it caps allocations itself.
+UNDER_SANITIZERS = \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048 \
+	UBSAN_OPTIONS=print_stacktrace=1
+
 .DELETE_ON_ERROR:
-.PHONY: help build demo test lint format bench bench-diagnostics models operators wheels install-check clean
+.PHONY: help build demo test lint format bench bench-diagnostics models fuzz sanitize operators wheels install-check clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -57,6 +65,14 @@ models: build $(VENV)/.group-test $(VENV)/.group-converters $(PEERS)/.ready ## C
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/pytest tests/real_models $(ARGS)
 
+fuzz: build ## Run 5,000 damaged node cases under caps on memory and time (ARGS=--help)
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
+	$(MAKE) VENV=$(SANITIZED) SANITIZE=address,undefined build $(SANITIZED)/.group-test
+	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m tests.fuzz --memory 0 --seconds 60
+	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys providers/cpu/tests $(ARGS)
+
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
 
@@ -68,7 +84,7 @@ install-check: $(VENV)/.group-test ## Install the last commit from wheels and fr
 	$(BIN)/pytest tests/installs $(ARGS)
 
 clean: ## Remove the virtual environments and all that was built
-	rm -rf $(VENV) $(PEERS) build dist
+	rm -rf $(VENV) $(PEERS) $(SANITIZED) build dist
 
 define create_venv
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to 3.11 or newer.")'
@@ -96,7 +112,8 @@ $(VENV)/.listeners: $(LISTENERS:=/pyproject.toml) $(VENV)/.pure
 $(VENV)/.native: $(NATIVE_INPUTS) $(VENV)/.pure
 	@echo "Compiling the CPU provider, which takes a few minutes the first time."
 	$(PIP) --no-build-isolation --editable ./providers/cpu \
-		-C "build-dir=$(CURDIR)/build/cpu" -C cmake.define.EPKIT_WERROR=$(WERROR)
+		-C "build-dir=$(CURDIR)/build/cpu$(if $(SANITIZE),-sanitized)" \
+		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE)
 	@touch $@
 
 # OpenVINO comes without its dependencies, since one of them sends telemetry.
