@@ -1,7 +1,7 @@
 """What most providers need, said once. This API is provisional: it may change between releases."""
 
-from epkit._graph.export import to_onnx
 from epkit.sdk.toolkit._attention import AttentionMatch
+from epkit.sdk.toolkit._export import to_onnx
 from epkit.sdk.toolkit._gates import GeluMatch, SwishMatch
 from epkit.sdk.toolkit._layer_norm import LayerNormMatch
 from epkit.sdk.toolkit._matching import Match
