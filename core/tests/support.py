@@ -37,6 +37,10 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
+class GeneralPath(epkit.RunOptions):
+    """Run options that keep a run off the shortcut, which takes only the exact types it knows."""
+
+
 @contextlib.contextmanager
 def registered(**providers):
     """Have providers under these names for the length of a `with` block."""

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import epkit
-from core.tests.support import Accelerator, Host, floats, model
+from core.tests.support import Accelerator, GeneralPath, Host, floats, model
 from epkit import sdk
 
 NEG = model("g (float[N] x) => (float[N] y) { y = Neg(x) }")
@@ -308,7 +308,7 @@ def test_a_taken_or_malformed_name_cannot_be_registered(name):
         ("compute", lambda partition, inputs: [np.zeros(2)], "gave ndarray of float64"),
     ],
 )
-@pytest.mark.parametrize("run_options", [None, epkit.RunOptions()], ids=["short", "general"])
+@pytest.mark.parametrize("run_options", [None, GeneralPath()], ids=["short", "general"])
 def test_a_providers_bug_is_raised_with_its_name(register, member, breach, message, run_options):
     setattr(register("bad", Host()), member, breach)
     with pytest.raises(epkit.ProviderError, match=f"provider 'bad': .*{message}"):

@@ -12,16 +12,14 @@ import onnx
 import pytest
 
 import epkit
-from core.tests.support import Accelerator, Host, floats, model
+from core.tests.support import Accelerator, GeneralPath, Host, floats, model
 
 PAIR = model(
     "g (float[N, 2] x) => (float[N, 2] y, float[N, 2] z) { a = Neg(x) y = Abs(a) z = Add(a, a) }"
 )
 X = np.array([[1, -2], [3, -4]], np.float32)
 
-both_paths = pytest.mark.parametrize(
-    "options", [None, epkit.RunOptions()], ids=["short", "general"]
-)
+both_paths = pytest.mark.parametrize("options", [None, GeneralPath()], ids=["short", "general"])
 
 
 @pytest.fixture
@@ -245,6 +243,29 @@ def test_last_run_is_per_thread_and_stats_count_all(session, options):
     assert session.last_run == mine
     assert session.stats["host"].runs == 2
     assert session.stats["host"].seconds > 0
+
+
+@pytest.mark.parametrize("options", [epkit.RunOptions(), GeneralPath()], ids=["short", "general"])
+def test_an_executable_sees_terminate_in_the_runs_of_those_options_alone(register, options):
+    seen = []
+
+    class Watchful(Host):
+        @epkit.sdk.hookimpl
+        def epkit_compile(self, partition):
+            def run(inputs, context):
+                options.terminate = True
+                seen.append(context.cancelled)
+                return self.compute(partition, inputs)
+
+            return run
+
+    register("host", Watchful())
+    session = epkit.InferenceSession(PAIR, providers=["host"])
+    session.run(None, {"x": X}, options)
+    session.run(None, {"x": X})
+    with pytest.raises(epkit.Cancelled):
+        session.run(None, {"x": X}, options)
+    assert seen == [True, False]
 
 
 def test_run_async_calls_back(session):

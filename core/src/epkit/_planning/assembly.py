@@ -61,7 +61,7 @@ def _initial(value: Value | None) -> Array | None:
     """A constant is laid out as executables expect, and read-only, so that no run gives it away."""
     if value is None or (array := value.constant) is None:
         return None
-    return Value.of(value.name, np.require(array, requirements="CA")).constant
+    return Value.of(value.name, np.require(array, requirements=("C", "A"))).constant
 
 
 def _control(driven: Driven, actions: Mapping[Piece, Compiled | PerShape]) -> Control:

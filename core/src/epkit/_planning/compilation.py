@@ -8,7 +8,7 @@ from typing import Any
 from epkit._concurrency import Lock
 from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._plugins.provider import Provider
-from epkit.sdk import Executable, Partition, RunContext, ValueType
+from epkit.sdk import Executable, Partition, RunContext, TensorType, ValueType
 
 
 class Compiled:
@@ -34,6 +34,9 @@ class Compiled:
         self.executable = executable
         self.info = info
         self.output_types = tuple(output_types)
+        self.output_dtypes = tuple(
+            each.dtype.numpy if isinstance(each, TensorType) else None for each in output_types
+        )
         self.call = executable if provider.description.concurrent else _locked(executable)
         self.device_inputs = self._on_device("host_inputs", input_count)
         self.device_outputs = self._on_device("host_outputs", len(output_types))

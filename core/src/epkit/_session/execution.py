@@ -210,12 +210,15 @@ def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
 
 
 def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
+    dtype = compiled.output_dtypes[index]
+    if type(output) is np.ndarray and output.dtype is dtype and output.flags.carray:
+        return output
     expected = compiled.output_types[index]
     wanted = expected.dtype if isinstance(expected, TensorType) else None
     if isinstance(output, np.ndarray | np.generic):
         output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
-        if wanted is None or output.dtype == wanted.numpy:
-            return output
+        if dtype is None or output.dtype == dtype:
+            return output if output.flags.aligned else output.copy()
     elif isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
         if wanted in (None, output.dtype):
             return Resident(OnDevice(compiled.provider, output))

@@ -96,15 +96,12 @@ class InferenceSession:
 
         Any inner value may be named too, at the cost of compiling another plan.
         """
-        if run_options is None:
-            engine = self._engine
-            try:
-                outputs = engine.shortcut(output_names, input_feed)
-            except DeviceError as error:
-                return self._run(output_names, input_feed, None, failure=(engine, error))
-            if outputs is not None:
-                return outputs
-        return self._run(output_names, input_feed, run_options)
+        engine = self._engine
+        try:
+            outputs = engine.shortcut(output_names, input_feed, run_options)
+        except DeviceError as error:
+            return self._run(output_names, input_feed, run_options, failure=(engine, error))
+        return self._run(output_names, input_feed, run_options) if outputs is None else outputs
 
     def run_with_ort_values(
         self,

@@ -18,15 +18,16 @@ from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Fallback
 from epkit._planning.plan import Plan
 from epkit._session.execution import check_outputs, next_run_id
+from epkit._session.options import RunOptions
 from epkit._session.records import Ledger, Outcome
 from epkit._session.signature import Signature
-from epkit.sdk import TensorType
+from epkit.sdk import RunContext
 
-Shortcut: TypeAlias = Callable[[Any, Any], list[Any] | None]
-"""Takes the output names and the feeds. Gives `None`, having done nothing, if it does not apply."""
+Shortcut: TypeAlias = Callable[[Any, Any, Any], list[Any] | None]
+"""Takes the arguments of `run`. Gives `None`, having done nothing, if it does not apply."""
 
 
-def no_shortcut(output_names: Any, feeds: Any) -> None:
+def no_shortcut(output_names: Any, feeds: Any, options: Any) -> None:
     return None
 
 
@@ -58,9 +59,7 @@ def make_shortcut(
     )
     checks = [signature.inputs[plan.slots[slot].name] for slot in step.inputs]
     input_count, output_count = len(checks), len(step.outputs)
-    dtypes = [
-        each.dtype.numpy if isinstance(each, TensorType) else None for each in compiled.output_types
-    ]
+    dtypes = compiled.output_dtypes
     all_names, position_of = signature.output_names, signature.positions
     outcome: Outcome = ((provider.name,), failovers, ())
     users = lease.users
@@ -74,7 +73,7 @@ def make_shortcut(
             return None
         return positions if 0 < len(positions) == len(set(positions)) else None
 
-    def shortcut(output_names: Any, feeds: Any) -> list[Any] | None:
+    def shortcut(output_names: Any, feeds: Any, options: Any) -> list[Any] | None:
         if diagnostics.profiling or type(feeds) is not dict or len(feeds) != input_count:
             return None
         positions = None
@@ -98,7 +97,12 @@ def make_shortcut(
                 array = check.accept(array)
             inputs.append(array)
 
-        context = thread.context
+        if options is None:
+            context = thread.context
+        elif type(options) is RunOptions and not options.terminate:
+            context = RunContext(cancel_flag=options._cancel_flag)
+        else:
+            return None
         run_id = context.run_id = next_run_id()
         users.append(None)  # This is `lease.acquire()` and, below, `lease.release()`.
         try:

@@ -78,7 +78,7 @@ class Signature:
         self.positions = {name: position for position, name in enumerate(self.output_names)}
 
     def read(self, output_names: Iterable[str] | None, feeds: object, adopt: Adopt) -> Request:
-        if not isinstance(feeds, Mapping):
+        if not isinstance(feeds, (dict, Mapping)):  # Asking for a dict first is quicker.
             kind = type(feeds).__name__
             raise InvalidInput(f"the feeds must be a dict from input names to values, not a {kind}")
         checks: Iterable[InputCheck] = self.required.values()
@@ -90,6 +90,8 @@ class Signature:
         inputs = [check.accept(feeds.get(check.name), adopt) for check in checks]
 
         names = self.read_names(output_names)
+        if names == self.output_names and not overridden:
+            return Request(PLAIN, inputs, names, range(len(names)))
         probes = tuple(sorted(set(names) - self.positions.keys()))
         positions = self.positions
         if probes:
