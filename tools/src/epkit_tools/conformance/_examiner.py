@@ -81,11 +81,13 @@ class Examiner:
     def session(self, case: Case, seen: Observations) -> Iterator[epkit.InferenceSession]:
         """Whatever goes wrong inside becomes `NotPassed`, the provider's own faults first.
 
-        Fallback providers may help with a whole model, so that partial claims are tested too.
+        `reference` may help with a whole model, so that partial claims are tested too.
         """
         self.spy.seen = seen
-        providers: Any = [(self._name, self._options)]
+        providers: list[Any] = [(self._name, self._options)]
         strict = case.suite != "model"
+        if not strict and "ReferenceExecutionProvider" in epkit.get_all_providers():
+            providers.append("reference")
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
