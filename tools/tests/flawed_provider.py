@@ -120,6 +120,8 @@ class Program:
         match self.flaw:
             case "off_by_one":
                 return output + 1
+            case "fuses_wrongly" if len(self.outputs) < len(self.steps):
+                return output * 2
             case "wrong_type":
                 return output.astype(np.float64)
             case "rounds" | "rounds_and_admits":

@@ -73,12 +73,19 @@ def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:
 
 
 def open_session(
-    model: Path, providers: Iterable[str] | None, *, strict: bool = False, threads: int = 0
+    model: Path,
+    providers: Iterable[str] | None,
+    *,
+    strict: bool = False,
+    threads: int = 0,
+    optimize: bool = True,
 ) -> InferenceSession:
     import epkit
 
     options = epkit.SessionOptions()
     options.intra_op_num_threads = threads
+    if not optimize:
+        options.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_DISABLE_ALL
     with _terminal.progress(f"Loading {model.name}"):
         return epkit.InferenceSession(model, options, parse_providers(providers), strict=strict)
 

@@ -16,11 +16,13 @@ from epkit_tools._commands.bench import bench
 from epkit_tools._commands.demo import demo
 from epkit_tools._commands.doctor import doctor
 from epkit_tools._commands.explain import explain
+from epkit_tools._commands.new import new
 from epkit_tools._commands.profile import profile
 from epkit_tools._commands.ps import ps
 from epkit_tools._commands.run import run
 from epkit_tools._commands.test import test
 from epkit_tools._commands.trace import trace
+from epkit_tools._commands.verify import verify
 
 __all__ = ["main"]
 
@@ -31,8 +33,10 @@ _COMMANDS = (
     explain,
     bench,
     profile,
+    verify,
     ps,
     trace,
+    new,
     test,
 )
 
