@@ -29,7 +29,8 @@ UNDER_SANITIZERS = \
 	UBSAN_OPTIONS=print_stacktrace=1
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test lint format bench bench-diagnostics models fuzz sanitize operators wheels install-check clean
+.PHONY: help build demo test lint format bench bench-diagnostics
+.PHONY: models minilm fuzz sanitize operators wheels install-check clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -72,6 +73,9 @@ sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
 	$(MAKE) VENV=$(SANITIZED) SANITIZE=address,undefined build $(SANITIZED)/.group-test
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m tests.fuzz --memory 0 --seconds 60
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys providers/cpu/tests $(ARGS)
+
+minilm: build $(VENV)/.group-test ## Check the one real model that needs only a download
+	$(BIN)/pytest tests/real_models/test_published.py::test_minilm_at_any_batch_and_length
 
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md

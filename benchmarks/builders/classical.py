@@ -6,9 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import skl2onnx
-from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
 
 from benchmarks.feeds import TABLE_COLUMNS
 
@@ -24,6 +21,10 @@ mlp (float[batch, 64] x) => (float[batch, 1] y) {
 
 def forest(path: Path) -> None:
     """100 deep trees. With pure leaves the votes could tie, and rounding would pick the label."""
+    import skl2onnx
+    from sklearn.datasets import make_classification
+    from sklearn.ensemble import RandomForestClassifier
+
     x, y = make_classification(2000, TABLE_COLUMNS, n_informative=10, random_state=0)
     x = (x / x.std(axis=0)).astype(np.float32)
     classifier = RandomForestClassifier(100, min_samples_leaf=3, random_state=0).fit(x, y)
