@@ -13,7 +13,7 @@ from epkit._graph.limits import MAX_NESTING
 from epkit._graph.loading import load_model
 from epkit._graph.refine import refine
 from epkit._graph.types import DataType, TensorType
-from epkit.errors import InvalidModel
+from epkit.errors import CompileError, InvalidModel
 from epkit.sdk.toolkit import to_onnx
 
 LOCAL = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
@@ -152,6 +152,17 @@ def test_an_exported_graph_passes_the_checker_and_computes_the_same():
     z = np.where(X < 0, X / 2, X) + np.float32([1, 2, 3])
     np.testing.assert_array_equal(run(graph, c=np.array(True), x=X), [z + 10, z])
     np.testing.assert_array_equal(run(graph, c=np.array(False), x=X), [X, z])
+
+
+def test_a_function_keeps_its_own_opset_and_export_does_not_change_its_meaning():
+    model = load_model(
+        parse("""g (float[2,2,2] x) => (float[2,2,2] y) { y = local.F (x) }
+            <domain: "local", opset_import: ["" : 11]> F (a) => (b) { b = Softmax (a) }""")
+    )
+    body = expand(model.graph.nodes[0], model.graph.opsets, model.functions)
+    assert body.nodes[0].version == 11
+    with pytest.raises(CompileError, match="Softmax-11 cannot be written in a model of opset 18"):
+        to_onnx(dataclasses.replace(body, opsets=model.graph.opsets))
 
 
 def test_export_separates_values_that_share_a_name():

@@ -13,7 +13,7 @@ X = np.float32([1, -2, 3])
 WEIGHT = np.arange(30_000, dtype=np.float32).reshape(-1, 3)
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["cpu", "reference"])
 def open_session(request):
     return lambda model: epkit.InferenceSession(model, providers=[request.param], strict=True)
 

@@ -11,6 +11,7 @@ from epkit._graph.names import Names
 from epkit._graph.protos import write_attribute, write_tensor, write_type
 from epkit._graph.schemas import find_operator
 from epkit._graph.tensors import contents
+from epkit.errors import CompileError
 
 _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
 
@@ -24,9 +25,14 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
         home = users[0] if len(users) == 1 else model.graph
         home.initializer.append(write_tensor(writer.names[constant], contents(constant)))
 
-    for domain in dict.fromkeys(["", *writer.versions]):
-        if version := max(graph.opsets.get(domain, 0), writer.versions.get(domain, 0)):
-            model.opset_import.add(domain=domain, version=version)
+    opsets = {"": graph.opsets.get("", 1)}
+    for node in writer.nodes:
+        so_far = opsets.get(node.domain) or graph.opsets.get(node.domain, 1)
+        opsets[node.domain] = max(node.version, so_far)
+    for node in writer.nodes:
+        _check_meaning(node, opsets[node.domain])
+    for domain, opset in opsets.items():
+        model.opset_import.add(domain=domain, version=opset)
     needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     model.ir_version = max(needed, _FIRST_IR_WITH_UNLISTED_INITIALIZERS)
     return model
@@ -49,11 +55,21 @@ def node_stub(node: Node) -> tuple[onnx.NodeProto, dict[str, Value]]:
     return proto, {writer.names[value]: value for value in (*node.captures, *writer.constants)}
 
 
+def _check_meaning(node: Node, opset: int) -> None:
+    """A function may import an older opset than its caller, but a model has only one."""
+    own, written = (find_operator(node.domain, node.op_type, v) for v in (node.version, opset))
+    if own is None or written is None or own is written:
+        return
+    same_attributes = node.attributes.keys() <= written.attribute_kinds.keys()
+    if not same_attributes or not own.defaults.items() <= written.defaults.items():
+        raise CompileError(f"{own} cannot be written in a model of opset {opset}", node=node.name)
+
+
 class _Writer:
     def __init__(self, prefix: str = "") -> None:
         self.names: dict[Value, str] = {}
         self.constants: dict[Value, list[onnx.GraphProto]] = {}
-        self.versions: dict[str, int] = {}
+        self.nodes: list[Node] = []
         self._prefix = prefix
         self._unique = Names()
 
@@ -62,7 +78,7 @@ class _Writer:
         proto.input.extend(map(self._value_info, inputs))
         proto.output.extend(map(self._value_info, graph.outputs))
         for node in graph.nodes:
-            self.versions[node.domain] = max(node.version, self.versions.get(node.domain, 0))
+            self.nodes.append(node)
             written = proto.node.add(
                 name=node.name,
                 op_type=node.op_type,

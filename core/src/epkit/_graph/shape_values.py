@@ -33,14 +33,14 @@ def entries_of(node: Node, inputs: Inputs, output: Fact) -> Entries | None:
     entries = rule(node, inputs, length)
     if entries is None or len(entries) != length:
         return None
-    return tuple(entry if _is_exact(entry, dtype) else None for entry in entries)
+    return tuple(_converted(entry, dtype) for entry in entries)
 
 
-def _is_exact(entry: _Entry, dtype: DataType) -> bool:
+def _converted(entry: _Entry, dtype: DataType) -> _Entry:
     """What overflows is left to a kernel, and so is the truth of a size."""
     if isinstance(entry, int):
-        return int(entry) in _BOUNDS[dtype]
-    return dtype is not DataType.BOOL
+        return int(entry) if int(entry) in _BOUNDS[dtype] else None
+    return None if dtype is DataType.BOOL else entry
 
 
 def _entries(fact: Fact | None) -> Entries | None:

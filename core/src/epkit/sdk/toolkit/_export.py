@@ -15,6 +15,7 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
 
     Its inputs are the graph's inputs and then its captures. Values keep their names, unless two
     share one. Protobuf holds at most 2 GB, so the result for a larger graph cannot be serialised.
+    Raises `CompileError` if the nodes come from opsets that one model cannot combine.
     """
     from epkit._graph import export  # Importing onnx is slow, and a cached model never needs it.
 
