@@ -277,6 +277,7 @@ class Engine:
             core_logger.info("provider %r works again, and takes over", name)
             diagnostics.recovered(name)
             diagnostics.changed()
+            self._notices.warn(each for each in self.placement.fallbacks if each.kind != "failover")
         finally:
             self.lease.release()
 

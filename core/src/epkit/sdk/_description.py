@@ -49,6 +49,7 @@ class Device:
         name: For people: `"NVIDIA H100"`.
         identity: All that compiled bytes depend on besides the graph and the options, such as the
             chip and the vendor library's version. It goes into cache keys.
+        kind: Only a `"gpu"` or an `"npu"` is used without being listed.
         emulated: Software stands in for the hardware. Used only with `{"emulate": True}`.
         present: False for a target that can only be compiled for.
         precision: Overrides the provider's, where devices differ.

@@ -78,8 +78,11 @@ def epkit_capability(
     """Claim or refuse `nodes`, which are those of `graph` that no earlier provider took.
 
     A node that is not mentioned counts as refused, without a reason. A claim that includes a node
-    not on offer is dropped. Core groups the claims into partitions, so cycles are not the
-    provider's concern. To claim a node with bodies is to claim everything inside them.
+    not on offer is dropped, and of claims that overlap the first counts. Core groups the claims
+    into partitions, so cycles are not the provider's concern.
+
+    To claim a node with bodies is to claim everything inside them. A provider that refuses such a
+    node, or a function, is offered the bodies, so one node may be asked about several times.
 
     A provider with `static_shapes` is first asked with the model's own, possibly symbolic, shapes,
     and should claim what it expects to take. It is asked again for each set of concrete shapes.
@@ -94,8 +97,8 @@ def epkit_compile(
     """Turn a partition into something to call.
 
     Raise `CompileError` to hand its nodes to the next provider, and `InvalidModel` if they break
-    the specification. When compiling ahead of time, `device.present` may be false: the executable
-    is then only asked to `serialize()`.
+    the specification. A `DeviceError` fails over, as it does in a run. When compiling ahead of
+    time, `device.present` may be false: the executable is then only asked to `serialize()`.
     """
     raise NotImplementedError
 
