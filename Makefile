@@ -29,6 +29,7 @@ UNDER_SANITIZERS = \
 	UBSAN_OPTIONS=print_stacktrace=1
 
 .DELETE_ON_ERROR:
+.NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-diagnostics
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
 

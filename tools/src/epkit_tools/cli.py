@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
@@ -62,6 +63,8 @@ def _epkit(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and give its exit status. A user's error is one line, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _terminal.warn(str(message))
