@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
+from core.tests.support import Accelerator, registered
 from epkit_tools.conformance import TOLERANCES, Outcome, Tolerance, cases, mismatch
 from epkit_tools.conformance._examiner import Examiner
 from epkit_tools.conformance._results import NotPassed
@@ -112,3 +113,24 @@ def test_each_case_is_there_once(by_name):
 def test_comparison_at_float16(actual, expected, right):
     assert TOLERANCES["float16"] == Tolerance(0.01, 0.01, steps=1)
     assert (mismatch(actual, expected, TOLERANCES["float16"]) is None) == right
+
+
+class Scribbler(Accelerator):
+    def compute(self, partition, inputs):
+        outputs = super().compute(partition, inputs)
+        inputs[0].data = bytes(len(inputs[0].data))
+        return outputs
+
+
+def test_a_provider_with_static_shapes_and_device_memory(by_name):
+    with registered(npu=Accelerator()), contextlib.closing(Examiner("npu", {})) as examiner:
+        for name in ("test_add", "shapes_matmul_dynamic", "empty_relu_dynamic"):
+            examiner.examine(by_name[name])
+        for rule in ("contract_unknown_domain", "contract_concurrent_runs", "contract_close"):
+            check_rule(rule, examiner, [by_name["shapes_matmul_dynamic"]])
+    with (
+        registered(npu=Scribbler()),
+        contextlib.closing(Examiner("npu", {})) as examiner,
+        pytest.raises(NotPassed, match="changed an input"),
+    ):
+        examiner.examine(by_name["test_add"])
