@@ -190,7 +190,7 @@ void reduce(Run& run, Reduction kind, Tensor x, uint32_t axes, const Tensor& y) 
     const AroundAxis sizes(outer, length, x.count() / outer / length);
     const bool last = outer * sizes.inner == y.count();
     Tensor next = last ? y : run.temporary(x.dtype(), {outer * sizes.inner});
-    dispatch(Floats::With<int64_t, uint64_t>{}, x.dtype(), [&]<class T>() {
+    dispatch(WideTypes{}, x.dtype(), [&]<class T>() {
       fold_axis(run, kind, x.raw<T>(), sizes, last ? divisor : 1, next.raw<T>());
     });
     x = std::move(next);
@@ -208,13 +208,6 @@ void fill_neutral(Reduction kind, const Tensor& y) {
                                               : static_cast<T>(kind == Reduction::kProduct);
     std::fill_n(y.raw<T>(), y.count(), value);
   });
-}
-
-DType working_type(DType dtype) {
-  require(dtype != DType::kString && !float_format(dtype), "cannot reduce elements of type ",
-          dtype);
-  const bool native = dtype == DType::kFloat || dtype == DType::kDouble || dtype == DType::kUint64;
-  return native ? dtype : DType::kInt64;
 }
 
 class Reduce : public Kernel {
@@ -238,9 +231,9 @@ class Reduce : public Kernel {
     if (x.empty()) {
       return fill_neutral(kind_, y);
     }
-    const DType working = working_type(x.dtype());
-    const Tensor totals = working == y.dtype() ? y : call.run.temporary(working, shape);
-    reduce(call.run, kind_, converted(call.run, x, working), axes, totals);
+    const Tensor wide = widened(call.run, x);
+    const Tensor totals = wide.dtype() == y.dtype() ? y : call.run.temporary(wide.dtype(), shape);
+    reduce(call.run, kind_, wide, axes, totals);
     convert(call.run, totals, y);
   }
 

@@ -214,4 +214,11 @@ Tensor converted(Run& run, const Tensor& source, DType dtype) {
   return target;
 }
 
+Tensor widened(Run& run, const Tensor& source) {
+  require(source.dtype() != DType::kString && !is_complex(source.dtype()), "elements of type ",
+          source.dtype(), " are not supported here");
+  const DType pivot = pivot_of(source.dtype());
+  return converted(run, source, pivot == DType::kInt32 ? DType::kInt64 : pivot);
+}
+
 }  // namespace epkit

@@ -6,10 +6,14 @@ from epkit.sdk import DataType, Node, Value
 from epkit.sdk.toolkit import operand
 from epkit_cpu._builder import Builder, required
 from epkit_cpu._lowering.elementwise import activate, is_integer
+from epkit_cpu._lowering.movement import complex_elements
 from epkit_cpu._registry import direct, lowers
 
 direct("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", widen=True)
 direct("ReduceL1", "ReduceSumSquare", widen=True)
+direct("CumSum", "CumProd", "LogCumSumExp", widen=True)
+direct("ArgMax", "ArgMin", "TopK")
+direct("Unique", refuse=complex_elements)
 
 
 @lowers("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", widen=True)

@@ -1,0 +1,64 @@
+#include "kernels/control/body.h"
+
+namespace epkit {
+
+Body::Body(const Setup& setup)
+    : program_(setup.program("body")),
+      captures_(setup.integer("captures")),
+      node_inputs_(setup.input_count() - captures_) {}
+
+std::vector<Value> Body::operator()(Call& call, std::vector<Value> values) const {
+  call.run.poll();  // A body may have no step that would.
+  for (int index = node_inputs_; index < call.input_count(); ++index) {
+    values.push_back(call.value(index));
+  }
+  return program_->execute(call.run, std::move(values));
+}
+
+std::vector<Declared> read_declared(const Setup& setup, int first, int end) {
+  std::vector<Declared> declared;
+  for (int index = first; index < end; ++index) {
+    const std::string dtype = message("dtype_", index);
+    declared.push_back({setup.has(dtype) ? setup.dtype(dtype) : DType::kUndefined,
+                        setup.shape(message("shape_", index))});
+  }
+  return declared;
+}
+
+void Stack::push(Run& run, const Value& value) {
+  const Tensor& element = as_tensor(value);
+  if (size_ == 0) {
+    element_shape_ = element.shape();
+  } else {
+    require(element.shape() == element_shape_ && element.dtype() == storage_.dtype(),
+            "a scan output changes from ", storage_.dtype(), element_shape_, " to ",
+            element.dtype(), element.shape());
+  }
+  if (size_ == capacity_) {
+    capacity_ = size_ == 0 ? std::max<int64_t>(expected_, 1) : 2 * size_;
+    Tensor grown = run.temporary(element.dtype(), stacked(capacity_));
+    if (size_ > 0) {
+      grown.window(0, storage_.shape()).copy_from(storage_);
+    }
+    storage_ = std::move(grown);
+  }
+  storage_.window(size_++ * element.count(), element_shape_).copy_from(element);
+}
+
+Tensor Stack::finish(Run& run, const Declared& declared) const {
+  if (size_ > 0) {
+    return storage_.window(0, stacked(size_));
+  }
+  require(declared.dtype != DType::kUndefined, "a scan output must be a tensor of a known type");
+  Shape shape = declared.shape;
+  shape.insert(0, 0);
+  return run.temporary(declared.dtype, shape);
+}
+
+Shape Stack::stacked(int64_t rounds) const {
+  Shape shape = element_shape_;
+  shape.insert(0, rounds);
+  return shape;
+}
+
+}  // namespace epkit
