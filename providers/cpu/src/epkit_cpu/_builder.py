@@ -88,6 +88,14 @@ def required(node: Node, index: int) -> Value:
     return value
 
 
+def result_type(node: Node) -> DataType:
+    """The type of output 0. Unlike an attribute that names it, it follows widening."""
+    result = node.output()
+    if result is None or result.dtype is None:
+        raise InvalidModel(f"the output type of {node.op} is not valid", node=node.name)
+    return result.dtype
+
+
 def attribute(node: Node, name: str, kind: type[Any], default: Any = None) -> Any:
     """An attribute of an operator that onnx has no schema for, and so nobody has checked."""
     value = node.attributes.get(name, default)

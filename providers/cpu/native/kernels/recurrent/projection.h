@@ -1,0 +1,32 @@
+// The matrix products of a recurrent layer, whatever form its weights take.
+#pragma once
+
+#include <memory>
+
+#include "runtime/run.h"
+
+namespace epkit {
+
+// y += x * weights, for dense rows of x.
+template <class T>
+class Projection {
+ public:
+  struct Rows {
+    const T* x;
+    int64_t count;
+    T* y;
+    int64_t y_stride;
+    std::byte* scratch = nullptr;  // scratch_bytes(count) of them.
+  };
+
+  virtual ~Projection() = default;
+  virtual int64_t scratch_bytes(int64_t /*rows*/) const { return 0; }
+  // Without a run it stays on the calling thread, and so may be used inside a parallel task.
+  virtual void add_to(const Rows& rows, Run* run) const = 0;
+};
+
+// From dense weights of shape [outputs, inputs], which it copies.
+template <class T>
+std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs);
+
+}  // namespace epkit

@@ -1,0 +1,236 @@
+// GridSample, over any number of spatial axes.
+#include <array>
+
+#include "kernels/sampling/filters.h"
+#include "runtime/kernel.h"
+
+namespace epkit {
+namespace {
+
+enum class Padding { kZeros, kBorder, kReflection };
+
+// Points are located once, this many at a time, and then sampled in every channel.
+constexpr int64_t kPointsPerTask = 256;
+constexpr int kMaxSpatialRank = 6;
+constexpr double kCubicSlope = -0.75;
+
+double reflected(double x, double low, double high) {
+  if (x >= low && x <= high) {
+    return x;
+  }
+  const double period = 2 * (high - low);
+  const double phase = period > 0 ? std::fmod(std::abs(x - low), period) : 0;
+  return low + std::min(phase, period - phase);
+}
+
+// The inputs that one point reads. Those in the zero padding are left out.
+struct Footprint {
+  int64_t count = 0;
+  int64_t* offsets;
+  double* weights;
+};
+
+class GridSample final : public Kernel {
+ public:
+  explicit GridSample(const Setup& setup)
+      : interpolation_(static_cast<Interpolation>(
+            setup.has("mode") ? setup.choice<int>("mode", {"nearest", "linear", "cubic"}) : 1)),
+        padding_(setup.choice<Padding>("padding_mode", {"zeros", "border", "reflection"})),
+        align_corners_(setup.flag("align_corners")) {}
+
+  void run(Call& call) const override {
+    const Tensor& x = call.input(0);
+    const Tensor& grid = call.input(1);
+    const int rank = x.rank() - 2;
+    require(rank >= 1 && grid.rank() == x.rank() && grid.dim(0) == x.dim(0) && grid.dim(-1) == rank,
+            "the grid ", grid.shape(), " does not fit the input ", x.shape());
+    require(rank <= kMaxSpatialRank, "at most ", kMaxSpatialRank, " axes can be sampled");
+    require(grid.dtype() == DType::kFloat || grid.dtype() == DType::kDouble,
+            "the grid cannot be of type ", grid.dtype());
+    Shape shape = x.shape().slice(0, 2);
+    shape.extend(grid.shape().slice(1, rank + 1));
+    require(!x.empty() || shape.count() == 0, "cannot sample the empty ", x.shape());
+    const Tensor& y = call.output(0, x.dtype(), shape);
+    if (y.empty()) {
+      return;
+    }
+    if (interpolation_ == Interpolation::kNearest) {
+      dispatch_by_size(x.dtype(), [&]<class T>() { sample(call.run, x, grid, y, pick<T>); });
+    } else {
+      dispatch(Floats{}, x.dtype(), [&]<class T>() { sample(call.run, x, grid, y, blend<T>); });
+    }
+  }
+
+ private:
+  using Reader = void (*)(const std::byte* plane, std::span<const Footprint> points, std::byte* y);
+
+  template <class T>
+  static void pick(const std::byte* plane, std::span<const Footprint> points, std::byte* y) {
+    T* target = reinterpret_cast<T*>(y);
+    for (const Footprint& point : points) {
+      *target++ = point.count ? reinterpret_cast<const T*>(plane)[point.offsets[0]] : T{};
+    }
+  }
+
+  template <class T>
+  static void blend(const std::byte* plane, std::span<const Footprint> points, std::byte* y) {
+    T* target = reinterpret_cast<T*>(y);
+    for (const Footprint& point : points) {
+      const auto term = [&](int64_t tap) {
+        return point.weights[tap] * reinterpret_cast<const T*>(plane)[point.offsets[tap]];
+      };
+      double sum = 0;
+      if (point.count == 4) {  // Bilinear, away from the edges.
+        sum = (term(0) + term(1)) + (term(2) + term(3));
+      } else {
+        for (int64_t tap = 0; tap < point.count; ++tap) {
+          sum += term(tap);
+        }
+      }
+      *target++ = static_cast<T>(sum);
+    }
+  }
+
+  int taps_per_axis() const { return 1 << static_cast<int>(interpolation_); }
+
+  void sample(Run& run, const Tensor& x, const Tensor& grid, const Tensor& y, Reader read) const {
+    const Shape space = x.shape().slice(2, x.rank());
+    const int64_t channels = x.dim(1), points = y.shape().count(2, y.rank());
+    const int64_t plane = space.count(), size = size_of(x.dtype());
+    const int64_t taps = Shape::filled(space.rank(), taps_per_axis()).count();
+    const int64_t blocks = ceil_div(points, kPointsPerTask);
+    const int threads = run.threads_for(1.0 * x.dim(0) * points * taps * (channels + 8));
+    const Scratch<int64_t> offsets = run.scratch<int64_t>(threads * kPointsPerTask * taps);
+    const Scratch<double> weights = run.scratch<double>(threads * kPointsPerTask * taps);
+    run.parallel(x.dim(0) * blocks, threads, [&](int64_t task, int thread) {
+      const int64_t image = task / blocks, first = task % blocks * kPointsPerTask;
+      const int64_t count = std::min(kPointsPerTask, points - first);
+      std::array<Footprint, kPointsPerTask> footprints;
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t slot = (thread * kPointsPerTask + i) * taps;
+        footprints[i] = {0, &offsets[slot], &weights[slot]};
+        locate(grid, image * points + first + i, space, footprints[i]);
+      }
+      for (int64_t channel = image * channels; channel < (image + 1) * channels; ++channel) {
+        read(x.raw() + channel * plane * size, std::span(footprints).first(count),
+             y.raw() + (channel * points + first) * size);
+      }
+    });
+  }
+
+  // The footprint is the product of the taps along each axis.
+  void locate(const Tensor& grid, int64_t point, const Shape& space, Footprint& all) const {
+    all.count = 1;
+    all.offsets[0] = 0;
+    all.weights[0] = 1;
+    for (int axis = 0; axis < space.rank(); ++axis) {
+      const int64_t at = (point + 1) * space.rank() - 1 - axis;
+      int64_t positions[4];
+      double weights[4];
+      Footprint along{0, positions, weights};
+      locate_on_axis(grid.dtype() == DType::kFloat ? to_pixels(grid.raw<float>()[at], space[axis])
+                                                   : to_pixels(grid.raw<double>()[at], space[axis]),
+                     space[axis], along);
+      for (int64_t old = all.count - 1; old >= 0; --old) {
+        for (int64_t tap = along.count - 1; tap >= 0; --tap) {
+          all.offsets[old * along.count + tap] = all.offsets[old] * space[axis] + positions[tap];
+          all.weights[old * along.count + tap] = all.weights[old] * weights[tap];
+        }
+      }
+      all.count *= along.count;
+    }
+  }
+
+  // In the grid's own precision, which decides the ties between nearest pixels.
+  template <class T>
+  double to_pixels(T unit, int64_t length) const {
+    return align_corners_ ? (unit + 1) / 2 * (length - 1) : ((unit + 1) * length - 1) / 2;
+  }
+
+  void locate_on_axis(double x, int64_t length, Footprint& along) const {
+    const double last = static_cast<double>(length - 1), margin = align_corners_ ? 0 : 0.5;
+    if (padding_ == Padding::kReflection) {
+      x = reflected(x, -margin, last + margin);
+    }
+    // Further out every tap is padding. NaN goes there too.
+    x = x > -4 ? std::min(x, last + 4) : -4;
+    const int count = taps_per_axis();
+    const int64_t first = count == 1 ? std::llrint(x) : static_cast<int64_t>(x + 4) - 3 - count / 2;
+    for (int64_t tap = first; tap < first + count; ++tap) {
+      int64_t position = tap;
+      if (position < 0 || position >= length) {
+        if (padding_ == Padding::kZeros) {
+          continue;
+        }
+        if (padding_ == Padding::kReflection) {
+          position = static_cast<int64_t>(reflected(tap, -margin, last + margin));
+        }
+        position = std::clamp<int64_t>(position, 0, length - 1);
+      }
+      along.offsets[along.count] = position;
+      along.weights[along.count++] =
+          count == 4 ? cubic_weight(tap - x, kCubicSlope) : linear_weight(tap - x);
+    }
+  }
+
+  Interpolation interpolation_;
+  Padding padding_;
+  bool align_corners_;
+};
+
+EPKIT_KERNEL(GridSample, "GridSample");
+
+// The grid of an affine map, for any number of axes.
+class AffineGrid final : public Kernel {
+ public:
+  explicit AffineGrid(const Setup& setup) : align_corners_(setup.flag("align_corners")) {}
+
+  void run(Call& call) const override {
+    const Tensor& theta = call.input(0);
+    const Shape size = call.input(1).to_shape();
+    const int rank = size.rank() - 2;
+    require(rank >= 1 && theta.shape() == Shape{size[0], rank, rank + 1}, "theta of shape ",
+            theta.shape(), " does not fit the size ", size);
+    Shape shape = size;
+    shape.erase(1);
+    shape.push_back(rank);
+    const Tensor& grid = call.output(0, theta.dtype(), shape);
+    if (!grid.empty()) {
+      dispatch(Floats{}, theta.dtype(), [&]<class T>() { fill(call.run, theta.raw<T>(), grid); });
+    }
+  }
+
+ private:
+  template <class T>
+  void fill(Run& run, const T* theta, const Tensor& grid) const {
+    const int rank = grid.rank() - 2;
+    run.parallel_ranges(grid.count() / rank, 16.0 * rank, [&](int64_t begin, int64_t end) {
+      for (int64_t point = begin; point < end; ++point) {
+        double unit[kMaxRank];  // The innermost axis first.
+        int64_t rest = point;
+        for (int i = 0; i < rank; ++i) {
+          const int64_t length = grid.shape()[rank - i];
+          const double twice = 2.0 * (rest % length);
+          unit[i] = align_corners_ ? twice / std::max<int64_t>(length - 1, 1) - 1
+                                   : (twice + 1) / length - 1;
+          rest /= length;
+        }
+        for (int i = 0; i < rank; ++i) {
+          const T* row = theta + (rest * rank + i) * (rank + 1);
+          double sum = row[rank];
+          for (int j = 0; j < rank; ++j) {
+            sum += row[j] * unit[j];
+          }
+          grid.raw<T>()[point * rank + i] = static_cast<T>(sum);
+        }
+      }
+    });
+  }
+
+  bool align_corners_;
+};
+
+EPKIT_KERNEL(AffineGrid, "AffineGrid");
+
+}  // namespace
+}  // namespace epkit

@@ -1,0 +1,115 @@
+"""The optimisers of the training domain, as elementwise steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu._builder import Builder, constant, required
+from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._registry import lowers
+
+_DOMAIN = "ai.onnx.preview.training"
+
+
+@dataclass(frozen=True, slots=True)
+class _Term:
+    """A tensor of doubles, whose arithmetic adds steps."""
+
+    builder: Builder
+    value: Value
+
+    def apply(self, kernel: str, *others: _Term | float) -> _Term:
+        operands = (self.like(other).value for other in others)
+        return _Term(self.builder, self.builder.op(kernel, self.value, *operands))
+
+    def like(self, other: _Term | float) -> _Term:
+        if isinstance(other, _Term):
+            return other
+        return _Term(self.builder, constant(other, DataType.DOUBLE))
+
+    def root(self) -> _Term:
+        return _Term(self.builder, activate(self.builder, self.value, "Sqrt"))
+
+    def after_first(self, then: _Term | float) -> _Term:
+        """For an update count: `then` if it is positive, else one."""
+        zero, one = self.like(0).value, self.like(1).value
+        later = self.builder.op("Greater", self.value, zero, dtype=DataType.BOOL)
+        chosen = self.builder.op("Where", later, self.like(then).value, one, dtype=DataType.DOUBLE)
+        return _Term(self.builder, chosen)
+
+    def __add__(self, other: _Term | float) -> _Term:
+        return self.apply("Add", other)
+
+    def __sub__(self, other: _Term | float) -> _Term:
+        return self.apply("Sub", other)
+
+    def __mul__(self, other: _Term | float) -> _Term:
+        return self.apply("Mul", other)
+
+    def __truediv__(self, other: _Term | float) -> _Term:
+        return self.apply("Div", other)
+
+
+_Settings = Mapping[str, Any]
+
+
+def _momentum(
+    settings: _Settings, rate: _Term, count: _Term, x: _Term, gradient: _Term, velocity: _Term
+) -> tuple[_Term, ...]:
+    velocity = velocity * settings["alpha"] + gradient * count.after_first(settings["beta"])
+    step = velocity if settings["mode"] == "standard" else gradient + velocity * settings["alpha"]
+    return x - rate * step, velocity
+
+
+def _adagrad(
+    settings: _Settings, rate: _Term, count: _Term, x: _Term, gradient: _Term, squares: _Term
+) -> tuple[_Term, ...]:
+    rate = rate / (count * settings["decay_factor"] + 1)
+    squares = squares + gradient * gradient
+    return x - rate * gradient / (squares.root() + settings["epsilon"]), squares
+
+
+def _adam(
+    settings: _Settings, rate: _Term, count: _Term, x: _Term, gradient: _Term, *moments: _Term
+) -> tuple[_Term, ...]:
+    alpha, beta = settings["alpha"], settings["beta"]
+    mean = moments[0] * alpha + gradient * (1 - alpha)
+    square = moments[1] * beta + gradient * gradient * (1 - beta)
+    mean_bias, square_bias = (x.like(1) - x.like(d).apply("Pow", count) for d in (alpha, beta))
+    rate = rate * count.after_first(square_bias.root() / mean_bias)
+    x = x - rate * mean / (square.root() + settings["epsilon"])
+    return x * (1 - settings["norm_coefficient_post"]), mean, square
+
+
+# Each rule, and how many tensors it updates per parameter.
+_RULES: dict[str, tuple[Callable[..., tuple[_Term, ...]], int]] = {
+    "Momentum": (_momentum, 2),
+    "Adagrad": (_adagrad, 2),
+    "Adam": (_adam, 3),
+}
+
+
+@lowers(*(f"{_DOMAIN}.{name}" for name in _RULES))
+def _optimiser(builder: Builder, node: Node) -> None:
+    rule, updated = _RULES[node.op_type]
+    parameters = len(node.outputs) // updated
+    if (len(node.inputs), len(node.outputs)) != (
+        2 + parameters * (updated + 1),
+        parameters * updated,
+    ):
+        raise InvalidModel("the inputs and outputs do not pair up", node=node.name)
+    if node.attributes.get("mode", "standard") not in ("standard", "nesterov"):
+        raise InvalidModel("the mode is neither 'standard' nor 'nesterov'", node=node.name)
+    inputs = [required(node, index) for index in range(len(node.inputs))]
+    rate, count, *tensors = (_Term(builder, builder.cast(v, DataType.DOUBLE)) for v in inputs)
+    for index in range(parameters):
+        x, gradient, *state = tensors[index::parameters]
+        gradient = gradient + x * node.attributes["norm_coefficient"]
+        results = rule(node.attributes, rate, count, x, gradient, *state)
+        for result, output in zip(results, node.outputs[index::parameters], strict=True):
+            if output is not None:
+                dtype = output.dtype or inputs[2 + index].dtype or DataType.FLOAT
+                builder.cast(result.value, dtype, into=output)
