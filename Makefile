@@ -59,8 +59,8 @@ format: $(VENV)/.group-lint ## Format the Python and C++ sources
 bench: build $(VENV)/.group-test $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
 	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
 
-bench-diagnostics: build $(PEERS)/.ready ## Measure what the idle channel and profiling cost
-	$(PEERS)/bin/python -m benchmarks.prepare minilm
+bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel and profiling cost
+	$(BIN)/python -m benchmarks.prepare minilm
 	$(BIN)/python -m benchmarks.diagnostics_overhead $(ARGS)
 
 models: build $(VENV)/.group-test $(VENV)/.group-converters $(PEERS)/.ready ## Check real models

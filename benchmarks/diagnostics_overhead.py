@@ -109,6 +109,8 @@ def main() -> int:
         costs = [ours / base - 1 for ours, base in zip(times[mode], times[baseline], strict=True)]
         cost, (low, high) = statistics.median(costs), median_interval(costs)
         verdict = "noise" if limit is None else f"{'under' if cost < limit else 'OVER'} {limit:.0%}"
+        if limit is not None and low < limit < high:
+            verdict += ", but too noisy to be sure"
         within_limits &= limit is None or cost < limit
         compared = f"{mode} against {baseline}"
         print(f"{compared:42} {cost:+7.2%}  (95%: {low:+.2%} to {high:+.2%})  {verdict}")
