@@ -41,6 +41,7 @@ def test_story_a_live_process_is_traced_without_a_restart(service, tmp_path):
         output = rundown + tracer.stdout.read()
     assert tracer.returncode == 0
     assert "nodes: 2 on chip, 2 on plain" in output
+    assert "chip refused 1: it has no Abs unit" in output
     assert output.count("DEBUG epkit.provider.chip: queue 3 is stalled") == 2
     assert "Relu+Neg" in output
     events = json.loads(path.read_text())

@@ -66,6 +66,8 @@ def _session(state: Mapping[str, Any]) -> Iterator[str]:
     placement = state["placement"]
     shares = ", ".join(f"{count} on {name}" for name, count in placement["counts"].items())
     yield f"  nodes: {shares or 'none'}; partitions: {placement['partitions']}"
+    for group in placement["refusals"]:
+        yield f"  {group['provider']} refused {group['nodes']}: {group['reason']}"
     for fallback in placement["fallbacks"]:
         yield f"  fallback: {fallback}"
     for name, stats in state["stats"].items():

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")
 _KEYWORDS = ("sess_options", "providers", "provider_options", "strict", "enable_fallback")
 
+_DESCRIBED_REFUSALS = 20
+
 
 class InferenceSession:
     """A model, placed on providers and ready to run. Any number of threads may use it at once.
@@ -333,6 +335,10 @@ class InferenceSession:
                 "counts": engine.placement.counts,
                 "partitions": len(engine.placement.partitions),
                 "fallbacks": list(map(str, engine.placement.fallbacks)),
+                "refusals": [
+                    {"provider": group.provider, "reason": group.reason, "nodes": len(group.nodes)}
+                    for group in engine.placement.refusals[:_DESCRIBED_REFUSALS]
+                ],
             },
             "stats": {
                 name: dataclasses.asdict(shared.ledger.stats(name))
