@@ -39,7 +39,7 @@ target_link_libraries(_native PRIVATE executor Threads::Threads)
 
 # The hot loops are built once per instruction set, and chosen at run time.
 function(add_instruction_set name)
-  add_library(simd_${name} OBJECT native/simd/table.cpp)
+  add_library(simd_${name} OBJECT native/simd/table.cpp native/simd/quantized_table.cpp)
   target_compile_definitions(simd_${name} PRIVATE EPKIT_ISA=${name})
   target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_link_libraries(_native PRIVATE simd_${name})

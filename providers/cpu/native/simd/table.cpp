@@ -17,11 +17,16 @@
 
 namespace epkit::simd {
 
+namespace EPKIT_ISA {
+extern const QuantizedTable quantized_loops;
+}
+
 extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .name = EPKIT_QUOTE(EPKIT_ISA),
     .lanes = kLanes,
     .panel_width = kTileVectors * kLanes,
     .tile_rows = kTileRows,
+    .quantized = &EPKIT_ISA::quantized_loops,
     .activate = activate,
     .elementary = elementary,
     .exponential_unit = exponential_unit,

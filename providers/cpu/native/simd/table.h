@@ -69,11 +69,14 @@ struct WindowRow {
   float* output;
 };
 
+struct QuantizedTable;
+
 struct Table {
   const char* name;
   int64_t lanes;        // Floats per vector.
   int64_t panel_width;  // The most columns of a GemmBlock.
   int64_t tile_rows;    // A GemmBlock is fastest with a multiple of this many rows.
+  const QuantizedTable* quantized;
 
   // Outputs may be the same memory as inputs, except where a function moves elements around.
   void (*activate)(const Activation& activation, const float* x, float* y, int64_t count);

@@ -66,9 +66,13 @@ class Attender {
       scale = p_.softcap;
     }
     const float* mask = p_.mask.data ? p_.mask.row(batch, head, query) + range.begin : nullptr;
-    const bool masked = table.softmax(scores, scale, mask, scores, count) == -INFINITY;
+    const float top = table.softmax(scores, scale, mask, scores, count);
+    const bool masked = top == -INFINITY;
     if ((masked && p_.zero_when_masked) || (p_.zero_nans && count > 0 && std::isnan(*scores))) {
       std::fill_n(scores, count, 0.0f);
+    } else if (p_.sinks && count > 0) {
+      const float sunk = *std::max_element(scores, scores + count) * std::exp(p_.sinks[head] - top);
+      table.normalize(scores, 0, 1 / (1 + sunk), nullptr, nullptr, scores, count);
     }
   }
 

@@ -1,0 +1,63 @@
+#include "kernels/quantized/integer_gemm.h"
+
+namespace epkit {
+namespace {
+
+// A strip of results fills whole cache lines even as bytes.
+constexpr int64_t kStripColumns = 64;
+// A block of A stays in the second-level cache while the panels of B stream past.
+constexpr int64_t kBlockBytes = 192 << 10;
+constexpr int64_t kMinBlockRows = 48;
+constexpr int64_t kMaxBlockRows = 132;
+constexpr double kWorkPerProduct = 1.0 / 16;
+constexpr int64_t kTasksPerThread = 4;
+
+}  // namespace
+
+void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
+                  const IntegerResult& result, int64_t first_row, int64_t first_column) {
+  const simd::QuantizedTable& table = simd::quantized_table();
+  // With few rows the time goes into reading B.
+  const double products = std::max<double>(a.count, 4) * b.columns() * b.depth();
+  const int threads = run.threads_for(products * kWorkPerProduct + 1.0 * a.count * b.columns());
+
+  const int64_t tile = table.integer_tile_rows;
+  const int64_t tiles = ceil_div(a.count, tile);
+  const int64_t strips = ceil_div(b.columns(), kStripColumns);
+  const int64_t row_bytes = std::max<int64_t>(1, b.depth() * element_bytes(b.form()));
+  const int64_t max_rows = std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
+  int64_t row_blocks = ceil_div(tiles, max_rows / tile);
+  // Splitting by rows has every thread read all of B; by columns, all of A.
+  const bool by_rows = 2 * a.count >= b.columns() || strips < threads;
+  if (threads > 1 && by_rows) {
+    const int64_t for_balance = ceil_div(threads * kTasksPerThread, strips);
+    row_blocks = std::min(tiles, round_up(std::max(row_blocks, for_balance), threads));
+  }
+
+  const int64_t sums_size = kMaxBlockRows * kStripColumns;
+  const int64_t widened_size = round_up(b.widened_size() + 1, kAlignment);
+  const Scratch<int32_t> sums = run.scratch<int32_t>(threads * sums_size);
+  const Scratch<int16_t> widened = run.scratch<int16_t>(checked_mul(threads, widened_size));
+  run.parallel(row_blocks * strips, threads, [&](int64_t task, int thread) {
+    const int64_t row_block = by_rows ? task / strips : task % row_blocks;
+    const int64_t column = (by_rows ? task % strips : task / row_blocks) * kStripColumns;
+    const int64_t columns = std::min(kStripColumns, b.columns() - column);
+    const int64_t row = tiles * row_block / row_blocks * tile;
+    int32_t* const strip = sums.data() + thread * sums_size;
+    simd::IntegerBlock block = {};
+    block.rows = std::min(a.count, tiles * (row_block + 1) / row_blocks * tile) - row;
+    block.a = a.data;
+    block.row_offsets = a.row_offsets + row;
+    block.segment_offsets = a.segment_offsets;
+    block.widened = widened.data() + thread * widened_size;
+    block.sums_stride = kStripColumns;
+    for (int64_t at = 0; at < columns; at += table.integer_panel_width) {
+      b.select_panel((column + at) / table.integer_panel_width, block);
+      block.sums = strip + at;
+      table.integer_gemm(block);
+    }
+    result.write(strip, kStripColumns, first_row + row, block.rows, first_column + column, columns);
+  });
+}
+
+}  // namespace epkit

@@ -1,0 +1,59 @@
+// The right-hand side of an integer product, packed.
+#pragma once
+
+#include <vector>
+
+#include "runtime/memory.h"
+#include "simd/quantized_table.h"
+
+namespace epkit {
+
+// A matrix of int8 or uint8 less a zero point for each column. Its depth is cut into equal
+// segments, which the left-hand side need not keep next to each other.
+struct IntegerMatrix {
+  const uint8_t* data;
+  bool is_signed;
+  int64_t columns, segments, segment_length;
+  int64_t column_stride, depth_stride;
+  const uint8_t* zeros;  // Of the same type as the data. May be null.
+  int64_t zero_step;
+
+  int64_t depth() const { return segments * segment_length; }
+};
+
+// Panels of columns, each in the order in which a tile reads it. They take a byte a weight.
+class IntegerWeights {
+ public:
+  // Weights that are `reused` are worth examining for the faster form.
+  IntegerWeights(const IntegerMatrix& source, bool reused);
+
+  simd::IntegerForm form() const { return form_; }
+  int64_t columns() const { return std::ssize(column_sums_); }
+  int64_t depth() const { return depth_; }
+  // Of the weights less their zero points.
+  const int32_t* column_sums() const { return column_sums_.data(); }
+  // How many elements an IntegerBlock's `widened` holds.
+  int64_t widened_size() const { return widened_size_; }
+
+  // Fills in the block's side of B.
+  void select_panel(int64_t index, simd::IntegerBlock& block) const;
+
+ private:
+  struct Panel {
+    int64_t first_byte, first_stretch, stretch_count;
+  };
+
+  void pack_words(const IntegerMatrix& source);
+  bool pack_bytes(const IntegerMatrix& source);
+
+  simd::IntegerForm form_ = simd::IntegerForm::kBytes;
+  int64_t depth_;
+  int64_t widened_size_ = 0;
+  HeapArray<int8_t> bytes_;
+  std::vector<Panel> panels_;
+  std::vector<simd::IntegerStretch> stretches_;
+  std::vector<int16_t> zeros_;
+  std::vector<int32_t> column_sums_;
+};
+
+}  // namespace epkit

@@ -1,0 +1,129 @@
+// Vectors of integers: widening, narrowing and multiplying, where each instruction set differs.
+#pragma once
+
+#include "simd/vector.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace epkit::simd {
+namespace {
+
+using WordVec = int16_t __attribute__((vector_size(4 * kLanes)));
+using UintVec = uint32_t __attribute__((vector_size(4 * kLanes)));
+using BytePerLane = uint8_t __attribute__((vector_size(kLanes)));
+using BytePerWord = int8_t __attribute__((vector_size(2 * kLanes)));
+
+template <class Vector = IntVec>
+EPKIT_INLINE Vector load_as(const void* source) {
+  Vector vector;
+  __builtin_memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+EPKIT_INLINE void store_as(void* target, Vector vector) {
+  __builtin_memcpy(target, &vector, sizeof vector);
+}
+
+// Four bytes, in every lane.
+EPKIT_INLINE IntVec splat_bytes(const uint8_t* source) {
+  return IntVec{} + load_as<int32_t>(source);
+}
+
+template <class Vector>
+EPKIT_INLINE Vec to_floats(Vector x) {
+  return __builtin_convertvector(reinterpret_cast<IntVec>(x), Vec);
+}
+
+// A uint8 to each lane.
+EPKIT_INLINE IntVec load_bytes(const uint8_t* source) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return reinterpret_cast<IntVec>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+#else
+  return __builtin_convertvector(load_as<BytePerLane>(source), IntVec);
+#endif
+}
+
+EPKIT_INLINE IntVec load_bytes(const uint8_t* source, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return load_bytes(source);
+  }
+  uint8_t bytes[kLanes] = {};
+  __builtin_memcpy(bytes, source, count);
+  return load_bytes(bytes);
+}
+
+// The low byte of each of the first `count` lanes.
+EPKIT_INLINE void store_bytes(uint8_t* target, IntVec x, int64_t count) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low_bytes = _mm256_set1_epi32(0x0c080400);
+  const __m256i halves = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(x), low_bytes);
+  const int64_t bytes = _mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+  const BytePerLane bytes = __builtin_convertvector(x, BytePerLane);
+#endif
+  if (count >= kLanes) [[likely]] {
+    store_as(target, bytes);
+  } else {
+    const auto in_memory = bytes;
+    __builtin_memcpy(target, &in_memory, count);
+  }
+}
+
+// An int8 to each word.
+EPKIT_INLINE WordVec load_words(const int8_t* source) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return reinterpret_cast<WordVec>(_mm256_cvtepi8_epi16(load_as<__m128i>(source)));
+#else
+  return __builtin_convertvector(load_as<BytePerWord>(source), WordVec);
+#endif
+}
+
+// In each lane, the dot product of the two words of `a` with those of `b`.
+EPKIT_INLINE IntVec dot_words(IntVec a, WordVec b) {
+#if defined(__AVX512F__)
+  return IntVec(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return IntVec(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return IntVec(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)),
+                    vmull_high_s16(left, right));
+#else
+  return (a << 16 >> 16) * (IntVec(b) << 16 >> 16) + (a >> 16) * (IntVec(b) >> 16);
+#endif
+}
+
+#if defined(__AVX2__)
+constexpr bool kHasByteForm = true;
+
+// In each word, the dot product of the two uint8 of `a` with the two int8 of `b`. It saturates.
+EPKIT_INLINE WordVec dot_bytes(IntVec a, IntVec b) {
+#if defined(__AVX512F__)
+  return WordVec(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+#else
+  return WordVec(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+#endif
+}
+#else
+constexpr bool kHasByteForm = false;
+#endif
+
+// sum += term, here and now. Left alone, compilers reorder a tile's integer sums and spill them.
+EPKIT_INLINE void add_in_place(IntVec& sum, IntVec term) {
+#if defined(__AVX2__)
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));
+#elif defined(__x86_64__)
+  asm("paddd %1, %0" : "+x"(sum) : "x"(term));
+#else
+  sum += term;
+#endif
+}
+
+}  // namespace
+}  // namespace epkit::simd

@@ -1,0 +1,27 @@
+// Compiled once per instruction set, which EPKIT_ISA names.
+#include "simd/quantized_table.h"
+
+#include "simd/integer_gemm.h"
+#include "simd/low_bit.h"
+#include "simd/quantize.h"
+
+namespace epkit::simd::EPKIT_ISA {
+
+extern constinit const QuantizedTable quantized_loops = {
+    .integer_panel_width = kIntegerPanel,
+    .integer_tile_rows = kWordTileRows,
+    .has_byte_form = kHasByteForm,
+    .low_bit_panel_width = kLowBitPanel,
+    .integer_gemm = integer_gemm,
+    .integer_depthwise = integer_depthwise,
+    .integer_finish = integer_finish,
+    .integer_operand = integer_operand,
+    .extend_range = extend_range,
+    .quantize = quantize,
+    .dequantize = dequantize,
+    .add_bytes = add_bytes,
+    .low_bit_gemv = low_bit_gemv,
+    .low_bit_expand = low_bit_expand,
+};
+
+}  // namespace epkit::simd::EPKIT_ISA
