@@ -1,0 +1,111 @@
+"""com.microsoft's attention operators."""
+
+from __future__ import annotations
+
+from epkit.sdk import DataType, Node, Value
+from epkit_cpu._builder import Builder, required, temporary
+from epkit_cpu._contrib import (
+    Types,
+    dtype_of,
+    for_outputs,
+    given,
+    like_input,
+    microsoft,
+    refusing,
+    shape_of,
+    tensor,
+)
+from epkit_cpu._quantized import Coded, integer_matmul
+from epkit_cpu._registry import lowers
+
+_UNSUPPORTED = ("do_rotary", "past_present_share_buffer")
+
+
+def _options(node: Node) -> dict[str, int | float]:
+    return given(node, num_heads=int, unidirectional=int, scale=float, mask_filter_value=float)
+
+
+def _types(node: Node, dtype: DataType | None, cache_rank: int) -> Types:
+    """The result has a row for each token of input 0. The other outputs are caches or scores."""
+    tokens = (*(shape_of(node, 0) or ()), None, None)[:2]
+    others = [tensor(dtype, (None,) * cache_rank)] * 3
+    return for_outputs(node, tensor(dtype, (*tokens, None)), *others)
+
+
+def _infer_heads(node: Node) -> Types:
+    return _types(node, dtype_of(node, 0), 4)
+
+
+def _attend_projected(
+    builder: Builder, node: Node, projected: Value, mask: Value | None, past: Value | None
+) -> None:
+    score_bias = node.input(5) if node.op_type == "Attention" else None
+    inputs = (projected, None, None, None, mask, score_bias, past)
+    options = _options(node) | given(node, qkv_hidden_sizes=tuple)
+    builder.emit("MultiHeadAttention", inputs, node.outputs[:2], projected=1, **options)
+
+
+@lowers(
+    *microsoft("Attention"),
+    widen=True,
+    refuse=refusing(_UNSUPPORTED),
+    infer=lambda node: _types(node, dtype_of(node, 0), 5),
+)
+def _attention(builder: Builder, node: Node) -> None:
+    projected = builder.op("MatMul", required(node, 0), required(node, 1))
+    if bias := node.input(2):
+        projected = builder.op("Add", projected, bias)
+    _attend_projected(builder, node, projected, node.input(3), node.input(4))
+
+
+@lowers(
+    *microsoft("QAttention"),
+    widen=True,
+    refuse=refusing(_UNSUPPORTED),
+    infer=lambda node: _types(node, dtype_of(node, 2), 5),
+)
+def _quantized_attention(builder: Builder, node: Node) -> None:
+    x = Coded(required(node, 0), required(node, 3), node.input(6))
+    weights = Coded(required(node, 1), required(node, 4), node.input(7))
+    projected = temporary(DataType.FLOAT)
+    integer_matmul(builder, x, weights, Coded(projected), required(node, 2))
+    _attend_projected(builder, node, projected, node.input(5), node.input(8))
+
+
+@lowers(
+    *microsoft("MultiHeadAttention"),
+    widen=True,
+    refuse=refusing(inputs={8: "past_sequence_length", 9: "cache_indirection"}),
+    infer=_infer_heads,
+)
+def _multi_head_attention(builder: Builder, node: Node) -> None:
+    builder.emit("MultiHeadAttention", node.inputs, node.outputs, **_options(node))
+
+
+_refuse_group_query = refusing(
+    ("k_quant_type", "v_quant_type", "sliding_window_cache", "qk_output"),
+    {14: "q_norm_weight", 15: "k_norm_weight"},
+)
+
+
+@lowers(
+    *microsoft("GroupQueryAttention"), widen=True, refuse=_refuse_group_query, infer=_infer_heads
+)
+def _group_query_attention(builder: Builder, node: Node) -> None:
+    options = given(node, num_heads=int, kv_num_heads=int, scale=float, softcap=float, causal=int)
+    options |= given(node, local_window_size=int, smooth_softmax=int)
+    options |= given(node, do_rotary=int, rotary_interleaved=int)
+    builder.emit("GroupQueryAttention", node.inputs, node.outputs, **options)
+
+
+def _refuse_rotary(node: Node) -> str | None:
+    if given(node, scale=float).get("scale", 1) != 1:
+        return "a scale other than 1 is not supported"
+    return refusing(["is_packed_batching"])(node)
+
+
+@lowers(*microsoft("RotaryEmbedding"), widen=True, refuse=_refuse_rotary, infer=like_input)
+def _rotary_embedding(builder: Builder, node: Node) -> None:
+    inputs = [required(node, index) for index in (0, 2, 3, 1)]
+    options = given(node, num_heads=int, rotary_embedding_dim=int, interleaved=int)
+    builder.emit("RotaryEmbedding", inputs, node.outputs, from_start=1, **options)

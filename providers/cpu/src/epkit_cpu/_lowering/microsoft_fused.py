@@ -1,0 +1,223 @@
+"""com.microsoft's fusions of standard operators. They are taken apart, for the passes to fuse."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu._builder import Builder, attribute, constant, required, temporary
+from epkit_cpu._contrib import (
+    WINDOW_ATTRIBUTES,
+    Types,
+    dtype_of,
+    for_outputs,
+    given,
+    like_input,
+    microsoft,
+    product_shape,
+    refusing,
+    shape_of,
+    tensor,
+    unknown_sizes,
+)
+from epkit_cpu._lowering.convolution import lower_conv
+from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._lowering.matmul import lower_gemm
+from epkit_cpu._lowering.quantization import result
+from epkit_cpu._registry import lowers
+
+_TYPED = refusing()
+# By the name that a fused operator gives it: the kernels' activation, and its default parameters.
+_ACTIVATIONS: dict[str, tuple[str, float, float]] = {
+    "": ("None", 0, 0),
+    "Clip": ("Clip", -math.inf, math.inf),
+    "HardSigmoid": ("HardSigmoid", 0.2, 0.5),
+    "HardSwish": ("HardSwish", 0, 0),
+    "LeakyRelu": ("LeakyRelu", 0.01, 0),
+    "Relu": ("Clip", 0, math.inf),
+    "Sigmoid": ("Sigmoid", 0, 0),
+    "Tanh": ("Tanh", 0, 0),
+}
+
+
+def _add(builder: Builder, x: Value, addend: Value | None) -> Value:
+    return x if addend is None else builder.op("Add", x, addend, shape=unknown_sizes(x, addend))
+
+
+@lowers(*microsoft("Gelu", "BiasGelu", "FastGelu"), widen=True, refuse=_TYPED, infer=like_input)
+def _gelu(builder: Builder, node: Node) -> None:
+    name = "GeluTanh" if node.op_type == "FastGelu" else "Gelu"
+    activate(builder, _add(builder, required(node, 0), node.input(1)), name, into=result(node))
+
+
+@lowers(*microsoft("QuickGelu"), widen=True, refuse=_TYPED, infer=like_input)
+def _quick_gelu(builder: Builder, node: Node) -> None:
+    alpha = attribute(node, "alpha", float, 1.702)
+    activate(builder, required(node, 0), "Swish", alpha, into=result(node))
+
+
+def _infer_simplified(node: Node) -> Types:
+    return for_outputs(node, tensor(dtype_of(node, 1), shape_of(node, 0)), tensor(DataType.FLOAT))
+
+
+@lowers("SimplifiedLayerNormalization", widen=True, refuse=_TYPED, infer=_infer_simplified)
+def _simplified_layer_norm(builder: Builder, node: Node) -> None:
+    scale = required(node, 1)
+    inputs = (builder.cast(required(node, 0), scale.dtype or DataType.FLOAT), scale)
+    statistics = (None, node.output(1))
+    options = given(node, axis=int, epsilon=float)
+    _normalize(builder, "RMSNormalization", inputs, result(node), statistics, **options)
+
+
+def _normalize(
+    builder: Builder,
+    kernel: str,
+    inputs: Sequence[Value | None],
+    output: Value,
+    statistics: Sequence[Value | None],
+    **attributes: float,
+) -> None:
+    """The statistics are float32, whatever the input is."""
+    computed = [value and temporary(output.dtype) for value in statistics]
+    builder.emit(kernel, inputs, [output, *computed], **attributes)
+    for source, target in zip(computed, statistics, strict=True):
+        if source and target:
+            builder.cast(source, DataType.FLOAT, into=target)
+
+
+def _infer_skip(node: Node) -> Types:
+    whole, statistic = tensor(dtype_of(node, 0), shape_of(node, 0)), tensor(DataType.FLOAT)
+    return for_outputs(node, whole, statistic, statistic, whole)
+
+
+@lowers(
+    *microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    widen=True,
+    refuse=_TYPED,
+    infer=_infer_skip,
+)
+def _skip_layer_norm(builder: Builder, node: Node) -> None:
+    centered = node.op_type == "SkipLayerNormalization"
+    x = _add(builder, required(node, 0), node.input(4 if centered else 3))
+    total = builder.op("Add", x, required(node, 1), into=node.output(3))
+    _normalize(
+        builder,
+        "LayerNormalization" if centered else "RMSNormalization",
+        (total, required(node, 2), node.input(3) if centered else None),
+        result(node),
+        (node.output(1), node.output(2)),
+        epsilon=attribute(node, "epsilon", float, 1e-12),
+    )
+
+
+def _infer_embed(node: Node) -> Types:
+    ids, table = shape_of(node, 0), shape_of(node, 2)
+    shape = (*ids, *table[1:]) if ids and table else None
+    embedded = tensor(dtype_of(node, 2), shape)
+    return for_outputs(node, embedded, tensor(DataType.INT32, ids and ids[:1]), embedded)
+
+
+@lowers(*microsoft("EmbedLayerNormalization"), widen=True, refuse=_TYPED, infer=_infer_embed)
+def _embed_layer_norm(builder: Builder, node: Node) -> None:
+    ids, positions = required(node, 0), required(node, 3)
+    zero, one = constant([0], DataType.INT64), constant([1], DataType.INT64)
+    if position_ids := node.input(8):
+        placed = builder.op("Gather", positions, position_ids)
+    else:
+        length = builder.op("Shape", ids, dtype=DataType.INT64, start=1, end=2)
+        # Gather, unlike Slice, fails on a sequence that is longer than the table.
+        ends = constant(0, DataType.INT64), builder.reshape(length, ())
+        placed = builder.op(
+            "Gather", positions, builder.op("Range", *ends, constant(1, DataType.INT64))
+        )
+    total = builder.op("Add", builder.op("Gather", required(node, 2), ids), placed)
+    if segment_ids := node.input(1):
+        total = builder.op("Add", total, builder.op("Gather", required(node, 4), segment_ids))
+    total = builder.op("Identity", total, into=node.output(2))
+    epsilon = attribute(node, "epsilon", float, 1e-12)
+    inputs = (total, required(node, 5), required(node, 6))
+    builder.op("LayerNormalization", *inputs, into=result(node), epsilon=epsilon)
+    if lengths := node.output(1):
+        mask = node.input(7) or builder.op("Mul", ids, builder.cast(zero, DataType.INT32))
+        builder.op("ReduceSum", mask, one, into=lengths, keepdims=0)
+
+
+def _infer_matmul(node: Node) -> Types:
+    a, b = (shape and (None,) * len(shape) for shape in (shape_of(node, 0), shape_of(node, 1)))
+    return for_outputs(node, tensor(dtype_of(node, 0), product_shape(a, b)))
+
+
+def _refuse_matmul(node: Node) -> str | None:
+    for index, side in enumerate("AB"):
+        if attribute(node, f"transBatch{side}", int, 0) and required(node, index).rank is None:
+            return f"transBatch{side} needs the rank of its input"
+    return _TYPED(node)
+
+
+@lowers(
+    *microsoft("FusedMatMul", "TransposeMatMul"),
+    widen=True,
+    refuse=_refuse_matmul,
+    infer=_infer_matmul,
+)
+def _fused_matmul(builder: Builder, node: Node) -> None:
+    operands = []
+    for index, side in enumerate("AB"):
+        operand = required(node, index)
+        if node.attributes.get(f"transBatch{side}"):
+            last = (operand.rank or 0) - 1
+            if last < 2:
+                raise InvalidModel(f"transBatch{side} needs a batch axis", node=node.name)
+            operand = builder.transpose(operand, (*range(1, last), 0, last))
+        operands.append(operand)
+    options = given(node, alpha=float, transA=int, transB=int)
+    builder.op("MatMul", *operands, into=result(node), **options)
+
+
+def _refuse_activation(node: Node) -> str | None:
+    name = attribute(node, "activation", str, "")
+    return _TYPED(node) if name in _ACTIVATIONS else f"the activation {name} is not supported"
+
+
+def _activate_as_fused(
+    builder: Builder, node: Node, x: Value, parameters: Sequence[float | None]
+) -> None:
+    name = node.attributes.get("activation", "")
+    kind, alpha, beta = _ACTIVATIONS[name]
+    if name != "Relu":
+        first, second, *_ = (*parameters, None, None)
+        alpha, beta = alpha if first is None else first, beta if second is None else second
+    activate(builder, x, kind, alpha, beta, into=result(node))
+
+
+def _infer_gemm(node: Node) -> Types:
+    return for_outputs(node, tensor(dtype_of(node, 0), (None, None)))
+
+
+@lowers(*microsoft("FusedGemm"), widen=True, refuse=_refuse_activation, infer=_infer_gemm)
+def _fused_gemm(builder: Builder, node: Node) -> None:
+    product = temporary(dtype_of(node, 0), (None, None))
+    options = given(node, alpha=float, beta=float, transA=int, transB=int)
+    lower_gemm(builder, dataclasses.replace(node, outputs=(product,), attributes=options))
+    parameters = given(node, activation_alpha=float, activation_beta=float)
+    ordered = [parameters.get(f"activation_{name}") for name in ("alpha", "beta")]
+    _activate_as_fused(builder, node, product, ordered)
+
+
+def _infer_conv(node: Node) -> Types:
+    x, weights = shape_of(node, 0), shape_of(node, 1)
+    shape = (x[0], weights[0], *[None] * (len(x) - 2)) if x and weights else None
+    return for_outputs(node, tensor(dtype_of(node, 0), shape))
+
+
+@lowers(*microsoft("FusedConv"), widen=True, refuse=_refuse_activation, infer=_infer_conv)
+def _fused_conv(builder: Builder, node: Node) -> None:
+    convolved = temporary(dtype_of(node, 0), result(node).shape)
+    inputs = (required(node, 0), required(node, 1), node.input(2))
+    lower_conv(builder, inputs, convolved, given(node, group=int, **WINDOW_ATTRIBUTES))
+    parameters = attribute(node, "activation_params", tuple, ())
+    if not all(isinstance(parameter, float) for parameter in parameters):
+        raise InvalidModel("activation_params is not a list of floats", node=node.name)
+    _activate_as_fused(builder, node, _add(builder, convolved, node.input(3)), parameters)
