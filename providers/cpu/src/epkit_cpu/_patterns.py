@@ -10,17 +10,22 @@ from epkit.sdk.toolkit import (
     GeluMatch,
     LayerNormMatch,
     Match,
+    QuantizedGroup,
     SwishMatch,
     find_patterns,
 )
 from epkit_cpu._builder import Builder
+from epkit_cpu._quantized_groups import fusable_groups, lower_group
 
 _IN_ORDER = (0, 1, 2, 3)
 
 
 def fusable_patterns(graph: Graph) -> Iterator[Match]:
     """Only in float32: other types round, or compute, differently once fused."""
-    return (match for match in find_patterns(graph) if match.output.dtype is DataType.FLOAT)
+    matches = [match for match in find_patterns(graph) if match.output.dtype is DataType.FLOAT]
+    taken = {node for match in matches for node in match.nodes}
+    yield from matches
+    yield from (group for group in fusable_groups(graph) if taken.isdisjoint(group.nodes))
 
 
 def lower_pattern(builder: Builder, match: Match) -> None:
@@ -48,5 +53,7 @@ def lower_pattern(builder: Builder, match: Match) -> None:
                 value_perm=_IN_ORDER,
                 output_perm=_IN_ORDER,
             )
+        case QuantizedGroup():
+            lower_group(builder, match)
         case _:
             raise TypeError(f"no lowering for {type(match).__name__}")

@@ -3,6 +3,7 @@
 from epkit_cpu._passes.cleanup import drop_copies, drop_unused
 from epkit_cpu._passes.epilogues import fuse_epilogues
 from epkit_cpu._passes.layout import propagate_layout
+from epkit_cpu._passes.quantized import fuse_quantized_epilogues
 from epkit_cpu._passes.transposes import absorb_transposes
 from epkit_cpu._steps import Routine
 
@@ -12,6 +13,7 @@ _PASSES = (
     drop_copies,
     absorb_transposes,
     fuse_epilogues,
+    fuse_quantized_epilogues,
 )
 
 

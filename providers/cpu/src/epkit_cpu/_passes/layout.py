@@ -16,11 +16,23 @@ import numpy as np
 from epkit.sdk import DataType, Value
 from epkit_cpu._builder import constant, temporary
 from epkit_cpu._passes.transposes import Perm, compose, permutation
+from epkit_cpu._quantized import is_single
 from epkit_cpu._steps import Routine, Step
 
 _ELEMENTWISE = frozenset(
     {"Abs", "Activate", "Add", "Cast", "Div", "Equal", "ExponentialUnit", "Greater", "Less", "Max"}
-    | {"Min", "Mul", "Neg", "Pow", "PRelu", "Reciprocal", "Softsign", "Sub", "Where"}
+    | {
+        "Min",
+        "Mul",
+        "Neg",
+        "Pow",
+        "PRelu",
+        "QuantizedAdd",
+        "Reciprocal",
+        "Softsign",
+        "Sub",
+        "Where",
+    }
 )
 
 
@@ -172,10 +184,21 @@ def _move_resize(step: Step, perm: Perm) -> bool:
     return moved is not None
 
 
+def _move_quantization(step: Step, perm: Perm) -> bool:
+    """With a single scale, or one for each index along an axis."""
+    if is_single(step.input(1)):
+        return True
+    step.attributes.setdefault("axis", 1)
+    return not step.attributes.get("block_size") and _move_axis_attribute(step, perm)
+
+
 _RULES: dict[str, Callable[[Step, Perm], bool]] = {
     "ChannelAffine": _move_axis_attribute,
     "Concat": _move_axis_attribute,
+    "DequantizeLinear": _move_quantization,
+    "LookUpBytes": lambda step, perm: True,
     "Pad": _move_pad,
+    "QuantizeLinear": _move_quantization,
     "ReduceMax": _move_reduction,
     "ReduceMean": _move_reduction,
     "ReduceSum": _move_reduction,
