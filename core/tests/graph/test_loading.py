@@ -136,6 +136,7 @@ def test_reported_outputs_merge_the_declared_with_the_inferred(declared, reporte
         ("y = Concat <axis = 0, axis = 0> (x)", "given twice"),
         ("y = ReduceMean <axes = [0]> (x)", "ReduceMean-18 has no attribute 'axes'"),
         ("y = ReduceMean <keepdims = 2> (x)", "must be 0 or 1, not 2"),
+        ("y, m, v = BatchNormalization (x, x, x, x, x)", "only with training_mode=1"),
         ("y = Constant ()", "exactly one value"),
         ("y = Add (x, i)", r"one type, not tensor\(float\) and tensor\(int64\)"),
         ("y = Sqrt (i)", r"does not take tensor\(int64\)"),

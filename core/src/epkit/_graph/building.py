@@ -221,6 +221,8 @@ class GraphBuilder:
                 return None
 
         attributes = self._attributes(draft.attributes, operator, scope)
+        if operator is not None:
+            operator.check_attributes(attributes, outputs)
         for output_name, output in zip(draft.outputs, outputs, strict=False):
             if output is not None:
                 scope.define(output_name, output)
@@ -271,7 +273,6 @@ class GraphBuilder:
             elif reference in self._arguments:
                 given[name] = _checked_argument(reference, self._arguments[reference], kind)
         if operator is not None:
-            operator.check_attributes(given)
             given = {**operator.defaults, **given}
         return MappingProxyType(given) if given else _NO_ATTRIBUTES
 

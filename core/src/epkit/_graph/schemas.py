@@ -84,13 +84,16 @@ class Operator:
                 if not value and not parameter.optional:
                     raise InvalidModel(f"{self} needs its input {parameter.name!r}")
 
-    def check_attributes(self, given: Mapping[str, Any]) -> None:
+    def check_attributes(self, given: Mapping[str, Any], outputs: Sequence[object]) -> None:
         for name in self.required_attributes:
             if name not in given:
                 raise InvalidModel(f"{self} needs the attribute {name!r}")
         for name, value in given.items():
             if name in _FLAGS and isinstance(value, int) and value not in (0, 1):
                 raise InvalidModel(f"the attribute {name!r} of {self} must be 0 or 1, not {value}")
+        can_train = "training_mode" in self.attribute_kinds
+        if can_train and not given.get("training_mode") and any(outputs[1:]):
+            raise InvalidModel(f"{self} has more than one output only with training_mode=1")
 
     def check_types(self, inputs: Sequence[ValueType | None]) -> None:
         bound: dict[str, str] = {}
