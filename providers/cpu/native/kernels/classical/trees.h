@@ -52,26 +52,24 @@ struct Trees {
   // Takes kWalks rows down one tree, or one row down kWalks trees.
   template <bool kManyRows>
   void walk(const Key* starts, const Key* keys, Key* leaves) const {
-    const Key* nodes = words.data();
-    size_t at[kWalks];
-#pragma GCC unroll 8
-    for (int i = 0; i < kWalks; ++i) {
-      at[i] = starts[kManyRows ? 0 : i];
-    }
-    for (Key unfinished = 1; unfinished;) {
-      unfinished = 0;
-#pragma GCC unroll 8
-      for (int i = 0; i < kWalks; ++i) {
-        const Key* node = nodes + at[i];
-        const size_t column = node[kColumn];
-        unfinished |= column;
-        at[i] = size_t{node[kNext]} + (keys[column + (kManyRows ? i : 0)] > node[kThreshold]);
+    // Unrolled by a pack, so that each walk has a register.
+    [=, nodes = words.data()]<int... kWalk>(std::integer_sequence<int, kWalk...>) {
+      size_t at[] = {starts[kManyRows ? 0 : kWalk]...};
+      for (size_t unfinished = 1; unfinished;) {
+        unfinished = 0;
+        (step(nodes, keys + (kManyRows ? kWalk : 0), at[kWalk], unfinished), ...);
       }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < kWalks; ++i) {
-      leaves[i] = nodes[at[i] + kThreshold];
-    }
+      ((leaves[kWalk] = nodes[at[kWalk] + kThreshold]), ...);
+    }(std::make_integer_sequence<int, kWalks>{});
+  }
+
+  // `unfinished` stays zero only if the walk was at a leaf already.
+  static void step(const Key* nodes, const Key* keys, size_t& at, size_t& unfinished) {
+    const Key* node = nodes + at;
+    unfinished |= node[kColumn];
+    // Left to itself, the compiler keeps every walk's column for later and runs out of registers.
+    asm("" : "+r"(unfinished));
+    at = size_t{node[kNext]} + (keys[node[kColumn]] > node[kThreshold]);
   }
 
   std::vector<Key> words;
