@@ -80,7 +80,7 @@ class Pass {
         gates_(run.scratch<T>(checked_mul(extent.steps * extent.batch, width_))),
         hidden_(run.scratch<T>(extent.batch * size_)),
         memory_(run.scratch<T>(extent.batch * size_)),
-        scratch_(run.scratch<std::byte>(weights_.state->scratch_bytes(extent.batch))) {
+        scratch_(run.scratch<std::byte>(weights_.state->scratch_bytes(extent.batch, run.threads()))) {
     load(operands.initial_hidden, hidden_.data());
     load(operands.initial_memory, memory_.data());
     project_inputs(run);
@@ -147,7 +147,7 @@ class Pass {
     for (int64_t row = 1; row < rows; ++row) {
       std::copy_n(gates_.data(), width_, &gates_[row * width_]);
     }
-    const auto scratch = run.scratch<std::byte>(weights_.input->scratch_bytes(rows));
+    const auto scratch = run.scratch<std::byte>(weights_.input->scratch_bytes(rows, run.threads()));
     weights_.input->add_to({operands_.x, rows, gates_.data(), width_, scratch.data()}, &run);
   }
 

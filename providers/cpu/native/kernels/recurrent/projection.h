@@ -16,11 +16,11 @@ class Projection {
     int64_t count;
     T* y;
     int64_t y_stride;
-    std::byte* scratch = nullptr;  // scratch_bytes(count) of them.
+    std::byte* scratch = nullptr;  // As much as scratch_bytes asks for.
   };
 
   virtual ~Projection() = default;
-  virtual int64_t scratch_bytes(int64_t /*rows*/) const { return 0; }
+  virtual int64_t scratch_bytes(int64_t /*rows*/, int /*threads*/) const { return 0; }
   // Without a run it stays on the calling thread, and so may be used inside a parallel task.
   virtual void add_to(const Rows& rows, Run* run) const = 0;
 };
