@@ -85,6 +85,26 @@ def test_batch_first_layout_and_doubles_give_the_same(op):
     assert_same(run_node(op, *moved, layout=1, **options), [x.astype("d") for x in expected])
 
 
+@pytest.mark.parametrize("constant", [(), (1, 2, 8, 9, 10, 11)])
+@pytest.mark.parametrize(("steps", "batch", "size", "hidden"), [(3, 2, 5, 3), (110, 1, 40, 24)])
+@pytest.mark.parametrize(("dtype", "per_output"), [(np.int8, True), (np.uint8, False)])
+def test_quantized_lstm(dtype, per_output, steps, batch, size, hidden, constant):
+    inputs = operands("LSTM", steps, batch, size, hidden, 2)
+    inputs[4], zero = None, 0 if dtype is np.int8 else 70
+    shape = (2, 4 * hidden) if per_output else (2,)
+    for index in (1, 2):
+        # Small enough that onnxruntime's 16-bit sums do not saturate.
+        levels = np.clip(inputs[index].swapaxes(1, 2) * 50, -63, 63).round()
+        inputs[index] = (levels + zero).astype(dtype, order="C")
+        inputs += [0.02 + normal(*shape, seed=index) / 500, np.full(shape, zero, dtype)]
+    options = {"hidden_size": hidden, "direction": "bidirectional", "constant": constant}
+    # One activation that rounds the other way moves a gate by a step times a weight.
+    tolerance = 1e-5 if steps == 3 else 1e-2
+    check_node(
+        "com.microsoft.DynamicQuantizeLSTM", *inputs, outputs=3, tolerance=tolerance, **options
+    )
+
+
 def test_an_empty_sequence_ends_in_zeros():
     inputs = operands("LSTM", 3, 2, 4, 5, 1)
     inputs[4] = np.array([0, 2], np.int32)

@@ -139,7 +139,7 @@ def boxes(count, extent):
 def test_roi_align_agrees_with_onnxruntime(mode, opset, ratio, size):
     check_node(
         "RoiAlign",
-        normal(2, 3, 9, 11),
+        normal(2, 3 + 22 * ratio, 9, 11),
         boxes(6, 20),
         np.array([0, 1, 1, 0, 1, 0]),
         mode=mode,

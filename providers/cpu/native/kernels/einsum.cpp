@@ -1,9 +1,11 @@
 // Einsum, as a series of batched matrix products.
 #include <array>
 #include <bit>
+#include <numeric>
 
 #include "kernels/primitives/gemm.h"
 #include "kernels/primitives/strided_copy.h"
+#include "kernels/primitives/walk.h"
 #include "runtime/kernel.h"
 
 namespace epkit {
@@ -135,12 +137,11 @@ struct Batch {
   void run(Run& run, T* c) const {
     const int64_t count = shape.count(), size = a.rows * b.columns;
     const double products = 1.0 * size * a.columns;
-    if (products < kSmallProduct || size == 1) {
-      return run.parallel_ranges(count, products + 16, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          multiply_small(at(a, a_strides, i), at(b, b_strides, i), c + i * size);
-        }
-      });
+    if (products < kSmallProduct || size == 1 || (count > 1 && std::min(a.rows, b.columns) == 1)) {
+      return run_unpacked(run, c, products);
+    }
+    if (b.columns == 1) {  // Transposed, the long side is the one that vectorises.
+      return multiply(run, b.transposed(), a.transposed(), c, size);
     }
     if constexpr (std::is_same_v<T, float>) {
       if (count >= 2 * run.threads()) {
@@ -158,17 +159,48 @@ struct Batch {
     return matrix;
   }
 
-  static void multiply_small(const Matrix<T>& a, const Matrix<T>& b, T* c) {
-    for (int64_t row = 0; row < a.rows; ++row) {
-      for (int64_t column = 0; column < b.columns; ++column) {
-        std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
-        for (int64_t k = 0; k < a.columns; ++k) {
-          sum += a.data[row * a.row_stride + k * a.column_stride] *
-                 b.data[k * b.row_stride + column * b.column_stride];
+  void run_unpacked(Run& run, T* c, double products) const {
+    const int64_t size = a.rows * b.columns;
+    const Walk<3> walk(shape, {a_strides, b_strides, shape.strides()});
+    walk.visit(run, products, [&](const Walk<3>::Offsets& offsets, int64_t length) {
+      const T *x = a.data + offsets[0], *y = b.data + offsets[1];
+      T* z = c + offsets[2] * size;
+      const int64_t x_step = walk.step(0), y_step = walk.step(1);
+      if (products == 1) {
+        for (int64_t i = 0; i < length; ++i) {
+          z[i] = x[i * x_step] * y[i * y_step];
         }
-        *c++ = static_cast<T>(sum);
+        return;
       }
+      for (int64_t i = 0; i < length; ++i, x += x_step, y += y_step) {
+        for (int64_t row = 0; row < a.rows; ++row) {
+          for (int64_t column = 0; column < b.columns; ++column) {
+            *z++ = dot(x + row * a.row_stride, y + column * b.column_stride);
+          }
+        }
+      }
+    });
+  }
+
+  // A row of `a` by a column of `b`. Long sums of floats are carried in double precision.
+  T dot(const T* x, const T* y) const {
+    constexpr int64_t kLanes = 8, kStretch = 32 * kLanes;
+    std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
+    int64_t k = 0;
+    while (a.column_stride == 1 && b.row_stride == 1 && k + kLanes <= a.columns) {
+      T lanes[kLanes] = {};
+      for (const int64_t end = std::min(a.columns, k + kStretch); k + kLanes <= end; k += kLanes) {
+#pragma GCC unroll 8
+        for (int lane = 0; lane < kLanes; ++lane) {
+          lanes[lane] += x[k + lane] * y[k + lane];
+        }
+      }
+      sum += std::reduce(lanes, lanes + kLanes);
     }
+    for (; k < a.columns; ++k) {
+      sum += x[k * a.column_stride] * y[k * b.row_stride];
+    }
+    return static_cast<T>(sum);
   }
 
   // A product to a thread.

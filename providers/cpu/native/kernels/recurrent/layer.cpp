@@ -7,6 +7,7 @@ enum Input { kX = 0, kBias = 3, kLengths, kInitialHidden, kInitialMemory, kPeeph
 
 // Between looks at the signal to stop, when each direction has a thread to itself.
 constexpr int64_t kStepsPerTask = 64;
+constexpr int64_t kLine = kAlignment / sizeof(float);
 
 std::vector<std::string> default_functions(Cell cell) {
   if (cell == Cell::kLstm) {
@@ -76,11 +77,13 @@ class Pass {
         direction_(direction),
         size_(extent.hidden),
         width_(layer.gates() * size_),
+        pitch_(round_up(width_, kLine) | kLine),
         functions_(&layer.functions[direction * layer.functions.size() / layer.directions]),
-        gates_(run.scratch<T>(checked_mul(extent.steps * extent.batch, width_))),
+        gates_(run.scratch<T>(checked_mul(extent.steps * extent.batch, pitch_))),
         hidden_(run.scratch<T>(extent.batch * size_)),
         memory_(run.scratch<T>(extent.batch * size_)),
-        scratch_(run.scratch<std::byte>(weights_.state->scratch_bytes(extent.batch, run.threads()))) {
+        scratch_(
+            run.scratch<std::byte>(weights_.state->scratch_bytes(extent.batch, run.threads()))) {
     load(operands.initial_hidden, hidden_.data());
     load(operands.initial_memory, memory_.data());
     project_inputs(run);
@@ -103,7 +106,7 @@ class Pass {
     return operands_.lengths ? operands_.lengths[item] : extent_.steps;
   }
   T* gates(int64_t step, int64_t item) const {
-    return &gates_[extent_.input_row(step, item) * width_];
+    return &gates_[extent_.input_row(step, item) * pitch_];
   }
   const T* bias() const {
     return operands_.bias ? operands_.bias + direction_ * 2 * width_ : nullptr;
@@ -145,16 +148,16 @@ class Pass {
       }
     }
     for (int64_t row = 1; row < rows; ++row) {
-      std::copy_n(gates_.data(), width_, &gates_[row * width_]);
+      std::copy_n(gates_.data(), width_, &gates_[row * pitch_]);
     }
     const auto scratch = run.scratch<std::byte>(weights_.input->scratch_bytes(rows, run.threads()));
-    weights_.input->add_to({operands_.x, rows, gates_.data(), width_, scratch.data()}, &run);
+    weights_.input->add_to({operands_.x, rows, gates_.data(), pitch_, scratch.data()}, &run);
   }
 
   // Items whose sequence does not reach this step keep their state, so a reverse pass starts at
   // each item's own end.
   void take_step(int64_t step, Run* run) const {
-    const int64_t stride = extent_.input_row(0, 1) * width_;
+    const int64_t stride = extent_.input_row(0, 1) * pitch_;
     weights_.state->add_to({hidden_.data(), extent_.batch, gates(step, 0), stride, scratch_.data()},
                            run);
     if (layer_.cell == Cell::kGru) {
@@ -267,6 +270,7 @@ class Pass {
   const Operands<T>& operands_;
   const int direction_;
   const int64_t size_, width_;  // Of one gate, and of all.
+  const int64_t pitch_;  // An odd number of cache lines, so that rows do not evict each other.
   const GateFunction* functions_;
   const Scratch<T> gates_, hidden_, memory_;
   const Scratch<std::byte> scratch_;

@@ -1,5 +1,6 @@
 // GridSample, over any number of spatial axes.
 #include <array>
+#include <numeric>
 
 #include "kernels/sampling/filters.h"
 #include "runtime/kernel.h"
@@ -30,6 +31,19 @@ struct Footprint {
   double* weights;
 };
 
+// Two neighbours on an axis and their weights, and four in a plane.
+struct Pair {
+  int64_t first;
+  float low, high;
+};
+
+using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+
+struct Square {
+  Quad weights;
+  int64_t offset;
+};
+
 class GridSample final : public Kernel {
  public:
   explicit GridSample(const Setup& setup)
@@ -56,6 +70,10 @@ class GridSample final : public Kernel {
     }
     if (interpolation_ == Interpolation::kNearest) {
       dispatch_by_size(x.dtype(), [&]<class T>() { sample(call.run, x, grid, y, pick<T>); });
+    } else if (interpolation_ == Interpolation::kLinear && rank == 2 &&
+               x.dtype() == DType::kFloat && grid.dtype() == DType::kFloat && x.dim(2) > 1 &&
+               x.dim(3) > 1) {
+      sample_bilinear(call.run, x, grid, y);
     } else {
       dispatch(Floats{}, x.dtype(), [&]<class T>() { sample(call.run, x, grid, y, blend<T>); });
     }
@@ -118,6 +136,47 @@ class GridSample final : public Kernel {
     });
   }
 
+  // The usual case. Each point reads a square of pixels, which is pushed inside the image.
+  void sample_bilinear(Run& run, const Tensor& x, const Tensor& grid, const Tensor& y) const {
+    const int64_t channels = x.dim(1), height = x.dim(2), width = x.dim(3);
+    const int64_t points = y.dim(2) * y.dim(3), blocks = ceil_div(points, kPointsPerTask);
+    const int threads = run.threads_for(2.0 * x.dim(0) * points * (channels + 8));
+    run.parallel(x.dim(0) * blocks, threads, [&](int64_t task, int) {
+      const int64_t image = task / blocks, first = task % blocks * kPointsPerTask;
+      const int64_t count = std::min(kPointsPerTask, points - first);
+      const float* units = grid.raw<float>() + 2 * (image * points + first);
+      Square squares[kPointsPerTask];
+      for (int64_t i = 0; i < count; ++i) {
+        const Pair across = pair_at(units[2 * i], width), down = pair_at(units[2 * i + 1], height);
+        squares[i] = {Quad{across.low, across.high, across.low, across.high} *
+                          Quad{down.low, down.low, down.high, down.high},
+                      down.first * width + across.first};
+      }
+      for (int64_t channel = image * channels; channel < (image + 1) * channels; ++channel) {
+        const float* plane = x.raw<float>() + channel * height * width;
+        float* target = y.raw<float>() + channel * points + first;
+        for (int64_t i = 0; i < count; ++i) {
+          const float* corner = plane + squares[i].offset;
+          const Quad weights = squares[i].weights;
+          const Quad pixels{corner[0], corner[1], corner[width], corner[width + 1]};
+          // A pixel without weight may be NaN.
+          const Quad terms = weights != 0 ? weights * pixels : Quad{};
+          target[i] = (terms[0] + terms[2]) + (terms[1] + terms[3]);
+        }
+      }
+    });
+  }
+
+  Pair pair_at(float unit, int64_t length) const {
+    double x = within_reach(to_pixels(unit, length), length);
+    if (padding_ != Padding::kZeros) {
+      x = std::clamp<double>(x, 0, length - 1);
+    }
+    const int64_t first = std::clamp<int64_t>(static_cast<int64_t>(x), 0, length - 2);
+    return {first, static_cast<float>(linear_weight(x - first)),
+            static_cast<float>(linear_weight(x - first - 1))};
+  }
+
   // The footprint is the product of the taps along each axis.
   void locate(const Tensor& grid, int64_t point, const Shape& space, Footprint& all) const {
     all.count = 1;
@@ -147,13 +206,18 @@ class GridSample final : public Kernel {
     return align_corners_ ? (unit + 1) / 2 * (length - 1) : ((unit + 1) * length - 1) / 2;
   }
 
+  double mirrored(double x, int64_t length) const {
+    const double margin = align_corners_ ? 0 : 0.5;
+    return padding_ == Padding::kReflection ? reflected(x, -margin, length - 1 + margin) : x;
+  }
+
+  // Further out every tap is padding. NaN goes there too.
+  double within_reach(double x, int64_t length) const {
+    return std::min(std::max(-4.0, mirrored(x, length)), length + 3.0);
+  }
+
   void locate_on_axis(double x, int64_t length, Footprint& along) const {
-    const double last = static_cast<double>(length - 1), margin = align_corners_ ? 0 : 0.5;
-    if (padding_ == Padding::kReflection) {
-      x = reflected(x, -margin, last + margin);
-    }
-    // Further out every tap is padding. NaN goes there too.
-    x = x > -4 ? std::min(x, last + 4) : -4;
+    x = within_reach(x, length);
     const int count = taps_per_axis();
     const int64_t first = count == 1 ? std::llrint(x) : static_cast<int64_t>(x + 4) - 3 - count / 2;
     for (int64_t tap = first; tap < first + count; ++tap) {
@@ -162,10 +226,7 @@ class GridSample final : public Kernel {
         if (padding_ == Padding::kZeros) {
           continue;
         }
-        if (padding_ == Padding::kReflection) {
-          position = static_cast<int64_t>(reflected(tap, -margin, last + margin));
-        }
-        position = std::clamp<int64_t>(position, 0, length - 1);
+        position = std::clamp<int64_t>(static_cast<int64_t>(mirrored(tap, length)), 0, length - 1);
       }
       along.offsets[along.count] = position;
       along.weights[along.count++] =
@@ -204,27 +265,37 @@ class AffineGrid final : public Kernel {
   template <class T>
   void fill(Run& run, const T* theta, const Tensor& grid) const {
     const int rank = grid.rank() - 2;
-    run.parallel_ranges(grid.count() / rank, 16.0 * rank, [&](int64_t begin, int64_t end) {
-      for (int64_t point = begin; point < end; ++point) {
-        double unit[kMaxRank];  // The innermost axis first.
-        int64_t rest = point;
-        for (int i = 0; i < rank; ++i) {
-          const int64_t length = grid.shape()[rank - i];
-          const double twice = 2.0 * (rest % length);
-          unit[i] = align_corners_ ? twice / std::max<int64_t>(length - 1, 1) - 1
-                                   : (twice + 1) / length - 1;
-          rest /= length;
-        }
-        for (int i = 0; i < rank; ++i) {
-          const T* row = theta + (rest * rank + i) * (rank + 1);
-          double sum = row[rank];
-          for (int j = 0; j < rank; ++j) {
-            sum += row[j] * unit[j];
+    const int64_t width = grid.shape()[rank];
+    const auto unit = [&](int64_t index, int64_t length) {
+      return align_corners_ ? 2.0 * index / std::max<int64_t>(length - 1, 1) - 1
+                            : (2.0 * index + 1) / length - 1;
+    };
+    const Scratch<double> across = run.scratch<double>(width);
+    for (int64_t column = 0; column < width; ++column) {
+      across[column] = unit(column, width);
+    }
+    run.parallel_ranges(
+        grid.count() / rank / width, 1.0 * width * rank, [&](int64_t begin, int64_t end) {
+          for (int64_t row = begin; row < end; ++row) {
+            double position[kMaxRank];  // The innermost axis first.
+            int64_t rest = row;
+            for (int axis = 1; axis < rank; ++axis) {
+              const int64_t length = grid.shape()[rank - axis];
+              position[axis] = unit(rest % length, length);
+              rest /= length;
+            }
+            for (int i = 0; i < rank; ++i) {
+              const T* map = theta + (rest * rank + i) * (rank + 1);
+              const double slope = map[0];
+              const double base =
+                  std::inner_product(map + 1, map + rank, position + 1, double{map[rank]});
+              T* y = grid.raw<T>() + row * width * rank + i;
+              for (int64_t column = 0; column < width; ++column) {
+                y[column * rank] = static_cast<T>(base + slope * across[column]);
+              }
+            }
           }
-          grid.raw<T>()[point * rank + i] = static_cast<T>(sum);
-        }
-      }
-    });
+        });
   }
 
   bool align_corners_;

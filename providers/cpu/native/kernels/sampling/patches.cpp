@@ -160,7 +160,7 @@ class DeformConv final : public Kernel {
       if (!(x > -1 && x < image[axis])) {
         return {};
       }
-      const int64_t low = static_cast<int64_t>(std::floor(x));
+      const int64_t low = static_cast<int64_t>(x + 1) - 1;
       const Corners<T> outer = std::exchange(corners, {});
       for (int64_t at = std::max<int64_t>(low, 0); at < std::min(low + 2, image[axis]); ++at) {
         for (int i = 0; i < outer.count; ++i, ++corners.count) {
@@ -181,12 +181,16 @@ class DeformConv final : public Kernel {
     const T* mask = call.optional_input(4) ? call.input(4).raw<T>() : nullptr;
     const int64_t taps = window.kernel.count(), pixels = window.output.count();
     const int64_t plane = window.input.count(), channels = x.dim(1) / offset_groups_;
+    const Scratch<Shape> origins = call.run.scratch<Shape>(count);
+    for (int64_t i = 0; i < count; ++i) {
+      origins[i] = origin_of(window, first + i);
+    }
     const auto sample_point = [&](int64_t point) {
       const Shape reach = reach_of(window, point % taps);
       const int64_t row = image * offset_groups_ * taps + point;
       Corners<T> corners[kBlock];
       for (int64_t i = 0; i < count; ++i) {
-        corners[i] = surround(window.input, origin_of(window, first + i), reach,
+        corners[i] = surround(window.input, origins[i], reach,
                               displacements + row * reach.rank() * pixels + first + i, pixels,
                               mask ? mask[row * pixels + first + i] : 1);
       }
@@ -194,9 +198,15 @@ class DeformConv final : public Kernel {
         const T* source = x.raw<T>() + (image * x.dim(1) + c) * plane;
         T* target = columns + (c * taps + point % taps) * count;
         for (int64_t i = 0; i < count; ++i) {
+          const Corners<T>& around = corners[i];
+          const auto term = [&](int at) { return around.weights[at] * source[around.offsets[at]]; };
           T sum = 0;
-          for (int corner = 0; corner < corners[i].count; ++corner) {
-            sum += corners[i].weights[corner] * source[corners[i].offsets[corner]];
+          if (around.count == 4) {  // In a plane, away from the edges.
+            sum = (term(0) + term(1)) + (term(2) + term(3));
+          } else {
+            for (int corner = 0; corner < around.count; ++corner) {
+              sum += term(corner);
+            }
           }
           target[i] = sum;
         }

@@ -1,6 +1,7 @@
 // Pooling over regions of interest.
 #include <cmath>
 
+#include "kernels/primitives/strided_copy.h"
 #include "runtime/kernel.h"
 
 namespace epkit {
@@ -8,6 +9,8 @@ namespace {
 
 // Keeps a wild region from taking for ever.
 constexpr int64_t kMaxSamplesPerRegion = 1 << 26;
+
+constexpr int64_t kChannelsAtOnce = 64;
 
 // Two neighbours on one axis, and their weights. Both are zero for a sample outside the image.
 template <class T>
@@ -54,14 +57,19 @@ class RoiAlign final : public Kernel {
       return;
     }
     require(!x.empty(), "cannot sample the empty ", x.shape());
+    // With channels last the sums vectorise, which pays for the copy if most pixels are read.
+    const bool moves = y.count() > x.count() / 8;
+    const Tensor pixels = moves ? transposed(call.run, x, {0, 2, 3, 1}) : x;
+    const Shape strides =
+        permuted(pixels.shape().strides(), moves ? Shape{0, 3, 1, 2} : Shape{0, 1, 2, 3});
     dispatch(Floats{}, x.dtype(), [&]<class T>() {
       for (int64_t region = 0; region < images.count(); ++region) {
         const int64_t image = images.data<int64_t>()[region];
         require(image >= 0 && image < x.dim(0), "the batch index ", image,
                 " is out of range for a batch of ", x.dim(0));
         call.run.poll();
-        align(call.run, x, image, rois.data<T>() + 4 * region,
-              y.raw<T>() + region * x.dim(1) * height_ * width_);
+        align(call.run, pixels.raw<T>() + image * strides[0], x.shape(), strides,
+              rois.data<T>() + 4 * region, y.raw<T>() + region * x.dim(1) * height_ * width_);
       }
     });
   }
@@ -91,46 +99,68 @@ class RoiAlign final : public Kernel {
   }
 
   template <class T>
-  void align(Run& run, const Tensor& x, int64_t image, const T* box, T* y) const {
-    const int64_t channels = x.dim(1), height = x.dim(2), width = x.dim(3);
-    const Samples<T> rows = place(run, box[1], box[3], height_, height);
-    const Samples<T> columns = place(run, box[0], box[2], width_, width);
-    const double samples = 1.0 * height_ * rows.per_bin * width_ * columns.per_bin;
+  void align(Run& run, const T* image, const Shape& shape, const Shape& strides, const T* box,
+             T* y) const {
+    const int64_t channels = shape[1], bins = height_ * width_;
+    const Samples<T> rows = place(run, box[1], box[3], height_, shape[2]);
+    const Samples<T> columns = place(run, box[0], box[2], width_, shape[3]);
+    const double samples = 1.0 * bins * rows.per_bin * columns.per_bin;
     require(samples <= kMaxSamplesPerRegion, "a region needs more than ", kMaxSamplesPerRegion,
             " samples");
-    run.parallel_ranges(channels, 8 * samples, [&](int64_t begin, int64_t end) {
-      T* target = y + begin * height_ * width_;
-      for (int64_t channel = begin; channel < end; ++channel) {
-        const T* plane = x.raw<T>() + (image * channels + channel) * height * width;
-        for (int64_t row = 0; row < height_; ++row) {
-          for (int64_t column = 0; column < width_; ++column) {
-            *target++ = pool(plane, width, rows.of(row), columns.of(column));
+    // Channels that lie apart would evict each other from the cache.
+    const int64_t block = strides[1] == 1 ? kChannelsAtOnce : 1;
+    run.parallel_ranges(ceil_div(channels, block), 4 * samples * block,
+                        [&](int64_t begin, int64_t end) {
+                          for (int64_t first = begin * block; first < end * block; first += block) {
+                            const int64_t count = std::min(block, channels - first);
+                            for (int64_t row = 0, bin = 0; row < height_; ++row) {
+                              for (int64_t column = 0; column < width_; ++column, ++bin) {
+                                const T* x = image + first * strides[1];
+                                T* target = y + first * bins + bin;
+                                if (count == 1) {
+                                  pool(x, strides, rows.of(row), columns.of(column), 1, target);
+                                } else {
+                                  pool(x, strides, rows.of(row), columns.of(column), count, target);
+                                }
+                              }
+                            }
+                          }
+                        });
+  }
+
+  // One bin of `count` adjacent channels.
+  template <class T>
+  [[gnu::always_inline]] void pool(const T* x, const Shape& strides,
+                                   std::span<const Neighbours<T>> rows,
+                                   std::span<const Neighbours<T>> columns, int64_t count,
+                                   T* y) const {
+    const int64_t samples = std::ssize(rows) * std::ssize(columns);
+    T results[kChannelsAtOnce];
+    std::fill_n(results, count, takes_max_ && samples > 0 ? -INFINITY : 0);
+    for (const Neighbours<T>& row : rows) {
+      for (const Neighbours<T>& column : columns) {
+        const T *upper = x + row.low * strides[2], *lower = x + row.high * strides[2];
+        const int64_t left = column.low * strides[3], right = column.high * strides[3];
+        const T a = row.low_weight * column.low_weight, b = row.low_weight * column.high_weight;
+        const T c = row.high_weight * column.low_weight, d = row.high_weight * column.high_weight;
+        if (takes_max_) {
+          // ONNX takes the greatest weighted corner, not the greatest interpolated sample.
+          for (int64_t i = 0; i < count; ++i) {
+            results[i] = std::max({results[i], a * upper[left + i], b * upper[right + i],
+                                   c * lower[left + i], d * lower[right + i]});
+          }
+        } else {
+          for (int64_t i = 0; i < count; ++i) {
+            results[i] += (a * upper[left + i] + b * upper[right + i]) +
+                          (c * lower[left + i] + d * lower[right + i]);
           }
         }
       }
-    });
-  }
-
-  template <class T>
-  T pool(const T* plane, int64_t width, std::span<const Neighbours<T>> rows,
-         std::span<const Neighbours<T>> columns) const {
-    if (rows.empty() || columns.empty()) {
-      return 0;
     }
-    T result = takes_max_ ? -INFINITY : 0;
-    for (const Neighbours<T>& row : rows) {
-      const T* upper = plane + row.low * width;
-      const T* lower = plane + row.high * width;
-      for (const Neighbours<T>& column : columns) {
-        const T a = row.low_weight * column.low_weight * upper[column.low];
-        const T b = row.low_weight * column.high_weight * upper[column.high];
-        const T c = row.high_weight * column.low_weight * lower[column.low];
-        const T d = row.high_weight * column.high_weight * lower[column.high];
-        // ONNX takes the greatest weighted corner, not the greatest interpolated sample.
-        result = takes_max_ ? std::max({result, a, b, c, d}) : result + ((a + b) + (c + d));
-      }
+    const T share = takes_max_ || samples == 0 ? 1 : T{1} / samples;
+    for (int64_t i = 0; i < count; ++i) {
+      y[i * height_ * width_] = results[i] * share;
     }
-    return takes_max_ ? result : result / (std::ssize(rows) * std::ssize(columns));
   }
 
   bool takes_max_, half_pixel_;

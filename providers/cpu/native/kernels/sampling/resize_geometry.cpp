@@ -156,13 +156,14 @@ int64_t ResizeGeometry::nearest(const ResizeAxis& axis, int64_t index) const {
   if (x < 0x1p16) {
     x = static_cast<float>(x);
   }
-  const bool upwards =
-      rounding_ == Rounding::kCeil || (rounding_ == Rounding::kCeilIfShrinking && axis.scale() < 1);
-  x = rounding_ == Rounding::kHalfDown ? std::ceil(x - 0.5)
-      : rounding_ == Rounding::kHalfUp ? std::floor(x + 0.5)
-      : upwards                        ? std::ceil(x)
-                                       : std::floor(x);
-  return std::min(static_cast<int64_t>(x), axis.from - 1);
+  const int64_t below = static_cast<int64_t>(x);
+  const double rest = x - below;
+  const bool ceils = rounding_ == Rounding::kCeil ||
+                     (rounding_ == Rounding::kCeilIfShrinking && axis.numerator < axis.denominator);
+  const bool upwards = rounding_ == Rounding::kHalfDown ? rest > 0.5
+                       : rounding_ == Rounding::kHalfUp ? rest >= 0.5
+                                                        : ceils && rest > 0;
+  return std::min(below + upwards, axis.from - 1);
 }
 
 template <class T>

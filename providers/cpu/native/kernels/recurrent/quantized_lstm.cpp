@@ -1,0 +1,196 @@
+// com.microsoft.DynamicQuantizeLSTM: 8-bit weights, and activations quantized before each product.
+#include "kernels/quantized/bytes.h"
+#include "kernels/quantized/integer_gemm.h"
+#include "kernels/recurrent/layer.h"
+
+namespace epkit {
+namespace {
+
+enum Input { kW = 1, kR, kWScale = 8, kWZero, kRScale, kRZero };
+
+class IntegerProjection final : public Projection<float> {
+ public:
+  // `weights` is [directions, inputs, outputs], with parameters per direction or per output too.
+  IntegerProjection(const Tensor& weights, const Tensor& scales, const Tensor& zeros, int direction)
+      : weights_(matrix_of(weights, zeros, direction), true), scales_(weights.dim(2)) {
+    const int64_t step = parameter_step(weights, scales);
+    const float* first = scales.data<float>() + direction * (step ? weights.dim(2) : 1);
+    for (int64_t output = 0; output < weights.dim(2); ++output) {
+      scales_[output] = first[output * step];
+    }
+  }
+
+  int64_t scratch_bytes(int64_t rows, int threads) const override {
+    return Layout(weights_, rows, threads).size;
+  }
+
+  void add_to(const Rows& rows, Run* run) const override {
+    const simd::QuantizedTable& table = simd::quantized_table();
+    const double work =
+        std::max<double>(rows.count, 4) * weights_.columns() * weights_.depth() / 16;
+    const int threads = run ? run->threads_for(work) : 1;
+    const Layout layout(weights_, rows.count, threads);
+    const Quantized x = quantize(rows, layout);
+    const int64_t panels = ceil_div(weights_.columns(), table.integer_panel_width);
+    const auto task = [&](int64_t index, int thread) {
+      add_block(rows, x, index / panels * kBlockRows, index % panels,
+                rows.scratch + layout.first_thread + thread * layout.per_thread);
+    };
+    const int64_t tasks = ceil_div(rows.count, kBlockRows) * panels;
+    if (run) {
+      return run->parallel(tasks, threads, task);
+    }
+    for (int64_t index = 0; index < tasks; ++index) {
+      task(index, 0);
+    }
+  }
+
+ private:
+  static constexpr int64_t kBlockRows = 96;
+
+  // The scratch holds the offsets of a block's rows, one row in bytes, all rows in the weights'
+  // form, and then each thread's sums and widened weights.
+  struct Layout {
+    Layout(const IntegerWeights& weights, int64_t rows, int threads)
+        : pitch(cache_friendly_pitch(weights.depth() * element_bytes(weights.form()))),
+          operand(kBytes + round_up(weights.depth(), kAlignment)),
+          first_thread(operand + round_up(checked_mul(rows, pitch) + kOperandSlack, kAlignment)),
+          per_thread(sums_bytes() + round_up(2 * (weights.widened_size() + 1), kAlignment)),
+          size(first_thread + threads * per_thread) {}
+
+    static constexpr int64_t kBytes = kBlockRows * sizeof(int64_t);
+    static int64_t sums_bytes() {
+      return kBlockRows * simd::quantized_table().integer_panel_width * sizeof(int32_t);
+    }
+
+    int64_t pitch, operand, first_thread, per_thread, size;
+  };
+
+  struct Quantized {
+    const uint8_t* data;
+    int64_t pitch;
+    const int64_t* row_offsets;
+    float scale;
+    int32_t zero;
+  };
+
+  static int64_t parameter_step(const Tensor& weights, const Tensor& parameter) {
+    const bool per_output = parameter.shape() == Shape{weights.dim(0), weights.dim(2)};
+    require(per_output || parameter.shape() == Shape{weights.dim(0)},
+            "scales or zero points of shape ", parameter.shape(), " do not fit the weights ",
+            weights.shape());
+    return per_output;
+  }
+
+  static IntegerMatrix matrix_of(const Tensor& weights, const Tensor& zeros, int direction) {
+    check_zero_point(weights, &zeros);
+    const int64_t inputs = weights.dim(1), outputs = weights.dim(2);
+    const int64_t step = parameter_step(weights, zeros);
+    return {.data = weights.raw<uint8_t>() + direction * inputs * outputs,
+            .is_signed = flip_of(weights) != 0,
+            .columns = outputs,
+            .segments = 1,
+            .segment_length = inputs,
+            .column_stride = 1,
+            .depth_stride = outputs,
+            .zeros = zeros.raw<uint8_t>() + direction * (step ? outputs : 1),
+            .zero_step = step};
+  }
+
+  // As DynamicQuantizeLinear does, with one range for all the rows.
+  Quantized quantize(const Rows& rows, const Layout& layout) const {
+    const simd::QuantizedTable& table = simd::quantized_table();
+    const int64_t depth = weights_.depth();
+    float low = 0, high = 0;
+    table.extend_range(rows.x, rows.count * depth, &low, &high);
+    const float scale = high == low ? 1 : (high - low) / UINT8_MAX;
+    const auto zero =
+        static_cast<int32_t>(std::rint(std::fmin(std::fmax(-low / scale, 0), UINT8_MAX)));
+    auto* const offsets = reinterpret_cast<int64_t*>(rows.scratch);
+    auto* const bytes = reinterpret_cast<uint8_t*>(rows.scratch + Layout::kBytes);
+    auto* const operand = reinterpret_cast<uint8_t*>(rows.scratch + layout.operand);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      offsets[row % kBlockRows] = row % kBlockRows * layout.pitch;
+      table.quantize(rows.x + row * depth, scale, byte_rounding(DType::kUint8, zero), bytes, depth);
+      table.integer_operand(weights_.form(), bytes, 0, operand + row * layout.pitch, depth);
+    }
+    return {operand, layout.pitch, offsets, scale, zero};
+  }
+
+  void add_block(const Rows& rows, const Quantized& x, int64_t first_row, int64_t panel,
+                 std::byte* scratch) const {
+    static constexpr int64_t kOneSegment = 0;
+    const simd::QuantizedTable& table = simd::quantized_table();
+    simd::IntegerBlock block = {};
+    weights_.select_panel(panel, block);
+    block.rows = std::min(kBlockRows, rows.count - first_row);
+    block.a = x.data + first_row * x.pitch;
+    block.row_offsets = x.row_offsets;
+    block.segment_offsets = &kOneSegment;
+    block.sums = reinterpret_cast<int32_t*>(scratch);
+    block.sums_stride = table.integer_panel_width;
+    block.widened = reinterpret_cast<int16_t*>(scratch + Layout::sums_bytes());
+    table.integer_gemm(block);
+
+    const int64_t first = panel * table.integer_panel_width;
+    const int64_t columns = std::min(table.integer_panel_width, weights_.columns() - first);
+    const int32_t* column_sums = weights_.column_sums() + first;
+    const float* scales = scales_.data() + first;
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const int32_t* sums = block.sums + row * block.sums_stride;
+      float* __restrict y = rows.y + (first_row + row) * rows.y_stride + first;
+      for (int64_t i = 0; i < columns; ++i) {
+        y[i] += static_cast<float>(sums[i] - x.zero * column_sums[i]) * (x.scale * scales[i]);
+      }
+    }
+  }
+
+  IntegerWeights weights_;
+  std::vector<float> scales_;
+};
+
+class DynamicQuantizeLstm final : public Kernel {
+ public:
+  explicit DynamicQuantizeLstm(Setup& setup) : layer_(setup, Cell::kLstm) {
+    constexpr int kWeights[] = {kW, kR, kWScale, kWZero, kRScale, kRZero};
+    if (std::ranges::all_of(kWeights, [&](int input) { return setup.constant(input); })) {
+      packed_ = pack([&](int input) -> const Tensor& { return *setup.constant(input); });
+      std::ranges::for_each(kWeights, [&](int input) { setup.consume(input); });
+    }
+  }
+
+  void run(Call& call) const override {
+    if (packed_) {
+      layer_.run(call, *packed_);
+    } else {
+      layer_.run(call, pack([&](int input) -> const Tensor& { return call.input(input); }));
+    }
+  }
+
+ private:
+  RecurrentWeights<float> pack(FunctionRef<const Tensor&(int)> input) const {
+    const auto as_in_onnx = [](const Tensor& weights) {
+      return Shape{weights.dim(0), weights.dim(2), weights.dim(1)};
+    };
+    const Tensor &w = input(kW), &r = input(kR);
+    require(w.rank() == 3 && r.rank() == 3, "the weights are not of rank 3");
+    layer_.check_weights(as_in_onnx(w), as_in_onnx(r));
+    RecurrentWeights<float> weights{w.dim(1), r.dim(1), {}};
+    for (int direction = 0; direction < layer_.directions; ++direction) {
+      auto& packed = weights.directions[direction];
+      packed.input =
+          std::make_unique<IntegerProjection>(w, input(kWScale), input(kWZero), direction);
+      packed.state =
+          std::make_unique<IntegerProjection>(r, input(kRScale), input(kRZero), direction);
+    }
+    return weights;
+  }
+
+  RecurrentLayer layer_;
+  std::optional<RecurrentWeights<float>> packed_;
+};
+
+EPKIT_KERNEL(DynamicQuantizeLstm, "DynamicQuantizeLSTM");
+
+}  // namespace
+}  // namespace epkit
