@@ -35,6 +35,8 @@ pybind11_add_module(_native NO_EXTRAS ${binding_sources} native/simd/dispatch.cp
 # Kernels register themselves, so they are linked as objects: an archive would drop them.
 file(GLOB_RECURSE executor_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/kernels/*.cpp)
 add_library(executor OBJECT ${executor_sources})
+# No result changes, but GCC may then vectorise loops that choose between floats.
+target_compile_options(executor PRIVATE -fno-trapping-math)
 target_link_libraries(_native PRIVATE executor Threads::Threads)
 
 # The hot loops are built once per instruction set, and chosen at run time.

@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,7 +101,14 @@ def test_binary_operators_broadcast_as_numpy_does(op, shapes, data):
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
 @pytest.mark.parametrize(
     "shapes",
-    [((9001, 3), (3,)), ((63,), (40, 50, 63)), ((300, 1), (300, 301)), ((70, 1, 5), (99, 5))],
+    [
+        ((9001, 3), (3,)),
+        ((63,), (40, 50, 63)),
+        ((300, 1), (300, 301)),
+        ((70, 1, 5), (99, 5)),
+        ((3001, 3), (3001, 1)),
+        ((5, 300, 1, 2), (3, 2)),
+    ],
 )
 def test_large_broadcasts(shapes, dtype):
     a, b = filled(shapes[0], dtype), filled(shapes[1], dtype, seed=1)
@@ -240,6 +248,9 @@ def test_old_opsets():
     check_node("Clip", normal(9), min=-0.5, opset=7)
     check_node("PRelu", normal(2, 3, 4), normal(3, 1), opset=7)
     check_node("Selu", normal(9), opset=7)
+    assert_same(
+        run_node("Shrink", np.uint8([1, 5]), lambd=1.5, bias=1.0, opset=9), [np.uint8([0, 4])]
+    )
     assert_same(run_node("Erf", np.int32([0, 1, 9]), opset=9), [np.int32([0, 0, 1])])
 
 
@@ -247,6 +258,10 @@ def test_dropout():
     x = normal(100, 100)
     assert_same(run_node("Dropout", x, outputs=2), [x, np.ones(x.shape, bool)], 0)
     assert_same(run_node("Dropout", x, outputs=2, opset=7), [x, np.ones_like(x)], 0)
+    assert_same(run_node("Dropout", x, np.float32(0.25), np.False_), [x], 0)
+    y, mask = run_node("Dropout", x, np.float32(0.25), np.True_, outputs=2, seed=3)
+    assert_same(y, x * mask / np.float32(0.75))
+    assert 0.73 < mask.mean() < 0.77
 
 
 @pytest.mark.parametrize(
@@ -257,6 +272,7 @@ def test_dropout():
         ("Mod", [ints(1, 2), ints(0)], "divided by zero"),
         ("PRelu", [normal(1), normal(3)], "do not broadcast"),
         ("Clip", [normal(3), normal(3)], "cannot reshape"),
+        ("Dropout", [normal(3), np.float32(1), np.True_], r"ratio must be in \[0, 1\)"),
     ],
 )
 def test_bad_input_is_named(op, inputs, cause):
@@ -266,7 +282,9 @@ def test_bad_input_is_named(op, inputs, cause):
 
 @pytest.mark.parametrize("isa", _native.instruction_sets()[1:])
 def test_vector_functions_on_lesser_instruction_sets(isa):
-    chosen = "(relative_error and float32) or sign_of_zero or every_float16"
-    files = [__file__, os.path.join(os.path.dirname(__file__), "test_cast.py")]
+    chosen = "(relative_error and float32) or sign_of_zero or every_float16 or extremes_pass"
+    files = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("elementwise", "cast", "reduce")
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
     subprocess.run(command, env=os.environ | {"EPKIT_CPU_ISA": isa}, check=True)

@@ -53,6 +53,15 @@ def test_concat_across_threads(widths):
     assert_same(run_node("Concat", *parts, axis=1), [np.concatenate(parts, 1)], 0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int64])
+@pytest.mark.parametrize("length", [17, 256, 5000])
+def test_many_short_rows(dtype, length):
+    x = filled((3, length, 3, 5), dtype)
+    bounds = ints(-1, 0, 1), ints(-HUGE, 2, 4), ints(1, 2, 3), ints(-1, 1, 1)
+    assert_same(run_node("Slice", x, *bounds), [x[:, ::-1, :2, 1:4]])
+    assert_same(run_node("Expand", x[..., :1], ints(2)), [x[..., :1].repeat(2, -1)])
+
+
 def test_split_into_uneven_parts():
     x = np.arange(5)
     assert_same(run_node("Split", x, num_outputs=4, outputs=4), [x[:2], x[2:4], x[4:], x[5:]])

@@ -64,6 +64,7 @@ def test_long_sums_do_not_drift_or_depend_on_threads(shape, axis):
 def test_extremes_pass_nan_on(op, axis):
     x = normal(100, 100)
     x[np.arange(0, 100, 3), np.arange(0, 100, 3)] = np.nan
+    x[1, 4], x[2, 5] = -np.inf, np.inf
     assert_same(run_node(op, x, ints(axis)), [expected_of(op, x, axis).astype(np.float32)], 0)
 
 
@@ -88,6 +89,14 @@ def test_log_sum_exp_of_extreme_values():
 @pytest.mark.parametrize("op", REDUCTIONS)
 def test_axes_as_an_attribute(op):
     check_node(op, abs(normal(2, 3, 4)), axes=[0, -1], keepdims=0, opset=11)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_mean_variance_normalization_far_from_zero(dtype):
+    x = normal(2, 3, 4, 5, dtype=dtype) + 1000
+    exact, chosen = x.astype(np.float64), (0, 2, 3)
+    expected = (exact - exact.mean(chosen, keepdims=True)) / exact.std(chosen, keepdims=True)
+    assert_same(run_node("MeanVarianceNormalization", x, opset=13), [expected.astype(dtype)], 1e-4)
 
 
 @examples(80)
@@ -144,6 +153,10 @@ def test_top_k_counts_nan_as_largest():
     x = np.float32([0, np.nan, -np.inf, -0.0, np.inf])
     assert run_node("TopK", x, ints(5), outputs=2)[1].tolist() == [1, 4, 0, 3, 2]
     assert run_node("TopK", x, ints(5), largest=0, outputs=2)[1].tolist() == [2, 0, 3, 4, 1]
+    many = np.tile(x, 40)
+    for k in (3, 20):
+        assert_same(run_node("TopK", many, ints(k), outputs=2)[1], np.arange(k) * 5 + 1)
+        assert_same(run_node("TopK", many, ints(k), largest=0, outputs=2)[1], np.arange(k) * 5 + 2)
     check_node("TopK", normal(3, 9), k=2, outputs=2, opset=9)
 
 

@@ -17,6 +17,12 @@ struct Search {
     return !no_better & (best == best);
   }
 
+  // Without a branch, which would often be mispredicted.
+  static void challenge(T challenger, int64_t position, T& best, int64_t& winner) {
+    winner += (position - winner) & -static_cast<int64_t>(beats(challenger, best));
+    best = largest ? greater_of(best, challenger) : lesser_of(best, challenger);
+  }
+
   // Ties go to the element that is met first: the last, if `backwards`.
   static int64_t row(const T* x, int64_t length, bool backwards) {
     int64_t winner = backwards ? length - 1 : 0;
@@ -25,16 +31,13 @@ struct Search {
       const int64_t count = std::min(kBlock, length - done);
       const int64_t first = backwards ? length - done - count : done;
       // This loop vectorises, and rules out most blocks.
-      int challengers = 0;
-      for (int64_t i = 0; i < count; ++i) {
+      int challengers = done == 0;
+      for (int64_t i = 0; i < count && done > 0; ++i) {
         challengers += beats(x[first + i], best);
       }
       for (int64_t i = 0; i < count && challengers > 0; ++i) {
         const int64_t at = first + (backwards ? count - 1 - i : i);
-        if (beats(x[at], best)) {
-          best = x[at];
-          winner = at;
-        }
+        challenge(x[at], at, best, winner);
       }
     }
     return winner;
@@ -50,10 +53,7 @@ struct Search {
       const int64_t row = backwards ? first - step : step;
       EPKIT_INDEPENDENT
       for (int64_t i = 0; i < width; ++i) {
-        const T challenger = x[row * stride + i];
-        const bool wins = beats(challenger, best[i]);
-        best[i] = wins ? challenger : best[i];
-        winners[i] += (row - winners[i]) & -static_cast<int64_t>(wins);  // No branch.
+        challenge(x[row * stride + i], row, best[i], winners[i]);
       }
     }
   }

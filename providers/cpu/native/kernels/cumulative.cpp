@@ -13,6 +13,29 @@ struct Sweep {
 };
 
 template <class T, class Total, class Combine>
+void sweep_columns(const T* x, T* y, int64_t rows, int64_t stride, int64_t width, bool exclusive,
+                   Total start, Combine combine) {
+  const auto advance = [=](Total& total, int64_t at) {
+    const Total before = std::exchange(total, combine(total, x[at]));
+    y[at] = static_cast<T>(exclusive ? before : total);
+  };
+  if (width == 1) {
+    for (int64_t row = 0; row < rows; ++row) {
+      advance(start, row * stride);
+    }
+    return;
+  }
+  Total totals[kColumns];
+  std::fill_n(totals, width, start);
+  for (int64_t row = 0; row < rows; ++row) {
+    EPKIT_INDEPENDENT
+    for (int64_t i = 0; i < width; ++i) {
+      advance(totals[i], row * stride + i);
+    }
+  }
+}
+
+template <class T, class Total, class Combine>
 void accumulate(Call& call, int64_t axis, Sweep sweep, Total start, double work, Combine combine) {
   const Tensor& input = call.input(0);
   const AroundAxis sizes(input.shape(), normalize_axis(axis, input.rank()));
@@ -21,10 +44,6 @@ void accumulate(Call& call, int64_t axis, Sweep sweep, Total start, double work,
   if (input.empty()) {
     return;
   }
-  const auto advance = [=](Total& total, int64_t at) {
-    const Total before = std::exchange(total, combine(total, x[at]));
-    y[at] = static_cast<T>(sweep.exclusive ? before : total);
-  };
   const int64_t bands = ceil_div(sizes.inner, kColumns);
   const int64_t stride = sweep.reverse ? -sizes.inner : sizes.inner;
   const double band_work = work * sizes.length * sizes.inner / bands;
@@ -33,22 +52,9 @@ void accumulate(Call& call, int64_t axis, Sweep sweep, Total start, double work,
       const int64_t first_row =
           task / bands * sizes.length + (sweep.reverse ? sizes.length - 1 : 0);
       const int64_t column = task % bands * kColumns;
-      int64_t at = first_row * sizes.inner + column;
-      if (sizes.inner == 1) {
-        Total total = start;
-        for (int64_t row = 0; row < sizes.length; ++row, at += stride) {
-          advance(total, at);
-        }
-        continue;
-      }
-      const int64_t width = std::min(kColumns, sizes.inner - column);
-      Total totals[kColumns];
-      std::fill_n(totals, width, start);
-      for (int64_t row = 0; row < sizes.length; ++row, at += stride) {
-        for (int64_t i = 0; i < width; ++i) {
-          advance(totals[i], at + i);
-        }
-      }
+      const int64_t at = first_row * sizes.inner + column;
+      sweep_columns(x + at, y + at, sizes.length, stride, std::min(kColumns, sizes.inner - column),
+                    sweep.exclusive, start, combine);
     }
   });
 }

@@ -12,8 +12,8 @@ enum class Reduction { kSum, kMean, kSumOfMagnitudes, kSumOfSquares, kProduct, k
 
 // Columns are folded this many at a time, so that their totals stay in the first-level cache.
 constexpr int64_t kColumns = 256;
-// A row is folded as this many columns, which vectorises without reordering anything.
-constexpr int64_t kLanes = 32;
+// A shorter row is not worth a call of a vector loop.
+constexpr int64_t kShortRow = 12;
 // Floats are added in float for this many rows, and those sums in double.
 constexpr int64_t kRowsPerBlock = 16;
 // Longer rows are cut into pieces for the threads to share. The size is fixed so that the result
@@ -21,6 +21,14 @@ constexpr int64_t kRowsPerBlock = 16;
 constexpr int64_t kPiece = 16 << 10;
 constexpr double kWorkPerElement = 0.25;
 constexpr double kWorkPerRow = 8;
+
+constexpr simd::RowFold as_row_fold(Reduction kind) {
+  return kind == Reduction::kMax               ? simd::RowFold::kMax
+         : kind == Reduction::kMin             ? simd::RowFold::kMin
+         : kind == Reduction::kSumOfSquares    ? simd::RowFold::kSumOfSquares
+         : kind == Reduction::kSumOfMagnitudes ? simd::RowFold::kSumOfMagnitudes
+                                               : simd::RowFold::kSum;
+}
 
 template <class T, Reduction kind>
 struct Fold {
@@ -68,24 +76,14 @@ struct Fold {
   }
 
   static Total row(const T* x, int64_t length) {
-    Total total = kStart;
-    int64_t done = 0;
-    if constexpr (std::is_same_v<T, float> && kind == Reduction::kSum) {
-      if (length >= kLanes / 2) {
-        return simd::table().sum(x, length);
-      }
-    } else if constexpr (std::is_same_v<T, float>) {
-      if (length >= 2 * kLanes) {
-        Total lanes[kLanes];
-        columns(x, length / kLanes, kLanes, kLanes, lanes);
-        for (Total lane : lanes) {
-          total = combine(total, lane);
-        }
-        done = length - length % kLanes;
+    if constexpr (std::is_same_v<T, float> && kind != Reduction::kProduct) {
+      if (length >= kShortRow) {
+        return static_cast<Total>(simd::table().fold(as_row_fold(kind), x, length));
       }
     }
-    for (; done < length; ++done) {
-      total = combine<Total>(total, term(x[done]));
+    Total total = kStart;
+    for (int64_t i = 0; i < length; ++i) {
+      total = combine<Total>(total, term(x[i]));
     }
     return total;
   }

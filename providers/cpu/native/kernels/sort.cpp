@@ -13,6 +13,8 @@ namespace {
 
 using Key = uint64_t;
 
+constexpr int64_t kFew = 16;
+
 // NaN comes last, and the two zeros are equal.
 template <class T>
 Key key_of(T x) {
@@ -39,21 +41,41 @@ struct Entry {
 template <class T>
 void select_least(const T* x, int64_t length, int64_t stride, Key flip, int64_t k, Entry* entries,
                   int64_t capacity) {
-  Key bar = ~Key{0};
   int64_t held = 0;
+  T bar = {};
   for (int64_t index = 0; index < length; ++index) {
-    const Key key = key_of(x[index * stride]) ^ flip;
-    if (key < bar || held < k) {
-      entries[held++] = {key, index};
-      if (held == capacity) {
-        std::nth_element(entries, entries + k - 1, entries + held);
-        bar = entries[k - 1].key;
-        held = k;
-      }
+    const T element = x[index * stride];
+    if (index >= capacity && (flip ? element <= bar : element >= bar)) {
+      continue;
+    }
+    entries[held++] = {key_of(element) ^ flip, index};
+    if (held == capacity) {
+      std::nth_element(entries, entries + k - 1, entries + held);
+      bar = x[entries[k - 1].index * stride];
+      held = k;
     }
   }
   std::nth_element(entries, entries + k - 1, entries + held);
   std::sort(entries, entries + k);
+}
+
+// The same for a small `k`, by keeping the entries in order all along.
+template <class T>
+void select_few(const T* x, int64_t length, int64_t stride, Key flip, int64_t k, Entry* entries) {
+  T bar = {};
+  for (int64_t index = 0; index < length; ++index) {
+    const T element = x[index * stride];
+    if (index >= k && (flip ? element <= bar : element >= bar)) {
+      continue;
+    }
+    const Key key = key_of(element) ^ flip;
+    int64_t place = std::min(index, k);
+    for (; place > 0 && key < entries[place - 1].key; --place) {
+      entries[place] = entries[place - 1];
+    }
+    entries[place] = {key, index};
+    bar = x[entries[std::min(index, k - 1)].index * stride];
+  }
 }
 
 class TopK final : public Kernel {
@@ -95,7 +117,11 @@ class TopK final : public Kernel {
         const int64_t outer = row / sizes.inner;
         const int64_t inner = row % sizes.inner;
         const T* source = x + outer * sizes.length * sizes.inner + inner;
-        select_least(source, sizes.length, sizes.inner, flip_, k, entries, capacity);
+        if (k <= kFew) {
+          select_few(source, sizes.length, sizes.inner, flip_, k, entries);
+        } else {
+          select_least(source, sizes.length, sizes.inner, flip_, k, entries, capacity);
+        }
         for (int64_t place = 0; place < k; ++place) {
           const int64_t at = (outer * k + place) * sizes.inner + inner;
           indices[at] = entries[place].index;

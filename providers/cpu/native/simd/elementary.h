@@ -84,6 +84,18 @@ EPKIT_INLINE Vec sine(Vec x) {
   return from_bits(bits(clip(result, -1, 1)) ^ (sign & INT32_MIN));
 }
 
+// Measured from the nearest of 0, pi / 4 and pi / 2, the angle is small enough for the series.
+EPKIT_INLINE Vec arctangent(Vec x) {
+  const Vec a = magnitude(x);
+  const IntVec low = a < 0.414213562f;
+  const IntVec high = a > 2.41421356f;
+  const Vec base = low ? Vec{} : high ? splat(1.57079633f) : splat(0.785398163f);
+  const Vec t = (low ? a : high ? splat(-1) : a - 1) / (low ? splat(1) : high ? a : a + 1);
+  const Vec series = polynomial(t * t, -1.0f / 3, 1.0f / 5, -1.0f / 7, 1.0f / 9, -1.0f / 11,
+                                1.0f / 13, -1.0f / 15, 1.0f / 17);
+  return with_sign_of(base + (t + t * (t * t) * series), x);
+}
+
 template <class Function>
 EPKIT_INLINE void map(const float* x, float* y, int64_t count, Function function) {
   for_each_vector(count, [&](int64_t at, int64_t lanes) {
@@ -116,6 +128,8 @@ void elementary(Elementary function, const float* x, float* y, int64_t count) {
       return map_sine<false>(x, y, count);
     case Elementary::kCos:
       return map_sine<true>(x, y, count);
+    case Elementary::kAtan:
+      return map(x, y, count, [](Vec v) { return arctangent(v); });
     case Elementary::kLog:
       return map(x, y, count, [](Vec v) { return log(v); });
     case Elementary::kSoftplus:

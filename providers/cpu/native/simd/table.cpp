@@ -3,6 +3,7 @@
 
 #include "simd/elementary.h"
 #include "simd/elementwise.h"
+#include "simd/folds.h"
 #include "simd/gemm.h"
 #include "simd/gemv.h"
 #include "simd/halves.h"
@@ -34,6 +35,7 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .to_float16 = to_float16,
     .arithmetic = arithmetic,
     .sum = sum,
+    .fold = fold,
     .softmax = softmax,
     .moments = moments,
     .normalize = normalize,

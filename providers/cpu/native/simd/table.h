@@ -33,7 +33,9 @@ struct Activation {
 
 enum class Arithmetic { kAdd, kSub, kMul, kDiv };
 
-enum class Elementary { kSin, kCos, kLog, kSoftplus, kMish, kFloor, kCeil, kRound };
+enum class Elementary { kSin, kCos, kAtan, kLog, kSoftplus, kMish, kFloor, kCeil, kRound };
+
+enum class RowFold { kSum, kSumOfMagnitudes, kSumOfSquares, kMax, kMin };
 
 // slope * x above zero, and depth * (e^(rate * x) - 1) below. The rate is positive.
 struct ExponentialUnit {
@@ -88,6 +90,7 @@ struct Table {
   void (*arithmetic)(Arithmetic operation, const float* a, int64_t a_step, const float* b,
                      int64_t b_step, float* y, int64_t count);
   float (*sum)(const float* x, int64_t count);
+  double (*fold)(RowFold kind, const float* x, int64_t count);
   // y = softmax(scale * x + mask), with `mask` optional. Gives the largest logit.
   float (*softmax)(const float* x, float scale, const float* mask, float* y, int64_t count);
   // Gives the mean, or zero without `centered`, and the mean square distance from it.

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "kernels/primitives/strided_copy.h"
 #include "kernels/primitives/walk.h"
 
 namespace epkit {
@@ -9,6 +10,8 @@ namespace {
 
 // Rows shorter than this cost more to start than to compute.
 constexpr int64_t kShortRow = 64;
+// For rows up to this, it even pays to write out a whole operand.
+constexpr int64_t kTinyRow = 6;
 constexpr int64_t kPatternBytes = 4096;
 
 struct Elements {
@@ -40,6 +43,15 @@ void zip_with_pattern(Run& run, const Shape& matrix, const Elements& part, doubl
       long_row(pattern, row * length, std::min(copies, end - row) * length);
     }
   });
+}
+
+Tensor expanded(Run& run, const Tensor& x, const Shape& shape) {
+  if (x.count() == shape.count()) {
+    return x;
+  }
+  Tensor y = run.temporary(x.dtype(), shape);
+  strided_copy(run, shape, {x, broadcast_strides(x.shape(), shape)}, {y, shape.strides()});
+  return y;
 }
 
 }  // namespace
@@ -93,6 +105,8 @@ void zip_rows(Run& run, const Tensor& left, const Tensor& right, const Tensor& r
     zip_with_pattern(run, walk.shape(), a, work, [&](const void* pattern, int64_t at, int64_t n) {
       row(pattern, 1, b.at(at), 1, y.at(at), n);
     });
+  } else if (walk.shape().back() <= kTinyRow && count >= kShortRow * kShortRow) {
+    zip_rows(run, expanded(run, left, shape), expanded(run, right, shape), result, work, row);
   } else {
     constexpr double kWorkPerRow = 16;
     walk.visit(run, work + kWorkPerRow / walk.shape().back(), [&](const auto& at, int64_t length) {

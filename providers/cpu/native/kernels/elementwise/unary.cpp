@@ -26,6 +26,7 @@ double mish(double x) {
 constexpr RealFunction kRealFunctions[] = {
     {"Sin", ::sin, Elementary::kSin},
     {"Cos", ::cos, Elementary::kCos},
+    {"Atan", ::atan, Elementary::kAtan},
     {"Log", ::log, Elementary::kLog},
     {"Softplus", softplus, Elementary::kSoftplus},
     {"Mish", mish, Elementary::kMish},
@@ -35,7 +36,6 @@ constexpr RealFunction kRealFunctions[] = {
     {"Tan", ::tan},
     {"Asin", ::asin},
     {"Acos", ::acos},
-    {"Atan", ::atan},
     {"Sinh", ::sinh},
     {"Cosh", ::cosh},
     {"Asinh", ::asinh},

@@ -68,9 +68,11 @@ class GatherND final : public Kernel {
 Positions true_positions(Run& run, const Tensor& condition) {
   const Truth* flags = truths(condition);
   Positions positions(run, condition.count() - std::count(flags, flags + condition.count(), 0));
-  for (int64_t i = 0, found = 0; found < positions.count(); ++i) {
-    positions[found] = i;
-    found += flags[i] != 0;
+  int64_t* const first = &positions[0];
+  int64_t* const end = first + positions.count();
+  int64_t i = 0;
+  for (int64_t* next = first; next < end; next += flags[i++] != 0) {
+    *next = i;
   }
   return positions;
 }
@@ -99,18 +101,35 @@ class Compress final : public Kernel {
   int64_t axis_;
 };
 
+// Along one axis, for element numbers that ascend. Neighbours share their divisions.
+void write_coordinates(const int64_t* numbers, int64_t count, int64_t stride, int64_t size,
+                       int64_t* y) {
+  const int64_t period = stride * size;
+  for (int64_t i = 0; i < count;) {
+    const int64_t start = numbers[i] - numbers[i] % period;
+    if (stride == 1) {
+      for (; i < count && numbers[i] < start + period; ++i) {
+        y[i] = numbers[i] - start;
+      }
+    } else {
+      const int64_t coordinate = (numbers[i] - start) / stride;
+      for (; i < count && numbers[i] < start + (coordinate + 1) * stride; ++i) {
+        y[i] = coordinate;
+      }
+    }
+  }
+}
+
 // Takes a tensor of bool.
 void non_zero(Call& call) {
   const Tensor& x = call.input(0);
   const Positions found = true_positions(call.run, x);
   int64_t* coordinates = call.output(0, DType::kInt64, {x.rank(), found.count()}).raw<int64_t>();
-  call.run.parallel_ranges(found.count(), 8 * x.rank(), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      int64_t rest = found[i];
-      for (int axis = x.rank() - 1; axis >= 0; --axis) {
-        coordinates[axis * found.count() + i] = rest % x.shape()[axis];
-        rest /= x.shape()[axis];
-      }
+  const Shape strides = x.shape().strides();
+  call.run.parallel_ranges(found.count(), 2 * x.rank(), [&](int64_t begin, int64_t end) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      write_coordinates(&found[begin], end - begin, strides[axis], x.shape()[axis],
+                        coordinates + axis * found.count() + begin);
     }
   });
 }

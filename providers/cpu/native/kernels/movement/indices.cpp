@@ -5,13 +5,24 @@
 
 namespace epkit {
 
+namespace {
+
+// y[i] = first + i * step + index[i] * stride
+template <class T>
+void resolve(const T* indices, int64_t count, int64_t size, int64_t stride, int64_t first,
+             int64_t step, int64_t* y) {
+  for (int64_t i = 0; i < count; ++i) {
+    y[i] = first + i * step + normalize_index(indices[i], size) * stride;
+  }
+}
+
+}  // namespace
+
 Positions axis_positions(Run& run, const Tensor& indices, int64_t size) {
   Positions positions(run, indices.count());
   dispatch(Types<int64_t, int32_t>{}, indices.dtype(), [&]<class T>() {
     run.parallel_ranges(indices.count(), 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        positions[i] = normalize_index(indices.raw<T>()[i], size);
-      }
+      resolve(indices.raw<T>() + begin, end - begin, size, 1, 0, 0, &positions[begin]);
     });
   });
   return positions;
@@ -23,15 +34,15 @@ Positions element_positions(Run& run, const Tensor& indices, const Shape& shape,
     fits = other == axis || indices.shape()[other] <= shape[other];
   }
   require(fits, "indices of shape ", indices.shape(), " do not fit ", shape, " along axis ", axis);
-  Positions positions = axis_positions(run, indices, shape[axis]);
+  Positions positions(run, indices.count());
   Shape strides = shape.strides();
   const int64_t axis_stride = std::exchange(strides[axis], 0);
   const Walk<2> walk(indices.shape(), {indices.shape().strides(), strides});
-  walk.visit(run, 1, [&](const auto& at, int64_t length) {
-    int64_t* row = &positions[at[0]];
-    for (int64_t i = 0, own = at[1], step = walk.step(1); i < length; ++i, own += step) {
-      row[i] = row[i] * axis_stride + own;
-    }
+  dispatch(Types<int64_t, int32_t>{}, indices.dtype(), [&]<class T>() {
+    walk.visit(run, 1, [&](const auto& at, int64_t length) {
+      resolve(indices.raw<T>() + at[0], length, shape[axis], axis_stride, at[1], walk.step(1),
+              &positions[at[0]]);
+    });
   });
   return positions;
 }

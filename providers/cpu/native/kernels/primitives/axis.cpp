@@ -9,6 +9,8 @@ namespace {
 
 constexpr double kWorkPerByte = 1.0 / 16;
 constexpr double kWorkPerCopy = 8;
+// Pieces of so few elements are not worth a memcpy each.
+constexpr int64_t kShortPiece = 2;
 
 // What one part gives to each row of a joined tensor.
 struct Piece {
@@ -43,12 +45,15 @@ void for_each_pick(Run& run, const AroundAxis& sizes, std::span<const int64_t> i
                    Copy copy) {
   const int64_t count = std::ssize(indices);
   run.parallel_ranges(sizes.outer * count, work, [&](int64_t begin, int64_t end) {
+    // Locals, which the stores cannot alias.
+    const Copy copy_one = copy;
+    const int64_t* const listed = indices.data();
     for (int64_t outer = begin / count; outer * count < end; ++outer) {
       const int64_t from = outer * sizes.length;
       const int64_t to = outer * count;
       const int64_t last = std::min(count, end - to);
       for (int64_t i = std::max<int64_t>(begin - to, 0); i < last; ++i) {
-        copy(from + indices[i], to + i);
+        copy_one(from + listed[i], to + i);
       }
     }
   });
@@ -93,12 +98,11 @@ Tensor join(Run& run, int64_t count, FunctionRef<const Tensor&(int64_t)> part, i
     return whole;
   }
   const int64_t row_bytes = shape[axis] * slice_bytes;
-  if (sizes.inner == 1 && sizes.outer > shape[axis] && shape[axis] <= 2 * count) {
-    // The pieces are an element or two, so go down each column instead of along each row.
+  const int64_t row = shape[axis] * sizes.inner;
+  if (row <= kShortPiece * count && sizes.outer > row) {
     for (int64_t i = 0, column = 0; i < count; ++i) {
-      const int64_t width = pieces[i].bytes / slice_bytes;
-      strided_copy(run, {width, sizes.outer}, {part(i), {1, width}},
-                   {whole, {1, shape[axis]}, column});
+      const int64_t width = pieces[i].bytes / size_of(first.dtype());
+      strided_copy(run, {sizes.outer, width}, {part(i), {width, 1}}, {whole, {row, 1}, column});
       column += width;
     }
     return whole;

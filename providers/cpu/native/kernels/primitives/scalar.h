@@ -68,15 +68,17 @@ template <class Integer, class Real>
 Integer truncate_to(Real x) {
   using Limits = std::numeric_limits<Integer>;
   constexpr Real kPastMax = static_cast<Real>(Limits::max() / 2 + 1) * 2;
-  if (x >= static_cast<Real>(Limits::min()) && x < kPastMax) [[likely]] {
-    return static_cast<Integer>(x);
-  }
-  return x > 0 ? Limits::max() : x < 0 ? Limits::min() : 0;
+  constexpr Real kMin = static_cast<Real>(Limits::min());
+  const auto whole = static_cast<Integer>((x >= kMin) & (x < kPastMax) ? x : 0);
+  return x >= kPastMax ? Limits::max() : x < kMin ? Limits::min() : whole;
 }
 
 // Checks an index in [-size, size) and counts it from the front.
 inline int64_t normalize_index(int64_t index, int64_t size) {
-  require(index >= -size && index < size, "index ", index, " is out of range for size ", size);
+  if (index < -size || index >= size) [[unlikely]] {
+    // Copies, so that the callers' loops can keep both in registers.
+    fail("index ", int64_t{index}, " is out of range for size ", int64_t{size});
+  }
   return index < 0 ? index + size : index;
 }
 

@@ -25,6 +25,13 @@ void check_bounds(const Shape& shape, const Strided& view) {
 }
 
 template <class T>
+void copy_strided(const T* from, int64_t from_step, T* to, int64_t to_step, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    to[i * to_step] = from[i * from_step];
+  }
+}
+
+template <class T>
 void copy_rows(Run& run, const Walk<2>& walk, const T* source, T* target) {
   const int64_t source_step = walk.step(kSource);
   const int64_t target_step = walk.step(kTarget);
@@ -37,9 +44,7 @@ void copy_rows(Run& run, const Walk<2>& walk, const T* source, T* target) {
     } else if (source_step == 0 && target_step == 1) {
       std::fill_n(to, length, *from);
     } else {
-      for (int64_t i = 0; i < length; ++i) {
-        to[i * target_step] = from[i * source_step];
-      }
+      copy_strided(from, source_step, to, target_step, length);
     }
   });
 }
@@ -79,6 +84,46 @@ void copy_transposing(Run& run, const Walk<2>& walk, int axis, const float* sour
   });
 }
 
+// Rows of a few elements cost more to start than to copy. If a long axis lies just outside them,
+// this copies along that instead, in blocks that stay in the cache. False if there is no such axis.
+template <class T>
+bool copy_lengthwise(Run& run, const Walk<2>& walk, const T* source, T* target) {
+  constexpr int64_t kShortRow = 6;
+  constexpr int64_t kMaxWidth = 16;
+  constexpr int64_t kBlock = 256;
+  const Shape& shape = walk.shape();
+  int axis = shape.rank() - 1;
+  while (axis > 0 && shape[axis] <= kMaxWidth) {
+    --axis;
+  }
+  if (shape.back() > kShortRow || shape[axis] <= kMaxWidth ||
+      shape.count(axis + 1, shape.rank()) > kMaxWidth) {
+    return false;
+  }
+  const int64_t length = shape[axis];
+  const int64_t blocks = ceil_div(length, kBlock);
+  const int64_t source_step = walk.strides(kSource)[axis];
+  const int64_t target_step = walk.strides(kTarget)[axis];
+  // The third operand counts the blocks along the axis.
+  std::array<Shape, 3> strides = {walk.strides(kSource), walk.strides(kTarget),
+                                  Shape::filled(shape.rank(), 0)};
+  strides[kSource][axis] *= kBlock;
+  strides[kTarget][axis] *= kBlock;
+  strides[2][axis] = 1;
+  Shape grid = shape;
+  grid[axis] = blocks;
+  const Walk<3> columns(grid, strides);
+  columns.visit(run, length / blocks, [&](const auto& offsets, int64_t width) {
+    for (int64_t column = 0; column < width; ++column) {
+      const T* from = source + offsets[kSource] + column * columns.step(kSource);
+      T* to = target + offsets[kTarget] + column * columns.step(kTarget);
+      copy_strided(from, source_step, to, target_step,
+                   std::min(kBlock, length - offsets[2] * kBlock));
+    }
+  });
+  return true;
+}
+
 }  // namespace
 
 void strided_copy(Run& run, const Shape& shape, const Strided& source, const Strided& target) {
@@ -100,8 +145,11 @@ void strided_copy(Run& run, const Shape& shape, const Strided& source, const Str
     }
   }
   dispatch_by_size(dtype, [&]<class T>() {
-    copy_rows(run, walk, source.tensor.raw<T>() + source.offset,
-              target.tensor.raw<T>() + target.offset);
+    const T* from = source.tensor.raw<T>() + source.offset;
+    T* to = target.tensor.raw<T>() + target.offset;
+    if (!copy_lengthwise(run, walk, from, to)) {
+      copy_rows(run, walk, from, to);
+    }
   });
 }
 

@@ -165,3 +165,16 @@ def _variadic(builder: Builder, node: Node) -> None:
         result = builder.op(
             step, result, other, into=node.output() if count == len(steps) else None
         )
+
+
+@lowers("Shrink", widen=True)
+def _shrink(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    dtype = DataType.FLOAT if x.dtype is DataType.FLOAT else DataType.DOUBLE
+    wide, bias = builder.cast(x, dtype), constant(node.attributes["bias"], dtype)
+    result = constant(0, dtype)
+    for comparison, sign, shift in (("Greater", 1, "Sub"), ("Less", -1, "Add")):
+        bound = constant(sign * node.attributes["lambd"], dtype)
+        beyond = builder.op(comparison, wide, bound, dtype=DataType.BOOL)
+        result = builder.op("Where", beyond, builder.op(shift, wide, bias), result, dtype=dtype)
+    builder.op("CastLike", result, x, into=node.output())

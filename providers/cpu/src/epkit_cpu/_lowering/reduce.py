@@ -4,7 +4,7 @@ import numpy as np
 
 from epkit.sdk import DataType, Node, Value
 from epkit.sdk.toolkit import operand
-from epkit_cpu._builder import Builder, required
+from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._lowering.elementwise import activate, is_integer
 from epkit_cpu._lowering.movement import complex_elements
 from epkit_cpu._registry import direct, lowers
@@ -41,3 +41,14 @@ def _composite_of_reals(builder: Builder, node: Node, x: Value, into: Value | No
     shift = activate(builder, reduce("ReduceMax", x, keepdims=1), "Clip", -largest, largest)
     total = reduce("ReduceSum", activate(builder, builder.op("Sub", x, shift), "Exp"))
     return builder.op("Add", builder.op("Log", total), reduce("ReduceMax", shift), into=into)
+
+
+@lowers("MeanVarianceNormalization", widen=True)
+def _standardize(builder: Builder, node: Node) -> None:
+    x = required(node, 0)
+    axes = constant(node.attributes["axes"], DataType.INT64)
+    epsilon = constant(node.attributes.get("epsilon", 1e-9), x.dtype or DataType.FLOAT)
+    centered = builder.op("Sub", x, builder.op("ReduceMean", x, axes))
+    variance = builder.op("ReduceMean", builder.op("Mul", centered, centered), axes)
+    spread = builder.op("Add", activate(builder, variance, "Sqrt"), epsilon)
+    builder.op("Div", centered, spread, into=node.output())
