@@ -1,7 +1,7 @@
 // Einsum, as a series of batched matrix products.
 #include <array>
 #include <bit>
-#include <numeric>
+#include <cstring>
 
 #include "kernels/primitives/gemm.h"
 #include "kernels/primitives/strided_copy.h"
@@ -128,6 +128,23 @@ Shape joined(Shape first, const Shape& second, const Shape& third = {}) {
   return first;
 }
 
+// For a length that is a multiple of eight.
+float dot_of_octets(const float* x, const float* y, int64_t length) {
+  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+  const auto load = [](const float* at) {
+    Quad quad;
+    std::memcpy(&quad, at, sizeof quad);
+    return quad;
+  };
+  Quad even = {}, odd = {};
+  for (int64_t k = 0; k < length; k += 8) {
+    even += load(x + k) * load(y + k);
+    odd += load(x + k + 4) * load(y + k + 4);
+  }
+  even += odd;
+  return (even[0] + even[2]) + (even[1] + even[3]);
+}
+
 // Products of matrices that lie at strided offsets, into a dense result.
 template <class T>
 struct Batch {
@@ -184,18 +201,15 @@ struct Batch {
 
   // A row of `a` by a column of `b`. Long sums of floats are carried in double precision.
   T dot(const T* x, const T* y) const {
-    constexpr int64_t kLanes = 8, kStretch = 32 * kLanes;
     std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
     int64_t k = 0;
-    while (a.column_stride == 1 && b.row_stride == 1 && k + kLanes <= a.columns) {
-      T lanes[kLanes] = {};
-      for (const int64_t end = std::min(a.columns, k + kStretch); k + kLanes <= end; k += kLanes) {
-#pragma GCC unroll 8
-        for (int lane = 0; lane < kLanes; ++lane) {
-          lanes[lane] += x[k + lane] * y[k + lane];
-        }
+    if constexpr (std::is_same_v<T, float>) {
+      constexpr int64_t kStretch = 256;
+      while (a.column_stride == 1 && b.row_stride == 1 && k + 8 <= a.columns) {
+        const int64_t length = std::min(kStretch, (a.columns - k) / 8 * 8);
+        sum += dot_of_octets(x + k, y + k, length);
+        k += length;
       }
-      sum += std::reduce(lanes, lanes + kLanes);
     }
     for (; k < a.columns; ++k) {
       sum += x[k * a.column_stride] * y[k * b.row_stride];

@@ -158,8 +158,8 @@ class Pass {
   // each item's own end.
   void take_step(int64_t step, Run* run) const {
     const int64_t stride = extent_.input_row(0, 1) * pitch_;
-    weights_.state->add_to({hidden_.data(), extent_.batch, gates(step, 0), stride, scratch_.data()},
-                           run);
+    weights_.state->add_to(
+        {hidden_.data(), extent_.batch, gates(step, 0), stride, scratch_.data(), step}, run);
     if (layer_.cell == Cell::kGru) {
       add_gru_candidates(step, stride, run);
     }
@@ -211,9 +211,11 @@ class Pass {
     }
     if (!resets_last) {
       T* candidates = gates(step, 0) + 2 * size_;
-      return weights_.candidate->add_to({memory_.data(), extent_.batch, candidates, stride}, run);
+      return weights_.candidate->add_to(
+          {memory_.data(), extent_.batch, candidates, stride, nullptr, step}, run);
     }
-    weights_.candidate->add_to({hidden_.data(), extent_.batch, memory_.data(), size_}, run);
+    weights_.candidate->add_to(
+        {hidden_.data(), extent_.batch, memory_.data(), size_, nullptr, step}, run);
     for (int64_t item = 0; item < extent_.batch; ++item) {
       add_product(gates(step, item) + size_, &memory_[item * size_], gates(step, item) + 2 * size_);
     }

@@ -26,6 +26,42 @@ class PackedProjection final : public Projection<float> {
   PackedWeights weights_;
 };
 
+// For weights that a few rows meet again and again. They are read in strips, forwards and backwards
+// by turns, so that each product starts on what the last one left in the cache.
+class StripedProjection final : public Projection<float> {
+ public:
+  StripedProjection(const float* weights, int64_t outputs, int64_t inputs)
+      : inputs_(inputs),
+        width_(round_up(ceil_div(kStripFloats, inputs), simd::table().panel_width)) {
+    for (int64_t first = 0; first < outputs; first += width_) {
+      strips_.emplace_back(Matrix<float>{weights + first * inputs, inputs,
+                                         std::min(width_, outputs - first), 1, inputs});
+    }
+  }
+
+  void add_to(const Rows& rows, Run* run) const override {
+    const MatrixRows x({rows.x, rows.count, inputs_, inputs_});
+    const int64_t strips = std::ssize(strips_);
+    const double work = std::max<double>(rows.count, 4) * strips * width_ * inputs_ / 8;
+    const int threads = run ? std::min<int64_t>(run->threads_for(work), strips) : 1;
+    const auto add_share = [&](int64_t share, int) {
+      const int64_t first = strips * share / threads, last = strips * (share + 1) / threads;
+      for (int64_t i = first; i < last; ++i) {
+        const int64_t strip = rows.turn % 2 ? first + last - 1 - i : i;
+        gemm_serial(x, rows.count, strips_[strip],
+                    {.c = rows.y + strip * width_, .stride = rows.y_stride, .accumulate = true});
+      }
+    };
+    threads > 1 ? run->parallel(threads, threads, add_share) : add_share(0, 0);
+  }
+
+ private:
+  static constexpr int64_t kStripFloats = 16 << 10;
+
+  int64_t inputs_, width_;
+  std::vector<PackedWeights> strips_;
+};
+
 class DoubleProjection final : public Projection<double> {
  public:
   DoubleProjection(const double* weights, int64_t outputs, int64_t inputs)
@@ -56,12 +92,18 @@ class DoubleProjection final : public Projection<double> {
 }  // namespace
 
 template <class T>
-std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs) {
-  using Class = std::conditional_t<std::is_same_v<T, float>, PackedProjection, DoubleProjection>;
-  return std::make_unique<Class>(weights, outputs, inputs);
+std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs,
+                                                Use use) {
+  if constexpr (std::is_same_v<T, double>) {
+    return std::make_unique<DoubleProjection>(weights, outputs, inputs);
+  } else if (use == Use::kEveryStep) {
+    return std::make_unique<StripedProjection>(weights, outputs, inputs);
+  } else {
+    return std::make_unique<PackedProjection>(weights, outputs, inputs);
+  }
 }
 
-template std::unique_ptr<Projection<float>> dense_projection(const float*, int64_t, int64_t);
-template std::unique_ptr<Projection<double>> dense_projection(const double*, int64_t, int64_t);
+template std::unique_ptr<Projection<float>> dense_projection(const float*, int64_t, int64_t, Use);
+template std::unique_ptr<Projection<double>> dense_projection(const double*, int64_t, int64_t, Use);
 
 }  // namespace epkit

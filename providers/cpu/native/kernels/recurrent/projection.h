@@ -17,6 +17,7 @@ class Projection {
     T* y;
     int64_t y_stride;
     std::byte* scratch = nullptr;  // As much as scratch_bytes asks for.
+    int64_t turn = 0;              // Counts the calls of a series.
   };
 
   virtual ~Projection() = default;
@@ -25,8 +26,11 @@ class Projection {
   virtual void add_to(const Rows& rows, Run* run) const = 0;
 };
 
+enum class Use { kOnce, kEveryStep };
+
 // From dense weights of shape [outputs, inputs], which it copies.
 template <class T>
-std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs);
+std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs,
+                                                Use use);
 
 }  // namespace epkit

@@ -39,10 +39,12 @@ class Recurrent final : public Kernel {
     for (int direction = 0; direction < layer_.directions; ++direction) {
       auto& packed = weights.directions[direction];
       const T* state = r.data<T>() + direction * width * hidden;
-      packed.input = dense_projection(w.data<T>() + direction * width * inputs, width, inputs);
-      packed.state = dense_projection(state, at_once, hidden);
+      packed.input =
+          dense_projection(w.data<T>() + direction * width * inputs, width, inputs, Use::kOnce);
+      packed.state = dense_projection(state, at_once, hidden, Use::kEveryStep);
       if (at_once < width) {
-        packed.candidate = dense_projection(state + at_once * hidden, hidden, hidden);
+        packed.candidate =
+            dense_projection(state + at_once * hidden, hidden, hidden, Use::kEveryStep);
       }
     }
     return weights;

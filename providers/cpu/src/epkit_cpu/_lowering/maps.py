@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidModel, Node
-from epkit_cpu._builder import Builder, result_type
-from epkit_cpu._lowering.scoring import class_labels
+from epkit_cpu._builder import Builder, required, result_type
+from epkit_cpu._lowering.scoring import class_labels, label_tensor
 from epkit_cpu._registry import lowers
 
 # A dense row is made in Python, outside the run's check on allocations.
@@ -33,15 +33,8 @@ def _row(length: int, entries: Mapping[int, Any], dtype: DataType, blank: Any) -
 
 @lowers("ai.onnx.ml.ZipMap")
 def _zip_map(builder: Builder, node: Node) -> None:
-    labels = class_labels(node)
-
-    def zip_map(scores: Array) -> list[Any]:
-        if scores.ndim not in (1, 2) or scores.shape[-1] != len(labels):
-            raise ValueError(f"expected rows of {len(labels)} scores, got {list(scores.shape)}")
-        rows = scores.reshape(-1, len(labels)).tolist()
-        return [[dict(zip(labels, row, strict=False)) for row in rows]]
-
-    builder.emit("Python", node.inputs, node.outputs, function=zip_map)
+    labels = label_tensor(class_labels(node))
+    builder.emit("ZipMap", [required(node, 0), labels], node.outputs)
 
 
 @lowers("ai.onnx.ml.DictVectorizer")

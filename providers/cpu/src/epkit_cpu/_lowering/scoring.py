@@ -20,14 +20,16 @@ def class_labels(node: Node) -> tuple[int, ...] | tuple[str, ...]:
     return given[0]
 
 
+def label_tensor(labels: tuple[int, ...] | tuple[str, ...]) -> Value:
+    return constant(labels, DataType.STRING if isinstance(labels[0], str) else DataType.INT64)
+
+
 def emit_label(builder: Builder, node: Node, scores: Value) -> None:
     """Output 0: the class with the best score."""
     labels = class_labels(node)
-    strings = isinstance(labels[0], str)
     if len(labels) == 1:  # The model says whether a row is of that class or not.
         labels = ("", labels[0]) if isinstance(labels[0], str) else (0, labels[0])
-    choices = constant(labels, DataType.STRING if strings else DataType.INT64)
-    builder.emit("BestLabel", [scores, choices], [node.output(0)])
+    builder.emit("BestLabel", [scores, label_tensor(labels)], [node.output(0)])
 
 
 def emit_scores(builder: Builder, scores: Value, transform: str, into: Value | None) -> None:

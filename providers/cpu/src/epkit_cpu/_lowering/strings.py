@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "LOWER": str.lower,
     "UPPER": str.upper,
 }
+# A run of plain characters, which `re` finds just as RE2 does but with far less overhead per match.
+_SIMPLE_RUN = re.compile(r"\[(?:a-z|A-Z|0-9|[A-Za-z0-9_'])+\]\+")
 _START_MARK, _END_MARK = "\x02", "\x03"
 
 
@@ -119,6 +122,9 @@ def _token_finder(node: Node) -> Callable[[str], list[str]]:
         raise InvalidModel(cause, node=node.name)
     if separators == ("",) or expression == ".":
         return list
+    if not separators and _SIMPLE_RUN.fullmatch(expression):
+        runs = re.compile(expression)
+        return lambda text: [token for token in runs.findall(text) if len(token) >= shortest]
     patterns = [_compile(node, pattern, longest=True) for pattern in separators or [expression]]
 
     def find(text: str) -> list[str]:
