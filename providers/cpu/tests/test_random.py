@@ -22,7 +22,8 @@ def test_normal_and_uniform_have_the_right_quantiles(dtype):
     np.testing.assert_allclose(quantiles, [-1, 1, 3, 5, 7], atol=0.06)
     quantiles = np.quantile(uniform.astype("d"), [0, 0.25, 0.5, 0.75, 1])
     np.testing.assert_allclose(quantiles, [-1, 0, 1, 2, 3], atol=0.03)
-    assert abs(np.corrcoef(normal[1:], normal[:-1])[0, 1]) < 0.015
+    for lag in (1, 64):
+        assert abs(np.corrcoef(normal[lag:], normal[:-lag])[0, 1]) < 0.015
 
 
 def test_a_seed_fixes_the_series_of_runs_on_any_number_of_threads():

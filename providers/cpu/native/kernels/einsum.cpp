@@ -1,7 +1,6 @@
 // Einsum, as a series of batched matrix products.
 #include <array>
 #include <bit>
-#include <cstring>
 
 #include "kernels/primitives/gemm.h"
 #include "kernels/primitives/strided_copy.h"
@@ -128,23 +127,6 @@ Shape joined(Shape first, const Shape& second, const Shape& third = {}) {
   return first;
 }
 
-// For a length that is a multiple of eight.
-float dot_of_octets(const float* x, const float* y, int64_t length) {
-  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
-  const auto load = [](const float* at) {
-    Quad quad;
-    std::memcpy(&quad, at, sizeof quad);
-    return quad;
-  };
-  Quad even = {}, odd = {};
-  for (int64_t k = 0; k < length; k += 8) {
-    even += load(x + k) * load(y + k);
-    odd += load(x + k + 4) * load(y + k + 4);
-  }
-  even += odd;
-  return (even[0] + even[2]) + (even[1] + even[3]);
-}
-
 // Products of matrices that lie at strided offsets, into a dense result.
 template <class T>
 struct Batch {
@@ -154,13 +136,17 @@ struct Batch {
   void run(Run& run, T* c) const {
     const int64_t count = shape.count(), size = a.rows * b.columns;
     const double products = 1.0 * size * a.columns;
-    if (products < kSmallProduct || size == 1 || (count > 1 && std::min(a.rows, b.columns) == 1)) {
+    if (products < kSmallProduct || size == 1) {
       return run_unpacked(run, c, products);
     }
-    if (b.columns == 1) {  // Transposed, the long side is the one that vectorises.
-      return multiply(run, b.transposed(), a.transposed(), c, size);
-    }
     if constexpr (std::is_same_v<T, float>) {
+      if (a.rows == 1 && a.column_stride == 1 && std::min(b.row_stride, b.column_stride) == 1) {
+        return run_on_vectors(run, c);
+      }
+      if (b.columns == 1 && b.row_stride == 1 && std::min(a.row_stride, a.column_stride) == 1) {
+        return Batch{shape, b_strides, a_strides, b.transposed(), a.transposed()}.run_on_vectors(
+            run, c);
+      }
       if (count >= 2 * run.threads()) {
         return run_side_by_side(run, c, run.threads_for(count * products / 4));
       }
@@ -202,19 +188,26 @@ struct Batch {
   // A row of `a` by a column of `b`. Long sums of floats are carried in double precision.
   T dot(const T* x, const T* y) const {
     std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
-    int64_t k = 0;
-    if constexpr (std::is_same_v<T, float>) {
-      constexpr int64_t kStretch = 256;
-      while (a.column_stride == 1 && b.row_stride == 1 && k + 8 <= a.columns) {
-        const int64_t length = std::min(kStretch, (a.columns - k) / 8 * 8);
-        sum += dot_of_octets(x + k, y + k, length);
-        k += length;
-      }
-    }
-    for (; k < a.columns; ++k) {
+    for (int64_t k = 0; k < a.columns; ++k) {
       sum += x[k * a.column_stride] * y[k * b.row_stride];
     }
     return static_cast<T>(sum);
+  }
+
+  // Where `a` is one dense row, `b` is read once and so is not packed.
+  void run_on_vectors(Run& run, float* c) const {
+    const simd::Table& table = simd::table();
+    run.parallel_ranges(shape.count(), b.rows * (b.columns / 4.0), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const float *x = at(a, a_strides, i).data, *matrix = at(b, b_strides, i).data;
+        if (b.column_stride == 1) {
+          table.vector_times_matrix(matrix, b.row_stride, b.rows, b.columns, x, c + i * b.columns);
+        } else {
+          table.matrix_times_vector(matrix, b.column_stride, b.columns, b.rows, x,
+                                    c + i * b.columns);
+        }
+      }
+    });
   }
 
   // A product to a thread.

@@ -8,6 +8,7 @@
 #include <numbers>
 
 #include "runtime/kernel.h"
+#include "simd/table.h"
 
 namespace epkit {
 namespace {
@@ -60,6 +61,18 @@ class Source {
   mutable std::atomic<uint64_t> calls_ = 0;
 };
 
+void apply(simd::Elementary function, const float* x, float* y, int64_t count) {
+  simd::table().elementary(function, x, y, count);
+}
+
+void apply(simd::Elementary function, const double* x, double* y, int64_t count) {
+  std::transform(x, x + count, y, [=](double value) {
+    return function == simd::Elementary::kLog   ? std::log(value)
+           : function == simd::Elementary::kSin ? std::sin(value)
+                                                : std::cos(value);
+  });
+}
+
 // Like input 0 if there is one, else by the attribute `shape`.
 class RandomTensor final : public Kernel {
  public:
@@ -94,19 +107,25 @@ class RandomTensor final : public Kernel {
     });
   }
 
-  // Box and Muller's method makes two at a time.
+  // Box and Muller's method makes two at a time: here, the two halves of a block.
   template <class T>
   void fill_normal(Run& run, std::span<T> y) const {
+    constexpr int64_t kHalf = 64;
     const Stream stream = source_.next();
-    run.parallel_ranges(ceil_div(std::ssize(y), 2), 48, [&](int64_t begin, int64_t end) {
-      for (int64_t i = 2 * begin; i < 2 * end; i += 2) {
-        const T tail = static_cast<T>(1 - stream.uniform<double>(i));
-        const double radius = spread_ * std::sqrt(-2 * std::log(tail));
-        const T angle = 2 * std::numbers::pi_v<T> * stream.uniform<T>(i + 1);
-        const T cosine = std::cos(angle), sine = std::sin(angle);
-        y[i] = static_cast<T>(offset_ + radius * cosine);
-        if (i + 1 < std::ssize(y)) {
-          y[i + 1] = static_cast<T>(offset_ + radius * sine);
+    const int64_t count = std::ssize(y);
+    run.parallel_ranges(ceil_div(count, 2 * kHalf), 16 * kHalf, [&](int64_t begin, int64_t end) {
+      for (int64_t first = 2 * kHalf * begin; first < 2 * kHalf * end; first += 2 * kHalf) {
+        T logs[kHalf], waves[2 * kHalf];
+        for (int64_t i = 0; i < kHalf; ++i) {
+          logs[i] = static_cast<T>(1 - stream.uniform<double>(first + i));
+          waves[i] = 2 * std::numbers::pi_v<T> * stream.uniform<T>(first + kHalf + i);
+        }
+        apply(simd::Elementary::kLog, logs, logs, kHalf);
+        apply(simd::Elementary::kSin, waves, waves + kHalf, kHalf);
+        apply(simd::Elementary::kCos, waves, waves, kHalf);
+        for (int64_t i = 0; i < std::min(2 * kHalf, count - first); ++i) {
+          y[first + i] =
+              static_cast<T>(offset_ + spread_ * (std::sqrt(-2 * logs[i % kHalf]) * waves[i]));
         }
       }
     });

@@ -140,18 +140,15 @@ class Pass {
     if (rows == 0) {
       return;
     }
-    std::fill_n(gates_.data(), width_, T{});
-    if (const T* both = bias()) {
-      const int64_t summed = layer_.linear_before_reset ? 2 * size_ : width_;
-      for (int64_t i = 0; i < width_; ++i) {
-        gates_[i] = both[i] + (i < summed ? both[width_ + i] : 0);
-      }
-    }
-    for (int64_t row = 1; row < rows; ++row) {
-      std::copy_n(gates_.data(), width_, &gates_[row * pitch_]);
+    const Scratch<T> biases = run.scratch<T>(width_);
+    const T* both = bias();
+    const int64_t summed = layer_.linear_before_reset ? 2 * size_ : width_;
+    for (int64_t i = 0; i < width_; ++i) {
+      biases[i] = both ? both[i] + (i < summed ? both[width_ + i] : 0) : 0;
     }
     const auto scratch = run.scratch<std::byte>(weights_.input->scratch_bytes(rows, run.threads()));
-    weights_.input->add_to({operands_.x, rows, gates_.data(), pitch_, scratch.data()}, &run);
+    weights_.input->add_to(
+        {operands_.x, rows, gates_.data(), pitch_, scratch.data(), 0, biases.data()}, &run);
   }
 
   // Items whose sequence does not reach this step keep their state, so a reverse pass starts at

@@ -7,6 +7,10 @@
 namespace epkit {
 namespace {
 
+GemmOutput output_of(const Projection<float>::Rows& rows) {
+  return {.c = rows.y, .stride = rows.y_stride, .bias = rows.bias, .accumulate = !rows.bias};
+}
+
 class PackedProjection final : public Projection<float> {
  public:
   PackedProjection(const float* weights, int64_t outputs, int64_t inputs)
@@ -14,7 +18,7 @@ class PackedProjection final : public Projection<float> {
 
   void add_to(const Rows& rows, Run* run) const override {
     const MatrixRows x({rows.x, rows.count, weights_.depth(), weights_.depth()});
-    const GemmOutput y{.c = rows.y, .stride = rows.y_stride, .accumulate = true};
+    const GemmOutput y = output_of(rows);
     if (run) {
       gemm(*run, x, rows.count, weights_, y);
     } else {
@@ -48,8 +52,7 @@ class StripedProjection final : public Projection<float> {
       const int64_t first = strips * share / threads, last = strips * (share + 1) / threads;
       for (int64_t i = first; i < last; ++i) {
         const int64_t strip = rows.turn % 2 ? first + last - 1 - i : i;
-        gemm_serial(x, rows.count, strips_[strip],
-                    {.c = rows.y + strip * width_, .stride = rows.y_stride, .accumulate = true});
+        gemm_serial(x, rows.count, strips_[strip], output_of(rows).at(0, strip * width_));
       }
     };
     threads > 1 ? run->parallel(threads, threads, add_share) : add_share(0, 0);
@@ -73,7 +76,8 @@ class DoubleProjection final : public Projection<double> {
         const double* x = rows.x + row * inputs_;
         for (int64_t output = 0; output < outputs_; ++output) {
           double& y = rows.y[row * rows.y_stride + output];
-          y = std::inner_product(x, x + inputs_, weights_.data() + output * inputs_, y);
+          y = std::inner_product(x, x + inputs_, weights_.data() + output * inputs_,
+                                 rows.bias ? rows.bias[output] : y);
         }
       }
     };

@@ -7,7 +7,7 @@
 
 namespace epkit {
 
-// y += x * weights, for dense rows of x.
+// y += x * weights, for dense rows of x; or with a bias, y = bias + x * weights.
 template <class T>
 class Projection {
  public:
@@ -18,6 +18,7 @@ class Projection {
     int64_t y_stride;
     std::byte* scratch = nullptr;  // As much as scratch_bytes asks for.
     int64_t turn = 0;              // Counts the calls of a series.
+    const T* bias = nullptr;
   };
 
   virtual ~Projection() = default;

@@ -139,6 +139,9 @@ class IntegerProjection final : public Projection<float> {
     for (int64_t row = 0; row < block.rows; ++row) {
       const int32_t* sums = block.sums + row * block.sums_stride;
       float* __restrict y = rows.y + (first_row + row) * rows.y_stride + first;
+      if (rows.bias) {
+        std::copy_n(rows.bias + first, columns, y);
+      }
       for (int64_t i = 0; i < columns; ++i) {
         y[i] += static_cast<float>(sums[i] - x.zero * column_sums[i]) * (x.scale * scales[i]);
       }

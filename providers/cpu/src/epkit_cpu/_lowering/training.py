@@ -104,6 +104,7 @@ def _optimiser(builder: Builder, node: Node) -> None:
     if node.attributes.get("mode", "standard") not in ("standard", "nesterov"):
         raise InvalidModel("the mode is neither 'standard' nor 'nesterov'", node=node.name)
     inputs = [required(node, index) for index in range(len(node.inputs))]
+    inputs[:2] = (builder.reshape(scalar, []) for scalar in inputs[:2])
     rate, count, *tensors = (_Term(builder, builder.cast(v, DataType.DOUBLE)) for v in inputs)
     for index in range(parameters):
         x, gradient, *state = tensors[index::parameters]
