@@ -147,7 +147,7 @@ def convolutions(draw):
 
 
 def exact_convolution(x, x_zero, w, w_zero, attributes):
-    """In float32, on halves of the bits so that every sum is exact."""
+    """In float32, on halves of the bits, which keeps the sums of these tests below 2**24."""
     x = x.astype(np.int32) - x_zero
     w = (w.astype(np.int32).T - w_zero).T.astype(np.float32)
     high, low = (
@@ -168,6 +168,24 @@ def test_conv_integer_is_exact(convolution, x_type, w_type, spread, constant):
     )
     y = run_node("ConvInteger", x, w, x_zero, w_zero, constant=[1, 3] * constant, **attributes)
     assert_same(y, [exact_convolution(x, x_zero, w, w_zero, attributes)])
+
+
+@pytest.mark.parametrize("channels", [32, 96, 512, 544])
+@pytest.mark.parametrize("weight", [None, 127, -128])
+@pytest.mark.parametrize(
+    ("usual", "share"), [(0, 0), (32, 0), (32, 0.002), (33, 0), (64, 0.002), (9, 0.01)]
+)
+def test_small_inputs_and_their_outliers_are_exact(channels, weight, usual, share):
+    """32 and 64 are the most that eight and four inputs can each be, to be summed in 16 bits."""
+    shape, attributes = (2, channels, 5, 4), {"pads": [1, 1, 1, 1]}
+    large = np.random.default_rng(0).random(shape) < share
+    x = np.where(large, codes(*shape), np.uint8(usual))
+    w = codes(83, channels, 2, 3, dtype=np.int8)
+    w[:40] = weight or w[:40]
+    expected = exact_convolution(x, 0, w, 0, attributes)
+    assert_same(run_node("ConvInteger", x, w, constant=[1], **attributes), [expected])
+    signed = (x ^ 128).view(np.int8), w, np.int8(-128)
+    assert_same(run_node("ConvInteger", *signed, constant=[1], **attributes), [expected])
 
 
 @examples(30)

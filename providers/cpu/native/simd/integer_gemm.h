@@ -10,41 +10,57 @@ namespace {
 constexpr int kIntegerVectors = 2;
 constexpr int kIntegerPanel = kIntegerVectors * kLanes;
 constexpr int kWordTileRows = 6;
-constexpr int kWeightLookahead = 1024;  // In bytes.
+constexpr int kVectorBytes = sizeof(IntVec);
+constexpr int kGroupBytes = kIntegerPanel * kGroupDepth;
+
+// Some of a block's stretches: as many as keep their part of B in the first-level cache.
+struct Slab {
+  const IntegerStretch* stretches;
+  const IntegerStretch* end;
+  const int8_t* b;
+  int64_t bytes;
+  bool accumulates;
+  // The tiles take turns to fetch as many bytes from behind the slab, so many for each group.
+  const int8_t* upcoming;
+  int64_t upcoming_step;
+};
 
 template <int Rows>
 struct IntegerTile {
   IntVec sums[Rows][kIntegerVectors];
   const uint8_t* a[Rows];
+  int32_t* const target;
+  const int64_t stride;
 
-  EPKIT_INLINE IntegerTile(const IntegerBlock& block, int64_t first_row) {
+  EPKIT_INLINE IntegerTile(const IntegerBlock& block, const Slab& slab, int64_t first_row)
+      : target(block.sums + first_row * block.sums_stride), stride(block.sums_stride) {
     EPKIT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       a[row] = block.a + block.row_offsets[first_row + row];
-      sums[row][0] = sums[row][1] = IntVec{};
+      sums[row][0] = slab.accumulates ? load_as(target + row * stride) : IntVec{};
+      sums[row][1] = slab.accumulates ? load_as(target + row * stride + kLanes) : IntVec{};
     }
   }
 
   // Calls step(offset) with the place of each step's elements within a row of A.
-  template <int StepBytes, int ElementBytes, class Step>
-  EPKIT_INLINE static void for_each_step(const IntegerBlock& block, Step step) {
-    for (int64_t i = 0; i < block.stretch_count; ++i) {
-      const IntegerStretch& stretch = block.stretches[i];
-      int64_t at = block.segment_offsets[stretch.segment] + int64_t{stretch.start} * ElementBytes;
-      const int64_t end = at + int64_t{stretch.steps} * StepBytes;
-      for (; at + StepBytes < end; at += 2 * StepBytes) {
+  template <int Groups, int ElementBytes, class Step>
+  EPKIT_INLINE static void for_each_step(const IntegerBlock& block, Slab& slab, Step step) {
+    const int8_t* upcoming = slab.upcoming;
+    const int64_t upcoming_step = Groups * slab.upcoming_step;
+    for (const IntegerStretch* stretch = slab.stretches; stretch != slab.end; ++stretch) {
+      int64_t at = block.segment_offsets[stretch->segment] + int64_t{stretch->start} * ElementBytes;
+      const int64_t end = at + stretch->depth * ElementBytes;
+      do {
+        __builtin_prefetch(upcoming, 0, 2);
+        upcoming += upcoming_step;
         step(at);
-        step(at + StepBytes);
-      }
-      if (at < end) {
-        step(at);
-      }
+        at += Groups * kGroupDepth * ElementBytes;
+      } while (at < end);
     }
+    slab.upcoming = upcoming;
   }
 
-  EPKIT_INLINE void write(const IntegerBlock& block, int64_t first_row) const {
-    const int64_t stride = block.sums_stride;
-    int32_t* const target = block.sums + first_row * stride;
+  EPKIT_INLINE void write() const {
     EPKIT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       store_as(target + row * stride, sums[row][0]);
@@ -53,92 +69,134 @@ struct IntegerTile {
   }
 };
 
-// The first tile of a block widens the weights, and leaves them behind if other tiles follow.
+// The first tile widens the weights, and leaves them in `widened` for the others.
 template <int Rows, bool First>
-[[gnu::noinline]] void word_tile(const IntegerBlock& block, int64_t first_row) {
-  constexpr int kWords = 2 * kLanes;
-  IntegerTile<Rows> tile(block, first_row);
-  const int8_t* b = block.b;
+[[gnu::noinline]] void word_tile(const IntegerBlock& block, Slab& slab, int64_t first_row,
+                                 WordVec* widened) {
+  IntegerTile<Rows> tile(block, slab, first_row);
+  const int8_t* b = slab.b;
   const int16_t* const zeros = block.b_zeros;
-  int16_t* widened = block.widened;
-  const int64_t widened_step = First && block.rows == Rows ? 0 : kIntegerVectors * kWords;
-  tile.template for_each_step<4, 2>(block, [&](int64_t at) __attribute__((always_inline)) {
-    WordVec weights[kIntegerVectors];
+  tile.template for_each_step<1, 2>(block, slab, [&](int64_t at) EPKIT_INLINE_LAMBDA {
     EPKIT_UNROLL
-    for (int v = 0; v < kIntegerVectors; ++v) {
-      if constexpr (First) {
-        weights[v] = load_words(b + v * kWords) - load_as<WordVec>(zeros + v * kWords);
-        store_as(widened + v * kWords, weights[v]);
-      } else {
-        weights[v] = load_as<WordVec>(widened + v * kWords);
+    for (int pair = 0; pair < 2; ++pair, widened += kIntegerVectors) {
+      WordVec weights[kIntegerVectors];
+      EPKIT_UNROLL
+      for (int v = 0; v < kIntegerVectors; ++v) {
+        if constexpr (First) {
+          const WordVec bytes = load_as<WordVec>(b + v * kVectorBytes);
+          const WordVec zero = load_as<WordVec>(zeros + v * 2 * kLanes);
+          widened[v] = ((pair == 0 ? bytes << 8 : bytes) >> 8) - zero;
+        }
+        weights[v] = widened[v];
+      }
+      EPKIT_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const IntVec inputs = splat_bytes(tile.a[row] + at + 4 * pair);
+        add_in_place(tile.sums[row][0], dot_words(inputs, weights[0]));
+        add_in_place(tile.sums[row][1], dot_words(inputs, weights[1]));
       }
     }
-    if constexpr (First) {
-      __builtin_prefetch(b + kWeightLookahead);
-      b += kIntegerVectors * kWords;
-    }
-    widened += widened_step;
-    EPKIT_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const IntVec pair = splat_bytes(tile.a[row] + at);
-      add_in_place(tile.sums[row][0], dot_words(pair, weights[0]));
-      add_in_place(tile.sums[row][1], dot_words(pair, weights[1]));
-    }
+    b += kGroupBytes;
   });
-  tile.write(block, first_row);
+  tile.write();
 }
 
 template <bool First, int Rows = kWordTileRows>
-void word_tile_of(int64_t rows, const IntegerBlock& block, int64_t first_row) {
-  if (rows >= Rows) {
-    word_tile<Rows, First>(block, first_row);
+void word_tile_from(const IntegerBlock& block, Slab& slab, int64_t first_row, WordVec* widened) {
+  if (first_row + Rows <= block.rows) {
+    word_tile<Rows, First>(block, slab, first_row, widened);
   } else if constexpr (Rows > 1) {
-    word_tile_of<First, Rows - 1>(rows, block, first_row);
+    word_tile_from<First, Rows - 1>(block, slab, first_row, widened);
+  }
+}
+
+void word_tiles(const IntegerBlock& block, Slab& slab) {
+  WordVec widened[kMaxStretchDepth / 2 * kIntegerVectors];
+  word_tile_from<true>(block, slab, 0, widened);
+  for (int64_t row = kWordTileRows; row < block.rows; row += kWordTileRows) {
+    word_tile_from<false>(block, slab, row, widened);
   }
 }
 
 #if defined(__AVX2__)
-// Three multiplications do the work of four in word_tile.
-template <int Rows>
-void byte_tiles(const IntegerBlock& block, int64_t first_row) {
-  constexpr int kBytes = 4 * kLanes;
-  const IntVec ones = IntVec{} + 0x10001;
-  for (; first_row + Rows <= block.rows; first_row += Rows) {
-    IntegerTile<Rows> tile(block, first_row);
-    const int8_t* b = block.b;
-    tile.template for_each_step<8, 1>(block, [&](int64_t at) __attribute__((always_inline)) {
-      const IntVec front[] = {load_as(b), load_as(b + kBytes)};
-      const IntVec back[] = {load_as(b + 2 * kBytes), load_as(b + 3 * kBytes)};
-      b += 4 * kBytes;
+constexpr int kByteTileRows = kRegisters == 16 ? 3 : 6;
+
+// sums += factor * a * b, for a step of bytes.
+template <int Groups, int Rows>
+EPKIT_INLINE void byte_step(IntVec (&sums)[Rows][kIntegerVectors], const uint8_t* const (&a)[Rows],
+                            int64_t at, const int8_t* b, int16_t factor) {
+  WordVec partial[Rows][kIntegerVectors];
+  EPKIT_UNROLL
+  for (int group = 0; group < Groups; ++group, b += kGroupBytes) {
+    const IntVec weights[] = {load_as(b), load_as(b + kVectorBytes)};
+    EPKIT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const IntVec inputs = splat_bytes(a[row] + at + group * kGroupDepth);
       EPKIT_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const IntVec a_front = splat_bytes(tile.a[row] + at);
-        const IntVec a_back = splat_bytes(tile.a[row] + at + 4);
-        EPKIT_UNROLL
-        for (int v = 0; v < kIntegerVectors; ++v) {
-          const WordVec quads = dot_bytes(a_front, front[v]) + dot_bytes(a_back, back[v]);
-          add_in_place(tile.sums[row][v], dot_words(ones, quads));
+      for (int v = 0; v < kIntegerVectors; ++v) {
+        if (group == 0) {
+          partial[row][v] = dot_bytes(inputs, weights[v]);
+        } else {
+          add_in_place(partial[row][v], dot_bytes(inputs, weights[v]));
+        }
+        if (group == Groups - 1) {
+          add_in_place(sums[row][v], dot_words(IntVec(partial[row][v]), WordVec{} + factor));
         }
       }
-    });
-    tile.write(block, first_row);
-  }
-  if constexpr (Rows > 1) {
-    byte_tiles<Rows - 1>(block, first_row);
+    }
   }
 }
+
+template <int Groups, int Rows = kByteTileRows>
+void byte_tiles(const IntegerBlock& block, Slab& slab, int64_t first_row = 0) {
+  for (; first_row + Rows <= block.rows; first_row += Rows) {
+    IntegerTile<Rows> tile(block, slab, first_row);
+    const int8_t* b = slab.b;
+    tile.template for_each_step<Groups, 1>(block, slab, [&](int64_t at) EPKIT_INLINE_LAMBDA {
+      byte_step<Groups>(tile.sums, tile.a, at, b, 1);
+      b += Groups * kGroupBytes;
+    });
+    tile.write();
+  }
+  if constexpr (Rows > 1) {
+    byte_tiles<Groups, Rows - 1>(block, slab, first_row);
+  }
+}
+#else
+constexpr int kByteTileRows = kWordTileRows;
 #endif
 
-void integer_gemm(const IntegerBlock& block) {
+void multiply_slab(const IntegerBlock& block, Slab& slab) {
 #if defined(__AVX2__)
-  if (block.form == IntegerForm::kBytes) {
-    return byte_tiles<kRegisters == 16 ? 3 : 6>(block, 0);
+  if (block.form != IntegerForm::kWords) {
+    return block.form == IntegerForm::kTinyInputs ? byte_tiles<4>(block, slab)
+                                                  : byte_tiles<2>(block, slab);
   }
 #endif
-  word_tile_of<true>(block.rows, block, 0);
-  for (int64_t row = kWordTileRows; row < block.rows; row += kWordTileRows) {
-    word_tile_of<false>(block.rows - row, block, row);
-  }
+  word_tiles(block, slab);
+}
+
+void integer_gemm(const IntegerBlock& block) {
+  const bool words = block.form == IntegerForm::kWords;
+  const int64_t max_bytes = (words ? 1 : 2) * kMaxStretchDepth * kIntegerPanel;
+  const int64_t tiles = block.rows / (words ? kWordTileRows : kByteTileRows);
+  const IntegerStretch* const end = block.stretches + block.stretch_count;
+  Slab slab = {};
+  slab.end = block.stretches;
+  slab.b = block.b;
+  slab.upcoming_step = tiles > 0 ? (kGroupBytes + tiles - 1) / tiles : kGroupBytes;
+  do {
+    slab.stretches = slab.end;
+    slab.b += slab.bytes;
+    slab.bytes = 0;
+    for (; slab.end != end && slab.bytes + slab.end->depth * kIntegerPanel <= max_bytes;
+         ++slab.end) {
+      slab.bytes += slab.end->depth * kIntegerPanel;
+    }
+    slab.upcoming = slab.b + slab.bytes;
+    multiply_slab(block, slab);
+    slab.accumulates = true;
+  } while (slab.end != end);
 }
 
 template <int Vectors>
@@ -176,7 +234,7 @@ void integer_depthwise(const IntegerDepthwise& block) {
 
 void integer_operand(IntegerForm form, const uint8_t* __restrict x, uint8_t flip,
                      uint8_t* __restrict y, int64_t count) {
-  if (form == IntegerForm::kBytes) {
+  if (form != IntegerForm::kWords) {
     for (int64_t i = 0; i < count; ++i) {
       y[i] = x[i] ^ flip;
     }

@@ -10,10 +10,11 @@
 namespace epkit::simd {
 namespace {
 
+#define EPKIT_INLINE_LAMBDA __attribute__((always_inline))
+
 using WordVec = int16_t __attribute__((vector_size(4 * kLanes)));
 using UintVec = uint32_t __attribute__((vector_size(4 * kLanes)));
 using BytePerLane = uint8_t __attribute__((vector_size(kLanes)));
-using BytePerWord = int8_t __attribute__((vector_size(2 * kLanes)));
 
 template <class Vector = IntVec>
 EPKIT_INLINE Vector load_as(const void* source) {
@@ -73,15 +74,6 @@ EPKIT_INLINE void store_bytes(uint8_t* target, IntVec x, int64_t count) {
   }
 }
 
-// An int8 to each word.
-EPKIT_INLINE WordVec load_words(const int8_t* source) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return reinterpret_cast<WordVec>(_mm256_cvtepi8_epi16(load_as<__m128i>(source)));
-#else
-  return __builtin_convertvector(load_as<BytePerWord>(source), WordVec);
-#endif
-}
-
 // In each lane, the dot product of the two words of `a` with those of `b`.
 EPKIT_INLINE IntVec dot_words(IntVec a, WordVec b) {
 #if defined(__AVX512F__)
@@ -100,7 +92,7 @@ EPKIT_INLINE IntVec dot_words(IntVec a, WordVec b) {
 }
 
 #if defined(__AVX2__)
-constexpr bool kHasByteForm = true;
+constexpr bool kHasByteForms = true;
 
 // In each word, the dot product of the two uint8 of `a` with the two int8 of `b`. It saturates.
 EPKIT_INLINE WordVec dot_bytes(IntVec a, IntVec b) {
@@ -110,8 +102,12 @@ EPKIT_INLINE WordVec dot_bytes(IntVec a, IntVec b) {
   return WordVec(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 #endif
 }
+
+EPKIT_INLINE void add_in_place(WordVec& sum, WordVec term) {
+  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(term));
+}
 #else
-constexpr bool kHasByteForm = false;
+constexpr bool kHasByteForms = false;
 #endif
 
 // sum += term, here and now. Left alone, compilers reorder a tile's integer sums and spill them.

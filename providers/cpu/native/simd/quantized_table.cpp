@@ -2,6 +2,7 @@
 #include "simd/quantized_table.h"
 
 #include "simd/integer_gemm.h"
+#include "simd/integer_outliers.h"
 #include "simd/low_bit.h"
 #include "simd/quantize.h"
 
@@ -10,12 +11,14 @@ namespace epkit::simd::EPKIT_ISA {
 extern constinit const QuantizedTable quantized_loops = {
     .integer_panel_width = kIntegerPanel,
     .integer_tile_rows = kWordTileRows,
-    .has_byte_form = kHasByteForm,
+    .has_byte_forms = kHasByteForms,
     .low_bit_panel_width = kLowBitPanel,
     .integer_gemm = integer_gemm,
+    .integer_outliers = integer_outliers,
     .integer_depthwise = integer_depthwise,
     .integer_finish = integer_finish,
     .integer_operand = integer_operand,
+    .split_outliers = split_outliers,
     .extend_range = extend_range,
     .quantize = quantize,
     .dequantize = dequantize,

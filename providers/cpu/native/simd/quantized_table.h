@@ -21,21 +21,39 @@ struct ByteRounding {
   int32_t zero, low, high;
 };
 
-// How an integer product multiplies. Both forms are exact.
+// How an integer product multiplies. Every form is exact. Summing products of bytes in 16 bits is
+// fastest, but may only be done where one side is known to be small enough.
+//
+// B is a sequence of groups, each [column][4 depths]. A 16-bit sum takes two bytes of a column from
+// each group of a step: the first two, or the last two.
 enum class IntegerForm {
-  // A is widened to 16 bits, and so is B, as it is read. A step is 2 deep.
+  // Both sides are widened to 16 bits. A step is one group, whose depths are in the order 0 2 1 3.
   kWords,
-  // A stays in bytes, and four products at a time are summed in 16 bits. A step is 8 deep, and
-  // suits only weights that cannot overflow such a sum: see kMaxQuadWeight.
-  kBytes,
+  // A step is two groups, with their depths in order. Neither the positive nor the negative weights
+  // of a 16-bit sum add up to more than kMaxWeightSum.
+  kSmallWeights,
+  // B is as for kWords, and A has its bytes in that order too. A step is two groups, or four. The
+  // inputs of a 16-bit sum add up to no more than kMaxInputSum.
+  kSmallInputs,
+  kTinyInputs,
 };
-// In a step of kBytes, depths {0, 1, 4, 5} of a column form a quad, as do {2, 3, 6, 7}. Neither the
-// positive nor the negative weights of a quad may add up to more than this: 255 * 128 < 2^15.
-constexpr int kMaxQuadWeight = 128;
+constexpr int kMaxWeightSum = 128;  // Times 255 is below 2^15.
+constexpr int kMaxInputSum = 256;   // Times -128 is -2^15.
+constexpr int kGroupDepth = 4;
+constexpr int kMaxStretchDepth = 512;
+// Inputs are examined so many at a time, and have an outlier flag for every so many.
+constexpr int kInputChunk = 32;
+constexpr int kInputsPerFlag = 8;
 
-// Steps that read consecutive elements of each row of A, from `start` within one of its segments.
+// Whole steps that read consecutive elements of each row of A, from `start` within a segment.
 struct IntegerStretch {
-  int32_t segment, start, steps;
+  int32_t segment, start, depth;
+};
+
+// The steps of A that are too large for their form. A keeps their low three bits.
+struct Outliers {
+  uint8_t* flags;      // Set for the first inputs of such a step. Needs slack at its end.
+  uint8_t* high_bits;  // Laid out like A, and only written at those steps.
 };
 
 // sums = A * B, for any number of rows and one panel of columns.
@@ -47,9 +65,8 @@ struct IntegerBlock {
   const int64_t* segment_offsets;
   const IntegerStretch* stretches;
   int64_t stretch_count;
-  const int8_t* b;         // Per step, [column][2] for kWords and [2][column][4] for kBytes.
+  const int8_t* b;         // The groups of the stretches, in turn.
   const int16_t* b_zeros;  // kWords: [column][2], to subtract from B.
-  int16_t* widened;        // kWords: room for all of B.
   int32_t* sums;
   int64_t sums_stride;
 };
@@ -74,8 +91,8 @@ struct IntegerFinish {
   int64_t rows, columns;
   const int32_t* sums;  // These four are read in whole vectors.
   const int32_t* offsets;
-  const float* scales;    // Not for kInt32, nor is the bias.
-  const float* bias;      // May be null.
+  const float* scales;  // Not for kInt32, nor is the bias.
+  const float* bias;
   const float* residual;  // kFloat: laid out like y, and added. May be null.
   Activation activation;  // kFloat
   ByteRounding rounding;  // kByte
@@ -98,15 +115,20 @@ constexpr int kMaxLowBitPanelWidth = 64;
 struct QuantizedTable {
   int64_t integer_panel_width;
   int64_t integer_tile_rows;  // An IntegerBlock is fastest with a multiple of this many rows.
-  bool has_byte_form;
+  bool has_byte_forms;        // Whether there is any form but kWords.
   int64_t low_bit_panel_width;
 
   void (*integer_gemm)(const IntegerBlock& block);
+  // Adds the outliers' share to the sums of this panel and of those that follow it.
+  void (*integer_outliers)(const IntegerBlock& block, const Outliers& outliers, int64_t panels);
   void (*integer_depthwise)(const IntegerDepthwise& block);
   void (*integer_finish)(const IntegerFinish& finish);
-  // y = x ^ flip, as the elements that `form` reads.
+  // y = x ^ flip, as words for kWords and as bytes for kSmallWeights.
   void (*integer_operand)(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t* y,
                           int64_t count);
+  // The same for the forms with small inputs, in whole chunks. Gives the number of outliers.
+  int64_t (*split_outliers)(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t* y,
+                            const Outliers& outliers, int64_t count);
 
   // Widens [*low, *high] to cover x. NaNs are passed over.
   void (*extend_range)(const float* x, int64_t count, float* low, float* high);

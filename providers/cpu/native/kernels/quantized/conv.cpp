@@ -75,7 +75,9 @@ class GemmFilter final : public IntegerFilter {
 
   void convolve(Run& run, const Tensor& x, uint8_t zero, const Window& window,
                 IntegerResult& result) const override {
-    PaddedImage image(run, x, zero, window, groups_[0].form(), merged_taps_ > 1);
+    const bool may_be_small = groups_.size() == 1 && groups_[0].suits_small_inputs() && zero == 0;
+    const simd::IntegerForm form = may_be_small ? form_for_inputs(x) : groups_[0].form();
+    PaddedImage image(run, x, zero, window, form, merged_taps_ > 1);
     image.merge_taps(merged_taps_);
     for (int64_t group = 0; group < std::ssize(groups_); ++group) {
       const IntegerWeights& weights = groups_[group];
@@ -112,7 +114,7 @@ class DepthwiseFilter final : public IntegerFilter {
   void convolve(Run& run, const Tensor& x, uint8_t zero, const Window& window,
                 IntegerResult& result) const override {
     constexpr int64_t kSumsPerTask = 4 << 10;
-    const PaddedImage image(run, x, zero, window, simd::IntegerForm::kBytes, true);
+    const PaddedImage image(run, x, zero, window, simd::IntegerForm::kSmallWeights, true);
     const IntegerRows rows = image.rows();
     result.set_zero_point(zero, sums_.data(), 0, channels_);
     const int64_t block = ceil_div(kSumsPerTask, stride_);

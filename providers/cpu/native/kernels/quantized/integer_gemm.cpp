@@ -24,7 +24,7 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
   const int64_t tile = table.integer_tile_rows;
   const int64_t tiles = ceil_div(a.count, tile);
   const int64_t strips = ceil_div(b.columns(), kStripColumns);
-  const int64_t row_bytes = std::max<int64_t>(1, b.depth() * element_bytes(b.form()));
+  const int64_t row_bytes = std::max<int64_t>(1, b.depth() * element_bytes(a.form));
   const int64_t max_rows = std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
   int64_t row_blocks = ceil_div(tiles, max_rows / tile);
   // Splitting by rows has every thread read all of B; by columns, all of A.
@@ -35,9 +35,7 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
   }
 
   const int64_t sums_size = kMaxBlockRows * kStripColumns;
-  const int64_t widened_size = round_up(b.widened_size() + 1, kAlignment);
   const Scratch<int32_t> sums = run.scratch<int32_t>(threads * sums_size);
-  const Scratch<int16_t> widened = run.scratch<int16_t>(checked_mul(threads, widened_size));
   run.parallel(row_blocks * strips, threads, [&](int64_t task, int thread) {
     const int64_t row_block = by_rows ? task / strips : task % row_blocks;
     const int64_t column = (by_rows ? task % strips : task / row_blocks) * kStripColumns;
@@ -49,12 +47,19 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
     block.a = a.data;
     block.row_offsets = a.row_offsets + row;
     block.segment_offsets = a.segment_offsets;
-    block.widened = widened.data() + thread * widened_size;
     block.sums_stride = kStripColumns;
-    for (int64_t at = 0; at < columns; at += table.integer_panel_width) {
-      b.select_panel((column + at) / table.integer_panel_width, block);
+    const int64_t width = table.integer_panel_width;
+    const auto select = [&](int64_t at) -> const simd::IntegerBlock& {
+      b.select_panel((column + at) / width, block);
+      block.form = a.form;
       block.sums = strip + at;
-      table.integer_gemm(block);
+      return block;
+    };
+    for (int64_t at = 0; at < columns; at += width) {
+      table.integer_gemm(select(at));
+    }
+    if (a.outliers) {
+      table.integer_outliers(select(0), *a.outliers, ceil_div(columns, width));
     }
     result.write(strip, kStripColumns, first_row + row, block.rows, first_column + column, columns);
   });

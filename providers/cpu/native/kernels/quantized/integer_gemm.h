@@ -19,13 +19,15 @@ inline int64_t cache_friendly_pitch(int64_t bytes) {
   return bytes % 512 == 0 ? bytes + kAlignment : bytes;
 }
 
-// The left-hand side, as uint8 in the elements of the weights' form. Rows may overlap, which makes
+// The left-hand side, as uint8 in a form that the weights suit. Rows may overlap, which makes
 // a convolution a product without copying its windows.
 struct IntegerRows {
   const uint8_t* data;
   int64_t count;
   const int64_t* row_offsets;  // These two are in bytes.
   const int64_t* segment_offsets;
+  simd::IntegerForm form;
+  const simd::Outliers* outliers = nullptr;  // Null if there are none.
 };
 
 // Writes A * B to `result`, from (first_row, first_column) on.

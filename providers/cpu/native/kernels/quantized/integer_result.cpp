@@ -79,10 +79,9 @@ IntegerResult::IntegerResult(Call& call, const simd::IntegerFinish& target)
   scales_ = fill(b_scale.data<float>(), channel_step(b_scale, columns, "weights' scale"),
                  scale_at(kAScale));
   finish_.scales = scales_.data();
-  if (bias) {
-    bias_ = fill(bias->data<float>(), bias_step_, 1);
-    finish_.bias = bias_.data();
-  }
+  constexpr float kNoBias = 0;
+  bias_ = bias ? fill(bias->data<float>(), bias_step_, 1) : fill(&kNoBias, 0, 1);
+  finish_.bias = bias_.data();
 }
 
 int32_t* IntegerResult::integers() const {

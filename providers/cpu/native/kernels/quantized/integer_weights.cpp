@@ -1,14 +1,15 @@
 #include "kernels/quantized/integer_weights.h"
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/shape.h"
 
 namespace epkit {
 namespace {
 
-constexpr int64_t kWordDepth = 2;
-constexpr int64_t kByteDepth = 8;
+constexpr int64_t kWordDepth = simd::kGroupDepth;
+constexpr int64_t kByteDepth = 2 * simd::kGroupDepth;
 // With more extra steps than one in so many, the byte form is no faster than the word form.
 constexpr int64_t kStepsPerExtraStep = 6;
 
@@ -27,14 +28,32 @@ int zero_at(const IntegerMatrix& source, int64_t column) {
   return static_cast<int8_t>(source.is_signed ? byte : byte ^ simd::kSignFlip);
 }
 
-// Moves as much of the weights, which are [column][depth], into a step as cannot overflow its
-// quads. Tells whether any is left.
+// Writes a column's place in each group of kWords, and gives its sum.
+int32_t pack_column(IntegerMatrix source, int64_t column, int8_t* group, int64_t width) {
+  const int zero = zero_at(source, column);
+  int32_t sum = 0;
+  for (int64_t start = 0; start < source.depth(); start += source.segment_length) {
+    const int64_t end = start + source.segment_length;
+    for (int64_t k = start; k < end; k += kWordDepth, group += width * kWordDepth) {
+      const auto take = [&](int64_t depth) {
+        const int weight = depth < end ? weight_at(source, depth, column) : zero;
+        sum += weight - zero;
+        return static_cast<int8_t>(weight);
+      };
+      std::ranges::copy(std::array{take(k), take(k + 2), take(k + 1), take(k + 3)}, group);
+    }
+  }
+  return sum;
+}
+
+// Moves as much of the weights, which are [column][depth], into a step as cannot overflow.
+// Tells whether any is left.
 bool fill_byte_step(int16_t* weights, int64_t width, int8_t* step) {
   bool left = false;
   for (int64_t column = 0; column < width; ++column) {
     for (int quad = 0; quad < 2; ++quad) {
-      int above = simd::kMaxQuadWeight;
-      int below = simd::kMaxQuadWeight;
+      int above = simd::kMaxWeightSum;
+      int below = simd::kMaxWeightSum;
       for (const int k : {2 * quad, 2 * quad + 1, 2 * quad + 4, 2 * quad + 5}) {
         int16_t& weight = weights[column * kByteDepth + k];
         const int taken = std::clamp<int>(weight, -below, std::min(above, INT8_MAX));
@@ -55,47 +74,45 @@ IntegerWeights::IntegerWeights(const IntegerMatrix& source, bool reused) : depth
   require(depth_ <= INT32_MAX, "an integer product is at most ", INT32_MAX, " deep, not ", depth_);
   check_allocation(checked_mul(source.columns, 4 * sizeof(int32_t)));
   column_sums_.resize(source.columns);
-  if (!reused || !simd::quantized_table().has_byte_form || !pack_bytes(source)) {
+  if (!reused || !simd::quantized_table().has_byte_forms || !pack_bytes(source)) {
     pack_words(source);
+  }
+}
+
+void IntegerWeights::add_stretches(const IntegerMatrix& source, int64_t step_depth) {
+  const int64_t length = round_up(source.segment_length, step_depth);
+  for (int32_t segment = 0; segment < source.segments; ++segment) {
+    for (int64_t start = 0; start < length; start += simd::kMaxStretchDepth) {
+      const int64_t depth = std::min<int64_t>(simd::kMaxStretchDepth, length - start);
+      stretches_.push_back({segment, static_cast<int32_t>(start), static_cast<int32_t>(depth)});
+    }
   }
 }
 
 void IntegerWeights::pack_words(const IntegerMatrix& source) {
   const int64_t width = panel_width();
   const int64_t length = source.segment_length;
-  const int64_t padded_length = round_up(length, kWordDepth);
+  const int64_t panel_size = source.segments * round_up(length, kWordDepth) * width;
   const int64_t panel_count = ceil_div(source.columns, width);
   form_ = simd::IntegerForm::kWords;
-  widened_size_ = source.segments * padded_length * width;
-  bytes_ = HeapArray<int8_t>(checked_mul(panel_count, widened_size_));
-  zeros_.resize(panel_count * width * kWordDepth);
+  suits_small_inputs_ = simd::quantized_table().has_byte_forms;
+  bytes_ = HeapArray<int8_t>(checked_mul(panel_count, panel_size));
+  zeros_.resize(2 * panel_count * width);
   panels_.clear();
   stretches_.clear();
-  for (int32_t segment = 0; segment < source.segments && length > 0; ++segment) {
-    stretches_.push_back({segment, 0, static_cast<int32_t>(padded_length / kWordDepth)});
-  }
+  add_stretches(source, kWordDepth);
   for (int64_t panel = 0; panel < panel_count; ++panel) {
-    panels_.push_back({panel * widened_size_, 0, std::ssize(stretches_)});
-    int8_t* const bytes = bytes_.data() + panel * widened_size_;
+    panels_.push_back({panel * panel_size, 0, std::ssize(stretches_)});
+    int8_t* const bytes = bytes_.data() + panel * panel_size;
     if ((panel + 1) * width > source.columns) {
-      std::fill_n(bytes, widened_size_, 0);
+      std::fill_n(bytes, panel_size, 0);
     }
     for (int64_t lane = 0; lane < std::min(width, source.columns - panel * width); ++lane) {
       const int64_t column = panel * width + lane;
       const int zero = zero_at(source, column);
-      std::fill_n(&zeros_[column * kWordDepth], kWordDepth, zero);
-      int8_t* pair = bytes + lane * kWordDepth;
-      int32_t sum = 0;
-      for (int64_t start = 0; start < depth_; start += length) {
-        for (int64_t k = start; k < start + length; k += kWordDepth, pair += width * kWordDepth) {
-          const int first = weight_at(source, k, column);
-          const int second = k + 1 < start + length ? weight_at(source, k + 1, column) : zero;
-          pair[0] = static_cast<int8_t>(first);
-          pair[1] = static_cast<int8_t>(second);
-          sum += first + second - 2 * zero;
-        }
-      }
-      column_sums_[column] = sum;
+      std::fill_n(&zeros_[2 * column], 2, zero);
+      suits_small_inputs_ &= zero == 0;
+      column_sums_[column] = pack_column(source, column, bytes + lane * kWordDepth, width);
     }
   }
 }
@@ -108,8 +125,8 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
   const int64_t step_size = width * kByteDepth;
   const int64_t panel_steps = source.segments * ceil_div(length, kByteDepth);
   const int64_t panel_count = ceil_div(source.columns, width);
-  // Short segments waste most of a step. Three steps of words cost as much as one of bytes.
-  if (3 * ceil_div(length, kByteDepth) > ceil_div(length, kWordDepth) || length == 0) {
+  // Short segments waste much of a step, which costs as much as one and a half of words.
+  if (3 * ceil_div(length, kByteDepth) > 2 * ceil_div(length, kWordDepth) || length == 0) {
     return false;
   }
   int64_t spare_steps = panel_count * panel_steps / kStepsPerExtraStep;
@@ -120,9 +137,7 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
     Panel panel = {next - bytes_.data(), std::ssize(stretches_), 0};
     int8_t* step = next;
     next += panel_steps * step_size;
-    for (int32_t segment = 0; segment < source.segments; ++segment) {
-      stretches_.push_back({segment, 0, static_cast<int32_t>(ceil_div(length, kByteDepth))});
-    }
+    add_stretches(source, kByteDepth);
     for (int32_t segment = 0; segment < source.segments; ++segment) {
       for (int64_t start = 0; start < length; start += kByteDepth, step += step_size) {
         for (int64_t column = first; column < std::min(first + width, source.columns); ++column) {
@@ -137,7 +152,7 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
           if (--spare_steps < 0) {
             return false;
           }
-          stretches_.push_back({segment, static_cast<int32_t>(start), 1});
+          stretches_.push_back({segment, static_cast<int32_t>(start), kByteDepth});
           left = fill_byte_step(weights.data(), width, next);
         }
       }
@@ -155,7 +170,7 @@ void IntegerWeights::select_panel(int64_t index, simd::IntegerBlock& block) cons
   block.stretch_count = panel.stretch_count;
   block.b = bytes_.data() + panel.first_byte;
   if (form_ == simd::IntegerForm::kWords) {
-    block.b_zeros = zeros_.data() + index * panel_width() * kWordDepth;
+    block.b_zeros = zeros_.data() + 2 * index * panel_width();
   }
 }
 

@@ -32,8 +32,8 @@ class IntegerWeights {
   int64_t depth() const { return depth_; }
   // Of the weights less their zero points.
   const int32_t* column_sums() const { return column_sums_.data(); }
-  // How many elements an IntegerBlock's `widened` holds.
-  int64_t widened_size() const { return widened_size_; }
+  // Whether the forms for small inputs can stand in for kWords.
+  bool suits_small_inputs() const { return suits_small_inputs_; }
 
   // Fills in the block's side of B.
   void select_panel(int64_t index, simd::IntegerBlock& block) const;
@@ -43,12 +43,13 @@ class IntegerWeights {
     int64_t first_byte, first_stretch, stretch_count;
   };
 
+  void add_stretches(const IntegerMatrix& source, int64_t step_depth);
   void pack_words(const IntegerMatrix& source);
   bool pack_bytes(const IntegerMatrix& source);
 
-  simd::IntegerForm form_ = simd::IntegerForm::kBytes;
+  simd::IntegerForm form_ = simd::IntegerForm::kSmallWeights;
   int64_t depth_;
-  int64_t widened_size_ = 0;
+  bool suits_small_inputs_ = false;
   HeapArray<int8_t> bytes_;
   std::vector<Panel> panels_;
   std::vector<simd::IntegerStretch> stretches_;

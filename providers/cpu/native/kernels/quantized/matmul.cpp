@@ -55,11 +55,11 @@ class LineZeros {
 class Operand {
  public:
   Operand(Run& run, const Tensor& a, int64_t rows, int64_t depth, simd::IntegerForm form)
-      : offsets_(run.scratch<int64_t>(rows)) {
+      : form_(form), offsets_(run.scratch<int64_t>(rows)) {
     const uint8_t flip = flip_of(a);
     const uint8_t* const source = a.raw<uint8_t>();
     const int64_t pitch = cache_friendly_pitch(depth * element_bytes(form));
-    if (form == simd::IntegerForm::kBytes && !flip && depth % 8 == 0 && depth % 1024 != 0) {
+    if (form == simd::IntegerForm::kSmallWeights && !flip && depth % 8 == 0 && depth % 1024 != 0) {
       data_ = source;
       set_pitch(rows, depth);
       return;
@@ -77,7 +77,7 @@ class Operand {
 
   IntegerRows rows(int64_t first, int64_t count) const {
     static constexpr int64_t kOneSegment = 0;
-    return {data_, count, offsets_.data() + first, &kOneSegment};
+    return {data_, count, offsets_.data() + first, &kOneSegment, form_};
   }
 
  private:
@@ -87,6 +87,7 @@ class Operand {
     }
   }
 
+  simd::IntegerForm form_;
   const uint8_t* data_;
   Scratch<uint8_t> storage_;
   Scratch<int64_t> offsets_;

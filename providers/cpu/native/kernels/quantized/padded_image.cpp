@@ -55,20 +55,45 @@ int64_t source_of_line(const Window& window, const Sampling& sampling, int64_t l
 
 }  // namespace
 
+simd::IntegerForm form_for_inputs(const Tensor& x) {
+  using enum simd::IntegerForm;
+  constexpr int64_t kChunk = simd::kInputChunk;
+  constexpr int64_t kSamples = 128;
+  if (x.empty() || x.dim(-1) % kChunk != 0) {
+    return kWords;
+  }
+  uint8_t sample[kSamples * kChunk], low_bits[sizeof sample], high_bits[sizeof sample];
+  uint8_t flags[sizeof sample / simd::kInputsPerFlag];
+  const int64_t chunks = x.count() / kChunk;
+  const int64_t stride = chunks / kSamples | 1;  // Odd, so as to meet all channels.
+  for (int64_t i = 0; i < kSamples; ++i) {
+    std::copy_n(x.raw<uint8_t>() + i * stride % chunks * kChunk, kChunk, sample + i * kChunk);
+  }
+  // Relative to kWords. An outlier costs about as much as two ordinary steps.
+  const auto cost = [&](simd::IntegerForm form, double without_outliers, int step_depth) {
+    const int64_t found = simd::quantized_table().split_outliers(form, sample, flip_of(x), low_bits,
+                                                                 {flags, high_bits}, sizeof sample);
+    return without_outliers * (1 + 2.0 * found * step_depth / sizeof sample);
+  };
+  const double small = cost(kSmallInputs, 0.72, 8), tiny = cost(kTinyInputs, 0.62, 16);
+  return std::min(small, tiny) >= 1 ? kWords : small < tiny ? kSmallInputs : kTinyInputs;
+}
+
 PaddedImage::PaddedImage(Run& run, const Tensor& x, uint8_t zero, const Window& window,
                          simd::IntegerForm form, bool dense)
-    : element_bytes_(element_bytes(form)),
-      pixels_(x.dim(0) * window.output.count()),
-      taps_(window.kernel.count()) {
+    : form_(form), pixels_(x.dim(0) * window.output.count()), taps_(window.kernel.count()) {
   const Sampling sampling(window);
-  const int64_t channels = x.dim(-1);
-  const int64_t pixel_bytes = channels * element_bytes_;
+  const int64_t pixel_bytes = x.dim(-1) * element_bytes(form);
   const int64_t pitch = dense ? pixel_bytes : cache_friendly_pitch(pixel_bytes);
   Shape shape = sampling.extent;
   shape.insert(0, x.dim(0));
   shape.push_back(pitch);
   storage_ = run.scratch<uint8_t>(shape.count() + kOperandSlack);
-  data_ = storage_.data();
+  if (form == simd::IntegerForm::kSmallInputs || form == simd::IntegerForm::kTinyInputs) {
+    flags_ = run.scratch<uint8_t>(shape.count() / simd::kInputsPerFlag + kOperandSlack);
+    high_bits_ = run.scratch<uint8_t>(shape.count());
+    outliers_ = {flags_.data(), high_bits_.data()};
+  }
 
   Shape pixel_strides = shape.strides();
   Shape tap_strides = pixel_strides.slice(1, window.rank() + 1);
@@ -78,39 +103,59 @@ PaddedImage::PaddedImage(Run& run, const Tensor& x, uint8_t zero, const Window& 
   }
   pixel_offsets_ = all_offsets(run, window.output_shape(x.dim(0), 1), pixel_strides);
   tap_offsets_ = all_offsets(run, window.kernel, tap_strides);
+  fill(run, x, zero, window, pitch);
+}
 
+void PaddedImage::fill(Run& run, const Tensor& x, uint8_t zero, const Window& window,
+                       int64_t pitch) {
+  const Sampling sampling(window);
+  const int64_t channels = x.dim(-1);
   const int64_t width = sampling.extent.back();
   const int64_t step = sampling.step.back();
   const int64_t before = window.pads_before.back();
   const int64_t first = std::min(ceil_div(before, step), width);
   const int64_t last = std::clamp(ceil_div(before + window.input.back(), step), first, width);
-  const int64_t together = step == 1 && pitch == pixel_bytes ? last - first : 1;
+  const int64_t together = step == 1 && pitch == channels * element_bytes(form_) ? last - first : 1;
   const uint8_t flip = flip_of(x);
-  const auto pad = [&](uint8_t* target, int64_t pixels) {
-    if (form == simd::IntegerForm::kWords) {
-      std::fill_n(reinterpret_cast<int16_t*>(target), pixels * pitch / 2, zero);
-    } else {
-      std::fill_n(target, pixels * pitch, zero);
-    }
-  };
-  const int64_t lines = shape.count(0, window.rank());
-  run.parallel_ranges(lines, width * (channels / 4.0), [&](int64_t begin, int64_t end) {
+  const int64_t lines = x.dim(0) * sampling.extent.count(0, window.rank() - 1);
+  run.parallel_ranges(lines, width * (channels / 2.0), [&](int64_t begin, int64_t end) {
     for (int64_t line = begin; line < end; ++line) {
-      uint8_t* const target = storage_.data() + line * width * pitch;
+      const int64_t target = line * width * pitch;
       const int64_t source = source_of_line(window, sampling, line);
       if (source < 0) {
-        pad(target, width);
+        write_padding(zero, target, width * pitch);
         continue;
       }
-      pad(target, first);
+      write_padding(zero, target, first * pitch);
       for (int64_t at = first; at < last; at += together) {
-        const uint8_t* const pixel = x.raw<uint8_t>() + (source + at * step - before) * channels;
-        simd::quantized_table().integer_operand(form, pixel, flip, target + at * pitch,
-                                                together * channels);
+        write_pixels(x.raw<uint8_t>() + (source + at * step - before) * channels, flip,
+                     target + at * pitch, together * channels);
       }
-      pad(target + last * pitch, width - last);
+      write_padding(zero, target + last * pitch, (width - last) * pitch);
     }
   });
+}
+
+void PaddedImage::write_pixels(const uint8_t* source, uint8_t flip, int64_t at, int64_t count) {
+  const simd::QuantizedTable& table = simd::quantized_table();
+  if (!outliers_.flags) {
+    return table.integer_operand(form_, source, flip, &storage_[at], count);
+  }
+  const simd::Outliers here = {&flags_[at / simd::kInputsPerFlag], &high_bits_[at]};
+  if (table.split_outliers(form_, source, flip, &storage_[at], here, count) && !has_outliers_) {
+    has_outliers_ = true;
+  }
+}
+
+void PaddedImage::write_padding(uint8_t zero, int64_t at, int64_t bytes) {
+  if (form_ == simd::IntegerForm::kWords) {
+    std::fill_n(reinterpret_cast<int16_t*>(&storage_[at]), bytes / 2, zero);
+  } else {
+    std::fill_n(&storage_[at], bytes, zero);
+  }
+  if (outliers_.flags) {
+    std::fill_n(&flags_[at / simd::kInputsPerFlag], bytes / simd::kInputsPerFlag, 0);
+  }
 }
 
 void PaddedImage::merge_taps(int64_t count) {

@@ -49,13 +49,13 @@ class IntegerProjection final : public Projection<float> {
   static constexpr int64_t kBlockRows = 96;
 
   // The scratch holds the offsets of a block's rows, one row in bytes, all rows in the weights'
-  // form, and then each thread's sums and widened weights.
+  // form, and then each thread's sums.
   struct Layout {
     Layout(const IntegerWeights& weights, int64_t rows, int threads)
         : pitch(cache_friendly_pitch(weights.depth() * element_bytes(weights.form()))),
           operand(kBytes + round_up(weights.depth(), kAlignment)),
           first_thread(operand + round_up(checked_mul(rows, pitch) + kOperandSlack, kAlignment)),
-          per_thread(sums_bytes() + round_up(2 * (weights.widened_size() + 1), kAlignment)),
+          per_thread(sums_bytes()),
           size(first_thread + threads * per_thread) {}
 
     static constexpr int64_t kBytes = kBlockRows * sizeof(int64_t);
@@ -129,7 +129,6 @@ class IntegerProjection final : public Projection<float> {
     block.segment_offsets = &kOneSegment;
     block.sums = reinterpret_cast<int32_t*>(scratch);
     block.sums_stride = table.integer_panel_width;
-    block.widened = reinterpret_cast<int16_t*>(scratch + Layout::sums_bytes());
     table.integer_gemm(block);
 
     const int64_t first = panel * table.integer_panel_width;
