@@ -40,7 +40,7 @@ class MemoryStorage:
         view = self._data[offset : offset + length]
         if alignment == 1 or view.ctypes.data % alignment == 0:
             return view
-        copy = _aligned_bytes(length)
+        copy = aligned_bytes(length)
         copy[:] = view
         return copy
 
@@ -66,11 +66,11 @@ class FileStorage:
     def read(self, offset: int, length: int, alignment: int = 1) -> Array:
         if self._closed:
             raise SessionClosed(f"{self.path} was closed, so its weights cannot be read")
-        buffer = _aligned_bytes(length)
+        buffer = aligned_bytes(length)
         descriptor = _open_regular_file(self.path) if self._descriptor is None else self._descriptor
         try:
             # Comparing after the read also catches a write that overlapped it.
-            intact = _fill(descriptor, offset, buffer) and _stamp(descriptor) == self._stamp
+            intact = fill(descriptor, offset, buffer) and _stamp(descriptor) == self._stamp
         except OSError as error:
             raise InvalidModel(f"cannot read {self.path}: {error.strerror}") from error
         finally:
@@ -166,7 +166,7 @@ def _stamp(descriptor: int) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino, status.st_dev
 
 
-def _fill(descriptor: int, offset: int, buffer: Array) -> bool:
+def fill(descriptor: int, offset: int, buffer: Array) -> bool:
     """Read into all of `buffer`. False if the file ends first."""
     remaining = buffer.data
     while remaining:
@@ -183,7 +183,7 @@ def _fill(descriptor: int, offset: int, buffer: Array) -> bool:
     return True
 
 
-def _aligned_bytes(length: int) -> Array:
+def aligned_bytes(length: int) -> Array:
     padded = np.empty(length + _ALIGNMENT, np.uint8)
     start = -padded.ctypes.data % _ALIGNMENT
     return padded[start : start + length]

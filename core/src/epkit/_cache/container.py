@@ -1,0 +1,229 @@
+"""The file format that cache entries and compiled files share.
+
+    header     64 bytes: magic, version, flags, the index's offset and length, the index's digest
+    sections   opaque bytes, each at a multiple of 64
+    index      JSON: the file's kind, each section's offset, length and digest, and the contents
+
+Numbers are little-endian and digests are BLAKE3. The index comes last, so a file is written in one
+pass, and each section is checked only when it is used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+from blake3 import blake3
+
+from epkit._graph.storage import aligned_bytes, fill
+
+MAGIC = b"\x89EPKIT\r\n"
+VERSION = 1
+ALIGNMENT = 64
+MAX_INDEX_BYTES = 1 << 30
+MAP_THRESHOLD = 1 << 20
+"""Smaller sections are read, since a mapping holds a descriptor and saves them nothing."""
+
+_HEADER = struct.Struct("<8sIIQQ32s")
+_BLOCK = 1 << 20
+
+Chunks: TypeAlias = Iterable[Any]
+"""Contiguous buffers, which stand for their concatenation."""
+
+
+class Damaged(Exception):
+    """The file is not what was written. The message completes "the file ..."."""
+
+
+class OtherVersion(Damaged):
+    """The file is in a version of the format that this epkit does not read."""
+
+
+class Writer:
+    """Fills an empty, seekable file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._sections: list[tuple[int, int, str]] = []
+        file.write(bytes(_HEADER.size))
+
+    @property
+    def size(self) -> int:
+        return self._file.tell()
+
+    def add(self, chunks: Chunks) -> int:
+        """Append a section, and give its number."""
+        self._file.write(bytes(-self.size % ALIGNMENT))
+        offset, digest = self.size, blake3()
+        for chunk in chunks:
+            for block in _blocks(chunk):  # The second reading finds a block in the CPU's cache.
+                digest.update(block)
+                self._file.write(block)
+        self._sections.append((offset, self.size - offset, digest.hexdigest()))
+        return len(self._sections) - 1
+
+    def finish(self, kind: str, contents: dict[str, Any]) -> None:
+        described = {"kind": kind, "sections": self._sections, "contents": contents}
+        index = json.dumps(described, separators=(",", ":")).encode()
+        header = _HEADER.pack(MAGIC, VERSION, 0, self.size, len(index), blake3(index).digest())
+        self._file.write(index)
+        self._file.seek(0)
+        self._file.write(header)
+        self._file.seek(0, os.SEEK_END)
+
+
+class Container:
+    """A file, or bytes, whose index has been read and checked.
+
+    Attributes:
+        contents: As given to `Writer.finish`. Read it within `expecting_damage`.
+    """
+
+    def __init__(self, source: int | bytes) -> None:
+        """`source` is the bytes, or a descriptor that becomes the container's to close."""
+        self._source = source
+        if isinstance(source, int):
+            self._close = weakref.finalize(self, os.close, source)
+            self._close.atexit = False
+            self._stamp = _stamp(source)
+        self.size = self._stamp[0] if isinstance(source, int) else len(source)
+        try:
+            self._read_index()
+        except BaseException:
+            self.close()
+            raise
+
+    def section(self, number: int) -> memoryview:
+        """A section's bytes: checked, read-only, aligned, and valid after `close`."""
+        offset, length, digest = self._section(number)
+        data = self._map(offset, length) if self.maps(number) else self.read(offset, length)
+        if blake3(data).hexdigest() != digest:
+            raise Damaged(f"is damaged: section {number} does not match its checksum")
+        return data
+
+    def check(self, number: int) -> tuple[int, int]:
+        """Check a section without keeping it in memory, and give its offset and length."""
+        offset, length, digest = self._section(number)
+        found = blake3()
+        for start in range(0, length, _BLOCK):
+            found.update(self.read(offset + start, min(_BLOCK, length - start)))
+        if found.hexdigest() != digest:
+            raise Damaged(f"is damaged: section {number} does not match its checksum")
+        return offset, length
+
+    def maps(self, number: int) -> bool:
+        return isinstance(self._source, int) and self._section(number)[1] >= MAP_THRESHOLD
+
+    def is_unchanged(self) -> bool:
+        """Whether nobody has written into the file. Renaming or deleting it does no harm."""
+        return isinstance(self._source, bytes) or _stamp(self._source) == self._stamp
+
+    def read(self, offset: int, length: int) -> memoryview:
+        """An aligned copy of some bytes, which no checksum vouches for."""
+        buffer = aligned_bytes(length)
+        if isinstance(self._source, bytes):
+            buffer.data[:] = memoryview(self._source)[offset : offset + length]
+        elif not (fill(self._source, offset, buffer) and self.is_unchanged()):
+            raise Damaged("has changed since it was opened")
+        return buffer.data.toreadonly()
+
+    def close(self) -> None:
+        if isinstance(self._source, int):
+            self._close()
+
+    def _read_index(self) -> None:
+        if self.size < _HEADER.size:
+            raise Damaged("is cut short: it ends within its header")
+        magic, version, flags, offset, length, digest = _HEADER.unpack(self.read(0, _HEADER.size))
+        if magic != MAGIC:
+            raise Damaged("was not written by epkit")
+        if version != VERSION or flags:
+            raise OtherVersion(
+                f"is in format {version}.{flags}, and this epkit reads format {VERSION}.0"
+            )
+        if offset + length != self.size:
+            how = "cut short" if offset + length > self.size else "too long"
+            raise Damaged(f"is {how}: it has {self.size} bytes, and should have {offset + length}")
+        if length > MAX_INDEX_BYTES:
+            raise Damaged(f"has an index of more than {MAX_INDEX_BYTES} bytes")
+        index = self.read(offset, length)
+        if blake3(index).digest() != digest:
+            raise Damaged("is damaged: its index does not match its checksum")
+        with expecting_damage():
+            described = json.loads(bytes(index))
+            self.kind = str(described["kind"])
+            self.contents: dict[str, Any] = dict(described["contents"])
+            self._sections = [(int(at), int(n), str(each)) for at, n, each in described["sections"]]
+        for start, count, _ in self._sections:
+            if start % ALIGNMENT or not _HEADER.size <= start <= start + count <= offset:
+                raise Damaged("is damaged: a section lies outside it")
+
+    def _section(self, number: int) -> tuple[int, int, str]:
+        if type(number) is not int or not 0 <= number < len(self._sections):
+            raise Damaged(f"is damaged: it has no section {number!r}")
+        return self._sections[number]
+
+    def _map(self, offset: int, length: int) -> memoryview:
+        assert isinstance(self._source, int)
+        if not self.is_unchanged():
+            raise Damaged("has changed since it was opened")
+        slack = offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            mapping = mmap.mmap(
+                self._source, slack + length, access=mmap.ACCESS_READ, offset=offset - slack
+            )
+        except OSError:  # Not every file system can map.
+            return self.read(offset, length)
+        return memoryview(mapping)[slack:]
+
+
+@contextlib.contextmanager
+def expecting_damage() -> Iterator[None]:
+    """For code that takes an index apart, which may hold any JSON at all."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as e:
+        raise Damaged(f"is damaged: its index makes no sense ({type(e).__name__}: {e})") from e
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, mode: int, durable: bool) -> Iterator[Writer]:
+    """Write a file that appears whole or not at all, and leaves readers of the old one alone."""
+    temporary = path.with_name(f".{os.urandom(8).hex()}.partial")
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    descriptor = os.open(temporary, flags, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            yield Writer(file)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def open_for_reading(path: str | os.PathLike[str]) -> int:
+    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    return os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+
+
+def _blocks(chunk: Any) -> Iterator[memoryview]:
+    view = memoryview(chunk)
+    if view.nbytes:
+        view = view.cast("B")
+        yield from (view[start : start + _BLOCK] for start in range(0, len(view), _BLOCK))
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
