@@ -14,6 +14,7 @@ import typer
 from epkit.errors import Error
 from epkit_tools import _terminal
 from epkit_tools._commands.bench import bench
+from epkit_tools._commands.cache import cache
 from epkit_tools._commands.demo import demo
 from epkit_tools._commands.doctor import doctor
 from epkit_tools._commands.explain import explain
@@ -35,6 +36,7 @@ _COMMANDS = (
     bench,
     profile,
     verify,
+    cache,
     ps,
     trace,
     new,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from epkit._cache.keys import digest_of
+from epkit._cache.partitions import PartitionCache
 from epkit._concurrency import Lock
 from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._plugins.provider import Provider
@@ -62,17 +64,42 @@ def _locked(executable: Executable) -> Executable:
     return call
 
 
-def compile_partition(
-    provider: Provider, partition: Partition, diagnostics: SessionDiagnostics
-) -> Compiled:
+class Compiler:
+    """Compiles the partitions of one session, or finds them in the cache."""
+
+    def __init__(self, diagnostics: SessionDiagnostics, cache: PartitionCache | None) -> None:
+        self._diagnostics = diagnostics
+        self._cache = cache
+
+    def compile(self, provider: Provider, partition: Partition) -> Compiled:
+        with self._diagnostics.phase("compile", provider=provider.name, partition=partition.name):
+            executable = self._executable(provider, partition)
+        return Compiled(
+            partition.name,
+            provider,
+            executable,
+            PartitionInfo.of(partition.name, provider.name, partition.nodes),
+            len(partition.inputs),
+            [value.type for value in partition.outputs],
+        )
+
+    def _executable(self, provider: Provider, partition: Partition) -> Executable:
+        if self._cache is None or not is_worth_a_key(provider):
+            return _compile(provider, partition)
+        digest = digest_of(partition)
+        executable = self._cache.load(provider, digest)
+        if executable is None:
+            executable = _compile(provider, partition)
+            self._cache.save(provider, digest, executable)
+        else:
+            core_logger.info("%s comes from the compile cache", partition.name)
+        return executable
+
+
+def is_worth_a_key(provider: Provider) -> bool:
+    return provider.plugin.has("epkit_load") and not provider.description.quick_compile
+
+
+def _compile(provider: Provider, partition: Partition) -> Executable:
     core_logger.debug("compiling %s: %d nodes", partition.name, len(partition.nodes))
-    with diagnostics.phase("compile", provider=provider.name, partition=partition.name):
-        executable = provider.compile(partition)
-    return Compiled(
-        partition.name,
-        provider,
-        executable,
-        PartitionInfo.of(partition.name, provider.name, partition.nodes),
-        len(partition.inputs),
-        [value.type for value in partition.outputs],
-    )
+    return provider.compile(partition)

@@ -18,7 +18,7 @@ from epkit._graph.refine import refine
 from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
-from epkit._planning.compilation import Compiled, compile_partition
+from epkit._planning.compilation import Compiled, Compiler
 from epkit._planning.layout import Layout, Piece, lay_out
 from epkit._planning.placement import Fallback, describe_fallbacks
 from epkit._planning.plan import PerShape, Plan, PlanCache
@@ -45,6 +45,7 @@ class Planner:
 
     lineup: Lineup
     functions: Functions
+    compiler: Compiler
     diagnostics: SessionDiagnostics
     strict: bool
     max_specializations: int
@@ -147,7 +148,7 @@ class Planner:
     def _prepare(self, piece: Piece) -> Compiled | PerShape:
         provider, partition = piece.provider, piece.partition
         if not piece.per_shape:
-            return compile_partition(provider, partition, self.diagnostics)
+            return self.compiler.compile(provider, partition)
         if self._scope.count(".") >= MAX_SPECIALIZATION_DEPTH:
             raise CompileError(
                 f"shapes depend on computed values over {MAX_SPECIALIZATION_DEPTH} times in a row"

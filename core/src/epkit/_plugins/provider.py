@@ -105,11 +105,23 @@ class Provider:
         return answers
 
     def compile(self, partition: Partition) -> Executable:
-        executable: Executable = self.call("epkit_compile", partition=partition)
-        if not callable(executable):
-            cause = f"epkit_compile gave {type(executable).__name__}, which cannot be called"
-            raise ProviderError(cause, provider=self.name)
-        return executable
+        return self._executable("epkit_compile", partition=partition)
+
+    def load(self, data: memoryview) -> Executable:
+        return self._executable("epkit_load", data=data)
+
+    def offers_bytes(self, executable: Executable) -> bool:
+        return self.plugin.has("epkit_load") and hasattr(executable, "serialize")
+
+    def serialize(self, executable: Executable) -> list[memoryview] | None:
+        """The pieces of what `load` takes, or `None` if the executable offers none."""
+        if not self.offers_bytes(executable):
+            return None
+        with self.guard("serialize()"):
+            given = executable.serialize()  # type: ignore[attr-defined]
+            buffers = given if isinstance(given, list | tuple) else [given]
+            pieces = [memoryview(each) for each in buffers]
+            return [each if each.c_contiguous else memoryview(each.tobytes()) for each in pieces]
 
     def check_device(self) -> None:
         if self.device_state.loss is not None:
@@ -131,6 +143,13 @@ class Provider:
                 close()
         except Error as error:
             core_logger.warning("%s", error)
+
+    def _executable(self, hook: str, **arguments: object) -> Executable:
+        executable: Executable = self.call(hook, **arguments)
+        if not callable(executable):
+            cause = f"{hook} gave {type(executable).__name__}, which cannot be called"
+            raise ProviderError(cause, provider=self.name)
+        return executable
 
     def _open_memory(self) -> DeviceMemory | None:
         memory = self.call("epkit_memory")

@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
+from epkit._cache.store import Store
 from epkit._diagnostics import core_logger
 from epkit.errors import InvalidOption
 from epkit.sdk import Settings
@@ -46,6 +47,7 @@ class SessionOptions:
         intra_op_num_threads: The most host threads that one run may use; 0 for all.
         enable_cpu_mem_arena: False gives working memory back after each run.
         enable_profiling: Profile from the start, into a file named after `profile_file_prefix`.
+        enable_compile_cache: False neither reads nor writes the cache on disk.
         max_specializations: How many sets of shapes stay compiled for each partition of a
             provider that needs static shapes.
         retry_delay: Seconds until a device that failed is first tried again. The delay doubles
@@ -59,6 +61,7 @@ class SessionOptions:
     enable_cpu_mem_arena: bool = True
     enable_profiling: bool = False
     profile_file_prefix: str | os.PathLike[str] = "epkit_profile"
+    enable_compile_cache: bool = True
     max_specializations: int = 16
     retry_delay: float = 1.0
     max_retry_delay: float = 60.0
@@ -130,6 +133,12 @@ def settings_of(options: SessionOptions) -> Settings:
         keep_memory=bool(options.enable_cpu_mem_arena),
         config=MappingProxyType(options._config),
     )
+
+
+def store_of(options: SessionOptions) -> Store | None:
+    """The compile cache, unless it is off."""
+    store = Store.from_environment() if options.enable_compile_cache else None
+    return store if store is not None and store.limit else None
 
 
 class RunOptions:

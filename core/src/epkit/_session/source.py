@@ -8,15 +8,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+from epkit._cache.partitions import PartitionCache
 from epkit._concurrency import Lease
 from epkit._diagnostics import SessionDiagnostics
 from epkit._graph.loading import ModelSource, load_model
+from epkit._planning.compilation import Compiler
 from epkit._planning.plan import Plan, Slot
 from epkit._planning.planner import Planner
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.plugin import suggest
 from epkit._session.feeds import InputCheck
-from epkit._session.options import SessionOptions
+from epkit._session.options import SessionOptions, store_of
 from epkit._session.signature import ModelMetadata, Signature, Variant
 from epkit.errors import InvalidInput
 from epkit.sdk import TensorType, Value, ValueType
@@ -36,6 +38,7 @@ class Source:
         strict: bool,
         diagnostics: SessionDiagnostics,
     ) -> None:
+        store = store_of(options)
         self._model = load_model(model)
         self._options = options
         self._strict = strict
@@ -50,6 +53,9 @@ class Source:
                 for each in dataclasses.fields(ModelMetadata)
             }
         )
+        subject = metadata.graph_name if self.path is None else str(self.path)
+        cache = None if store is None else PartitionCache(store, subject)
+        self._compiler = Compiler(diagnostics, cache)
         self._input_types = {
             value: _with_sizes(value.type, options._dimensions)
             for value in graph.inputs
@@ -80,6 +86,7 @@ class Source:
         planner = Planner(
             lineup,
             model.functions,
+            self._compiler,
             self._diagnostics,
             self._strict,
             self._options.max_specializations,

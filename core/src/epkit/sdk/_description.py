@@ -28,6 +28,8 @@ class Description:
         static_shapes: Compile only for concrete shapes. Core specialises each partition per shape.
         concurrent: One executable may be called from several threads at once. Else core locks it.
         survives_fork: Executables still work in a forked child. Else the device is lost there.
+        quick_compile: Compiling takes little longer than reading the weights. Single partitions
+            are then not cached, since computing their keys would cost as much as it saves.
         listed: Whether `get_available_providers()` and the default list may name the provider.
     """
 
@@ -38,6 +40,7 @@ class Description:
     static_shapes: bool = False
     concurrent: bool = False
     survives_fork: bool = True
+    quick_compile: bool = False
     listed: bool = True
 
 

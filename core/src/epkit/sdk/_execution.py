@@ -86,7 +86,8 @@ class Executable(Protocol):
     Core also looks for these optional members:
 
     - `close()`: called once, when no run is using the executable.
-    - `serialize() -> bytes`: what `epkit_load` needs; this turns the compile cache on.
+    - `serialize() -> bytes`: what `epkit_load` needs; this turns the compile cache on. It may
+      give a list of buffers instead, which spares joining them. It is called before any run.
     - `host_inputs`, `host_outputs`: for a provider with device memory, the positions of the inputs
       and outputs that are host arrays all the same, such as shapes.
     """

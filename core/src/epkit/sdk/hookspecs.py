@@ -111,6 +111,9 @@ def epkit_load(
 
     `data` is read-only, aligned to 64 bytes and may be kept. Raise `CompileError` if the bytes are
     stale, and core compiles from the source again.
+
+    The bytes come back only for the same partition, options, `Device.identity` and version of the
+    provider. `settings.threads` and `settings.keep_memory` may differ from those of the compile.
     """
     raise NotImplementedError
 

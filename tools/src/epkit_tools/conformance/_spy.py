@@ -213,8 +213,9 @@ def _overlap(first: Any, second: Any) -> bool:
     return first is second
 
 
-def _aligned(data: bytes) -> memoryview:
+def _aligned(serialized: Any) -> memoryview:
     """As core would pass it to `epkit_load`."""
+    data = b"".join(serialized) if isinstance(serialized, list | tuple) else bytes(serialized)
     storage = np.empty(len(data) + 64, np.uint8)
     start = -storage.ctypes.data % 64
     storage[start : start + len(data)] = np.frombuffer(data, np.uint8)

@@ -1,0 +1,147 @@
+"""Digests of all that compiled bytes depend on."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from blake3 import blake3
+
+from epkit._plugins import registry
+from epkit._plugins.options import EMULATE
+from epkit._plugins.provider import Provider
+from epkit.sdk import Array, Graph, Node, Partition, Value
+
+_MAX_STAMPED_FILES = 2000
+
+
+def key_of(*parts: object) -> str:
+    """A digest of JSON values."""
+    return blake3(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def target_of(provider: Provider) -> dict[str, Any]:
+    """What a provider's bytes are made for, in terms that hold on another machine too."""
+    distribution = registry.distribution_of(provider.name)
+    options = provider.option_values()
+    return {
+        "version": distribution[1] if distribution else None,
+        "device": provider.device.identity,
+        "options": {name: repr(value) for name, value in options.items() if name != EMULATE},
+        "optimization": provider.settings.optimize,
+        "config entries": dict(provider.settings.config),
+    }
+
+
+def local_target_of(provider: Provider) -> str:
+    """The same for this machine, where code may be edited without getting a new version."""
+    implementation = provider.plugin.implementation
+    if isinstance(implementation, ModuleType):
+        module, name = implementation.__name__, ""
+    else:
+        module, name = type(implementation).__module__, type(implementation).__qualname__
+    device = provider.device
+    return key_of(
+        provider.name,
+        target_of(provider),
+        [device.name, device.emulated, provider.precision],
+        [name, _stamp_of_code(module), _stamp_of_code("epkit")],
+    )
+
+
+@functools.cache
+def _stamp_of_code(module: str) -> str:
+    """The sizes and dates of a module's file, or of its whole package if it heads one."""
+    found = sys.modules.get(module)
+    paths = [*getattr(found, "__path__", ())] or [getattr(found, "__file__", None) or ""]
+    stamps = (stamp for path in paths for stamp in _stamps(path))
+    return key_of([stamp for stamp, _ in zip(stamps, range(_MAX_STAMPED_FILES), strict=False)])
+
+
+def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
+    try:
+        if os.path.isdir(path):
+            for name in sorted(os.listdir(path)):
+                if name != "__pycache__" and not name.startswith("."):
+                    yield from _stamps(os.path.join(path, name))
+        else:
+            status = os.stat(path)
+            yield path, status.st_size, status.st_mtime_ns
+    except OSError:
+        return
+
+
+def digest_of(partition: Partition) -> str:
+    """Covers the nodes, their wiring, names, types, shapes and weights, and the claims."""
+    digest = _GraphDigest()
+    digest.graph(partition)
+    for claim in partition.claims:
+        digest.note("claim", [node.name for node in claim.nodes], claim.precision)
+    return digest.hash.hexdigest()
+
+
+class _GraphDigest:
+    """Every piece is preceded by its kind and length, so no two graphs give the same stream."""
+
+    def __init__(self) -> None:
+        self.hash = blake3()
+        self._numbers: dict[Value, int] = {}
+
+    def note(self, *facts: object) -> None:
+        self.hash.update(ascii(facts).encode())
+
+    def graph(self, graph: Graph) -> None:
+        self.note("graph", sorted(graph.opsets.items()), len(graph.nodes))
+        self._values(graph.inputs)
+        self._values(graph.captures)
+        for node in graph.nodes:
+            self._node(node)
+        self._values(graph.outputs)
+
+    def _node(self, node: Node) -> None:
+        self.note("node", node.name, node.domain, node.op_type, node.version, node.origin)
+        for values in (node.inputs, node.outputs, node.captures):
+            self._values(values)
+        for name in sorted(node.attributes):
+            self.note("attribute", name)
+            self._attribute(node.attributes[name])
+
+    def _attribute(self, attribute: object) -> None:
+        if isinstance(attribute, Graph):
+            self.graph(attribute)
+        elif isinstance(attribute, np.ndarray):
+            self._array(attribute)
+        elif (
+            isinstance(attribute, tuple)
+            and attribute
+            and isinstance(attribute[0], Graph | np.ndarray)
+        ):
+            self.note("list", len(attribute))
+            for item in attribute:
+                self._attribute(item)
+        else:
+            self.note(attribute)
+
+    def _values(self, values: tuple[Value | None, ...]) -> None:
+        self.note("values", len(values))
+        for value in values:
+            if value is None or value in self._numbers:
+                self.note(value and self._numbers[value])
+                continue
+            self._numbers[value] = len(self._numbers)
+            self.note("value", value.name, value.type)
+            if (array := value.constant) is not None:
+                self._array(array)
+
+    def _array(self, array: Array) -> None:
+        self.note("array", array.dtype.name, array.shape)
+        if array.dtype.kind in "OUST":
+            self.note(array.tolist())
+        else:
+            self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

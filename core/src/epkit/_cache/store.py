@@ -1,0 +1,198 @@
+"""The cache folder: one container for each key, the least recently used dropped first.
+
+Processes share it without locks. An entry appears by a rename and is never written again, so a
+reader sees all of it or none, and keeps what it has mapped when the entry is removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from epkit._cache.container import Container, Damaged, Writer, open_for_reading, replacing
+from epkit._diagnostics import core_logger
+from epkit.errors import InvalidOption
+
+FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
+SIZE_VARIABLE = "EPKIT_CACHE_SIZE"
+DEFAULT_SIZE = 4 << 30
+MAX_ENTRIES = 2048
+
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.entry")
+_PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
+_ABANDONED_AFTER_SECONDS = 3600
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheEntry:
+    """One file of the compile cache.
+
+    Attributes:
+        kind: `"partition"` for one provider's bytes, `"plan"` for all that a session needs to
+            start, and `"unreadable"` for an entry that is damaged or of another version.
+        subject: The model that it was made for.
+        size: In bytes.
+        last_used: In seconds since the epoch.
+    """
+
+    key: str
+    kind: str
+    providers: tuple[str, ...]
+    subject: str
+    size: int
+    last_used: float
+
+
+class Store:
+    """Trouble with the disk is logged, and costs nothing but the caching."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder = folder
+        self.limit = limit
+
+    @staticmethod
+    def from_environment() -> Store:
+        return Store(_configured_folder() / "compiled", _configured_size())
+
+    def load(self, key: str, restore: Callable[[Container], _T]) -> _T | None:
+        """What `restore` makes of an entry; `None` if that is missing, or raises `Damaged`."""
+        path = self._path(key)
+        try:
+            with contextlib.closing(_open_own(path)) as container:
+                if container.contents.get("key") != key:
+                    raise Damaged("was written for another key")
+                restored = restore(container)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (Damaged, OSError) as error:
+            core_logger.info("compiling again, because the cache entry %s %s", path, _why(error))
+            return None
+        with contextlib.suppress(OSError):
+            # The access time, since readers take a new modification time for a changed file.
+            os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+        return restored
+
+    def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> None:
+        """`write` adds the sections and gives the contents, `subject` and `providers` included."""
+        try:
+            self._make_folder()
+            with replacing(self._path(key), mode=0o600, durable=False) as writer:
+                writer.finish(kind, {**write(writer), "key": key})
+                if writer.size > self.limit:
+                    raise OSError(errno.EFBIG, f"the entry is larger than {SIZE_VARIABLE} allows")
+            self._trim(keep=self._path(key).name)
+        except OSError as error:
+            core_logger.info("nothing is cached in %s: %s", self.folder, error.strerror or error)
+
+    def entries(self) -> list[CacheEntry]:
+        """The most recently used first."""
+        found = [self._describe(name, status) for name, status in self._files(_ENTRY_NAME)]
+        return sorted(found, key=lambda entry: -entry.last_used)
+
+    def clear(self) -> list[CacheEntry]:
+        """Remove epkit's own files, and give the entries that they were."""
+        removed = self.entries()
+        for pattern in (_ENTRY_NAME, _PARTIAL_NAME):
+            for name, _ in self._files(pattern):
+                (self.folder / name).unlink(missing_ok=True)
+        return removed
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{key}.entry"
+
+    def _make_folder(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = self.folder.stat()
+        if not _is_own(status):
+            raise OSError(errno.EPERM, "the folder belongs to another user")
+        if status.st_mode & 0o077:
+            self.folder.chmod(stat.S_IMODE(status.st_mode) & 0o700)
+
+    def _files(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result]]:
+        try:
+            names = os.listdir(self.folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for name in filter(pattern.fullmatch, names):
+            with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+                yield name, os.lstat(os.path.join(self.folder, name))
+
+    def _trim(self, keep: str) -> None:
+        for name, status in self._files(_PARTIAL_NAME):
+            if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                (self.folder / name).unlink(missing_ok=True)
+        newest_first = sorted(
+            self._files(_ENTRY_NAME), key=lambda file: (file[0] != keep, -file[1].st_atime_ns)
+        )
+        total = 0
+        for count, (name, status) in enumerate(newest_first, 1):
+            total += status.st_size
+            if total > self.limit or count > MAX_ENTRIES:
+                (self.folder / name).unlink(missing_ok=True)
+
+    def _describe(self, name: str, status: os.stat_result) -> CacheEntry:
+        path = self.folder / name
+        kind, providers, subject = "unreadable", [], ""
+        with contextlib.suppress(Damaged, OSError, KeyError, TypeError):
+            with contextlib.closing(_open_own(path)) as container:
+                contents = container.contents
+                providers, subject = list(contents["providers"]), str(contents["subject"])
+                kind = container.kind
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # Looking is not using.
+        return CacheEntry(
+            key=path.stem,
+            kind=kind,
+            providers=tuple(map(str, providers)),
+            subject=subject,
+            size=status.st_size,
+            last_used=status.st_atime,
+        )
+
+
+def _open_own(path: Path) -> Container:
+    """An entry is as good as code, so only one that nobody else could have written is read."""
+    descriptor = open_for_reading(path)
+    status = os.fstat(descriptor)
+    shared = os.name == "posix" and status.st_mode & 0o022
+    if not stat.S_ISREG(status.st_mode) or not _is_own(status) or shared:
+        os.close(descriptor)
+        raise Damaged("is not a file that only this user can write")
+    return Container(descriptor)
+
+
+def _is_own(status: os.stat_result) -> bool:
+    return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
+
+
+def _why(error: Exception) -> str:
+    return f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
+
+
+def _configured_folder() -> Path:
+    if chosen := os.environ.get(FOLDER_VARIABLE):
+        return Path(os.path.expanduser(chosen)).absolute()
+    root = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(root):
+        root = os.path.expanduser(os.path.join("~", ".cache"))
+    # A user without a home gets a folder that cannot be made, not one named "~".
+    return Path(root if os.path.isabs(root) else os.devnull, "epkit")
+
+
+def _configured_size() -> int:
+    text = os.environ.get(SIZE_VARIABLE, "").strip()
+    if not text:
+        return DEFAULT_SIZE
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?", text.upper())
+    if match is None:
+        raise InvalidOption(f"{SIZE_VARIABLE} must be a size such as 500M, 4G or 0, not {text!r}")
+    return int(float(match[1]) * 1024 ** ("", "K", "M", "G", "T").index(match[2]))
