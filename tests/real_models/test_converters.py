@@ -47,7 +47,7 @@ PIPELINES = {
     "logistic": ("named", [preprocessing.StandardScaler(), linear_model.LogisticRegression()]),
     "ridge": ("number", [preprocessing.PolynomialFeatures(), linear_model.Ridge()]),
     "svc": ("multiclass", [preprocessing.MinMaxScaler(), svm.SVC()]),
-    "linear_svc": ("binary", [preprocessing.Normalizer(), svm.LinearSVC()]),
+    "sgd": ("binary", [preprocessing.Normalizer(), linear_model.SGDClassifier()]),
     "svr": ("number", [preprocessing.RobustScaler(), svm.SVR(kernel="poly")]),
     "tree": ("named", [preprocessing.Binarizer(), tree.DecisionTreeClassifier(max_depth=3)]),
     "forest": (

@@ -1,0 +1,43 @@
+"""The benchmark harness, on its smallest model."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import run
+from benchmarks.agreement import relative_error
+from benchmarks.catalog import MODELS
+from benchmarks.measurement import Measurement
+from benchmarks.report import Row
+
+BRIEFLY = ["mlp", "--turns", "2", "--seconds", "0", "--threads", "1"]
+
+
+@pytest.fixture(autouse=True)
+def _empty_model_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("EPKIT_MODELS", str(tmp_path))
+
+
+def test_a_run_times_and_checks_each_runtime(tmp_path, capsys):
+    figures = tmp_path / "figures.json"
+    assert run.main([*BRIEFLY, "--runtimes", "epkit", "onnxruntime", "--json", str(figures)]) == 0
+    row = json.loads(figures.read_text())["sections"][0]["models"]["mlp"]
+    ours, theirs = row["runtimes"]["epkit"], row["runtimes"]["onnxruntime"]
+    assert row["speed"] == theirs["median"] / ours["median"]
+    assert len(ours["turns"]) == 2
+    assert ours["error"] < 1e-4
+    assert "| MLP 64-32-1, one row" in capsys.readouterr().out
+
+
+def test_a_runtime_that_fails_fails_the_run(monkeypatch, capsys):
+    monkeypatch.setenv("EPKIT_PROVIDERS", "misspelt")
+    assert run.main([*BRIEFLY, "--runtimes", "epkit"]) == 1
+    assert "epkit failed on mlp" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrong", [[3, 4.01], [3, np.nan], [[3, 4]]])
+def test_a_wrong_answer_is_a_problem(wrong):
+    error = relative_error([np.float32(wrong)], [np.float32([3, 4])])
+    row = Row(MODELS["mlp"], {"epkit": Measurement(error=error, tolerance=1e-4)})
+    assert "epkit disagrees" in next(row.problems())
