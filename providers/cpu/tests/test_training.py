@@ -42,3 +42,9 @@ def test_optimisers_agree_with_the_reference(op, states, attributes, count):
 def test_the_update_count_must_be_one_number():
     with pytest.raises(epkit.Error, match="reshape"):
         run_cpu(*optimiser_model(*OPTIMISERS[0], np.array([1, 2, 3])))
+
+
+def test_a_state_cannot_grow_by_broadcasting():
+    model, feeds = optimiser_model(*OPTIMISERS[0], np.array(1))
+    with pytest.raises(epkit.Error, match="reshape"):
+        run_cpu(model, feeds | {"x6": normal(2, 1)})

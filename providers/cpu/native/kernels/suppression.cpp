@@ -60,7 +60,8 @@ class NonMaxSuppression final : public Kernel {
     run.parallel(lists, threads, [&](int64_t list, int thread) {
       lengths[list] =
           select(rules, all_boxes + list / classes * count * 4, all_scores + list * count,
-                 &heaps[thread * count], &kept[thread * rules.limit], &chosen[list * rules.limit]);
+                 &heaps[thread * count], &kept[thread * rules.limit], &chosen[list * rules.limit],
+                 thread == 0 ? &run : nullptr);
     });
 
     int64_t total = 0;
@@ -109,8 +110,9 @@ class NonMaxSuppression final : public Kernel {
   }
 
   // For one class of one image. A heap, since few of the candidates are usually needed.
+  // `run` is null off the run's own thread.
   int64_t select(const Rules& rules, const float* boxes, const float* scores, Candidate* heap,
-                 Box* kept, int64_t* chosen) const {
+                 Box* kept, int64_t* chosen, Run* run) const {
     Candidate* end = heap;
     for (int64_t i = 0; i < rules.boxes; ++i) {
       if (rules.score_floor ? scores[i] > *rules.score_floor : !std::isnan(scores[i])) {
@@ -120,6 +122,9 @@ class NonMaxSuppression final : public Kernel {
     std::make_heap(heap, end);
     int64_t count = 0;
     while (end != heap && count < rules.limit) {
+      if (run && (end - heap) % 256 == 0) {
+        run->poll();
+      }
       std::pop_heap(heap, end--);
       const Box box = read_box(boxes + 4 * end->index);
       const auto hides = [&](const Box& better) { return overlap(box, better, rules.max_overlap); };

@@ -110,7 +110,13 @@ def _optimiser(builder: Builder, node: Node) -> None:
         x, gradient, *state = tensors[index::parameters]
         gradient = gradient + x * node.attributes["norm_coefficient"]
         results = rule(node.attributes, rate, count, x, gradient, *state)
-        for result, output in zip(results, node.outputs[index::parameters], strict=True):
-            if output is not None:
-                dtype = output.dtype or inputs[2 + index].dtype or DataType.FLOAT
-                builder.cast(result.value, dtype, into=output)
+        originals = inputs[2 + index :: parameters]
+        del originals[1]  # The gradient has no new value.
+        for result, old, new in zip(
+            results, originals, node.outputs[index::parameters], strict=True
+        ):
+            if new is not None:
+                # Whatever was broadcast on the way, a tensor must keep its shape.
+                shape = builder.op("Shape", old, dtype=DataType.INT64)
+                fitted = builder.op("Reshape", result.value, shape, allowzero=1)
+                builder.cast(fitted, new.dtype or old.dtype or DataType.FLOAT, into=new)
