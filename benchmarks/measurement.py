@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's own threads would spin beside the runtime's.
-    "EPKIT_CACHE": "0",
+    "EPKIT_CACHE_SIZE": "0",  # Session creation is timed from the model itself.
 }
 
 
