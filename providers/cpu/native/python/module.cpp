@@ -3,6 +3,7 @@
 
 #include "python/convert.h"
 #include "python/gil.h"
+#include "python/signatures.h"
 #include "runtime/machine.h"
 #include "runtime/program.h"
 #include "simd/dispatch.h"
@@ -15,6 +16,7 @@ struct Workspace {
 
   int threads;
   ArenaPool arenas;
+  SignatureCache signatures;
 };
 
 // Runs `body`, turning a fault into the SDK's exception. `invalid` names the one for bad values.
@@ -96,24 +98,12 @@ void finish(Program& program, const py::list& outputs, bool nested) {
   });
 }
 
-py::tuple to_tuple(const StepRecord::Signature& signature) {
-  py::tuple result(signature.size());
-  for (size_t index = 0; index < signature.size(); ++index) {
-    const auto& [dtype, shape] = signature[index];
-    py::tuple dims(shape.rank());
-    for (int axis = 0; axis < shape.rank(); ++axis) {
-      dims[axis] = shape[axis];
-    }
-    result[index] = py::make_tuple(static_cast<int>(dtype), dims);
-  }
-  return result;
-}
-
-void report(Run& run, py::handle recorder) {
+void report(Run& run, SignatureCache& signatures, py::handle recorder) {
   py::list records;
   for (const StepRecord& record : *run.records()) {
+    const auto [inputs, outputs] = signatures.tuples_of(record);
     records.append(py::make_tuple(held(record.step->label), record.start_ns, record.duration_ns,
-                                  to_tuple(record.inputs), to_tuple(record.outputs)));
+                                  inputs, outputs));
   }
   recorder(records, run.dropped_records());
 }
@@ -159,7 +149,7 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
     try {
       py::list outputs = execute(program, run, inputs);
       if (run.records()) {
-        report(run, recorder);
+        report(run, workspace.signatures, recorder);
       }
       workspace.arenas.give_back(std::move(arena));
       return outputs;

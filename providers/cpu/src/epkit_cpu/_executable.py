@@ -11,6 +11,9 @@ from epkit_cpu import _native
 
 _log = get_logger("cpu")
 _KERNELS = ProfileLevel.KERNELS
+_NO_DETAILS = Span("", 0, 0).details
+# Calling Span itself runs Python code, which adds up over hundreds of steps a run.
+_new_span = functools.partial(tuple.__new__, Span)
 
 
 class CpuExecutable:
@@ -30,10 +33,10 @@ class CpuExecutable:
 
 def _record(context: RunContext, records: list[_native.Record], dropped: int) -> None:
     context.record(
-        *(
-            Span(kernel, start, duration, nodes, inputs, outputs)
+        *[
+            _new_span((kernel, start, duration, nodes, inputs, outputs, _NO_DETAILS))
             for (kernel, nodes), start, duration, inputs, outputs in records
-        )
+        ]
     )
     if dropped:
         _log.warning("run %d: %d kernel events were past a run's limit", context.run_id, dropped)
