@@ -65,11 +65,13 @@ class Softmax final : public Kernel {
       y[winner] = 1;
       return;
     }
-    double total = 0;
+    // The winner's own term is 1, and would swallow the others when they are tiny.
+    double others = std::isfinite(peak) ? 0 : NAN;
     for (int64_t i = 0; i < length; ++i) {
-      total += std::exp(x[i] - peak);
+      others += i == winner ? 0 : std::exp(x[i] - peak);
     }
-    const T log_total = static_cast<T>(std::log(total));
+    const double total = 1 + others;
+    const T log_total = static_cast<T>(std::log1p(others));
     for (int64_t i = 0; i < length; ++i) {
       y[i] = kind_ == Kind::kSoftmax ? std::exp(x[i] - peak) / total : x[i] - peak - log_total;
     }

@@ -41,7 +41,11 @@ def _lp_normalization(builder: Builder, node: Node) -> None:
     if p not in (1, 2):
         raise InvalidModel(f"p must be 1 or 2, but is {p}", node=node.name)
     axes = constant([node.attributes["axis"]], DataType.INT64)
-    norm = builder.op(f"ReduceL{p}", x, axes)
+    if p == 1:
+        norm = builder.op("ReduceSum", builder.op("Abs", x), axes)
+    else:
+        squares = builder.op("ReduceSum", builder.op("Mul", x, x), axes)
+        norm = builder.op("Activate", squares, activation="Sqrt")
     is_zero = builder.op("Equal", norm, constant(0, dtype), dtype=DataType.BOOL)
     divisor = builder.op("Where", is_zero, constant(1, dtype), norm, dtype=dtype)
     builder.op("Div", x, divisor, into=node.output())
