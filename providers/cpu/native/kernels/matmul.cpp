@@ -79,7 +79,7 @@ void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b,
   const int threads = run.threads_for(work);
   const int64_t packed_size = round_up(PackedMatrix::size(depth, columns), kAlignment);
   const int64_t gather_size = pairs.a.flipped ? gemm_scratch_size({nullptr, depth, columns}) : 0;
-  const Scratch<float> scratch = run.scratch<float>(threads * (packed_size + gather_size));
+  const auto scratch = run.per_thread<float>(threads, packed_size + gather_size);
   run.parallel(pairs.count(), threads, [&](int64_t pair, int thread) {
     const Matrix<float> left = pairs.matrix(pairs.a, a, pair);
     const Matrix<float> right = pairs.matrix(pairs.b, b, pair);
@@ -89,7 +89,7 @@ void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b,
     } else if (left.rows == 1) {
       simd::table().vector_times_matrix(right.data, columns, depth, columns, left.data, result);
     } else {
-      float* const storage = scratch.data() + thread * (packed_size + gather_size);
+      float* const storage = scratch[thread];
       const PackedMatrix packed(storage, depth, columns);
       packed.pack(right);
       gemm_serial(MatrixRows(left), left.rows, packed, {result, columns}, storage + packed_size);

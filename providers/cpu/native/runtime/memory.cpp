@@ -96,6 +96,13 @@ void Arena::give_back(std::byte* block, int64_t bytes) noexcept {
   insert_free({block, bytes});
 }
 
+Arena& Arena::of_thread(int thread) {
+  while (std::ssize(of_threads_) <= thread) {
+    of_threads_.push_back(std::make_unique<Arena>());
+  }
+  return *of_threads_[thread];
+}
+
 // Pages cost nothing until they are touched, so chunks are generous: ever longer inputs then fit
 // the chunks that are already there.
 void Arena::grow(int64_t bytes) {

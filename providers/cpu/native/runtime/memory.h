@@ -50,6 +50,10 @@ class Arena {
   std::byte* take(int64_t bytes);
   void give_back(std::byte* block, int64_t bytes) noexcept;
 
+  // An arena whose memory only that thread touches. Writing to a line that another core has cached
+  // is slow, the more so between cores that share no cache.
+  Arena& of_thread(int thread);
+
  private:
   struct Range {
     std::byte* begin;
@@ -61,6 +65,7 @@ class Arena {
 
   std::vector<Range> chunks_;
   std::vector<Range> free_;  // By address, and merged where they touch.
+  std::vector<std::unique_ptr<Arena>> of_threads_;
   int64_t live_bytes_ = 0;
   size_t live_blocks_ = 0;
 };

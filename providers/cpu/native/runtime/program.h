@@ -54,6 +54,8 @@ class Program {
 
   int input_count() const { return input_count_; }
   int output_count() const { return static_cast<int>(outputs_.size()); }
+  int step_count() const { return static_cast<int>(steps_.size()); }
+  const Kernel& kernel(int step) const { return *steps_.at(step).kernel; }
   int slot_count() const { return slot_count_; }
 
   std::vector<Value> execute(Run& run, std::vector<Value> inputs) const;

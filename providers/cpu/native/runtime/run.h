@@ -38,6 +38,23 @@ class Scratch {
   Buffer buffer_;
 };
 
+// Scratch for each thread of a parallel job.
+template <class T>
+class PerThread {
+ public:
+  PerThread(Arena& arena, int threads, int64_t count) {
+    check_allocation(checked_mul(count, threads * sizeof(T)));
+    for (int thread = 0; thread < threads && count > 0; ++thread) {
+      blocks_.emplace_back(arena.of_thread(thread), count);
+    }
+  }
+
+  T* operator[](int thread) const { return blocks_.empty() ? nullptr : blocks_[thread].data(); }
+
+ private:
+  std::vector<Scratch<T>> blocks_;
+};
+
 // Only the run's own thread may use it: allocate before going parallel, never inside a task.
 class Run {
  public:
@@ -56,6 +73,10 @@ class Run {
   template <class T>
   Scratch<T> scratch(int64_t count) const {
     return {arena_, count};
+  }
+  template <class T>
+  PerThread<T> per_thread(int threads, int64_t count) const {
+    return {arena_, threads, count};
   }
 
   int threads() const { return threads_; }

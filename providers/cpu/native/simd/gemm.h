@@ -31,15 +31,14 @@ EPKIT_INLINE void multiply_add(Vec (&sums)[Rows][Vectors], const float* const (&
     const Vec a_element = splat(a[row][k]);
     EPKIT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      sums[row][v] += a_element * b_row[v];
+      accumulate(sums[row][v], a_element, b_row[v]);
     }
   }
 }
 
 // `Ragged` says that the last vector of each row is only partly there.
 template <int Rows, int Vectors, bool Ragged>
-EPKIT_INLINE void gemm_tile(const GemmBlock& block, const Finish& finish, int64_t first_row,
-                            Prefetcher& prefetcher) {
+EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetcher& prefetcher) {
   const int64_t stride = block.c_stride;
   float* const c = block.c + first_row * stride;
   const float* const residual = block.residual ? block.residual + first_row * stride : nullptr;
@@ -73,18 +72,22 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, const Finish& finish, int64_
   const float* b = block.b;
   const float* upcoming = prefetcher.next;
   const int64_t upcoming_step = prefetcher.step;
-  const int64_t depth = block.depth;
   int64_t k = 0;
-  for (; k + kDepthUnroll <= depth; k += kDepthUnroll, b += kDepthUnroll * kWidth) {
-    __builtin_prefetch(upcoming, 0, 2);
-    upcoming += upcoming_step;
-    EPKIT_UNROLL
-    for (int turn = 0; turn < kDepthUnroll; ++turn) {
-      multiply_add(sums, a, k + turn, b + turn * kWidth);
+  int64_t piece = block.a_gaps.first;
+  for (int64_t left = block.depth; left > 0; piece = block.a_gaps.each, k += block.a_gaps.skip) {
+    const int64_t end = k + least(piece, left);
+    left -= end - k;
+    for (; k + kDepthUnroll <= end; k += kDepthUnroll, b += kDepthUnroll * kWidth) {
+      __builtin_prefetch(upcoming, 0, 2);
+      upcoming += upcoming_step;
+      EPKIT_UNROLL
+      for (int turn = 0; turn < kDepthUnroll; ++turn) {
+        multiply_add(sums, a, k + turn, b + turn * kWidth);
+      }
     }
-  }
-  for (; k < depth; ++k, b += kWidth) {
-    multiply_add(sums, a, k, b);
+    for (; k < end; ++k, b += kWidth) {
+      multiply_add(sums, a, k, b);
+    }
   }
   prefetcher.next = upcoming;
 
@@ -95,7 +98,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, const Finish& finish, int64_
     for_each_sum(
         [&](int row, int v, int64_t at, int64_t n) { sums[row][v] += load(residual + at, n); });
   }
-  if (finish.clips) {
+  if (const Finish finish(block.activation); finish.clips) {
     for_each_sum([&](int row, int v, int64_t, int64_t) {
       sums[row][v] = clip(sums[row][v], finish.low, finish.high);
     });
@@ -107,9 +110,8 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, const Finish& finish, int64_
 template <int Rows, int Vectors, bool Ragged>
 [[gnu::noinline]] int64_t gemm_tiles(const GemmBlock& block, int64_t row, int64_t count,
                                      Prefetcher& prefetcher) {
-  const Finish finish(block.activation);
   for (; count > 0; --count, row += Rows) {
-    gemm_tile<Rows, Vectors, Ragged>(block, finish, row, prefetcher);
+    gemm_tile<Rows, Vectors, Ragged>(block, row, prefetcher);
   }
   return row;
 }

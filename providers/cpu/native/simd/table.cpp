@@ -10,6 +10,7 @@
 #include "simd/rows.h"
 #include "simd/transpose.h"
 #include "simd/window.h"
+#include "simd/winograd.h"
 
 #define EPKIT_QUOTE_(isa) #isa
 #define EPKIT_QUOTE(isa) EPKIT_QUOTE_(isa)
@@ -46,6 +47,8 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .vector_times_matrix = vector_times_matrix,
     .depthwise = window_row<Depthwise>,
     .max_pool = window_row<MaxPool>,
+    .winograd2 = kWinograd<2>,
+    .winograd4 = kWinograd<4>,
 };
 
 }  // namespace epkit::simd

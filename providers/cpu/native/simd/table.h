@@ -42,11 +42,18 @@ struct ExponentialUnit {
   float slope, depth, rate;
 };
 
+// Rows that are not in one piece: after `first` elements, and then after every `each`, a row goes
+// on `skip` elements further along.
+struct Gaps {
+  int64_t first = INT64_MAX, each = 0, skip = 0;
+};
+
 // C = activation(A * B + bias + residual), for any number of rows and one panel of columns.
 struct GemmBlock {
   int64_t rows, columns, depth;
   const float* a;
   int64_t a_stride;
+  Gaps a_gaps;
   const float* b;  // `depth` rows, each of `columns` rounded up to whole vectors.
   float* c;
   int64_t c_stride;
@@ -72,6 +79,24 @@ struct WindowRow {
 };
 
 struct QuantizedTable;
+// The way back from Winograd's points to a tile of output pixels.
+struct WinogradOutput {
+  const float* points;  // Each a vector of `channels`, `stride` after the one before.
+  int64_t stride, channels;
+  const int64_t* offsets;  // Per pixel, into `y` and `residual`; negative to skip it.
+  float* y;
+  const float* bias;
+  const float* residual;
+  Activation activation;
+};
+
+struct WinogradTransforms {
+  // From a square of places, each a vector of `channels`, to points that lie `stride` apart.
+  using Forward = void (*)(const float* const* places, int64_t channels, float* points,
+                           int64_t stride);
+  Forward weights, input;
+  void (*output)(const WinogradOutput& tile);
+};
 
 struct Table {
   const char* name;
@@ -112,6 +137,7 @@ struct Table {
                               const float* x, float* y);
   void (*depthwise)(const WindowRow& row);
   void (*max_pool)(const WindowRow& row);
+  WinogradTransforms winograd2, winograd4;  // By the side of an output tile.
 };
 
 // The table for this machine.

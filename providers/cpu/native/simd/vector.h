@@ -108,6 +108,16 @@ EPKIT_INLINE void for_each_vector(int64_t count, Body body) {
   }
 }
 
+// sum += a * b, in the register that holds `sum`. Left to itself, GCC rotates a tile's sums through
+// the registers of their factors, and with only 16 to go round it ends up spilling them.
+EPKIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+#ifdef __FMA__
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 // These two keep a NaN in `x`.
 EPKIT_INLINE Vec at_least(Vec x, Vec bound) {
   return bound > x ? bound : x;

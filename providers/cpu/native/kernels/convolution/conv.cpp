@@ -1,6 +1,4 @@
-// Convolution of a channels-last input.
-#include "kernels/convolution/filter.h"
-#include "kernels/primitives/epilogue.h"
+#include "kernels/convolution/conv.h"
 
 namespace epkit {
 
@@ -45,61 +43,65 @@ void convolve_doubles(Run& run, const Window& window, const FilterShape& shape, 
   });
 }
 
-// With constant float weights, the result may get a `scale` per channel, a residual and an
-// activation.
-class Conv final : public Kernel {
- public:
-  explicit Conv(Setup& setup)
-      : options_(setup), groups_(setup.integer("group", 1)), epilogue_(setup, kResidual) {
-    const Tensor* weights = setup.constant(kWeights);
-    if (weights && weights->dtype() == DType::kFloat) {
-      shape_.emplace(weights->shape(), groups_);
-      filter_ = prepare(*shape_, *weights, weight_scale(setup, shape_->outputs()));
-      setup.consume(kWeights);
-    }
+std::unique_ptr<Filter> make_filter(const FilterShape& shape, const Tensor& weights,
+                                    const float* scale = nullptr, int64_t winograd = 0) {
+  if (winograd != 0) {
+    return make_winograd_filter(shape, weights.data<float>(), scale, static_cast<int>(winograd));
   }
-
-  void run(Call& call) const override {
-    const Tensor& x = call.input(kX);
-    const FilterShape shape = shape_ ? *shape_ : FilterShape(call.input(kWeights).shape(), groups_);
-    const Window window = options_.slide(x.shape(), shape.kernel);
-    require(x.dim(-1) == shape.inputs(), "the input has ", x.dim(-1),
-            " channels, but the weights are for ", shape.inputs());
-    const Shape y_shape = window.output_shape(x.dim(0), shape.outputs());
-    const Tensor* bias = call.optional_input(kBias);
-    if (x.dtype() == DType::kDouble) {
-      if (const Tensor& y = call.output(0, x.dtype(), y_shape); !y.empty()) {
-        convolve_doubles(call.run, window, shape, x.data<double>(),
-                         call.input(kWeights).data<double>(),
-                         per_channel<double>(bias, shape.outputs(), "bias"), y);
-      }
-      return;
-    }
-    epilogue_.produce(call, y_shape, [&](float* y, const float* residual, const auto& activation) {
-      const auto fresh = filter_ ? nullptr : prepare(shape, call.input(kWeights), nullptr);
-      const GemmOutput out{y, shape.outputs(), per_channel<float>(bias, shape.outputs(), "bias"),
-                           residual, activation};
-      (fresh ? fresh : filter_)->convolve(call.run, {window, x.dim(0), x.data<float>(), out});
-    });
+  if (shape.group_inputs == 1 && shape.group_outputs == 1) {
+    return make_depthwise_filter(shape, weights.data<float>(), scale);
   }
+  return make_gemm_filter(shape, weights.data<float>(), scale);
+}
 
- private:
-  std::unique_ptr<Filter> prepare(const FilterShape& shape, const Tensor& weights,
-                                  const float* scale) const {
-    if (shape.group_inputs == 1 && shape.group_outputs == 1) {
-      return make_depthwise_filter(shape, weights.data<float>(), scale);
-    }
-    return make_gemm_filter(shape, weights.data<float>(), scale);
+}  // namespace
+
+Conv::Conv(Setup& setup)
+    : options_(setup), groups_(setup.integer("group", 1)), epilogue_(setup, kResidual) {
+  const Tensor* weights = setup.constant(kWeights);
+  if (!weights || weights->dtype() != DType::kFloat) {
+    return;
   }
+  const int64_t outputs = shape_.emplace(weights->shape(), groups_).outputs();
+  filter_ =
+      make_filter(*shape_, *weights, weight_scale(setup, outputs), setup.integer("winograd", 0));
+  setup.consume(kWeights);
+  if (const float* bias = per_channel<float>(setup.constant(kBias), outputs, "bias")) {
+    bias_.assign(bias, bias + outputs);
+    setup.consume(kBias);
+  }
+}
 
-  WindowOptions options_;
-  int64_t groups_;
-  Epilogue epilogue_;
-  std::optional<FilterShape> shape_;
-  std::unique_ptr<Filter> filter_;
-};
+Window Conv::window(const Shape& x, const FilterShape& shape) const {
+  const Window window = options_.slide(x, shape.kernel);
+  require(x.back() == shape.inputs(), "the input has ", x.back(),
+          " channels, but the weights are for ", shape.inputs());
+  window.output_shape(x[0], shape.outputs()).count();
+  return window;
+}
+
+void Conv::run(Call& call) const {
+  const Tensor& x = call.input(kX);
+  const FilterShape shape = shape_ ? *shape_ : FilterShape(call.input(kWeights).shape(), groups_);
+  const Window placed = window(x.shape(), shape);
+  const Shape y_shape = placed.output_shape(x.dim(0), shape.outputs());
+  const Tensor* fed_bias = call.optional_input(kBias);
+  if (x.dtype() == DType::kDouble) {
+    if (const Tensor& y = call.output(0, x.dtype(), y_shape); !y.empty()) {
+      convolve_doubles(call.run, placed, shape, x.data<double>(),
+                       call.input(kWeights).data<double>(),
+                       per_channel<double>(fed_bias, shape.outputs(), "bias"), y);
+    }
+    return;
+  }
+  const float* addend = fed_bias ? per_channel<float>(fed_bias, shape.outputs(), "bias") : bias();
+  epilogue_.produce(call, y_shape, [&](float* y, const float* residual, const auto& activation) {
+    const auto fresh = filter_ ? nullptr : make_filter(shape, call.input(kWeights));
+    const GemmOutput out{y, shape.outputs(), addend, residual, activation};
+    (fresh ? fresh : filter_)->convolve(call.run, {placed, x.dim(0), x.data<float>(), out});
+  });
+}
 
 EPKIT_KERNEL(Conv, "Conv");
 
-}  // namespace
 }  // namespace epkit

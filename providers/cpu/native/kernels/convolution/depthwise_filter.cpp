@@ -18,26 +18,30 @@ class DepthwiseFilter final : public Filter {
 
   void convolve(Run& run, const Convolution& c) const override {
     run.parallel_ranges(c.pixels(), channels_ * taps_ / 4.0, [&](int64_t begin, int64_t end) {
-      std::vector<const float*> inputs, weights;
-      for_each_stretch(c.window, begin, end, [&](const Stretch& stretch) {
-        inputs.clear();
-        weights.clear();
-        for (const Tap& tap : stretch.taps) {
-          inputs.push_back(c.x + tap.pixel * channels_);
-          weights.push_back(weights_.data() + tap.index * channels_);
-        }
-        const GemmOutput out = c.out.at(stretch.first, 0);
-        simd::table().depthwise({.pixels = stretch.count,
-                                 .channels = channels_,
-                                 .taps = std::ssize(inputs),
-                                 .inputs = inputs.data(),
-                                 .input_step = c.window.strides.back() * channels_,
-                                 .weights = weights.data(),
-                                 .bias = out.bias,
-                                 .residual = out.residual,
-                                 .activation = out.activation,
-                                 .output = out.c});
-      });
+      convolve_part({c.window, c.batch, c.x, c.out.at(begin, 0)}, begin, end - begin, nullptr);
+    });
+  }
+
+  void convolve_part(const Convolution& c, int64_t first, int64_t count, float*) const override {
+    std::vector<const float*> pointers;
+    for_each_stretch(c.window, first, first + count, [&](const Stretch& stretch) {
+      const int64_t taps = std::ssize(stretch.taps);
+      pointers.resize(2 * taps);
+      for (int64_t i = 0; i < taps; ++i) {
+        pointers[i] = c.x + stretch.taps[i].pixel % c.ring_pixels * channels_;
+        pointers[taps + i] = weights_.data() + stretch.taps[i].index * channels_;
+      }
+      const GemmOutput out = c.out.at(stretch.first - first, 0);
+      simd::table().depthwise({.pixels = stretch.count,
+                               .channels = channels_,
+                               .taps = taps,
+                               .inputs = pointers.data(),
+                               .input_step = c.window.strides.back() * channels_,
+                               .weights = pointers.data() + taps,
+                               .bias = out.bias,
+                               .residual = out.residual,
+                               .activation = out.activation,
+                               .output = out.c});
     });
   }
 

@@ -25,6 +25,8 @@ struct Convolution {
   int64_t batch;
   const float* x;
   GemmOutput out;
+  // For the depthwise filter: `x` may be a ring of whole rows, with pixel p at p % ring_pixels.
+  int64_t ring_pixels = INT64_MAX;
 
   int64_t pixels() const { return batch * window.output.count(); }
 };
@@ -33,6 +35,14 @@ class Filter {
  public:
   virtual ~Filter() = default;
   virtual void convolve(Run& run, const Convolution& convolution) const = 0;
+
+  // Computes `count` pixels on the calling thread, into the first rows of `out`.
+  virtual void convolve_part(const Convolution&, int64_t /*first*/, int64_t /*count*/,
+                             float* /*scratch*/) const {
+    throw std::logic_error("this filter cannot work in parts");
+  }
+  // The floats that `convolve_part` needs, unless the window is pointwise.
+  virtual int64_t scratch_size() const { return 0; }
 };
 
 // `scale` has a factor per output channel, or is null.
@@ -41,5 +51,8 @@ std::unique_ptr<Filter> make_gemm_filter(const FilterShape& shape, const float* 
 // For one input and one output per group.
 std::unique_ptr<Filter> make_depthwise_filter(const FilterShape& shape, const float* weights,
                                               const float* scale);
+// For one group, 3 x 3 taps and no stride or dilation. `size` is that of an output tile: 2 or 4.
+std::unique_ptr<Filter> make_winograd_filter(const FilterShape& shape, const float* weights,
+                                             const float* scale, int size);
 
 }  // namespace epkit

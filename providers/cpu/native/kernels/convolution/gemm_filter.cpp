@@ -4,14 +4,21 @@
 namespace epkit {
 namespace {
 
+// Shorter pieces of a row would cost the tile more than gathering them does.
+constexpr int64_t kMinChannelsInPlace = 16;
+
 class PatchRows final : public RowSource {
  public:
-  explicit PatchRows(const Patches<float>& patches)
-      : patches_(patches), gathers_(!patches.window.is_pointwise()) {}
+  PatchRows(const Patches<float>& patches, int64_t first)
+      : patches_(patches), first_(first), gathers_(!patches.window.is_pointwise()) {}
 
   Block fetch(int64_t row, int64_t rows, int64_t k, int64_t depth, float* scratch) const override {
+    row += first_;
     if (!gathers_) {
       return {patches_.x + row * patches_.pixel_stride + k, patches_.pixel_stride};
+    }
+    if (const std::optional<Block> block = in_place(row, rows, k)) {
+      return *block;
     }
     patches_.gather(row, rows, k, depth, scratch, depth);
     return {scratch, depth};
@@ -20,7 +27,30 @@ class PatchRows final : public RowSource {
   bool gathers() const override { return gathers_; }
 
  private:
+  // Along a single axis and clear of the padding, patches are evenly spaced, and so are their taps.
+  std::optional<Block> in_place(int64_t row, int64_t rows, int64_t k) const {
+    const Window& window = patches_.window;
+    const int64_t channels = patches_.channels;
+    if (window.rank() != 1 || channels < kMinChannelsInPlace) {
+      return std::nullopt;
+    }
+    const int64_t position = row % window.output[0];
+    const int64_t first = position * window.strides[0] - window.pads_before[0];
+    const int64_t last =
+        first + (rows - 1) * window.strides[0] + (window.kernel[0] - 1) * window.dilations[0];
+    if (first < 0 || last >= window.input[0] || position + rows > window.output[0]) {
+      return std::nullopt;
+    }
+    const int64_t pixel = row / window.output[0] * window.input[0] + first;
+    const int64_t tap_stride = window.dilations[0] * patches_.pixel_stride;
+    return Block{
+        patches_.x + pixel * patches_.pixel_stride + k / channels * tap_stride + k % channels,
+        window.strides[0] * patches_.pixel_stride,
+        {channels - k % channels, channels, tap_stride - channels}};
+  }
+
   Patches<float> patches_;
+  int64_t first_;
   bool gathers_;
 };
 
@@ -53,19 +83,27 @@ class GemmFilter final : public Filter {
       }
       return;
     }
-    const int64_t scratch_size = gemm_scratch_size(groups_[0]);
-    const Scratch<float> scratch = run.scratch<float>(run.threads() * scratch_size);
-    const double work = 1.0 * c.pixels() * shape_.inputs() * shape_.kernel.count();
-    run.parallel(shape_.groups, run.threads_for(work), [&](int64_t group, int thread) {
+    const int threads = run.threads_for(1.0 * c.pixels() * shape_.inputs() * shape_.kernel.count());
+    const auto scratch = run.per_thread<float>(threads, scratch_size());
+    run.parallel(shape_.groups, threads, [&](int64_t group, int thread) {
       gemm_serial(rows_of(c, group), c.pixels(), groups_[group], output_of(c, group),
-                  scratch.data() + thread * scratch_size);
+                  scratch[thread]);
     });
   }
 
+  void convolve_part(const Convolution& c, int64_t first, int64_t count,
+                     float* scratch) const override {
+    for (int64_t group = 0; group < shape_.groups; ++group) {
+      gemm_serial(rows_of(c, group, first), count, groups_[group], output_of(c, group), scratch);
+    }
+  }
+
+  int64_t scratch_size() const override { return gemm_scratch_size(groups_[0]); }
+
  private:
-  PatchRows rows_of(const Convolution& c, int64_t group) const {
-    return PatchRows(
-        {c.window, c.x + group * shape_.group_inputs, shape_.group_inputs, shape_.inputs(), 0});
+  PatchRows rows_of(const Convolution& c, int64_t group, int64_t first = 0) const {
+    const float* x = c.x + group * shape_.group_inputs;
+    return {{c.window, x, shape_.group_inputs, shape_.inputs(), 0}, first};
   }
 
   GemmOutput output_of(const Convolution& c, int64_t group) const {

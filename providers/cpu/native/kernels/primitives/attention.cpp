@@ -141,13 +141,12 @@ void attend(Run& run, const AttentionProblem& p) {
   const int64_t blocks = ceil_div(p.queries, attender.block_rows());
   const int64_t for_balance = threads > 1 ? ceil_div(2 * threads, heads) : 1;
   const int64_t parts = std::clamp(for_balance, ceil_div(blocks, kMaxBlocksPerPart), blocks);
-  const int64_t scratch_size = attender.scratch_size();
-  const Scratch<float> scratch = run.scratch<float>(checked_mul(threads, scratch_size));
+  const auto scratch = run.per_thread<float>(threads, attender.scratch_size());
   run.parallel(heads * parts, threads, [&](int64_t task, int thread) {
     const int64_t head = task / parts;
     const int64_t part = task % parts;
     attender.run(head / p.heads, head % p.heads, p.queries * part / parts,
-                 p.queries * (part + 1) / parts, scratch.data() + thread * scratch_size);
+                 p.queries * (part + 1) / parts, scratch[thread]);
   });
 }
 

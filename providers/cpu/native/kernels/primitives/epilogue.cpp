@@ -6,7 +6,7 @@
 namespace epkit {
 
 Epilogue::Epilogue(const Setup& setup, int residual_input)
-    : activation_(read_activation(setup)), residual_input_(residual_input) {}
+    : Epilogue(read_activation(setup), residual_input) {}
 
 void Epilogue::produce(Call& call, const Shape& shape, Compute compute) const {
   const Tensor* residual = call.optional_input(residual_input_);

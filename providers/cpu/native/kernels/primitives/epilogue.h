@@ -13,7 +13,11 @@ class Epilogue {
   using Compute =
       FunctionRef<void(float* y, const float* residual, const simd::Activation& activation)>;
 
+  Epilogue(const simd::Activation& activation, int residual_input)
+      : activation_(activation), residual_input_(residual_input) {}
   Epilogue(const Setup& setup, int residual_input);
+
+  const simd::Activation& activation() const { return activation_; }
 
   // Creates output 0, and has `compute` fill a result of `shape` unless that is empty. Only at run
   // time does it show whether the residual broadcasts; if so, it is added in a pass of its own.

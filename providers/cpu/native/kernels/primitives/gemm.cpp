@@ -10,6 +10,9 @@ constexpr int64_t kMaxBlockDepth = 384;
 // A block of A stays in the second-level cache while the panels of B stream past.
 constexpr int64_t kBlockFloats = 56 << 10;
 constexpr int64_t kMaxBlockRows = 288;
+// Enough rows for a product to hide the reading of B.
+constexpr int64_t kMinBandRows = 24;
+constexpr int64_t kRegionsPerThread = 6;
 // A multiply-add costs far less than the simple operation that work is counted in.
 constexpr double kWorkPerProduct = 1.0 / 8;
 constexpr double kMaxProductsPerTask = 1 << 30;
@@ -61,15 +64,18 @@ void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput
     for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
       const GemmOutput part = out.at(region.row, column);
       const int64_t next_column = column + table.panel_width;
+      // Past the last panel lie the weights that the caller is likely to use next, if any.
       const float* upcoming = next_column < region.end_column ? b.panel(k, next_column)
-                              : last                          ? nullptr
-                                                              : b.panel(k + depth, region.column);
+                              : !last                         ? b.panel(k + depth, region.column)
+                              : next_column < b.columns()     ? b.panel(0, next_column)
+                                                              : b.end();
       table.gemm({
           .rows = region.rows,
           .columns = std::min(table.panel_width, region.end_column - column),
           .depth = depth,
           .a = rows.data,
           .a_stride = rows.stride,
+          .a_gaps = rows.gaps,
           .b = b.panel(k, column),
           .c = part.c,
           .c_stride = out.stride,
@@ -85,49 +91,39 @@ void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput
   } while (k < b.depth());
 }
 
-// The output cut into regions, numbered so that each thread's share is a band of rows or of
-// columns.
+// The output cut into regions, numbered row by row. Threads get bands of rows where they can: they
+// then all read B, but that streams well, whereas rows that another core wrote come slowly.
 class Grid {
  public:
   Grid(const RowSource& a, int64_t rows, const PackedMatrix& b, int threads)
       : rows_(rows), columns_(b.columns()), panels_(b.panel_count()) {
-    const int64_t tile = simd::table().tile_rows;
-    tiles_ = ceil_div(rows, tile);
-    row_blocks_ = ceil_div(tiles_, max_block_rows(b) / tile);
-    // Splitting by rows has every thread read all of B; by columns, all of A, and gather it too.
-    by_rows_ = rows * (a.gathers() ? 2 : 1) >= columns_ || panels_ < threads;
-    if (threads > 1 && by_rows_) {
-      const int64_t for_balance = std::min<int64_t>(4 * threads, tiles_ / 8);
-      row_blocks_ = std::min(tiles_, round_up(std::max(row_blocks_, for_balance), threads));
-    }
-    if (row_blocks_ < threads || !by_rows_) {
-      const int64_t per_thread = a.gathers() || threads == 1 ? 1 : 4;
-      column_blocks_ = threads * std::clamp<int64_t>(panels_ / threads, 1, per_thread);
-    }
+    const int64_t bands = panels_ < threads ? std::min<int64_t>(threads, rows)
+                                            : std::clamp<int64_t>(rows / kMinBandRows, 1, threads);
+    row_blocks_ = std::min(rows, round_up(ceil_div(rows, max_block_rows(b)), bands));
+    // Finer regions let a thread that falls behind be helped, but each gathers its rows anew.
+    const int64_t wanted = threads == 1 || a.gathers() ? threads : kRegionsPerThread * threads;
     const double products = 1.0 * rows / row_blocks_ * columns_ * b.depth();
-    column_blocks_ = std::max<int64_t>(column_blocks_, products / kMaxProductsPerTask);
+    column_blocks_ =
+        std::max<int64_t>(ceil_div(wanted, row_blocks_), products / kMaxProductsPerTask);
     column_blocks_ = std::min(column_blocks_, panels_);
   }
 
   int64_t count() const { return row_blocks_ * column_blocks_; }
 
   Region region(int64_t index) const {
-    const int64_t i = by_rows_ ? index / column_blocks_ : index % row_blocks_;
-    const int64_t j = by_rows_ ? index % column_blocks_ : index / row_blocks_;
+    const int64_t i = index / column_blocks_;
+    const int64_t j = index % column_blocks_;
     return {first_row(i), first_row(i + 1) - first_row(i), first_column(j), first_column(j + 1)};
   }
 
  private:
-  int64_t first_row(int64_t block) const {
-    return std::min(rows_, tiles_ * block / row_blocks_ * simd::table().tile_rows);
-  }
+  int64_t first_row(int64_t block) const { return rows_ * block / row_blocks_; }
   int64_t first_column(int64_t block) const {
     return std::min(columns_, panels_ * block / column_blocks_ * simd::table().panel_width);
   }
 
-  int64_t rows_, columns_, panels_, tiles_;
-  int64_t row_blocks_, column_blocks_ = 1;
-  bool by_rows_;
+  int64_t rows_, columns_, panels_;
+  int64_t row_blocks_, column_blocks_;
 };
 
 }  // namespace
@@ -211,10 +207,9 @@ void gemm(Run& run, const RowSource& a, int64_t rows, const PackedMatrix& b,
   const double products = std::max<double>(rows, 4) * b.columns() * b.depth();
   const int threads = run.threads_for(products * kWorkPerProduct);
   const Grid grid(a, rows, b, threads);
-  const int64_t scratch_size = a.gathers() ? gemm_scratch_size(b) : 0;
-  const Scratch<float> scratch = run.scratch<float>(threads * scratch_size);
+  const auto scratch = run.per_thread<float>(threads, a.gathers() ? gemm_scratch_size(b) : 0);
   run.parallel(grid.count(), threads, [&](int64_t index, int thread) {
-    multiply_region(a, b, out, grid.region(index), scratch.data() + thread * scratch_size);
+    multiply_region(a, b, out, grid.region(index), scratch[thread]);
   });
 }
 

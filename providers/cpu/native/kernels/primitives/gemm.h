@@ -36,6 +36,7 @@ class PackedMatrix {
   int64_t panel_count() const;
   // The panel at `column`, of the block that starts at row `k`.
   float* panel(int64_t k, int64_t column) const;
+  const float* end() const { return data_ + size(depth_, columns_); }
 
  private:
   float* data_ = nullptr;
@@ -61,6 +62,7 @@ class RowSource {
   struct Block {
     const float* data;
     int64_t stride;
+    simd::Gaps gaps = {};
   };
 
   // Rows [row, row + rows) by columns [k, k + depth): where they lie, or gathered into `scratch`,

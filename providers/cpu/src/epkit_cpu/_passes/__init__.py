@@ -1,19 +1,24 @@
 """Rewrites of a routine's steps. Each keeps the results, up to rounding, for any input shapes."""
 
 from epkit_cpu._passes.cleanup import drop_copies, drop_unused
+from epkit_cpu._passes.convolutions import choose_winograd, fuse_separable_blocks
 from epkit_cpu._passes.epilogues import fuse_epilogues
 from epkit_cpu._passes.layout import propagate_layout
 from epkit_cpu._passes.quantized import fuse_quantized_epilogues
+from epkit_cpu._passes.reshapes import fold_reshape_targets
 from epkit_cpu._passes.transposes import absorb_transposes
 from epkit_cpu._steps import Routine
 
 _PASSES = (
     drop_copies,
+    fold_reshape_targets,
     propagate_layout,
     drop_copies,
     absorb_transposes,
     fuse_epilogues,
     fuse_quantized_epilogues,
+    fuse_separable_blocks,
+    choose_winograd,
 )
 
 

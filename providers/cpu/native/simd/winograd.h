@@ -1,0 +1,141 @@
+// The transforms of Winograd's F(m x m, 3 x 3) convolution, vectorised across channels.
+//
+// F(2, 3) interpolates at 0, 1, -1 and infinity. F(4, 3) uses 0, +-a, +-b and infinity, with a and
+// b closer together than the usual 1 and 2, which rounds less.
+#pragma once
+
+#include "simd/elementwise.h"
+
+namespace epkit::simd {
+namespace {
+
+template <int M>
+struct Winograd;
+
+template <>
+struct Winograd<2> {
+  EPKIT_INLINE static void weights(const Vec (&g)[3], Vec (&u)[4]) {
+    u[0] = g[0];
+    u[1] = (g[0] + g[2] + g[1]) * 0.5f;
+    u[2] = (g[0] + g[2] - g[1]) * 0.5f;
+    u[3] = g[2];
+  }
+
+  EPKIT_INLINE static void input(const Vec (&d)[4], Vec (&v)[4]) {
+    v[0] = d[0] - d[2];
+    v[1] = d[2] + d[1];
+    v[2] = d[2] - d[1];
+    v[3] = d[3] - d[1];
+  }
+
+  EPKIT_INLINE static void output(const Vec (&m)[4], Vec (&y)[2]) {
+    y[0] = m[0] + m[1] + m[2];
+    y[1] = m[1] - m[2] + m[3];
+  }
+};
+
+template <>
+struct Winograd<4> {
+  static constexpr float a = 0.625f, b = 1.5f;
+  static constexpr float aa = a * a, bb = b * b;
+
+  EPKIT_INLINE static void weights(const Vec (&g)[3], Vec (&u)[6]) {
+    const Vec even_a = g[0] + aa * g[2];
+    const Vec even_b = g[0] + bb * g[2];
+    u[0] = g[0] * (1 / (aa * bb));
+    u[1] = (even_a + a * g[1]) * (1 / (2 * aa * (aa - bb)));
+    u[2] = (even_a - a * g[1]) * (1 / (2 * aa * (aa - bb)));
+    u[3] = (even_b + b * g[1]) * (1 / (2 * bb * (bb - aa)));
+    u[4] = (even_b - b * g[1]) * (1 / (2 * bb * (bb - aa)));
+    u[5] = g[2];
+  }
+
+  EPKIT_INLINE static void input(const Vec (&d)[6], Vec (&v)[6]) {
+    const Vec even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
+    const Vec even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
+    v[0] = aa * bb * d[0] + (d[4] - (aa + bb) * d[2]);
+    v[1] = even_a + a * odd_a;
+    v[2] = even_a - a * odd_a;
+    v[3] = even_b + b * odd_b;
+    v[4] = even_b - b * odd_b;
+    v[5] = aa * bb * d[1] + (d[5] - (aa + bb) * d[3]);
+  }
+
+  EPKIT_INLINE static void output(const Vec (&m)[6], Vec (&y)[4]) {
+    const Vec even_a = m[1] + m[2], odd_a = m[1] - m[2];
+    const Vec even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    y[0] = m[0] + even_a + even_b;
+    y[1] = a * odd_a + b * odd_b;
+    y[2] = aa * even_a + bb * even_b;
+    y[3] = aa * a * odd_a + (bb * b * odd_b + m[5]);
+  }
+};
+
+// Applies `transform` down the columns of a square, then along its rows. Places count row by row.
+template <int In, int Out, class Read, class Write>
+EPKIT_INLINE void transform_square(void (*transform)(const Vec (&)[In], Vec (&)[Out]), Read read,
+                                   Write write) {
+  Vec halfway[In][Out];
+  for (int column = 0; column < In; ++column) {
+    Vec line[In];
+    EPKIT_UNROLL
+    for (int row = 0; row < In; ++row) {
+      line[row] = read(row * In + column);
+    }
+    transform(line, halfway[column]);
+  }
+  for (int row = 0; row < Out; ++row) {
+    Vec line[In], result[Out];
+    EPKIT_UNROLL
+    for (int column = 0; column < In; ++column) {
+      line[column] = halfway[column][row];
+    }
+    transform(line, result);
+    EPKIT_UNROLL
+    for (int column = 0; column < Out; ++column) {
+      write(row * Out + column, result[column]);
+    }
+  }
+}
+
+template <int In, int Out, void (*transform)(const Vec (&)[In], Vec (&)[Out])>
+void winograd_forward(const float* const* places, int64_t channels, float* points, int64_t stride) {
+  for_each_vector(channels, [=](int64_t at, int64_t lanes) __attribute__((always_inline)) {
+    transform_square<In, Out>(
+        transform, [=](int place) { return load(places[place] + at, lanes); },
+        [=](int point, Vec value) { store(points + point * stride + at, value, lanes); });
+  });
+}
+
+template <int M>
+void winograd_output(const WinogradOutput& tile) {
+  const Finish finish(tile.activation);
+  const WinogradOutput t = tile;
+  for_each_vector(t.channels, [&](int64_t at, int64_t lanes) __attribute__((always_inline)) {
+    const Vec bias = t.bias ? load(t.bias + at, lanes) : Vec{};
+    const auto read = [&](int point) { return load(t.points + point * t.stride + at, lanes); };
+    const auto write = [&](int place, Vec value) {
+      if (const int64_t offset = t.offsets[place]; offset >= 0) {
+        value += t.residual ? bias + load(t.residual + offset + at, lanes) : bias;
+        store(t.y + offset + at, finish.clips ? clip(value, finish.low, finish.high) : value,
+              lanes);
+      }
+    };
+    transform_square<M + 2, M>(Winograd<M>::output, read, write);
+  });
+  for (int place = 0; finish.needs_pass && place < M * M; ++place) {
+    if (const int64_t offset = t.offsets[place]; offset >= 0) {
+      activate(t.activation, t.y + offset, t.y + offset, t.channels);
+    }
+  }
+}
+
+template <int M>
+constexpr WinogradTransforms kWinograd = {
+    .weights = winograd_forward<3, M + 2, Winograd<M>::weights>,
+    .input = winograd_forward<M + 2, M + 2, Winograd<M>::input>,
+    .output = winograd_output<M>,
+};
+
+}  // namespace
+}  // namespace epkit::simd
