@@ -118,3 +118,12 @@ def check_node(op, *inputs, oracle=run_onnxruntime, tolerance=1e-5, **options):
     """Compare one node on the CPU provider with an oracle."""
     model, feeds = node_model(op, *inputs, **options)
     assert_same(run_cpu(model, feeds), oracle(model, feeds), tolerance)
+
+
+def check_rewrite(model, feeds, tolerance=1e-4):
+    """Compare the optimised run with the plain one and onnxruntime's. Gives the kernels it used."""
+    expected = run_onnxruntime(model, feeds)
+    assert_same(run_cpu(model, feeds, optimize=False), expected, tolerance)
+    with cpu_session(model) as session, session.profile() as profile:
+        assert_same(session.run(None, feeds), expected, tolerance)
+    return [event["args"]["kernel"] for event in profile.events if event.get("cat") == "Node"]

@@ -1,0 +1,173 @@
+"""The executor itself: instruction sets, the thread pool, memory and limits."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cpu_testing import assert_same, cpu_session, normal, run_cpu, text_model
+
+import epkit
+from epkit_cpu import _native
+
+SQUARE = "g (float[N,N] x) => (float y) { y = MatMul (x, x) }"
+PRELUDE = f"""
+import os, resource, time
+import numpy as np, onnx, epkit
+
+def session(graph, threads=0):
+    options = epkit.SessionOptions()
+    options.intra_op_num_threads = threads
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 18]>' + graph)
+    return epkit.InferenceSession(model, options, providers=["cpu"], strict=True)
+
+def square(running):
+    assert (running.run(None, {{"x": np.ones((300, 300), "f")}})[0] == 300).all()
+
+def workers():
+    tasks = [f"/proc/self/task/{{task}}" for task in os.listdir("/proc/self/task")]
+    return [task for task in tasks if open(task + "/comm").read() == "epkit-cpu\\n"]
+
+SQUARE = {SQUARE!r}
+"""
+needs_two_cores = pytest.mark.skipif(_native.pool_size() < 2, reason="the pool has no workers")
+
+
+def in_child(script, **environment):
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("isa", _native.instruction_sets()[1:])
+def test_the_other_instruction_sets_pass_the_kernel_tests(isa):
+    names = ("products", "pooling", "normalization", "patterns", "activations")
+    files = [path for name in names for path in Path(__file__).parent.glob(f"test_{name}.py")]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files],
+        env=os.environ | {"EPKIT_CPU_ISA": isa},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_an_unusable_instruction_set_is_named():
+    script = """
+        try:
+            session(SQUARE)
+        except epkit.Error as error:
+            print(error)"""
+    assert "EPKIT_CPU_ISA is 'mmx'" in in_child(script, EPKIT_CPU_ISA="mmx")
+
+
+@needs_two_cores
+def test_one_pool_serves_all_sessions_sleeps_when_idle_and_is_rebuilt_after_fork():
+    in_child("""
+        from epkit_cpu._native import pool_size
+        square(session(SQUARE, threads=1))
+        assert not workers()
+        first, second = session(SQUARE, threads=2), session(SQUARE, threads=2)
+        square(first), square(second)
+        for attempt in range(600):
+            time.sleep(0.05)
+            if [open(task + "/stat").read().split()[2] for task in workers()] == ["S"]:
+                break
+        else:
+            raise AssertionError("the one worker never fell asleep")
+
+        def square_with_a_worker():
+            for attempt in range(600):
+                square(first)
+                if workers():
+                    return True
+
+        child = os.fork()
+        if child == 0:
+            os._exit(0 if square_with_a_worker() else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert square_with_a_worker()""")
+
+
+def test_the_pool_follows_the_affinity_mask():
+    script = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        from epkit_cpu._native import pool_size
+        print(pool_size())"""
+    assert in_child(script) == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/\n", {"cpu.max": "max 100000", "memory.max": "max"}, (0, 0)),
+        ("0::/a/b\n", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "800000 100000"}, (3, 0)),
+        ("0::/gone\n", {"cpu.max": "50000 100000", "memory.max": "4096"}, (1, 4096)),
+        (
+            "4:cpu,cpuacct:/job\n3:memory:/job\n",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "-1",
+                "cpu,cpuacct/job/cpu.cfs_quota_us": "200000",
+                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+                "memory/job/memory.limit_in_bytes": "8192",
+            },
+            (2, 8192),
+        ),
+    ],
+)
+def test_cgroup_limits(tmp_path, membership, files, limits):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert _native.cgroup_limits(str(tmp_path / "membership"), str(tmp_path)) == limits
+
+
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan holds freed memory")
+def test_memory_follows_what_is_live():
+    script = """
+        steps = " ".join(f"v{i + 1} = Concat <axis = 0> (v{i}, pad)" for i in range(100))
+        chain = session(f"g (float[N] v0, float[M] pad) => (float v100) {{ {steps} }}")
+        feeds = {"v0": np.ones(2 << 20, "f"), "pad": np.ones(100, "f")}
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for run in range(3):
+            chain.run(None, feeds)
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)"""
+    assert int(in_child(script)) < 60  # MB, where each of the 100 values takes 8
+
+
+def test_concurrent_runs_of_different_shapes_keep_their_outputs():
+    inputs = [normal(size, size) for size in range(1, 200, 3)] * 2
+    with cpu_session(text_model(SQUARE)) as session, ThreadPoolExecutor(6) as threads:
+        outputs = list(threads.map(lambda x: session.run(None, {"x": x})[0], inputs))
+    assert_same(outputs, [x @ x for x in inputs], 1e-4)
+
+
+def test_outputs_share_memory_with_nothing():
+    graph = """g (float[N] x) => (float a, float b, float c, float d) {
+        a = Identity (x)  b = Neg (x)  c = Identity (b)  d = Flatten (b) }"""
+    x = normal(5)
+    arrays = [x, *run_cpu(text_model(graph), {"x": x})]
+    assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+
+
+@pytest.mark.parametrize(
+    ("shape", "error"),
+    [
+        ([1 << 45], epkit.OutOfMemory),
+        ([1 << 40, 1 << 40], epkit.InvalidInput),
+        ([1] * 17, epkit.InvalidInput),
+    ],
+)
+def test_an_impossible_tensor_is_an_error_and_the_session_goes_on(shape, error):
+    model = text_model("g (int64[R] shape) => (float y) { [fill] y = ConstantOfShape (shape) }")
+    with cpu_session(model) as session:
+        with pytest.raises(error, match="'fill' on provider 'cpu'"):
+            session.run(None, {"shape": np.int64(shape)})
+        assert session.run(None, {"shape": np.int64([2])})[0].tolist() == [0, 0]
