@@ -111,6 +111,28 @@ void write_integers(const Pivot* x, DType dtype, void* y, int64_t count) {
   }
 }
 
+// The usual case of the above, which needs no saturation. False if it does not apply.
+template <class Pivot>
+bool write_small_integers(const Pivot* x, DType dtype, void* y, int64_t count) {
+  if constexpr (std::is_same_v<Pivot, float>) {
+    int32_t large = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      large |= -!(std::fabs(x[i]) < 0x1p31f);
+    }
+    if (!large && (dtype == DType::kUint8 || dtype == DType::kInt8)) {
+      map<float, uint8_t>(x, y, count, [](float value) { return static_cast<int32_t>(value); });
+      return true;
+    }
+    if (!large && (dtype == DType::kInt32 || dtype == DType::kInt64)) {
+      dispatch(Types<int32_t, int64_t>{}, dtype, [&]<class T>() {
+        map<float, T>(x, y, count, [](float value) { return static_cast<int32_t>(value); });
+      });
+      return true;
+    }
+  }
+  return false;
+}
+
 template <class Pivot>
 void write(const Pivot* x, DType dtype, void* y, int64_t count, const Rounding& rounding) {
   if constexpr (std::is_same_v<Pivot, float>) {
@@ -129,7 +151,7 @@ void write(const Pivot* x, DType dtype, void* y, int64_t count, const Rounding& 
     map<Pivot, Truth>(x, y, count, [](Pivot value) { return value != 0; });
   } else if (pivot_of(dtype) == DType::kFloat) {
     write_narrow_floats(x, dtype, y, count, rounding);
-  } else {
+  } else if (!write_small_integers(x, dtype, y, count)) {
     write_integers(x, dtype, y, count);
   }
 }
