@@ -1,3 +1,4 @@
+import os
 import threading
 
 import numpy as np
@@ -80,6 +81,7 @@ def resident_megabytes():
         return int(status.read().split()[1]) / 256
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="ASan holds on to freed memory")
 def test_memory_stays_flat_in_a_long_loop():
     model = text_model("""g (int64 trips, float[N] x) => (float[N] y) {
         y = Loop(trips, , x) <body = b (int64 i, bool c, float[N] v) => (bool more, float[N] next) {
