@@ -77,6 +77,30 @@ def test_attention(heads, queries, keys, flat, cache, mask_kind, attributes):
     check_node("Attention", *inputs, outputs=outputs, opset=25, oracle=run_reference, **attributes)
 
 
+@examples(50)
+@given(
+    heads=st.sampled_from([(2, 2, 0), (4, 2, 0), (2, 2, 6)]),
+    tokens=st.sampled_from([1, 6]),
+    rule=st.sampled_from(["linear", "gated", "delta", "gated_delta"]),
+    options=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_linear_attention(heads, tokens, rule, options):
+    with_past, decay_by_element, shared_beta = options
+    states = heads[2] or heads[1]
+    decay = -np.abs(normal(2, tokens, states * (5 if decay_by_element else 1)))
+    inputs = (
+        normal(2, tokens, heads[0] * 5),
+        normal(2, tokens, heads[1] * 5, seed=1) / 3,
+        normal(2, tokens, states * 19),
+        normal(2, states, 5, 19) if with_past else None,
+        decay if "gated" in rule else None,
+        scales(2, tokens, 1 if shared_beta else states, around=0.5) if "delta" in rule else None,
+    )
+    counts = dict(zip(("q_num_heads", "kv_num_heads", "v_num_heads"), heads, strict=True))
+    attributes = {"update_rule": rule, "outputs": 3, "opset": 29, **counts}
+    check_node("LinearAttention", *inputs, oracle=run_reference, **attributes)
+
+
 def test_attention_in_double_is_expanded():
     q, k, v = (normal(1, 2, 3, 4, dtype=np.float64, seed=seed) for seed in range(3))
     check_node("Attention", q, k, v, opset=23, oracle=run_reference, tolerance=1e-7, is_causal=1)

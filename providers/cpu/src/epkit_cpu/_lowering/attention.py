@@ -29,4 +29,4 @@ def _attention(builder: Builder, node: Node) -> None:
     builder.emit("Attention", inputs, node.outputs, **node.attributes)
 
 
-direct("RotaryEmbedding", widen=True, refuse=_refuse_double)
+direct("RotaryEmbedding", "LinearAttention", widen=True, refuse=_refuse_double)
