@@ -152,7 +152,7 @@ def test_qgemm(c, y, flip):
 @given(
     rows=st.sampled_from([1, 2, 3, 7, 200]),
     depth=st.sampled_from([16, 40, 96, 300]),
-    columns=st.sampled_from([1, 9, 32, 75]),
+    columns=st.sampled_from([1, 9, 32, 139]),
     bits=st.sampled_from([2, 4, 8]),
     block_size=st.sampled_from([16, 32, 128, 512]),
     zero_kind=st.sampled_from(["none", "packed", "float"]),
@@ -185,6 +185,38 @@ def test_matmul_nbits(rows, depth, columns, bits, block_size, zero_kind, constan
     assert_same(run_node("com.microsoft.MatMulNBits", *inputs, **options), [expected], 2e-5)
     if block_size <= 128 and zero_kind != "float":
         check("MatMulNBits", *inputs, **options)
+
+
+@examples(30)
+@given(
+    rows=st.sampled_from([1, 2, 3, 7, 70]),
+    depth=st.sampled_from([32, 80, 384]),
+    block_size=st.sampled_from([16, 32, 128]),
+    with_zeros=st.booleans(),
+)
+def test_matmul_nbits_at_int8_accuracy(rows, depth, block_size, with_zeros):
+    """Inputs that int8 holds exactly must give the same result as in float."""
+    blocks = -(-depth // block_size)
+    a = codes(rows, depth, dtype=np.int8).clip(-127).astype(np.float32)
+    a[0], a[:, ::16] = 127, 127
+    a *= scales(rows, blocks).repeat(block_size, axis=1)[:, :depth]
+    b = codes(75, blocks, block_size // 2)
+    b[0] = 255
+    zeros = codes(75, -(-blocks // 2)) if with_zeros else None
+    inputs = (a, b, scales(75, blocks), zeros, None, normal(75))
+    options = {"K": depth, "N": 75, "block_size": block_size, "constant": (1, 2, 3, 5)}
+    check("MatMulNBits", *inputs, accuracy_level=4, tolerance=1e-4, **options)
+    op = "com.microsoft.MatMulNBits"
+    expected = run_node(op, *inputs, **options)
+    assert_same(run_node(op, *inputs, accuracy_level=4, **options), expected, 1e-4)
+
+
+def test_matmul_nbits_at_int8_accuracy_keeps_zeros_and_nans():
+    a = np.zeros((2, 32), np.float32)
+    a[1, 5] = np.nan
+    options = {"K": 32, "N": 1, "block_size": 32, "accuracy_level": 4}
+    (y,) = run_node("com.microsoft.MatMulNBits", a, codes(1, 1, 16), scales(1), **options)
+    np.testing.assert_array_equal(y, [[0], [np.nan]])
 
 
 def test_matmul_nbits_without_weights_gives_its_bias():

@@ -29,7 +29,7 @@ EPKIT_INLINE void store_as(void* target, Vector vector) {
 }
 
 // Four bytes, in every lane.
-EPKIT_INLINE IntVec splat_bytes(const uint8_t* source) {
+EPKIT_INLINE IntVec splat_bytes(const void* source) {
   return IntVec{} + load_as<int32_t>(source);
 }
 

@@ -82,6 +82,75 @@ void low_bit_expand_of(const LowBitPanel& panel, int64_t first, int64_t count, f
   }
 }
 
+#if defined(__AVX2__)
+// A step's sixteen products of at most 15 * 127 fit in a 16-bit sum.
+template <int Rows>
+EPKIT_INLINE void nibble_step(const uint32_t* words, const NibbleStep* a, int64_t a_stride,
+                              WordVec (&sums)[Rows][2]) {
+  EPKIT_UNROLL
+  for (int word = 0; word < NibbleStep::kDepth / 8; ++word, words += kLowBitPanel) {
+    EPKIT_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const IntVec weights[] = {(load_as(words) >> 4 * odd) & 0x0f0f0f0f,
+                                (load_as(words + kLanes) >> 4 * odd) & 0x0f0f0f0f};
+      EPKIT_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const IntVec inputs = splat_bytes(a[row * a_stride].inputs + 8 * word + 4 * odd);
+        EPKIT_UNROLL
+        for (int v = 0; v < 2; ++v) {
+          if (word == 0 && odd == 0) {
+            sums[row][v] = dot_bytes(weights[v], inputs);
+          } else {
+            add_in_place(sums[row][v], dot_bytes(weights[v], inputs));
+          }
+        }
+      }
+    }
+  }
+}
+
+template <int Rows = 4>
+void nibble_gemm_tiles(const LowBitPanel& given, const NibbleStep* a, int64_t rows, float* y) {
+  constexpr int kStepWords = NibbleStep::kDepth / 8 * kLowBitPanel;
+  const LowBitPanel panel = given;
+  const int64_t steps = panel.blocks * panel.block_size / NibbleStep::kDepth;
+  const int block_shift = __builtin_ctzll(panel.block_size / NibbleStep::kDepth);
+  for (; rows >= Rows; rows -= Rows, a += Rows * steps, y += Rows * kLowBitPanel) {
+    __builtin_memset(y, 0, Rows * kLowBitPanel * sizeof(float));
+    for (int64_t step = 0; step < steps; ++step) {
+      const uint32_t* const words = panel.words + step * kStepWords;
+      EPKIT_UNROLL
+      for (int line = 0; line < kStepWords && Rows < 3; line += 16) {
+        __builtin_prefetch(words + line + kWordLookahead);
+      }
+      for (int column = 0; column < kLowBitPanel; column += 2 * kLanes) {
+        WordVec sums[Rows][2];
+        nibble_step(words + column, a + step, steps, sums);
+        EPKIT_UNROLL
+        for (int v = 0; v < 2; ++v) {
+          const int64_t at = (step >> block_shift) * kLowBitPanel + column + v * kLanes;
+          const Vec scale = load(panel.scales + at), zero = zeros_at<4>(panel, at);
+          EPKIT_UNROLL
+          for (int row = 0; row < Rows; ++row) {
+            const NibbleStep& inputs = a[row * steps + step];
+            const Vec sum = to_floats(dot_words(IntVec{} + 0x10001, sums[row][v]));
+            float* const target = y + row * kLowBitPanel + column + v * kLanes;
+            store(target, load(target) + (sum * inputs.scale - zero * inputs.sum) * scale);
+          }
+        }
+      }
+    }
+  }
+  if constexpr (Rows > 1) {
+    nibble_gemm_tiles<Rows - 1>(panel, a, rows, y);
+  }
+}
+
+constexpr auto nibble_gemm = nibble_gemm_tiles<>;
+#else
+constexpr auto nibble_gemm = nullptr;
+#endif
+
 void low_bit_gemv(const LowBitPanel& panel, const float* a, const float* block_sums, float* y) {
   const auto loop = panel.bits == 2   ? low_bit_gemv_of<2>
                     : panel.bits == 4 ? low_bit_gemv_of<4>

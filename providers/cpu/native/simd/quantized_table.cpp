@@ -24,6 +24,7 @@ extern constinit const QuantizedTable quantized_loops = {
     .dequantize = dequantize,
     .add_bytes = add_bytes,
     .low_bit_gemv = low_bit_gemv,
+    .nibble_gemm = nibble_gemm,
     .low_bit_expand = low_bit_expand,
 };
 

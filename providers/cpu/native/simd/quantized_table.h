@@ -110,6 +110,15 @@ struct LowBitPanel {
   const float* zeros;     // [block][column], or null if all are 2^(bits - 1).
 };
 
+// Rows of int8 for a product with 4-bit weights, in steps that each lie within a block.
+struct NibbleStep {
+  static constexpr int kDepth = 32;
+
+  int8_t inputs[kDepth];  // From -127 up. Each eight are in the order 0 2 4 6 1 3 5 7.
+  float scale;
+  float sum;  // Of the inputs, times the scale.
+};
+
 constexpr int kMaxLowBitPanelWidth = 64;
 
 struct QuantizedTable {
@@ -141,6 +150,8 @@ struct QuantizedTable {
   // y = a * panel, for one row. Depth k of `a` comes divided by 2^(k * bits % 16), which saves
   // shifting the weights, and `block_sums` holds the sum of each block before that division.
   void (*low_bit_gemv)(const LowBitPanel& panel, const float* a, const float* block_sums, float* y);
+  // y[row][column] = a * panel, where `a` is [row][step]. Only where there are byte forms.
+  void (*nibble_gemm)(const LowBitPanel& panel, const NibbleStep* a, int64_t rows, float* y);
   // Columns [first, first + count) as floats, in rows of `count`. Both are whole vectors.
   void (*low_bit_expand)(const LowBitPanel& panel, int64_t first, int64_t count, float* y);
 };

@@ -130,10 +130,9 @@ def _infer_nbits(node: Node) -> Types:
     infer=_infer_nbits,
 )
 def _matmul_nbits(builder: Builder, node: Node) -> None:
-    """The arithmetic is float32, which satisfies every `accuracy_level`."""
     a, b, scales = (required(node, index) for index in range(3))
     zeros = node.input(3)
-    layout = given(node, K=int, N=int, bits=int, block_size=int)
+    layout = given(node, K=int, N=int, bits=int, block_size=int, accuracy_level=int)
     inputs = (a, b, node.input(5), None, scales, zeros)
     builder.op(
         "LowBitMatMul", *inputs, into=result(node), variable_zeros=is_variable(zeros), **layout
