@@ -1,14 +1,15 @@
 import math
 
 import pytest
-from core.tests.support import model
 
+from core.tests.support import model
 from epkit._graph.loading import load_model
 from epkit._graph.refine import refine
 from epkit.sdk.toolkit import find_quantized_groups
 
 CONSTANTS = """<float s = {0.5}, uint8 z = {3}, float[2] pair = {1, 2}, float[3] triple = {1, 2, 3},
-    float[2,1] blocks = {1, 2}, int8[2,3] m = {1, 2, 3, 4, 5, 6}, float low = {0}, float high = {6}>"""
+    float[2,1] blocks = {1, 2}, int8[2,3] m = {1, 2, 3, 4, 5, 6},
+    float low = {0}, float high = {6}>"""
 
 
 def groups_of(body, outputs="y"):

@@ -285,6 +285,12 @@ def int32(*values):
             GROUPED,
             "8 earlier tokens",
         ),
+        (
+            "com.microsoft.GroupQueryAttention",
+            (X, X, X, HEADS, HEADS, int32(3), int32(4)),
+            GROUPED | {"outputs": 4},
+            "output_qk",
+        ),
     ],
 )
 def test_bad_input(op, inputs, attributes, cause):

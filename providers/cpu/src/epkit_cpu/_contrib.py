@@ -37,6 +37,15 @@ def dtype_of(node: Node, index: int) -> DataType | None:
     return value.dtype if value else None
 
 
+def real_type_of(node: Node, index: int) -> DataType | None:
+    """The type of a scale or a bias that decides the type of the result."""
+    dtype = dtype_of(node, index)
+    if dtype not in (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16, None):
+        cause = f"input {index} of {node.op} must be float, float16 or bfloat16, not {dtype}"
+        raise InvalidModel(cause, node=node.name)
+    return dtype
+
+
 def shape_of(node: Node, index: int) -> Shape | None:
     value = node.input(index)
     return value.shape if value else None
@@ -47,8 +56,11 @@ def tensor(dtype: DataType | None, shape: Shape | None = None) -> TensorType | N
 
 
 def for_outputs(node: Node, *types: ValueType | None) -> Types:
-    """As many types as the node has outputs."""
-    return [*types, *[None] * len(node.outputs)][: len(node.outputs)]
+    """From the types of all the outputs that the operator can have, those of the node's."""
+    if len(node.outputs) > len(types):
+        cause = f"{node.op} has at most {len(types)} outputs, not {len(node.outputs)}"
+        raise InvalidModel(cause, node=node.name)
+    return types[: len(node.outputs)]
 
 
 def like_input(node: Node) -> Types:

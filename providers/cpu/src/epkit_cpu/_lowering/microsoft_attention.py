@@ -11,6 +11,7 @@ from epkit_cpu._contrib import (
     given,
     like_input,
     microsoft,
+    real_type_of,
     refusing,
     shape_of,
     tensor,
@@ -26,9 +27,9 @@ def _options(node: Node) -> dict[str, int | float]:
 
 
 def _types(node: Node, dtype: DataType | None, cache_rank: int) -> Types:
-    """The result has a row for each token of input 0. The other outputs are caches or scores."""
+    """A row for each token of input 0; then a joint cache, or two caches and the scores."""
     tokens = (*(shape_of(node, 0) or ()), None, None)[:2]
-    others = [tensor(dtype, (None,) * cache_rank)] * 3
+    others = [tensor(dtype, (None,) * cache_rank)] * (1 if cache_rank == 5 else 3)
     return for_outputs(node, tensor(dtype, (*tokens, None)), *others)
 
 
@@ -62,7 +63,7 @@ def _attention(builder: Builder, node: Node) -> None:
     *microsoft("QAttention"),
     widen=True,
     refuse=refusing(_UNSUPPORTED),
-    infer=lambda node: _types(node, dtype_of(node, 2), 5),
+    infer=lambda node: _types(node, real_type_of(node, 2), 5),
 )
 def _quantized_attention(builder: Builder, node: Node) -> None:
     x = Coded(required(node, 0), required(node, 3), node.input(6))
@@ -82,10 +83,11 @@ def _multi_head_attention(builder: Builder, node: Node) -> None:
     builder.emit("MultiHeadAttention", node.inputs, node.outputs, **_options(node))
 
 
-_refuse_group_query = refusing(
-    ("k_quant_type", "v_quant_type", "sliding_window_cache", "qk_output"),
-    {14: "q_norm_weight", 15: "k_norm_weight"},
-)
+def _refuse_group_query(node: Node) -> str | None:
+    if node.output(3):
+        return "output_qk is not supported"
+    attributes = ("k_quant_type", "v_quant_type", "sliding_window_cache", "qk_output")
+    return refusing(attributes, {14: "q_norm_weight", 15: "k_norm_weight"})(node)
 
 
 @lowers(

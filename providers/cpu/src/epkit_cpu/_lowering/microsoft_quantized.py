@@ -18,6 +18,7 @@ from epkit_cpu._contrib import (
     like_input,
     microsoft,
     product_shape,
+    real_type_of,
     refusing,
     shape_of,
     tensor,
@@ -53,7 +54,7 @@ def _quantize_linear(builder: Builder, node: Node) -> None:
 
 
 def _infer_dequantize(node: Node) -> Types:
-    return for_outputs(node, tensor(dtype_of(node, 1), shape_of(node, 0)))
+    return for_outputs(node, tensor(real_type_of(node, 1), shape_of(node, 0)))
 
 
 @lowers(*microsoft("DequantizeLinear"), widen=True, refuse=_TYPED, infer=_infer_dequantize)
@@ -63,7 +64,7 @@ def _dequantize_linear(builder: Builder, node: Node) -> None:
 
 def _infer_product(node: Node) -> Types:
     shape = product_shape(shape_of(node, 0), shape_of(node, 1))
-    return for_outputs(node, tensor(dtype_of(node, 2), shape))
+    return for_outputs(node, tensor(real_type_of(node, 2), shape))
 
 
 @lowers(
@@ -147,7 +148,7 @@ def _infer_gather(node: Node) -> Types:
         axis %= len(data)
         sizes = (*data[:-1], None)  # The last axis may be packed.
         shape = (*sizes[:axis], *indices, *sizes[axis + 1 :])
-    return for_outputs(node, tensor(dtype_of(node, 2), shape))
+    return for_outputs(node, tensor(real_type_of(node, 2), shape))
 
 
 @lowers(*microsoft("GatherBlockQuantized"), widen=True, refuse=_TYPED, infer=_infer_gather)
