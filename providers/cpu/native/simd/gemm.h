@@ -68,6 +68,10 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
     sums[row][v] = bias ? load(bias + v * kLanes, n) : Vec{};
   });
 
+  // A tile with few sums would wait on each of them, so it keeps a second set for every other k.
+  constexpr bool kTwoSets = Rows * Vectors <= 4;
+  Vec other_sums[Rows][Vectors] = {};
+
   constexpr int kWidth = Vectors * kLanes;
   const float* b = block.b;
   const float* upcoming = prefetcher.next;
@@ -82,7 +86,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
       upcoming += upcoming_step;
       EPKIT_UNROLL
       for (int turn = 0; turn < kDepthUnroll; ++turn) {
-        multiply_add(sums, a, k + turn, b + turn * kWidth);
+        multiply_add(kTwoSets && turn % 2 ? other_sums : sums, a, k + turn, b + turn * kWidth);
       }
     }
     for (; k < end; ++k, b += kWidth) {
@@ -91,6 +95,9 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
   }
   prefetcher.next = upcoming;
 
+  if constexpr (kTwoSets) {
+    for_each_sum([&](int row, int v, int64_t, int64_t) { sums[row][v] += other_sums[row][v]; });
+  }
   if (block.accumulate) {
     for_each_sum([&](int row, int v, int64_t at, int64_t n) { sums[row][v] += load(c + at, n); });
   }
