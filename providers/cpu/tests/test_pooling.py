@@ -37,7 +37,12 @@ def test_max_pool(pool, dtype, indices):
 @given(pools(), st.booleans())
 def test_average_pool(pool, count_include_pad):
     x, attributes = pool
-    check_node("AveragePool", x, count_include_pad=count_include_pad, **attributes)
+    attributes["count_include_pad"] = count_include_pad
+    if count_include_pad and attributes["ceil_mode"] and max(attributes["dilations"]) > 1:
+        with pytest.raises(epkit.Error, match="disagree on the divisor"):
+            run_node("AveragePool", x, **attributes)
+    else:
+        check_node("AveragePool", x, **attributes)
 
 
 @examples(25)
@@ -67,5 +72,9 @@ def test_max_unpool_inverts_max_pool_and_checks_indices():
     expected = np.zeros_like(x)
     expected.flat[indices] = largest
     assert_same(run_node("MaxUnpool", largest, indices, **window), [expected])
+    odd = np.abs(normal(2, 3, 5, 7))
+    odd_largest, odd_indices = run_node("MaxPool", odd, outputs=2, **window)
+    (restored,) = run_node("MaxUnpool", odd_largest, odd_indices, np.int64(odd.shape), **window)
+    assert_same(restored.flat[odd_indices], odd_largest)
     with pytest.raises(epkit.Error, match="is outside"):
         run_node("MaxUnpool", largest, indices + x.size, **window)

@@ -211,19 +211,14 @@ class MaxUnpool final : public Kernel {
     natural.extend(options_.unslide(channels_last, options_.kernel_shape(), {}, {}).input);
     const Tensor* requested = call.optional_input(2);
     const Shape shape = requested ? requested->to_shape() : natural;
-    require(
-        shape.rank() == natural.rank() && std::ranges::equal(shape, natural, std::greater_equal()),
-        "output_shape ", shape, " cannot hold ", natural);
+    require(shape.rank() == x.rank(), "output_shape ", shape, " does not fit rank ", x.rank());
     const Tensor& y = call.output(0, x.dtype(), shape);
     y.fill_zero();
-    // Indices count within the natural shape, which sits in the output's first corner.
-    const Shape strides = shape.strides();
-    const int64_t limit = natural.count();
     dispatch_by_size(x.dtype(), [&]<class T>() {
       const T* value = x.raw<T>();
       for (int64_t index : indices.span<int64_t>()) {
-        require(index >= 0 && index < limit, "index ", index, " is outside ", natural);
-        y.raw<T>()[offset_of(index, natural, strides)] = *value++;
+        require(index >= 0 && index < y.count(), "index ", index, " is outside ", shape);
+        y.raw<T>()[index] = *value++;
       }
     });
   }

@@ -28,10 +28,22 @@ def _convolution(builder: Builder, node: Node) -> None:
     emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **node.attributes)
 
 
+def _refuse_pool(node: Node) -> str | None:
+    attributes = node.attributes
+    dilated = any(step > 1 for step in attributes.get("dilations", ()))
+    if dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        return (
+            "onnx and onnxruntime disagree on the divisor of a dilated window that overhangs its "
+            "padding; turn ceil_mode or count_include_pad off, and pad the input instead"
+        )
+    return None
+
+
 @lowers(
     *("AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"),
     "LRN",
     widen=True,
+    refuse=_refuse_pool,
 )
 def _pool(builder: Builder, node: Node) -> None:
     rank = required(node, 0).rank

@@ -6,6 +6,8 @@ from epkit.sdk import DataType, InvalidModel, Node
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._registry import direct, lowers
 
+_ANY_RANK_SINCE = 29
+
 direct("MatMul", widen=True)
 
 
@@ -25,8 +27,9 @@ def _refuse_gemm(node: Node) -> str | None:
 def lower_gemm(builder: Builder, node: Node) -> None:
     """A product and an addition, which the epilogue pass puts together again."""
     a, b, c = required(node, 0), required(node, 1), node.input(2)
-    if a.rank not in (2, None) or b.rank not in (2, None):
-        raise InvalidModel(f"Gemm takes matrices, not ranks {a.rank} and {b.rank}", node=node.name)
+    vectors_too = node.version >= _ANY_RANK_SINCE and a.rank != 0
+    if b.rank not in (2, None) or not (vectors_too or a.rank in (2, None)):
+        raise InvalidModel(f"Gemm cannot take the ranks {a.rank} and {b.rank}", node=node.name)
     dtype = a.dtype or DataType.FLOAT
     alpha, beta = node.attributes.get("alpha", 1.0), node.attributes.get("beta", 1.0)
     transposes = {name: node.attributes.get(name, 0) for name in ("transA", "transB")}
@@ -35,7 +38,7 @@ def lower_gemm(builder: Builder, node: Node) -> None:
     if c is None or beta == 0:
         builder.op("MatMul", a, b, into=node.output(), alpha=alpha, **transposes)
         return
-    shape = (None, None) if a.rank and b.rank else None
+    shape = (None,) * a.rank if a.rank and b.rank else None
     product = builder.op("MatMul", a, b, shape=shape, alpha=alpha, **transposes)
     if beta != 1:
         c = builder.op("Mul", c, constant(beta, dtype), shape=c.shape)
