@@ -94,7 +94,7 @@ class Assigner:
                 result.refusals |= dict.fromkeys(body.nodes, result.refusals.get(node, ()))
             result.left = []
             for node, reason in answer.reasons.items():
-                if node in answer.obstacles:
+                if node in answer.obstacles and not answer.obstacles[node].endswith(reason):
                     reason += f"; in its function body, {answer.obstacles[node]}"
                 earlier = result.refusals.get(node, ())
                 result.refusals[node] = (*earlier, Declined(provider.name, reason))
