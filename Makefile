@@ -16,7 +16,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
 PURE_PACKAGES := core tools providers/reference
-LISTENERS := plugins_example/etw_listener plugins_example/otel_listener
+EXAMPLES := $(wildcard plugins_example/*)
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
 	$(shell find providers/cpu/native)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
@@ -41,10 +41,10 @@ build: $(VENV)/.native ## Install every package, editable, into the virtual envi
 demo: build ## Run a small model, and show where it ran
 	$(BIN)/epkit demo
 
-test: build $(VENV)/.group-test $(VENV)/.listeners ## Run the tests
+test: build $(VENV)/.group-test $(VENV)/.examples ## Run the tests
 	$(BIN)/pytest $(ARGS)
 
-lint: build $(VENV)/.group-test $(VENV)/.listeners $(VENV)/.group-lint ## Check style, types and imports
+lint: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-lint ## Check style, types and imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -63,7 +63,7 @@ bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel an
 	$(BIN)/python -m benchmarks.prepare minilm
 	$(BIN)/python -m benchmarks.diagnostics_overhead $(ARGS)
 
-models: build $(VENV)/.group-test $(VENV)/.group-converters $(PEERS)/.ready ## Check real models
+models: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-converters $(PEERS)/.ready ## Check real models
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/pytest tests/real_models $(ARGS)
 
@@ -75,7 +75,7 @@ sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m tests.fuzz --memory 0 --seconds 60
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys providers/cpu/tests $(ARGS)
 
-minilm: build $(VENV)/.group-test ## Check the one real model that needs only a download
+minilm: build $(VENV)/.group-test $(VENV)/.examples ## Check the one real model that needs only a download
 	$(BIN)/pytest tests/real_models/test_published.py::test_minilm_at_any_batch_and_length
 
 operators: build ## Write docs/operators.md
@@ -109,8 +109,10 @@ $(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) $(VENV)/.group-build
 	$(PIP) --no-build-isolation $(addprefix --editable ./,$(PURE_PACKAGES))
 	@touch $@
 
-$(VENV)/.listeners: $(LISTENERS:=/pyproject.toml) $(VENV)/.pure
-	$(PIP) --no-build-isolation $(addprefix --editable ./,$(LISTENERS))
+# OpenVINO comes without its dependencies, since one of them sends telemetry.
+$(VENV)/.examples: $(EXAMPLES:=/pyproject.toml) $(wildcard plugins_example/*/native/*) $(VENV)/.pure
+	$(PIP) --no-build-isolation $(addprefix --editable ./,$(EXAMPLES))
+	$(PIP) --no-deps openvino
 	@touch $@
 
 # The build folder is kept, so only what changed is compiled again.
@@ -121,7 +123,6 @@ $(VENV)/.native: $(NATIVE_INPUTS) $(VENV)/.pure
 		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE)
 	@touch $@
 
-# OpenVINO comes without its dependencies, since one of them sends telemetry.
 $(PEERS)/.ready: pyproject.toml
 	$(call create_venv,$(PEERS))
 	$(PEERS)/bin/python -m pip install --quiet --group peers

@@ -11,8 +11,8 @@ from benchmarks.prepare import prepare
 from benchmarks.runtimes import onnxruntime_session
 
 
-def open_model(name):
-    return epkit.InferenceSession(prepare(MODELS[name]), providers=["cpu"], strict=True)
+def open_model(name, provider="cpu"):
+    return epkit.InferenceSession(prepare(MODELS[name]), providers=[provider], strict=True)
 
 
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.timed])
@@ -24,9 +24,11 @@ def test_model(name):
             assert relative_error(session.run(None, feeds), expected) <= tolerance
 
 
-def test_minilm_at_any_batch_and_length():
+@pytest.mark.parametrize("provider", ["cpu", "openvino"])
+def test_minilm_at_any_batch_and_length(provider):
     oracle = onnxruntime_session(prepare(MODELS["minilm"]))
-    with open_model("minilm") as session:
+    with open_model("minilm", provider) as session:
+        assert len(session.placement.partitions) == 1
         for batch, length in [(1, 1), (1, 7), (3, 33), (1, 512), (16, 20), (5, 127), (1, 7)]:
             feeds = generators.sentences(batch, length)
             assert relative_error(session.run(None, feeds), oracle.run(None, feeds)) <= TOLERANCE

@@ -63,7 +63,8 @@ class Queue {
     } else if (kernel == "Relu") {
       std::ranges::transform(a, y.begin(), [](float x) { return std::max(x, 0.0f); });
     } else if (kernel == "Gelu") {
-      std::ranges::transform(a, y.begin(), [](float x) { return x * std::erfc(-x * M_SQRT1_2) / 2; });
+      std::ranges::transform(a, y.begin(),
+                             [](float x) { return x * std::erfc(-x * M_SQRT1_2) / 2; });
     } else {
       throw std::invalid_argument("no kernel named " + kernel);
     }
