@@ -1,0 +1,38 @@
+"""The documentation's code runs, its links lead somewhere, and its reference is complete."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from epkit.sdk import hookspecs
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("p*/*/README.md"))]
+
+
+def test_the_tutorial_runs_in_an_empty_folder(tmp_path):
+    text = (ROOT / "docs/writing-a-provider.md").read_text()
+    provider, *usage = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert usage
+    (tmp_path / "doubler.py").write_text(provider)
+    (tmp_path / "usage.py").write_text("\n".join(usage))
+    subprocess.run([sys.executable, "usage.py"], cwd=tmp_path, check=True)
+
+
+def test_the_reference_has_every_hook_with_its_arguments():
+    rows = re.findall(r"^\| `(epkit_\w+)` \|(.*?)\|", (ROOT / "docs/hooks.md").read_text(), re.M)
+    documented = {hook: re.findall(r"\w+", arguments) for hook, arguments in rows}
+    specified = {name: hook for name, hook in vars(hookspecs).items() if name.startswith("epkit_")}
+    assert documented == {
+        name: list(inspect.signature(hook).parameters) for name, hook in specified.items()
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^):#]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
