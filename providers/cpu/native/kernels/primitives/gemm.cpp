@@ -53,6 +53,13 @@ struct Region {
   int64_t column, end_column;
 };
 
+// Rows that are a multiple of 2 kB apart fall into few cache sets and evict each other. A compact
+// copy pays if they are read for many panels.
+bool crowds_the_cache(const RowSource::Block& rows, const Region& region, int64_t depth) {
+  return rows.stride % 512 == 0 && rows.gaps.first >= depth && region.rows >= kMinBandRows &&
+         region.end_column - region.column >= 64;
+}
+
 void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput& out,
                      const Region& region, float* scratch) {
   const simd::Table& table = simd::table();
@@ -60,7 +67,11 @@ void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput
   do {
     const int64_t depth = std::min(b.block_depth(), b.depth() - k);
     const bool last = k + depth == b.depth();
-    const RowSource::Block rows = a.fetch(region.row, region.rows, k, depth, scratch);
+    RowSource::Block rows = a.fetch(region.row, region.rows, k, depth, scratch);
+    if (scratch && rows.data != scratch && crowds_the_cache(rows, region, depth)) {
+      table.copy_rows(rows.data, rows.stride, scratch, depth, region.rows, depth);
+      rows = {scratch, depth};
+    }
     for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
       const GemmOutput part = out.at(region.row, column);
       const int64_t next_column = column + table.panel_width;
@@ -207,7 +218,8 @@ void gemm(Run& run, const RowSource& a, int64_t rows, const PackedMatrix& b,
   const double products = std::max<double>(rows, 4) * b.columns() * b.depth();
   const int threads = run.threads_for(products * kWorkPerProduct);
   const Grid grid(a, rows, b, threads);
-  const auto scratch = run.per_thread<float>(threads, a.gathers() ? gemm_scratch_size(b) : 0);
+  const auto scratch = run.per_thread<float>(
+      threads, a.gathers() || rows >= kMinBandRows ? gemm_scratch_size(b) : 0);
   run.parallel(grid.count(), threads, [&](int64_t index, int thread) {
     multiply_region(a, b, out, grid.region(index), scratch[thread]);
   });
