@@ -3,6 +3,7 @@
 Start with `InferenceSession`. Providers are written against `epkit.sdk`.
 """
 
+from epkit import compat
 from epkit._diagnostics import Profile
 from epkit._planning.placement import (
     Copy,
@@ -23,6 +24,12 @@ from epkit._plugins.status import (
     provider_status,
 )
 from epkit._session.binding import IOBinding
+from epkit._session.formalities import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    preload_dlls,
+    set_default_logger_verbosity,
+)
 from epkit._session.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -99,12 +106,17 @@ __all__ = [
     "SessionOptions",
     "UnsupportedModel",
     "__version__",
+    "compat",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
     "list_providers",
+    "preload_dlls",
     "provider_status",
     "register_provider",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
     "unregister_provider",
 ]

@@ -17,6 +17,7 @@ from epkit_tools._commands.bench import bench
 from epkit_tools._commands.cache import cache
 from epkit_tools._commands.demo import demo
 from epkit_tools._commands.doctor import doctor
+from epkit_tools._commands.exec import PASS_ARGUMENTS_ON, execute
 from epkit_tools._commands.explain import explain
 from epkit_tools._commands.new import new
 from epkit_tools._commands.profile import profile
@@ -46,6 +47,7 @@ _COMMANDS = (
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in _COMMANDS:
     _app.command()(_command)
+_app.command("exec", context_settings=PASS_ARGUMENTS_ON)(execute)
 
 
 @_app.callback(invoke_without_command=True)

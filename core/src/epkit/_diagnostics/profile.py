@@ -1,4 +1,4 @@
-"""One recording of one session."""
+"""One recording of one session, or of all of them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Profile:
 
     def __init__(
         self,
-        session: int,
+        session: int | None,
         path: str | os.PathLike[str] | None,
         level: ProfileLevel,
         first: Sequence[Event] = (),

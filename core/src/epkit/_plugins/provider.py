@@ -135,12 +135,19 @@ class Provider:
 
     def close_quietly(self, resource: object) -> None:
         """Close something of the provider's. A failure is logged, so that the rest is closed."""
-        close = getattr(resource, "close", None)
-        if close is None or self.device_state.inherited:
+        self._call_quietly(resource, "close")
+
+    def trim(self) -> None:
+        """Ask for the working memory that no run is using to be given back."""
+        self._call_quietly(self.state, "trim")
+
+    def _call_quietly(self, resource: object, name: str) -> None:
+        method = getattr(resource, name, None)
+        if method is None or self.device_state.inherited:
             return
         try:
-            with guard(self.name, "close()"):
-                close()
+            with guard(self.name, f"{name}()"):
+                method()
         except Error as error:
             core_logger.warning("%s", error)
 

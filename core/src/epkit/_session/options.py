@@ -8,6 +8,7 @@ import numbers
 import os
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
+from typing import NoReturn
 
 from epkit._cache.store import Store
 from epkit._diagnostics import core_logger
@@ -15,6 +16,16 @@ from epkit.errors import InvalidOption
 from epkit.sdk import Settings
 
 _MAX_THREADS = 4096
+_ARITHMETIC = "it would change results, and epkit has no such arithmetic"
+_REFUSED_ENTRIES = {
+    "session.set_denormal_as_zero": _ARITHMETIC,
+    "optimization.enable_gelu_approximation": _ARITHMETIC,
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": _ARITHMETIC,
+    "session.model_external_initializers_file_folder_path": "pass the model's path instead",
+    "session.load_model_format": "use the ONNX model that the .ort file was made from",
+    "session.save_model_format": "use `epkit compile`",
+    "ep.context_enable": "use `epkit compile`",
+}
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
 
@@ -52,6 +63,7 @@ class SessionOptions:
             provider that needs static shapes.
         retry_delay: Seconds until a device that failed is first tried again. The delay doubles
             with each failure, up to `max_retry_delay`.
+        optimized_model_filepath: Where to write a copy of the model.
 
     The fields from `inter_op_num_threads` on are onnxruntime's, and change nothing here.
     """
@@ -65,6 +77,7 @@ class SessionOptions:
     max_specializations: int = 16
     retry_delay: float = 1.0
     max_retry_delay: float = 60.0
+    optimized_model_filepath: str | os.PathLike[str] = ""
 
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -76,13 +89,14 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    optimized_model_filepath: str = ""
 
     _config: dict[str, str] = field(default_factory=dict, repr=False)
     _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Set an entry that providers see in `Settings.config`."""
+        if key in _REFUSED_ENTRIES and str(value) not in ("", "0", "ONNX"):
+            raise InvalidOption(f"{key} = {value!r} is not supported: {_REFUSED_ENTRIES[key]}")
         self._config[str(key)] = str(value)
 
     def get_session_config_entry(self, key: str) -> str:
@@ -95,10 +109,22 @@ class SessionOptions:
         _check_number(f"dimension {name!r}", size, numbers.Integral, 0, 2**62)
         self._dimensions[name] = int(size)
 
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Accepted, but the dimension stays free: epkit reads no denotations."""
+        _check_number(f"dimension {denotation!r}", size, numbers.Integral, 0, 2**62)
+
+    def add_initializer(self, *_: object) -> NoReturn:
+        raise InvalidOption("a model's weights cannot be replaced; feed overridable initializers")
+
+    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+
+    def register_custom_ops_library(self, *_: object) -> NoReturn:
+        raise InvalidOption("onnxruntime's operator libraries cannot be loaded; write a provider")
+
 
 def checked_copy(options: SessionOptions | None) -> SessionOptions:
     if options is None:
-        return SessionOptions()
+        options = SessionOptions()
     if not isinstance(options, SessionOptions):
         kind = f"{type(options).__module__}.{type(options).__name__}"
         raise InvalidOption(f"sess_options must be an epkit.SessionOptions, not a {kind}")
@@ -114,9 +140,10 @@ def checked_copy(options: SessionOptions | None) -> SessionOptions:
         raise InvalidOption(
             f"profile_file_prefix must be a path, not {options.profile_file_prefix!r}"
         )
-    if options.optimized_model_filepath:
-        core_logger.warning("optimized_model_filepath is not written; see `epkit compile` instead")
-    return replace(options, _config=dict(options._config), _dimensions=dict(options._dimensions))
+    config = dict(options._config)
+    if os.environ.get("EPKIT_STRICT") == "1":
+        config["session.disable_cpu_ep_fallback"] = "1"
+    return replace(options, _config=config, _dimensions=dict(options._dimensions))
 
 
 def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:
@@ -142,11 +169,12 @@ def store_of(options: SessionOptions) -> Store | None:
 
 
 class RunOptions:
-    """Options for one or more runs. All but `terminate` are onnxruntime's, and change nothing."""
+    """Options for one or more runs. Other attributes than `terminate` change nothing."""
 
     __slots__ = (
         "_cancel_flag",
         "_config",
+        "_shrinks",
         "log_severity_level",
         "log_verbosity_level",
         "logid",
@@ -156,6 +184,7 @@ class RunOptions:
     def __init__(self) -> None:
         self._cancel_flag = bytearray(1)
         self._config: dict[str, str] = {}
+        self._shrinks = False
         self.log_severity_level = -1
         self.log_verbosity_level = 0
         self.logid = ""
@@ -171,7 +200,12 @@ class RunOptions:
         self._cancel_flag[0] = bool(value)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
+        """`memory.enable_memory_arena_shrinkage` gives working memory back after the run."""
         self._config[str(key)] = str(value)
+        self._shrinks = bool(self._config.get("memory.enable_memory_arena_shrinkage"))
+
+    def add_active_adapter(self, *_: object) -> NoReturn:
+        raise InvalidOption("LoRA adapters are not supported; feed the adapter's weights as inputs")
 
     def get_run_config_entry(self, key: str) -> str:
         if key not in self._config:

@@ -19,6 +19,7 @@ from epkit._plugins.provider import Provider
 from epkit._plugins.requests import ProviderList, Requests, read_requests
 from epkit._session.binding import IOBinding
 from epkit._session.engine import Engine, Shared
+from epkit._session.model_copy import write_model_copy
 from epkit._session.options import RunOptions, SessionOptions, checked_copy
 from epkit._session.records import Ledger, ProviderStats, RunInfo
 from epkit._session.signature import ModelMetadata, NodeArg
@@ -79,6 +80,8 @@ class InferenceSession:
             self._shared = Shared(source, options, strict, enable_fallback, Ledger(), diagnostics)
             self._release_source = _when_collected(self, source.lease.retire)
             try:
+                if options.optimized_model_filepath:
+                    write_model_copy(path_or_bytes, options.optimized_model_filepath)
                 self._start_engine(requests)
             except BaseException:
                 self._release_source()
@@ -281,6 +284,9 @@ class InferenceSession:
             results = engine.run(request, options, may_stay or (), error)
             return results if may_stay is None else list(map(OrtValue, results))
         finally:
+            if options is not None and options._shrinks:
+                for provider in engine.lineup.opened():
+                    provider.trim()
             engine.lease.release()
 
     def _start_engine(self, requests: Requests) -> None:

@@ -99,7 +99,7 @@ def make_shortcut(
 
         if options is None:
             context = thread.context
-        elif type(options) is RunOptions and not options.terminate:
+        elif type(options) is RunOptions and not (options.terminate or options._shrinks):
             context = RunContext(cancel_flag=options._cancel_flag)
         else:
             return None

@@ -54,6 +54,7 @@ def epkit_open(options: Any, device: Device, settings: Settings) -> object:
     """Create the provider's state for one session.
 
     If the state has a `close()` method, core calls it after closing the session's executables.
+    If it has `trim()`, core calls that, from any thread, when the user wants idle memory back.
     Raise `DeviceError` if the device cannot be opened after all.
     """
     raise NotImplementedError

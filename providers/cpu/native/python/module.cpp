@@ -175,6 +175,7 @@ py::list to_list(const std::vector<std::string>& texts) {
 PYBIND11_MODULE(_native, module) {
   py::class_<Workspace>(module, "Workspace")
       .def(py::init<int, bool>())
+      .def("trim", [](Workspace& workspace) { workspace.arenas.clear(); })
       .def("close", [](Workspace& workspace) { workspace.arenas.clear(); });
 
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")

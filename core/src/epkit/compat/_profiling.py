@@ -1,0 +1,33 @@
+"""One trace of all the sessions of a process, asked for through the environment."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from pathlib import Path
+
+from epkit._diagnostics import Profile
+from epkit._diagnostics.trace_file import TraceFile
+from epkit.sdk import ProfileLevel
+
+_VARIABLE = "_EPKIT_COMPAT_PROFILE"
+
+
+def request(path: str | os.PathLike[str]) -> None:
+    """This process gets the path itself, also after it has replaced its program."""
+    TraceFile(path).close()  # A path that cannot be written should fail now.
+    os.environ[_VARIABLE] = f"{os.getpid()}:{os.path.abspath(path)}"
+
+
+def start_if_requested() -> None:
+    if requested := os.environ.get(_VARIABLE):
+        owner, _, text = requested.partition(":")
+        path = Path(text)
+        _start(path if owner == str(os.getpid()) else path.with_stem(f"{path.stem}.{os.getpid()}"))
+
+
+@functools.cache
+def _start(path: Path) -> None:
+    # Leaving the block, unlike `end()`, raises nothing here: a failure has been logged already.
+    atexit.register(Profile(None, path, ProfileLevel.KERNELS).__exit__, SystemExit)

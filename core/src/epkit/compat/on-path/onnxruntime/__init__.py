@@ -1,0 +1,27 @@
+"""This is epkit, standing in for onnxruntime at the request of `epkit.compat.install()`."""
+
+import epkit
+from epkit.compat import _profiling
+from onnxruntime import capi
+
+__version__ = "1.32.0"
+"""The version of onnxruntime whose API epkit follows."""
+
+__all__ = [*(name for name in epkit.__all__ if name != "__version__"), "capi"]
+globals().update({name: getattr(epkit, name) for name in __all__ if name != "capi"})
+SessionIOBinding = epkit.IOBinding
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def get_build_info() -> str:
+    return f"epkit {epkit.__version__}, standing in for onnxruntime {__version__}"
+
+
+def __getattr__(name: str) -> object:
+    raise AttributeError(f"onnxruntime.{name} is not offered by epkit, which stands in for it here")
+
+
+_profiling.start_if_requested()

@@ -1,0 +1,1 @@
+from epkit.backend import *  # noqa: F403

@@ -1,0 +1,3 @@
+from epkit import InferenceSession, IOBinding, OrtValue
+
+__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
