@@ -31,6 +31,7 @@ UNDER_SANITIZERS = \
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-diagnostics
+.PHONY: clients bench-clients
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
 
 help: ## List the targets
@@ -77,6 +78,12 @@ sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
 
 minilm: build $(VENV)/.group-test $(VENV)/.examples ## Check the one real model that needs only a download
 	$(BIN)/pytest tests/real_models/test_published.py::test_minilm_at_any_batch_and_length
+
+clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Check programs written for onnxruntime
+	$(BIN)/pytest tests/clients $(ARGS)
+
+bench-clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Time those on both runtimes
+	$(BIN)/python -m benchmarks.clients_speed $(ARGS)
 
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
