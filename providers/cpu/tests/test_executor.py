@@ -48,8 +48,9 @@ def in_child(script, **environment):
 
 @pytest.mark.parametrize("isa", _native.instruction_sets()[1:])
 def test_the_other_instruction_sets_pass_the_kernel_tests(isa):
-    names = ("products", "pooling", "normalization", "patterns", "activations")
-    files = [path for name in names for path in Path(__file__).parent.glob(f"test_{name}.py")]
+    names = ["products", "pooling", "normalization", "patterns", "elementwise", "cast"]
+    names += ["quantization", "quantized_passes", "microsoft"]
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files],
         env=os.environ | {"EPKIT_CPU_ISA": isa},

@@ -46,26 +46,29 @@ int32_t pack_column(IntegerMatrix source, int64_t column, int8_t* group, int64_t
   return sum;
 }
 
-// Moves as much of the weights, which are [column][depth], into a step as cannot overflow.
-// Tells whether any is left.
-bool fill_byte_step(int16_t* weights, int64_t width, int8_t* step) {
-  bool left = false;
+// Moves as much of the weights, which are [depth][column], into a step as cannot overflow.
+// Tells whether any is left. All in 16 bits and without branches, so that columns go in vectors.
+bool fill_byte_step(int16_t* __restrict weights, int64_t width, int8_t* __restrict step) {
+  int16_t left = 0;
+#pragma GCC ivdep
   for (int64_t column = 0; column < width; ++column) {
-    for (int quad = 0; quad < 2; ++quad) {
-      int above = simd::kMaxWeightSum;
-      int below = simd::kMaxWeightSum;
-      for (const int k : {2 * quad, 2 * quad + 1, 2 * quad + 4, 2 * quad + 5}) {
-        int16_t& weight = weights[column * kByteDepth + k];
-        const int taken = std::clamp<int>(weight, -below, std::min(above, INT8_MAX));
-        above -= std::max(taken, 0);
-        below += std::min(taken, 0);
-        weight -= taken;
-        left |= weight != 0;
-        step[(k / 4 * width + column) * 4 + k % 4] = static_cast<int8_t>(taken);
-      }
+    // Each quad of weights that is summed in 16 bits has room for so much above and below zero.
+    int16_t above[] = {simd::kMaxWeightSum, simd::kMaxWeightSum};
+    int16_t below[] = {-simd::kMaxWeightSum, -simd::kMaxWeightSum};
+#pragma GCC unroll 8
+    for (int k = 0; k < kByteDepth; ++k) {
+      const int quad = k / 2 % 2;
+      const int16_t weight = weights[k * width + column];
+      const int16_t most = std::min<int16_t>(above[quad], INT8_MAX);
+      const int16_t taken = std::min(std::max(weight, below[quad]), most);
+      above[quad] -= std::max<int16_t>(taken, 0);
+      below[quad] -= std::min<int16_t>(taken, 0);
+      weights[k * width + column] = weight - taken;
+      left |= weight - taken;
+      step[(k / 4 * width + column) * 4 + k % 4] = static_cast<int8_t>(taken);
     }
   }
-  return left;
+  return left != 0;
 }
 
 }  // namespace
@@ -144,7 +147,7 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
           const int zero = zero_at(source, column);
           for (int64_t k = 0; k < std::min(kByteDepth, length - start); ++k) {
             const int weight = weight_at(source, segment * length + start + k, column) - zero;
-            weights[(column - first) * kByteDepth + k] = static_cast<int16_t>(weight);
+            weights[k * width + column - first] = static_cast<int16_t>(weight);
             column_sums_[column] += weight;
           }
         }
