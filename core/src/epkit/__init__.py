@@ -23,6 +23,7 @@ from epkit._plugins.status import (
     list_providers,
     provider_status,
 )
+from epkit._session.ahead_of_time import compile
 from epkit._session.binding import IOBinding
 from epkit._session.formalities import (
     disable_telemetry_events,
@@ -46,6 +47,7 @@ from epkit.errors import (
     AttachError,
     Cancelled,
     CompileError,
+    CompileWarning,
     DeviceError,
     DeviceLost,
     Error,
@@ -60,6 +62,7 @@ from epkit.errors import (
     ProviderError,
     SessionClosed,
     UnsupportedModel,
+    WriteError,
 )
 from epkit.sdk import ProfileLevel
 
@@ -69,6 +72,7 @@ __all__ = [
     "AttachError",
     "Cancelled",
     "CompileError",
+    "CompileWarning",
     "Copy",
     "Declined",
     "DeviceError",
@@ -105,8 +109,10 @@ __all__ = [
     "SessionClosed",
     "SessionOptions",
     "UnsupportedModel",
+    "WriteError",
     "__version__",
     "compat",
+    "compile",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",

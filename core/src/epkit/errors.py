@@ -6,6 +6,7 @@ __all__ = [
     "AttachError",
     "Cancelled",
     "CompileError",
+    "CompileWarning",
     "DeviceError",
     "DeviceLost",
     "Error",
@@ -20,6 +21,7 @@ __all__ = [
     "ProviderError",
     "SessionClosed",
     "UnsupportedModel",
+    "WriteError",
 ]
 
 
@@ -96,6 +98,10 @@ class ProfileError(Error, OSError):
     """A profile cannot be started, or its trace cannot be written or read."""
 
 
+class WriteError(Error, OSError):
+    """A compiled file cannot be written. What was at its path is left as it was."""
+
+
 class AttachError(Error, ConnectionError):
     """Another process cannot be traced."""
 
@@ -106,3 +112,7 @@ class FallbackError(Error, RuntimeError):
 
 class FallbackWarning(UserWarning):
     """Work runs somewhere other than where it was asked to run."""
+
+
+class CompileWarning(UserWarning):
+    """A compiled file is stale or incomplete, so opening it compiles from its source model."""

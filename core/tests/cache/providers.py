@@ -46,6 +46,7 @@ class Storing:
         self.device = sdk.Device("chip", identity="chip 1, library 1.0", kind="cpu")
         self.compiles = self.loads = self.padding = 0
         self.load_error = None
+        self.capabilities = 0
 
     @sdk.hookimpl
     def epkit_describe(self):
@@ -57,6 +58,7 @@ class Storing:
 
     @sdk.hookimpl
     def epkit_capability(self, nodes):
+        self.capabilities += 1
         return [sdk.Claim(node) for node in nodes if node.op in self.ops]
 
     @sdk.hookimpl
@@ -88,6 +90,17 @@ def affine(scale=2, shape="n", op="Add"):
             scaled = Mul(x, s)
             y = {op}(scaled, b)
         }}"""
+
+
+LOOPED = """
+    looped (float[n] x, int64 trips, float[1] offset) => (float[n] y, string[2] words)
+        <float[1] offset = {1}, float s = {2}, string[2] words = {"a", "b"}> {
+        shifted = Add(x, offset)
+        y = Loop(trips, , shifted) <
+            body = step (int64 i, bool go, float[n] v) => (bool go, float[n] w) { w = Mul(v, s) }
+        >
+    }"""
+"""A model with a body that core drives, an overridable initializer and a constant output."""
 
 
 def overwrite(path, offset, data):

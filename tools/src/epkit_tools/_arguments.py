@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeAlias
@@ -14,7 +15,9 @@ from epkit_tools._errors import UsageError
 if TYPE_CHECKING:
     from epkit import InferenceSession
 
-ModelPath: TypeAlias = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath: TypeAlias = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a compiled one.")
+]
 Providers: TypeAlias = Annotated[
     list[str] | None,
     typer.Option(
@@ -57,6 +60,16 @@ def parse_provider(text: str) -> tuple[str, dict[str, str]]:
 def parse_providers(texts: Iterable[str] | None) -> list[tuple[str, dict[str, str]]] | None:
     """`None` where the user gave no list, so that the default one applies."""
     return [parse_provider(text) for text in texts or ()] or None
+
+
+def parse_sizes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
+    """What `--shape` says, by name."""
+    sizes = {}
+    for name, text in assignments(texts or (), "--shape", "NAME=SIZES").items():
+        if not re.fullmatch(r"(\d{1,18}([,x]\d{1,18})*)?", text):
+            raise UsageError(f"--shape {name}: expected sizes such as 1,3,224,224, not {text!r}")
+        sizes[name] = tuple(int(size) for size in re.findall(r"\d+", text))
+    return sizes
 
 
 def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:

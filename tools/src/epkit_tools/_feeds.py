@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 
 from epkit.sdk import Array, DataType
 from epkit_tools import _terminal
-from epkit_tools._arguments import assignments
+from epkit_tools._arguments import assignments, parse_sizes
 from epkit_tools._errors import UsageError
 
 if TYPE_CHECKING:
@@ -54,16 +53,13 @@ def parse_shapes(
     """The sizes that `--shape` gives to `inputs`, and to their named dimensions."""
     names = [arg.name for arg in inputs]
     dimensions = {dim: None for arg in inputs for dim in arg.shape or () if isinstance(dim, str)}
-    shapes = {}
-    for name, text in assignments(texts or (), "--shape", "NAME=SIZES").items():
+    shapes = parse_sizes(texts)
+    for name, shape in shapes.items():
         if name not in names and name not in dimensions:
             known = ", ".join([*names, *dimensions]) or "none"
             raise UsageError(f"--shape: {name!r} is no unfed input or dimension; there are {known}")
-        if not re.fullmatch(r"(\d{1,18}([,x]\d{1,18})*)?", text):
-            raise UsageError(f"--shape {name}: expected sizes such as 1,3,224,224, not {text!r}")
-        shapes[name] = tuple(int(size) for size in re.findall(r"\d+", text))
-        if name not in names and len(shapes[name]) != 1:
-            raise UsageError(f"--shape {name}: a dimension has one size, not {text!r}")
+        if name not in names and len(shape) != 1:
+            raise UsageError(f"--shape {name}: a dimension has one size, not {len(shape)}")
     return shapes
 
 

@@ -15,6 +15,7 @@ from epkit.errors import Error
 from epkit_tools import _terminal
 from epkit_tools._commands.bench import bench
 from epkit_tools._commands.cache import cache
+from epkit_tools._commands.compile import compile
 from epkit_tools._commands.demo import demo
 from epkit_tools._commands.doctor import doctor
 from epkit_tools._commands.exec import PASS_ARGUMENTS_ON, execute
@@ -37,6 +38,7 @@ _COMMANDS = (
     bench,
     profile,
     verify,
+    compile,
     cache,
     ps,
     trace,

@@ -23,6 +23,7 @@ from typing import Any, BinaryIO, TypeAlias
 from blake3 import blake3
 
 from epkit._graph.storage import aligned_bytes, fill
+from epkit.errors import Error
 
 MAGIC = b"\x89EPKIT\r\n"
 VERSION = 1
@@ -92,51 +93,76 @@ class Container:
         if isinstance(source, int):
             self._close = weakref.finalize(self, os.close, source)
             self._close.atexit = False
-            self._stamp = _stamp(source)
-        self.size = self._stamp[0] if isinstance(source, int) else len(source)
+        self.stamp = self.current_stamp()
+        self.size = self.stamp[0]
         try:
             self._read_index()
         except BaseException:
             self.close()
             raise
 
-    def section(self, number: int) -> memoryview:
+    def section(self, number: int, *, may_map: bool = True) -> memoryview:
         """A section's bytes: checked, read-only, aligned, and valid after `close`."""
         offset, length, digest = self._section(number)
-        data = self._map(offset, length) if self.maps(number) else self.read(offset, length)
+        fetch = self._map if may_map and self.maps(number) else self.read
+        data = fetch(offset, length)
         if blake3(data).hexdigest() != digest:
             raise Damaged(f"is damaged: section {number} does not match its checksum")
         return data
 
-    def check(self, number: int) -> tuple[int, int]:
-        """Check a section without keeping it in memory, and give its offset and length."""
+    def span(self, number: int) -> tuple[int, int]:
+        """A section's offset and length."""
+        return self._section(number)[:2]
+
+    def check(self, number: int) -> None:
+        """Check a section without keeping it in memory."""
+        if not self.is_intact(number):
+            self._require_unchanged()
+            raise Damaged(f"is damaged: section {number} does not match its checksum")
+
+    def is_intact(self, number: int) -> bool:
+        """Whether a section is as it was written, whatever has happened to the file."""
         offset, length, digest = self._section(number)
         found = blake3()
         for start in range(0, length, _BLOCK):
-            found.update(self.read(offset + start, min(_BLOCK, length - start)))
-        if found.hexdigest() != digest:
-            raise Damaged(f"is damaged: section {number} does not match its checksum")
-        return offset, length
+            if (block := self._copy(offset + start, min(_BLOCK, length - start))) is None:
+                return False
+            found.update(block)
+        return found.hexdigest() == digest
 
     def maps(self, number: int) -> bool:
         return isinstance(self._source, int) and self._section(number)[1] >= MAP_THRESHOLD
 
-    def is_unchanged(self) -> bool:
-        """Whether nobody has written into the file. Renaming or deleting it does no harm."""
-        return isinstance(self._source, bytes) or _stamp(self._source) == self._stamp
+    def current_stamp(self) -> tuple[int, int]:
+        """Changes when the file is written into, and not when it is renamed or deleted."""
+        if isinstance(self._source, bytes):
+            return len(self._source), 0
+        status = os.fstat(self._source)
+        return status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, length: int) -> memoryview:
         """An aligned copy of some bytes, which no checksum vouches for."""
-        buffer = aligned_bytes(length)
-        if isinstance(self._source, bytes):
-            buffer.data[:] = memoryview(self._source)[offset : offset + length]
-        elif not (fill(self._source, offset, buffer) and self.is_unchanged()):
-            raise Damaged("has changed since it was opened")
-        return buffer.data.toreadonly()
+        data = self._copy(offset, length)
+        self._require_unchanged()
+        if data is None:
+            raise Damaged("is cut short")
+        return data
 
     def close(self) -> None:
         if isinstance(self._source, int):
             self._close()
+
+    def _copy(self, offset: int, length: int) -> memoryview | None:
+        buffer = aligned_bytes(length)
+        if isinstance(self._source, bytes):
+            buffer.data[:] = memoryview(self._source)[offset : offset + length]
+        elif not fill(self._source, offset, buffer):
+            return None
+        return buffer.data.toreadonly()
+
+    def _require_unchanged(self) -> None:
+        if self.current_stamp() != self.stamp:
+            raise Damaged("has changed since it was opened")
 
     def _read_index(self) -> None:
         if self.size < _HEADER.size:
@@ -172,8 +198,7 @@ class Container:
 
     def _map(self, offset: int, length: int) -> memoryview:
         assert isinstance(self._source, int)
-        if not self.is_unchanged():
-            raise Damaged("has changed since it was opened")
+        self._require_unchanged()
         slack = offset % mmap.ALLOCATIONGRANULARITY
         try:
             mapping = mmap.mmap(
@@ -189,6 +214,8 @@ def expecting_damage() -> Iterator[None]:
     """For code that takes an index apart, which may hold any JSON at all."""
     try:
         yield
+    except Error:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as e:
         raise Damaged(f"is damaged: its index makes no sense ({type(e).__name__}: {e})") from e
 
@@ -222,8 +249,3 @@ def _blocks(chunk: Any) -> Iterator[memoryview]:
     if view.nbytes:
         view = view.cast("B")
         yield from (view[start : start + _BLOCK] for start in range(0, len(view), _BLOCK))
-
-
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns

@@ -19,6 +19,7 @@ from epkit._plugins.provider import Provider
 from epkit.sdk import Array, Graph, Node, Partition, Value
 
 _MAX_STAMPED_FILES = 2000
+_RUN_TIME_ENTRIES = ("session.disable_cpu_ep_fallback", "session.intra_op", "session.inter_op")
 
 
 def key_of(*parts: object) -> str:
@@ -35,7 +36,11 @@ def target_of(provider: Provider) -> dict[str, Any]:
         "device": provider.device.identity,
         "options": {name: repr(value) for name, value in options.items() if name != EMULATE},
         "optimization": provider.settings.optimize,
-        "config entries": dict(provider.settings.config),
+        "config entries": {
+            key: value
+            for key, value in provider.settings.config.items()
+            if not key.startswith(_RUN_TIME_ENTRIES)
+        },
     }
 
 
@@ -51,12 +56,12 @@ def local_target_of(provider: Provider) -> str:
         provider.name,
         target_of(provider),
         [device.name, device.emulated, provider.precision],
-        [name, _stamp_of_code(module), _stamp_of_code("epkit")],
+        [name, stamp_of_code(module), stamp_of_code("epkit")],
     )
 
 
 @functools.cache
-def _stamp_of_code(module: str) -> str:
+def stamp_of_code(module: str) -> str:
     """The sizes and dates of a module's file, or of its whole package if it heads one."""
     found = sys.modules.get(module)
     paths = [*getattr(found, "__path__", ())] or [getattr(found, "__file__", None) or ""]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 from epkit._cache.container import Container, Damaged, Writer
 from epkit._cache.keys import key_of, local_target_of
@@ -15,17 +15,35 @@ from epkit.sdk import Executable
 _KIND = "partition"
 
 
+class Shelf(Protocol):
+    """Somewhere to find executables, by their provider and the digest of their partition."""
+
+    def load(self, provider: Provider, digest: str) -> Executable | None: ...
+
+    def save(self, provider: Provider, digest: str, executable: Executable) -> None: ...
+
+
 class PartitionCache:
-    """Entries are found by their provider and the digest of their partition."""
+    """The shelf on disk."""
 
     def __init__(self, store: Store, subject: str) -> None:
         self._store = store
         self._subject = subject
 
     def load(self, provider: Provider, digest: str) -> Executable | None:
-        return self._store.load(
-            _key(provider, digest), lambda entry: load_executable(provider, entry, 0)
-        )
+        key = _key(provider, digest)
+        entry = self._store.open(key)
+        if entry is None:
+            return None
+        try:
+            executable = load_executable(provider, entry, 0)
+        except (Damaged, OSError) as error:
+            self._store.pass_over(key, error)
+            return None
+        finally:
+            entry.close()
+        self._store.mark_used(key)
+        return executable
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None:
         try:
@@ -47,9 +65,11 @@ class Stale(Damaged):
     """The file is intact, but of no use here."""
 
 
-def load_executable(provider: Provider, container: Container, section: int) -> Executable:
+def load_executable(
+    provider: Provider, container: Container, section: int, *, may_map: bool = True
+) -> Executable:
     """Raises `Damaged`, `Stale` or a `DeviceError`."""
-    data = container.section(section)
+    data = container.section(section, may_map=may_map)
     try:
         return provider.load(data)
     except DeviceError:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from epkit._cache.container import Container, Damaged, Writer, open_for_reading, replacing
 from epkit._diagnostics import core_logger
@@ -29,8 +29,6 @@ MAX_ENTRIES = 2048
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.entry")
 _PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,23 +62,30 @@ class Store:
     def from_environment() -> Store:
         return Store(_configured_folder() / "compiled", _configured_size())
 
-    def load(self, key: str, restore: Callable[[Container], _T]) -> _T | None:
-        """What `restore` makes of an entry; `None` if that is missing, or raises `Damaged`."""
-        path = self._path(key)
+    def open(self, key: str) -> Container | None:
+        """The entry, for the caller to close; `None` if it is missing or unreadable."""
         try:
-            with contextlib.closing(_open_own(path)) as container:
-                if container.contents.get("key") != key:
-                    raise Damaged("was written for another key")
-                restored = restore(container)
+            container = _open_own(self._path(key))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (Damaged, OSError) as error:
-            core_logger.info("compiling again, because the cache entry %s %s", path, _why(error))
+            self.pass_over(key, error)
             return None
+        if container.contents.get("key") == key:
+            return container
+        container.close()
+        self.pass_over(key, Damaged("was written for another key"))
+        return None
+
+    def pass_over(self, key: str, error: Exception) -> None:
+        why = error if isinstance(error, Damaged) else f"cannot be used: {error}"
+        core_logger.info("compiling again, because the cache entry %s %s", self._path(key), why)
+
+    def mark_used(self, key: str) -> None:
+        """Sets the access time, since readers take a new modification time for a changed file."""
+        path = self._path(key)
         with contextlib.suppress(OSError):
-            # The access time, since readers take a new modification time for a changed file.
             os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
-        return restored
 
     def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> None:
         """`write` adds the sections and gives the contents, `subject` and `providers` included."""
@@ -172,10 +177,6 @@ def _open_own(path: Path) -> Container:
 
 def _is_own(status: os.stat_result) -> bool:
     return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
-
-
-def _why(error: Exception) -> str:
-    return f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
 
 
 def _configured_folder() -> Path:

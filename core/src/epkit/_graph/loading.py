@@ -77,45 +77,60 @@ class Model:
 def load_model(source: ModelSource, *, data_folder: str | os.PathLike[str] | None = None) -> Model:
     """Read and check a model. External data is looked for in `data_folder`, or beside the model."""
     path = Path(os.fsdecode(source)).absolute() if isinstance(source, str | os.PathLike) else None
+    files = ExternalFiles(path, Path(data_folder).absolute() if data_folder else None)
     with contextlib.ExitStack() as cleanup:
-        storage: Storage | None = None
+        cleanup.callback(files.close)
+        opened: Storage | onnx.ModelProto
         if path is not None:
-            storage = cleanup.enter_context(contextlib.closing(FileStorage(path)))
+            opened = cleanup.enter_context(contextlib.closing(FileStorage(path)))
         elif isinstance(source, bytes | bytearray | memoryview):
-            storage = MemoryStorage(bytes(source))
-        elif not isinstance(source, onnx.ModelProto):
+            opened = MemoryStorage(bytes(source))
+        elif isinstance(source, onnx.ModelProto):
+            opened = source
+        else:
             raise InvalidModel(
                 f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
             )
-        files = ExternalFiles(path, Path(data_folder).absolute() if data_folder else None)
-        cleanup.callback(files.close)
+        model = read_model(opened, files, path)
+        cleanup.pop_all()
+        return model
 
-        subject = "the model" if path is None else str(path)
-        try:
-            proto = source if storage is None else _parse(storage, subject)
-            assert isinstance(proto, onnx.ModelProto)
-            if not proto.HasField("graph"):
-                raise InvalidModel(f"{subject} is not an ONNX model: it holds no graph")
-            tensors = TensorReader(storage, files)
-            opsets = read_opsets(proto.opset_import)
-            if not opsets and 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS:
-                opsets[""] = 1
-            functions = read_functions(proto, opsets, tensors)
-            graph, defaults = _main_graph(proto, GraphBuilder(opsets, tensors, functions))
-        except MemoryError as error:
-            if isinstance(error, OutOfMemory):
-                raise
-            raise OutOfMemory(f"{subject} does not fit in memory") from None
-        return Model(
-            graph=graph,
-            defaults=defaults,
-            declared_outputs=tuple(read_type(info.type) for info in proto.graph.output),
-            functions=functions,
-            metadata=_metadata(proto),
-            path=path,
-            external_files=files.paths,
-            _release=cleanup.pop_all().close,
-        )
+
+def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: Path | None) -> Model:
+    """The same for files that are open already. If this succeeds, they are the model's to close."""
+    storage = None if isinstance(source, onnx.ModelProto) else source
+
+    def release() -> None:
+        files.close()
+        if storage is not None:
+            storage.close()
+
+    subject = "the model" if path is None else str(path)
+    try:
+        proto = source if storage is None else _parse(storage, subject)
+        assert isinstance(proto, onnx.ModelProto)
+        if not proto.HasField("graph"):
+            raise InvalidModel(f"{subject} is not an ONNX model: it holds no graph")
+        tensors = TensorReader(storage, files)
+        opsets = read_opsets(proto.opset_import)
+        if not opsets and 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS:
+            opsets[""] = 1
+        functions = read_functions(proto, opsets, tensors)
+        graph, defaults = _main_graph(proto, GraphBuilder(opsets, tensors, functions))
+    except MemoryError as error:
+        if isinstance(error, OutOfMemory):
+            raise
+        raise OutOfMemory(f"{subject} does not fit in memory") from None
+    return Model(
+        graph=graph,
+        defaults=defaults,
+        declared_outputs=tuple(read_type(info.type) for info in proto.graph.output),
+        functions=functions,
+        metadata=_metadata(proto),
+        path=path,
+        external_files=files.paths,
+        _release=release,
+    )
 
 
 def _parse(storage: Storage, subject: str) -> onnx.ModelProto:

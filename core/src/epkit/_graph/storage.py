@@ -28,6 +28,9 @@ class Storage(Protocol):
     def read(self, offset: int, length: int, alignment: int = 1) -> Array:
         """Some of the bytes, at an address that is a multiple of `alignment`."""
 
+    def close(self) -> None:
+        """Let go of the file, if there is one."""
+
 
 class MemoryStorage:
     """A model that was passed as `bytes`."""
@@ -43,6 +46,9 @@ class MemoryStorage:
         copy = aligned_bytes(length)
         copy[:] = view
         return copy
+
+    def close(self) -> None:
+        """Arrays that were read are views, and keep the bytes by themselves."""
 
 
 class FileStorage:
@@ -94,20 +100,20 @@ class ExternalFiles:
     def __init__(self, model_path: Path | None, folder: Path | None = None) -> None:
         self._folder = folder or (model_path.parent if model_path else None)
         self._model_path = model_path
-        self._files: dict[str, FileStorage] = {}
+        self.opened: dict[str, Storage] = {}
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return tuple(file.path for file in self._files.values())
+        return tuple(file.path for file in self.opened.values() if isinstance(file, FileStorage))
 
-    def open(self, location: str) -> FileStorage:
-        if location not in self._files:
-            hold_open = len(self._files) < _MAX_OPEN_FILES
-            self._files[location] = FileStorage(self._locate(location), hold_open=hold_open)
-        return self._files[location]
+    def open(self, location: str) -> Storage:
+        if location not in self.opened:
+            hold_open = len(self.opened) < _MAX_OPEN_FILES
+            self.opened[location] = FileStorage(self._locate(location), hold_open=hold_open)
+        return self.opened[location]
 
     def close(self) -> None:
-        for file in self._files.values():
+        for file in self.opened.values():
             file.close()
 
     def _locate(self, location: str) -> Path:

@@ -119,7 +119,8 @@ class TensorReader:
         if dtype is DataType.STRING:
             raise InvalidModel("strings cannot be kept as external data")
 
-        file = self._files.open(str(entries.get("location", "")))
+        location = str(entries.get("location", ""))
+        file = self._files.open(location)
         try:
             offset = int(entries.get("offset") or 0)
             length = int(entries.get("length") or 0) or _stored_length(dtype, shape)
@@ -127,8 +128,8 @@ class TensorReader:
             raise InvalidModel("the offset or length of its external data is no number") from None
         if offset < 0 or length < 0 or offset + length > file.size:
             raise InvalidModel(
-                f"its {length} bytes at offset {offset} lie past the end of {file.path}, which has "
-                f"{file.size} bytes. The file may be an incomplete download or a Git LFS pointer."
+                f"its {length} bytes at offset {offset} lie past the end of {location!r}, which "
+                f"has {file.size} bytes. It may be an incomplete download or a Git LFS pointer."
             )
         return file, offset, length
 

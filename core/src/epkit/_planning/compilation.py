@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from epkit._cache.keys import digest_of
-from epkit._cache.partitions import PartitionCache
+from epkit._cache.partitions import Shelf
 from epkit._concurrency import Lock
 from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._plugins.provider import Provider
@@ -65,11 +65,11 @@ def _locked(executable: Executable) -> Executable:
 
 
 class Compiler:
-    """Compiles the partitions of one session, or finds them in the cache."""
+    """Compiles the partitions of one session, or finds them on a shelf."""
 
-    def __init__(self, diagnostics: SessionDiagnostics, cache: PartitionCache | None) -> None:
+    def __init__(self, diagnostics: SessionDiagnostics, shelves: Sequence[Shelf]) -> None:
         self._diagnostics = diagnostics
-        self._cache = cache
+        self._shelves = shelves
 
     def compile(self, provider: Provider, partition: Partition) -> Compiled:
         with self._diagnostics.phase("compile", provider=provider.name, partition=partition.name):
@@ -84,20 +84,18 @@ class Compiler:
         )
 
     def _executable(self, provider: Provider, partition: Partition) -> Executable:
-        if self._cache is None or not is_worth_a_key(provider):
+        is_slow = provider.plugin.has("epkit_load") and not provider.description.quick_compile
+        if not (self._shelves and is_slow):
             return _compile(provider, partition)
         digest = digest_of(partition)
-        executable = self._cache.load(provider, digest)
-        if executable is None:
-            executable = _compile(provider, partition)
-            self._cache.save(provider, digest, executable)
-        else:
-            core_logger.info("%s comes from the compile cache", partition.name)
+        for shelf in self._shelves:
+            if (executable := shelf.load(provider, digest)) is not None:
+                core_logger.info("%s is loaded, not compiled", partition.name)
+                return executable
+        executable = _compile(provider, partition)
+        for shelf in self._shelves:
+            shelf.save(provider, digest, executable)
         return executable
-
-
-def is_worth_a_key(provider: Provider) -> bool:
-    return provider.plugin.has("epkit_load") and not provider.description.quick_compile
 
 
 def _compile(provider: Provider, partition: Partition) -> Executable:

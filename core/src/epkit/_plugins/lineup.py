@@ -26,7 +26,15 @@ class Lineup:
         lock: Held while planning, so that one session calls one planning hook at a time.
     """
 
-    def __init__(self, requests: Requests, settings: Settings, profiling: ProfileLevel) -> None:
+    def __init__(
+        self,
+        requests: Requests,
+        settings: Settings,
+        profiling: ProfileLevel,
+        *,
+        ahead_of_time: bool = False,
+    ) -> None:
+        self._ahead_of_time = ahead_of_time
         self.requests = requests
         self.settings = settings
         self.first = tuple(requests or _default_accelerators())
@@ -78,7 +86,9 @@ class Lineup:
             provider.lease.retire()
 
     def _open(self, name: str) -> None:
-        outcome = open_provider(name, self.requests.get(name, {}), self.settings)
+        outcome = open_provider(
+            name, self.requests.get(name, {}), self.settings, self._ahead_of_time
+        )
         self._outcomes[name] = outcome
         if self._profiling and isinstance(outcome, Provider):
             _tell_profiling(outcome, self._profiling)

@@ -159,7 +159,7 @@ class Provider:
         return executable
 
     def _open_memory(self) -> DeviceMemory | None:
-        memory = self.call("epkit_memory")
+        memory = self.call("epkit_memory") if self.device.present else None
         if memory is None or isinstance(memory, DeviceMemory):
             return memory
         cause = f"epkit_memory gave {type(memory).__name__}, not a DeviceMemory"
@@ -167,9 +167,12 @@ class Provider:
 
 
 def choose_device(
-    plugin: Plugin, devices: Sequence[Device] | Unavailable, emulate: bool
+    plugin: Plugin,
+    devices: Sequence[Device] | Unavailable,
+    emulate: bool,
+    ahead_of_time: bool = False,
 ) -> Device | Unavailable:
-    """The device that a session would use."""
+    """The device that a session would use. Ahead of time, one that is absent will do."""
     if isinstance(devices, Unavailable):
         return devices
     present = [device for device in devices if device.present]
@@ -177,6 +180,9 @@ def choose_device(
     for device in fitting:
         if plugin.loss_of(device) is None:
             return device
+    absent = [device for device in devices if not device.present]
+    if ahead_of_time and absent:
+        return absent[0]
     if fitting:
         return Unavailable(f"its device is lost: {plugin.loss_of(fitting[0])}", RESTART)
     if emulate:
@@ -190,14 +196,14 @@ def choose_device(
 
 
 def open_provider(
-    name: str, given: Mapping[str, object], settings: Settings
+    name: str, given: Mapping[str, object], settings: Settings, ahead_of_time: bool = False
 ) -> Provider | Unavailable:
     """Load a provider and open its device, or say why not. Bad options are raised."""
     plugin = registry.load(name)
     if isinstance(plugin, Unavailable):
         return plugin
     options, emulate = parse_options(plugin, given), wants_emulation(plugin, given)
-    device = choose_device(plugin, plugin.devices(options), emulate)
+    device = choose_device(plugin, plugin.devices(options), emulate, ahead_of_time)
     if isinstance(device, Unavailable):
         return device
     try:

@@ -29,7 +29,7 @@ from epkit.errors import DeviceError, DeviceLost, Error, FallbackError
 from epkit.sdk import RunContext
 
 if TYPE_CHECKING:
-    from epkit._session.source import Source
+    from epkit._session.opening import AnySource
 
 MAX_VARIANTS = 8
 """How many plans are kept for runs that override initializers or fetch inner values."""
@@ -39,7 +39,7 @@ MAX_VARIANTS = 8
 class Shared:
     """What the engines of a session have in common."""
 
-    source: Source
+    source: AnySource
     options: SessionOptions
     strict: bool
     fails_over: bool

@@ -24,12 +24,16 @@ class Notices:
             if fallback.kind != "failover":
                 self._diagnostics.fallback(str(fallback))
         if news:
-            warnings.warn(describe_fallbacks(news), FallbackWarning, stacklevel=_caller_level())
+            warn_user(describe_fallbacks(news), FallbackWarning)
 
     def _is_new(self, fallback: Fallback) -> bool:
         """Causes name shapes and counts, so going by them would warn for every new shape."""
         token = object()
         return self._given.setdefault((fallback.kind, fallback.provider), token) is token
+
+
+def warn_user(message: str, category: type[Warning]) -> None:
+    warnings.warn(message, category, stacklevel=_caller_level())
 
 
 def _caller_level() -> int:

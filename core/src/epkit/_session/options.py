@@ -162,6 +162,10 @@ def settings_of(options: SessionOptions) -> Settings:
     )
 
 
+def is_strict(strict: bool, options: SessionOptions) -> bool:
+    return strict or options._config.get("session.disable_cpu_ep_fallback") == "1"
+
+
 def store_of(options: SessionOptions) -> Store | None:
     """The compile cache, unless it is off."""
     store = Store.from_environment() if options.enable_compile_cache else None

@@ -20,11 +20,13 @@ from epkit._plugins.requests import ProviderList, Requests, read_requests
 from epkit._session.binding import IOBinding
 from epkit._session.engine import Engine, Shared
 from epkit._session.model_copy import write_model_copy
-from epkit._session.options import RunOptions, SessionOptions, checked_copy
+from epkit._session.opening import as_path_or_bytes, open_source
+from epkit._session.options import RunOptions, SessionOptions, checked_copy, is_strict, store_of
 from epkit._session.records import Ledger, ProviderStats, RunInfo
 from epkit._session.signature import ModelMetadata, NodeArg
+from epkit._session.stored_source import Context
 from epkit._session.values import OrtValue
-from epkit.errors import DeviceError, InvalidInput, InvalidOption, SessionClosed
+from epkit.errors import DeviceError, InvalidInput, InvalidModel, InvalidOption, SessionClosed
 from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
@@ -40,7 +42,8 @@ class InferenceSession:
     """A model, placed on providers and ready to run. Any number of threads may use it at once.
 
     Args:
-        path_or_bytes: A model's path, its bytes, or an `onnx.ModelProto`.
+        path_or_bytes: A model's path, its bytes, or an `onnx.ModelProto`. A file from
+            `epkit.compile` will do too, and brings its own list of providers.
         providers: In order of priority, each a name or a name and its options. The installed
             fallback providers come after them. With no list, epkit chooses.
         provider_options: The options, as a list beside `providers`.
@@ -63,7 +66,7 @@ class InferenceSession:
             raise InvalidOption(f"unknown argument {keyword!r}{suggest(keyword, _KEYWORDS)}")
         options = checked_copy(sess_options)
         requests = read_requests(providers, provider_options)
-        strict = strict or options._config.get("session.disable_cpu_ep_fallback") == "1"
+        strict, store = is_strict(strict, options), store_of(options)
         self._lock = Lock()
         self._diagnostics = diagnostics = SessionDiagnostics(
             describe=self._describe,
@@ -74,9 +77,9 @@ class InferenceSession:
         try:
             is_path = isinstance(path_or_bytes, str | os.PathLike)
             with diagnostics.phase("model_loading_uri" if is_path else "model_loading_array"):
-                from epkit._session.source import Source  # Slow: it imports onnx.
-
-                source = Source(path_or_bytes, options, strict, diagnostics)
+                self._model = as_path_or_bytes(path_or_bytes)
+                context = Context(options, strict, diagnostics, store)
+                source = open_source(path_or_bytes, self._model, requests, context)
             self._shared = Shared(source, options, strict, enable_fallback, Ledger(), diagnostics)
             self._release_source = _when_collected(self, source.lease.retire)
             try:
@@ -248,7 +251,25 @@ class InferenceSession:
         with self._lock:
             self._release_source()
             self._retire_engine()
+            self._model = None
         self._diagnostics.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session pickles as its recipe: the copy opens the model and its providers anew."""
+        shared, model, engine = self._shared, self._model, self._engine
+        if engine.lease.retired and engine is self._engine:
+            raise SessionClosed("the session is closed")
+        if model is None:
+            raise InvalidModel("to pickle a session of over 2 GiB, create it from the model's path")
+        providers = list(engine.lineup.requests.items())
+        return _reopen, (
+            type(self),
+            model,
+            shared.options,
+            providers,
+            shared.strict,
+            shared.fails_over,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -293,7 +314,7 @@ class InferenceSession:
         if not self._shared.source.lease.acquire():
             raise SessionClosed("the session is closed")
         with self._diagnostics.phase("session_initialization"):
-            engine = Engine(self._shared, requests)
+            engine = Engine(self._shared, self._shared.source.complete(requests))
         self._engine = engine
         self._retire_engine = _when_collected(self, engine.lease.retire)
         engine.lineup.set_profiling(self._diagnostics.profiling)  # It may have changed meanwhile.
@@ -351,6 +372,22 @@ class InferenceSession:
                 for name in shared.ledger.tallies.copy()
             },
         }
+
+
+def _reopen(
+    kind: type[InferenceSession],
+    model: str | bytes,
+    options: SessionOptions,
+    providers: ProviderList,
+    strict: bool,
+    fails_over: bool,
+) -> InferenceSession:
+    """Pickles name this function, so its place and its arguments must stay."""
+    session = kind.__new__(kind)
+    InferenceSession.__init__(
+        session, model, options, providers, strict=strict, enable_fallback=fails_over
+    )
+    return session
 
 
 def _when_collected(owner: object, action: Callable[[], None]) -> Callable[[], object]:

@@ -6,20 +6,21 @@ This is the only part of a session that needs the graph, and importing it import
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from epkit._cache.partitions import PartitionCache
+from epkit._cache.partitions import PartitionCache, Shelf
 from epkit._concurrency import Lease
-from epkit._diagnostics import SessionDiagnostics
-from epkit._graph.loading import ModelSource, load_model
+from epkit._graph.loading import Model
 from epkit._planning.compilation import Compiler
 from epkit._planning.plan import Plan, Slot
 from epkit._planning.planner import Planner
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.plugin import suggest
+from epkit._plugins.requests import Requests
 from epkit._session.feeds import InputCheck
-from epkit._session.options import SessionOptions, store_of
+from epkit._session.interface import Sizes
 from epkit._session.signature import ModelMetadata, Signature, Variant
+from epkit._session.stored_source import Context
 from epkit.errors import InvalidInput
 from epkit.sdk import TensorType, Value, ValueType
 
@@ -32,17 +33,10 @@ class Source:
     """
 
     def __init__(
-        self,
-        model: ModelSource,
-        options: SessionOptions,
-        strict: bool,
-        diagnostics: SessionDiagnostics,
+        self, model: Model, context: Context, sizes: Sizes, shelves: Sequence[Shelf] = ()
     ) -> None:
-        store = store_of(options)
-        self._model = load_model(model)
-        self._options = options
-        self._strict = strict
-        self._diagnostics = diagnostics
+        self._model = model
+        self._context = context
         self.lease = Lease(self._close)
 
         graph, metadata = self._model.graph, self._model.metadata
@@ -53,11 +47,12 @@ class Source:
                 for each in dataclasses.fields(ModelMetadata)
             }
         )
-        subject = metadata.graph_name if self.path is None else str(self.path)
-        cache = None if store is None else PartitionCache(store, subject)
-        self._compiler = Compiler(diagnostics, cache)
+        self.subject = metadata.graph_name if self.path is None else str(self.path)
+        if context.store is not None:
+            shelves = (*shelves, PartitionCache(context.store, self.subject))
+        self._compiler = Compiler(context.diagnostics, shelves)
         self._input_types = {
-            value: _with_sizes(value.type, options._dimensions)
+            value: _with_sizes(value.name, value.type, sizes)
             for value in graph.inputs
             if value.type is not None
         }
@@ -70,6 +65,10 @@ class Source:
             ],
             [value.name for value in graph.outputs],
         )
+
+    def complete(self, requests: Requests) -> Requests:
+        """The providers to use, given those that the user listed."""
+        return requests
 
     def plan(self, lineup: Lineup, excluded: frozenset[str], variant: Variant) -> Plan:
         model = self._model
@@ -87,9 +86,9 @@ class Source:
             lineup,
             model.functions,
             self._compiler,
-            self._diagnostics,
-            self._strict,
-            self._options.max_specializations,
+            self._context.diagnostics,
+            self._context.strict,
+            self._context.options.max_specializations,
             excluded,
         )
         return planner.plan(graph, self._input_types, constants)
@@ -118,8 +117,10 @@ class Source:
         del self._model, self._input_types
 
 
-def _with_sizes(declared: ValueType, sizes: Mapping[str, int]) -> ValueType:
+def _with_sizes(name: str, declared: ValueType, sizes: Sizes) -> ValueType:
+    if isinstance(declared, TensorType) and name in sizes.shapes:
+        return TensorType(declared.dtype, sizes.shapes[name])
     if not isinstance(declared, TensorType) or declared.shape is None:
         return declared
-    shape = (sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in declared.shape)
+    shape = (sizes.dimensions.get(d, d) if isinstance(d, str) else d for d in declared.shape)
     return TensorType(declared.dtype, tuple(shape))

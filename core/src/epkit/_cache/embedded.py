@@ -1,0 +1,58 @@
+"""A model's own files, kept as sections of a compiled file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from epkit._cache.container import Container, Damaged
+from epkit._graph.storage import ExternalFiles, Storage
+from epkit.errors import InvalidModel
+from epkit.sdk import Array
+
+_BLOCK = 1 << 20
+
+
+def blocks_of(storage: Storage) -> Iterator[memoryview]:
+    for start in range(0, storage.size, _BLOCK):
+        yield storage.read(start, min(_BLOCK, storage.size - start)).data
+
+
+class SectionStorage:
+    """Checked against its checksum when it is first read, which most sessions never do."""
+
+    def __init__(self, container: Container, number: int, name: str) -> None:
+        self._container = container
+        self._number = number
+        self._name = name
+        self._checked = False
+        self._offset, self.size = container.span(number)
+
+    def read(self, offset: int, length: int, alignment: int = 1) -> Array:
+        try:
+            if not self._checked:
+                self._container.check(self._number)
+                self._checked = True
+            length = max(0, min(length, self.size - offset))
+            return np.frombuffer(self._container.read(self._offset + offset, length), np.uint8)
+        except Damaged as error:
+            raise InvalidModel(f"{self._name} {error}") from None
+        except OSError as error:
+            raise InvalidModel(f"cannot read {self._name}: {error.strerror}") from error
+
+    def close(self) -> None:
+        """The container is its opener's to close."""
+
+
+class EmbeddedFiles(ExternalFiles):
+    """External data, by the locations that the model gives."""
+
+    def __init__(self, sections: Mapping[str, SectionStorage]) -> None:
+        super().__init__(None)
+        self.opened.update(sections)
+
+    def open(self, location: str) -> Storage:
+        if location not in self.opened:
+            raise InvalidModel(f"the compiled file lacks its external data {location!r}")
+        return self.opened[location]

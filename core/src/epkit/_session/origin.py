@@ -1,0 +1,72 @@
+"""The bytes of a model, before anything has parsed them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from blake3 import blake3
+
+from epkit._cache.container import MAGIC, Container, Damaged, OtherVersion, open_for_reading
+from epkit._cache.embedded import blocks_of
+from epkit._graph.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
+from epkit.errors import InvalidModel
+
+if TYPE_CHECKING:
+    from epkit._graph.loading import Model
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model's file, held open, and the files of its external data."""
+
+    storage: Storage
+    files: ExternalFiles
+    path: Path | None
+
+    @staticmethod
+    def of(model: str | os.PathLike[str] | bytes) -> Origin:
+        if isinstance(model, bytes):
+            return Origin(MemoryStorage(model), ExternalFiles(None), None)
+        path = Path(os.fsdecode(model)).absolute()
+        return Origin(FileStorage(path), ExternalFiles(path), path)
+
+    @property
+    def size(self) -> int:
+        """Of the model, and of the external data that has been opened."""
+        return sum(each.size for each in (self.storage, *self.files.opened.values()))
+
+    def is_compiled_file(self) -> bool:
+        return self.storage.read(0, min(self.storage.size, len(MAGIC))).tobytes() == MAGIC
+
+    def load(self) -> Model:
+        from epkit._graph.loading import read_model  # Slow: it imports onnx.
+
+        return read_model(self.storage, self.files, self.path)
+
+    def close(self) -> None:
+        self.storage.close()
+        self.files.close()
+
+
+def digest_of_bytes(storage: Storage) -> str:
+    digest = blake3()
+    for block in blocks_of(storage):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def open_container(model: Path | bytes, name: str) -> Container:
+    try:
+        return Container(model if isinstance(model, bytes) else open_for_reading(model))
+    except Damaged as error:
+        raise unusable_file(name, error) from None
+    except OSError as error:
+        raise InvalidModel(f"cannot read {name}: {error.strerror}") from error
+
+
+def unusable_file(name: str, error: Damaged) -> InvalidModel:
+    remedy = "Upgrade epkit, or compile" if isinstance(error, OtherVersion) else "Compile"
+    return InvalidModel(f"{name} {error}. {remedy} the model again.")
