@@ -31,6 +31,8 @@ endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources} native/simd/dispatch.cpp)
+# Saved programs are tied to the build that packed their weights.
+target_link_options(_native PRIVATE LINKER:--build-id=sha1)
 
 # Kernels register themselves, so they are linked as objects: an archive would drop them.
 file(GLOB_RECURSE executor_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/kernels/*.cpp)

@@ -76,8 +76,15 @@ def cpu_session(model, *, optimize=True, threads=0):
 
 
 def run_cpu(model, feeds, **settings):
-    with cpu_session(model, **settings) as session:
-        return session.run(None, feeds)
+    """A model with weights is also run as the cache restores it, which must change no bit."""
+    has_weights = isinstance(model, onnx.ModelProto) and model.graph.initializer
+    source = model.SerializeToString() if has_weights else model
+    with cpu_session(source, **settings) as session:
+        outputs = session.run(None, feeds)
+    if has_weights:
+        with cpu_session(source, **settings) as restored:
+            np.testing.assert_equal(restored.run(None, feeds), outputs)
+    return outputs
 
 
 def run_onnxruntime(model, feeds):

@@ -120,6 +120,7 @@ class MatMul final : public Kernel {
       scale = factors.data();
     }
     weights_.emplace(matrix, scale);
+    packing::replaces(b->raw());
     setup.consume(kB);
   }
 

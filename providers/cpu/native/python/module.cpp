@@ -3,6 +3,7 @@
 
 #include "python/convert.h"
 #include "python/gil.h"
+#include "python/saving.h"
 #include "python/signatures.h"
 #include "runtime/machine.h"
 #include "runtime/program.h"
@@ -47,8 +48,8 @@ std::optional<Tensor> constant_operand(Program& program, py::handle operand) {
   return as_tensor(to_value(operand, program.strings()));
 }
 
-void add_step(Program& program, Step step, const std::string& kernel, const py::dict& attributes,
-              const py::list& inputs) {
+py::object add_step(Program& program, Step step, const std::string& kernel,
+                    const py::dict& attributes, const py::list& inputs, py::handle packed) {
   std::vector<std::pair<std::string, Attribute>> converted;
   for (const auto& [name, attribute] : attributes) {
     converted.emplace_back(name.cast<std::string>(), to_attribute(attribute, program.strings()));
@@ -60,7 +61,8 @@ void add_step(Program& program, Step step, const std::string& kernel, const py::
     pointers.push_back(constants[index] ? &*constants[index] : nullptr);
   }
   Setup setup(kernel, std::move(converted), pointers, static_cast<int>(step.outputs.size()));
-  step.kernel = create_kernel(setup);
+  py::object recorded = py::none();
+  step.kernel = create_kernel_with_tape(setup, packed, recorded);
   for (int index = 0; index < setup.input_count(); ++index) {
     Operand& operand = step.inputs.emplace_back(slot_operand(inputs[index]));
     if (constants[index] && !setup.consumed(index)) {
@@ -68,17 +70,19 @@ void add_step(Program& program, Step step, const std::string& kernel, const py::
     }
   }
   program.add(std::move(step));
+  return recorded;
 }
 
-void add(Program& program, const std::string& kernel, const py::dict& attributes,
-         const py::list& inputs, int output_count, const py::bytes& node, py::handle label) {
-  translating_faults("InvalidModel", [&] {
+py::object add(Program& program, const std::string& kernel, const py::dict& attributes,
+               const py::list& inputs, int output_count, const py::bytes& node, py::handle label,
+               py::handle packed) {
+  return translating_faults("InvalidModel", [&] {
     Step step;
     step.outputs.resize(output_count);
     step.node = node;
     step.label = hold(label);
     try {
-      add_step(program, std::move(step), kernel, attributes, inputs);
+      return add_step(program, std::move(step), kernel, attributes, inputs, packed);
     } catch (...) {
       rethrow_at_node(node);
     }
@@ -185,6 +189,7 @@ PYBIND11_MODULE(_native, module) {
       .def("run", run);
 
   module.attr("MAX_RANK") = kMaxRank;
+  module.def("build_id", [] { return py::bytes(build_id()); });
   module.def("pool_size", pool_size);
   module.def("instruction_sets", [] { return to_list(simd::usable_instruction_sets()); });
   module.def("select_instruction_set", simd::select_instruction_set);

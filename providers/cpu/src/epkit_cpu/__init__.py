@@ -21,10 +21,8 @@ from epkit.sdk import (
     ValueType,
     hookimpl,
 )
-from epkit_cpu import _native
-from epkit_cpu._compiler import compile_graph
+from epkit_cpu import _native, _saving
 from epkit_cpu._executable import CpuExecutable
-from epkit_cpu._registry import infer_types, refusal_of
 
 __all__: list[str] = []
 
@@ -41,6 +39,7 @@ def epkit_describe() -> Description:
         options=_Options,
         ignored_options=frozenset({"arena_extend_strategy", "use_arena", "enable_cpu_mem_arena"}),
         concurrent=True,
+        quick_compile=True,
     )
 
 
@@ -55,7 +54,8 @@ def _choose_device() -> Device | Unavailable:
             f"unset it, or choose from: {', '.join(usable)}",
         )
     _native.select_instruction_set(chosen)
-    return Device(f"{platform.machine()} ({chosen})", identity=f"{platform.machine()} {chosen}")
+    identity = f"{platform.machine()} {chosen}, build {_native.build_id().hex()}"
+    return Device(f"{platform.machine()} ({chosen})", identity=identity)
 
 
 @hookimpl
@@ -71,16 +71,30 @@ def epkit_open(settings: Settings) -> _native.Workspace:
 
 @hookimpl
 def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
+    from epkit_cpu._registry import infer_types
+
     return infer_types(node)
 
 
 @hookimpl
 def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
+    from epkit_cpu._registry import refusal_of
+
     for node in nodes:
         reason = refusal_of(node)
         yield Claim(node) if reason is None else Refusal(node, reason)
 
 
 @hookimpl
-def epkit_compile(partition: Partition, settings: Settings, state: _native.Workspace) -> Executable:
-    return CpuExecutable(compile_graph(partition, optimize=settings.optimize), state)
+def epkit_compile(
+    partition: Partition, device: Device, settings: Settings, state: _native.Workspace
+) -> Executable:
+    from epkit_cpu._compiler import compile_graph  # A process that only loads never needs it.
+
+    program, recipe = compile_graph(partition, optimize=settings.optimize)
+    return CpuExecutable(program, state, functools.partial(_saving.save, recipe, device.identity))
+
+
+@hookimpl
+def epkit_load(data: memoryview, device: Device, state: _native.Workspace) -> Executable:
+    return CpuExecutable(_saving.load(data, device.identity), state, lambda: [data])

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import weakref
 
-from epkit.sdk import Array, Graph, Value
+import numpy as np
+
+from epkit.sdk import Array, DataType, Graph, TensorType, Value
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder
 from epkit_cpu._passes import run_passes
 from epkit_cpu._patterns import fusable_patterns, lower_pattern
+from epkit_cpu._recipe import Operand, Recipe, RecipeStep, add_step
 from epkit_cpu._registry import lower
 from epkit_cpu._steps import Routine
 
 
-def compile_graph(graph: Graph, *, optimize: bool) -> _native.Program:
+def compile_graph(graph: Graph, *, optimize: bool) -> tuple[_native.Program, Recipe]:
     return _assemble(lower_graph(graph, optimize=optimize), nested=False)
 
 
@@ -36,8 +39,8 @@ def lower_graph(graph: Graph, *, optimize: bool) -> Routine:
     return routine
 
 
-def _assemble(routine: Routine, *, nested: bool) -> _native.Program:
-    program = _native.Program(len(routine.inputs))
+def _assemble(routine: Routine, *, nested: bool) -> tuple[_native.Program, Recipe]:
+    program, recipe = _native.Program(len(routine.inputs)), Recipe(len(routine.inputs))
     slots = {value: slot for slot, value in enumerate(routine.inputs)}
     slot_count = len(routine.inputs)
     # A weight that the program keeps is read once. One that a kernel packs is freed at once.
@@ -54,22 +57,27 @@ def _assemble(routine: Routine, *, nested: bool) -> _native.Program:
             kept[value] = contents
         return contents
 
+    def remembered(value: Value | None) -> Operand:
+        return value if value is None or value.is_constant else slots[value]
+
     for step in routine.steps:
-        attributes = {
-            name: _assemble(value, nested=True) if isinstance(value, Routine) else value
-            for name, value in step.attributes.items()
-        }
-        program.add(
-            step.kernel,
-            attributes,
-            [operand(value) for value in step.inputs],
-            len(step.outputs),
-            step.nodes[0].encode(errors="backslashreplace"),
-            (step.kernel, step.nodes),
+        attributes, remembered_attributes = dict(step.attributes), dict(step.attributes)
+        for name, body in step.attributes.items():
+            if isinstance(body, Routine):
+                attributes[name], remembered_attributes[name] = _assemble(body, nested=True)
+        inputs, count = list(map(operand, step.inputs)), len(step.outputs)
+        packed, replaced = add_step(program, step.kernel, attributes, inputs, count, step.nodes)
+        operands = list(map(remembered, step.inputs))
+        for position in replaced:
+            weights = np.asarray(inputs[position])
+            operands[position] = TensorType(DataType.of(weights.dtype), weights.shape)
+        recipe.steps.append(
+            RecipeStep(step.kernel, remembered_attributes, operands, count, step.nodes, packed)
         )
         for slot, output in enumerate(step.outputs, slot_count):
             if output is not None:
                 slots[output] = slot
         slot_count += len(step.outputs)
     program.finish([operand(value) for value in routine.outputs], nested)
-    return program
+    recipe.outputs = list(map(remembered, routine.outputs))
+    return program, recipe

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from epkit.sdk import ProfileLevel, RunContext, Span, get_logger
+from epkit.sdk import CompileError, ProfileLevel, RunContext, Span, get_logger
 from epkit_cpu import _native
 
 _log = get_logger("cpu")
@@ -17,17 +17,32 @@ _new_span = functools.partial(tuple.__new__, Span)
 
 
 class CpuExecutable:
-    __slots__ = ("_program", "_workspace")
+    """`save` may hold constants that the program has no more use for, so the first run drops it."""
 
-    def __init__(self, program: _native.Program, workspace: _native.Workspace) -> None:
+    __slots__ = ("_program", "_save", "_workspace")
+
+    def __init__(
+        self,
+        program: _native.Program,
+        workspace: _native.Workspace,
+        save: Callable[[], list[Any]],
+    ) -> None:
+        self._save: Callable[[], list[Any]] | None = save
         self._program = program
         self._workspace = workspace
 
     def __call__(self, inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
+        self._save = None
         recorder = functools.partial(_record, context) if context.profiling >= _KERNELS else None
         return self._program.run(self._workspace, tuple(inputs), context.cancel_flag, recorder)
 
+    def serialize(self) -> list[Any]:
+        if self._save is None:
+            raise CompileError("a program can be saved only before its first run")
+        return self._save()
+
     def close(self) -> None:
+        self._save = None
         del self._program
 
 

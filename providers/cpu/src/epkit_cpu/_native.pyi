@@ -28,8 +28,14 @@ class Program:
         output_count: int,
         node: bytes,
         label: object,
+        packed: list[Array] | None,
         /,
-    ) -> None: ...
+    ) -> tuple[list[Array], list[int]] | None:
+        """Gives what the kernel packed, if anything, and the inputs which that replaces.
+
+        Given those arrays as `packed`, the kernel uses them in place and packs nothing.
+        """
+
     def finish(self, outputs: list[_Operand], nested: bool, /) -> None: ...
     def run(
         self,
@@ -41,6 +47,7 @@ class Program:
     ) -> list[Any]:
         """`recorder` gets (label, start, duration, inputs, outputs) per step, and a drop count."""
 
+def build_id() -> bytes: ...
 def pool_size() -> int: ...
 def instruction_sets() -> list[str]: ...
 def select_instruction_set(name: str, /) -> bool: ...

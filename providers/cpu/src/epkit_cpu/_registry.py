@@ -14,6 +14,7 @@ from epkit.sdk import DataType, Node, Value, ValueType
 from epkit.sdk.toolkit import operands
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder, constant, temporary
+from epkit_cpu._python_steps import Maker, PythonStep, makers
 
 Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]
@@ -61,6 +62,20 @@ def direct(
 ) -> None:
     """Register operators that are one call of the kernel with the same name."""
     lowers(*ops, widen=widen, refuse=refuse, infer=infer)(lower_directly)
+
+
+def in_python(op: str, *, infer: Infer | None = None) -> Callable[[Maker], Maker]:
+    """Register what makes the Python function that computes a node of `op`."""
+
+    def lower_to_python(builder: Builder, node: Node) -> None:
+        builder.emit("Python", node.inputs, node.outputs, function=PythonStep.of(node))
+
+    def register(make: Maker) -> Maker:
+        lowers(op, infer=infer)(lower_to_python)
+        makers[op] = make
+        return make
+
+    return register
 
 
 def lower_directly(builder: Builder, node: Node) -> None:

@@ -15,7 +15,7 @@ class Step:
     A kernel that is named after an ONNX operator has that operator's newest signature.
 
     Attributes:
-        attributes: Numbers, text, lists of those, arrays, `Routine`s, or a Python function.
+        attributes: Numbers, text, lists of those, arrays, `Routine`s, or a `PythonStep`.
         nodes: The names of the source nodes that the step computes, or helps to.
     """
 

@@ -80,7 +80,10 @@ class ConvTranspose final : public Kernel {
     const Tensor* weights = setup.constant(kWeights);
     if (weights && weights->dtype() == DType::kFloat) {
       sizes_.emplace(FilterShape(weights->shape(), groups_));
-      const HeapArray<float> reordered = taps_before_outputs<float>(*sizes_, *weights);
+      packing::replaces(weights->raw());
+      const HeapArray<float> reordered = packing::replaying()
+                                             ? HeapArray<float>(weights->count())
+                                             : taps_before_outputs<float>(*sizes_, *weights);
       for (int64_t group = 0; group < groups_; ++group) {
         packed_.emplace_back(group_weights(*sizes_, reordered, group));
       }

@@ -59,12 +59,13 @@ class GemmFilter final : public Filter {
   GemmFilter(const FilterShape& shape, const float* weights, const float* scale) : shape_(shape) {
     const int64_t taps = shape.kernel.count();
     const int64_t depth = taps * shape.group_inputs;
+    packing::replaces(weights);
     // Each output's weights go from [input, tap] to the order of a patch, [tap, input].
     const HeapArray<float> reordered(taps > 1 ? shape.group_outputs * depth : 0);
     for (int64_t group = 0; group < shape.groups; ++group) {
       const int64_t first = group * shape.group_outputs;
       const float* source = weights + first * depth;
-      if (taps > 1) {
+      if (taps > 1 && !packing::replaying()) {
         for (int64_t at = 0; at < shape.group_outputs * depth; at += depth) {
           simd::table().transpose(source + at, taps, reordered.data() + at, shape.group_inputs,
                                   shape.group_inputs, taps);

@@ -37,12 +37,16 @@ class WinogradFilter final : public Filter {
         outputs_(shape.outputs()),
         transforms_(size == 2 ? simd::table().winograd2 : simd::table().winograd4),
         matrix_size_(PackedMatrix::size(inputs_, outputs_)),
-        weights_(points_ * matrix_size_),
         zeros_(inputs_) {
-    const int64_t width = simd::table().panel_width;
-    for (int64_t column = 0; column < outputs_; column += width) {
-      transform_panel(weights, scale, column, std::min(width, outputs_ - column));
-    }
+    const auto transform = [&] {
+      weights_ = packing::Array<float>(points_ * matrix_size_);
+      const int64_t width = simd::table().panel_width;
+      for (int64_t column = 0; column < outputs_; column += width) {
+        transform_panel(weights, scale, column, std::min(width, outputs_ - column));
+      }
+    };
+    packing::pack_or_restore(transform, weights_);
+    packing::replaces(weights);
   }
 
   void convolve(Run& run, const Convolution& c) const override {
@@ -170,7 +174,7 @@ class WinogradFilter final : public Filter {
   int64_t points_, inputs_, outputs_;
   simd::WinogradTransforms transforms_;
   int64_t matrix_size_;
-  HeapArray<float> weights_;  // A packed matrix per point.
+  packing::Array<float> weights_;  // A packed matrix per point.
   std::vector<float> zeros_;
 };
 

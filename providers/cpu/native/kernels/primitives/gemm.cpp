@@ -178,10 +178,14 @@ void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_
   }
 }
 
-PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale)
-    : storage_(size(source.rows, source.columns)) {
-  PackedMatrix::operator=(PackedMatrix(storage_.data(), source.rows, source.columns));
-  pack(source, 0, panel_count(), scale);
+PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale) {
+  const auto view = [&] { return PackedMatrix(storage_.data(), source.rows, source.columns); };
+  const auto fill = [&] {
+    storage_ = packing::Array<float>(size(source.rows, source.columns));
+    view().pack(source, 0, view().panel_count(), scale);
+  };
+  packing::pack_or_restore(fill, storage_);
+  PackedMatrix::operator=(view());
 }
 
 RowSource::Block MatrixRows::fetch(int64_t row, int64_t rows, int64_t k, int64_t depth,

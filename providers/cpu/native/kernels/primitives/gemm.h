@@ -1,6 +1,7 @@
 // Matrix products: packing, cache blocking and threading around the SIMD tile.
 #pragma once
 
+#include "runtime/packing.h"
 #include "runtime/run.h"
 #include "simd/table.h"
 
@@ -53,7 +54,7 @@ class PackedWeights : public PackedMatrix {
   explicit PackedWeights(const Matrix<float>& source, const float* scale = nullptr);
 
  private:
-  HeapArray<float> storage_;
+  packing::Array<float> storage_;
 };
 
 // Where the rows of the left-hand side come from.

@@ -47,11 +47,13 @@ class GemmFilter final : public IntegerFilter {
     if (shape.groups == 1 && undilated && group_inputs_ < 256 && taps > 0) {
       merged_taps_ = shape.kernel.back();
     }
+    packing::replaces(given.data);
+    const bool reorders = depth > 0 && !packing::replaying();
     const HeapArray<uint8_t> reordered(shape.group_outputs * depth);
     for (int64_t group = 0; group < shape.groups; ++group) {
       const int64_t first = group * shape.group_outputs;
       uint8_t* next = reordered.data();
-      for (int64_t output = first; output < first + shape.group_outputs && depth > 0; ++output) {
+      for (int64_t output = first; output < first + shape.group_outputs && reorders; ++output) {
         for (int64_t tap = 0; tap < taps; ++tap) {
           for (int64_t input = 0; input < group_inputs_; ++input) {
             *next++ = given.at(output, input, tap, taps);

@@ -76,10 +76,14 @@ bool fill_byte_step(int16_t* __restrict weights, int64_t width, int8_t* __restri
 IntegerWeights::IntegerWeights(const IntegerMatrix& source, bool reused) : depth_(source.depth()) {
   require(depth_ <= INT32_MAX, "an integer product is at most ", INT32_MAX, " deep, not ", depth_);
   check_allocation(checked_mul(source.columns, 4 * sizeof(int32_t)));
-  column_sums_.resize(source.columns);
-  if (!reused || !simd::quantized_table().has_byte_forms || !pack_bytes(source)) {
-    pack_words(source);
-  }
+  const auto pack = [&] {
+    column_sums_.resize(source.columns);
+    if (!reused || !simd::quantized_table().has_byte_forms || !pack_bytes(source)) {
+      pack_words(source);
+    }
+  };
+  packing::pack_or_restore(pack, form_, suits_small_inputs_, bytes_, panels_, stretches_, zeros_,
+                           column_sums_);
 }
 
 void IntegerWeights::add_stretches(const IntegerMatrix& source, int64_t step_depth) {
@@ -99,7 +103,7 @@ void IntegerWeights::pack_words(const IntegerMatrix& source) {
   const int64_t panel_count = ceil_div(source.columns, width);
   form_ = simd::IntegerForm::kWords;
   suits_small_inputs_ = simd::quantized_table().has_byte_forms;
-  bytes_ = HeapArray<int8_t>(checked_mul(panel_count, panel_size));
+  bytes_ = packing::Array<int8_t>(checked_mul(panel_count, panel_size));
   zeros_.resize(2 * panel_count * width);
   panels_.clear();
   stretches_.clear();
@@ -133,7 +137,7 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
     return false;
   }
   int64_t spare_steps = panel_count * panel_steps / kStepsPerExtraStep;
-  bytes_ = HeapArray<int8_t>(checked_mul(panel_count * panel_steps + spare_steps, step_size));
+  bytes_ = packing::Array<int8_t>(checked_mul(panel_count * panel_steps + spare_steps, step_size));
   int8_t* next = bytes_.data();
   std::vector<int16_t> weights(step_size);  // All zero between steps.
   for (int64_t first = 0; first < source.columns; first += width) {
@@ -163,6 +167,7 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
     panel.stretch_count = std::ssize(stretches_) - panel.first_stretch;
     panels_.push_back(panel);
   }
+  bytes_.shorten(next - bytes_.data());
   return true;
 }
 

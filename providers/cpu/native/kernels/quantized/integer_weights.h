@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "runtime/memory.h"
+#include "runtime/packing.h"
 #include "simd/quantized_table.h"
 
 namespace epkit {
@@ -50,7 +50,7 @@ class IntegerWeights {
   simd::IntegerForm form_ = simd::IntegerForm::kSmallWeights;
   int64_t depth_;
   bool suits_small_inputs_ = false;
-  HeapArray<int8_t> bytes_;
+  packing::Array<int8_t> bytes_;
   std::vector<Panel> panels_;
   std::vector<simd::IntegerStretch> stretches_;
   std::vector<int16_t> zeros_;

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "runtime/packing.h"
 #include "runtime/setup.h"
 #include "simd/quantized_table.h"
 
@@ -37,6 +38,28 @@ class LowBitWeights {
   LowBitWeights(const LowBitLayout& layout, const Tensor& b, const Tensor& scales,
                 const Tensor* zeros)
       : layout_(layout) {
+    packing::pack_or_restore([&] { pack(layout, b, scales, zeros); }, words_, scales_, zeros_);
+    packing::replaces(b.raw());
+    packing::replaces(scales.raw());
+  }
+
+  const LowBitLayout& layout() const { return layout_; }
+
+  // The depths [k, k + depth) of a panel. They are whole blocks, or lie within one.
+  simd::LowBitPanel part(int64_t panel, int64_t k, int64_t depth) const {
+    const int64_t at = (panel * layout_.blocks + k / layout_.block_size) * low_bit_panel_width();
+    const int64_t word = panel * layout_.words() + k / (32 / layout_.bits);
+    return {.bits = layout_.bits,
+            .block_size = std::min(layout_.block_size, depth),
+            .blocks = ceil_div(depth, layout_.block_size),
+            .words = words_.data() + word * low_bit_panel_width(),
+            .scales = scales_.data() + at,
+            .zeros = zeros_.data() ? zeros_.data() + at : nullptr};
+  }
+
+ private:
+  void pack(const LowBitLayout& layout, const Tensor& b, const Tensor& scales,
+            const Tensor* zeros) {
     const int64_t columns = layout.columns, blocks = layout.blocks, words = layout.words();
     const bool packed_zeros = zeros && zeros->dtype() == DType::kUint8;
     const int64_t zeros_each = packed_zeros ? ceil_div(blocks * layout.bits, 8) : blocks;
@@ -75,31 +98,16 @@ class LowBitWeights {
     }
   }
 
-  const LowBitLayout& layout() const { return layout_; }
-
-  // The depths [k, k + depth) of a panel. They are whole blocks, or lie within one.
-  simd::LowBitPanel part(int64_t panel, int64_t k, int64_t depth) const {
-    const int64_t at = (panel * layout_.blocks + k / layout_.block_size) * low_bit_panel_width();
-    const int64_t word = panel * layout_.words() + k / (32 / layout_.bits);
-    return {.bits = layout_.bits,
-            .block_size = std::min(layout_.block_size, depth),
-            .blocks = ceil_div(depth, layout_.block_size),
-            .words = words_.data() + word * low_bit_panel_width(),
-            .scales = scales_.data() + at,
-            .zeros = zeros_.data() ? zeros_.data() + at : nullptr};
-  }
-
- private:
   template <class T>
-  static HeapArray<T> zeroed(int64_t count) {
-    HeapArray<T> items(count);
+  static packing::Array<T> zeroed(int64_t count) {
+    packing::Array<T> items(count);
     std::fill_n(items.data(), count, T{});
     return items;
   }
 
   LowBitLayout layout_;
-  HeapArray<uint32_t> words_;
-  HeapArray<float> scales_, zeros_;
+  packing::Array<uint32_t> words_;
+  packing::Array<float> scales_, zeros_;
 };
 
 }  // namespace epkit

@@ -103,6 +103,7 @@ class IntegerMatMul final : public Kernel {
       const LineZeros zeros(*b, setup.constant(kBZero), {}, b->dim(1), false);
       packed_.emplace(matrix_of(*b, 0, zeros, 0), true);
       packed_shape_ = b->shape();
+      packing::replaces(b->raw());
       setup.consume(kB);
     }
   }

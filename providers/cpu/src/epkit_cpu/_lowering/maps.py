@@ -10,7 +10,8 @@ import numpy as np
 from epkit.sdk import Array, DataType, InvalidModel, Node
 from epkit_cpu._builder import Builder, required, result_type
 from epkit_cpu._lowering.scoring import class_labels, label_tensor
-from epkit_cpu._registry import lowers
+from epkit_cpu._python_steps import Function
+from epkit_cpu._registry import in_python, lowers
 
 # A dense row is made in Python, outside the run's check on allocations.
 _MAX_MAP_LENGTH = 1 << 28
@@ -37,8 +38,8 @@ def _zip_map(builder: Builder, node: Node) -> None:
     builder.emit("ZipMap", [required(node, 0), labels], node.outputs)
 
 
-@lowers("ai.onnx.ml.DictVectorizer")
-def _dict_vectorizer(builder: Builder, node: Node) -> None:
+@in_python("ai.onnx.ml.DictVectorizer")
+def _dict_vectorizer(node: Node) -> Function:
     words = node.attributes.get("string_vocabulary") or node.attributes.get("int64_vocabulary")
     if not words:
         raise InvalidModel("DictVectorizer has no vocabulary", node=node.name)
@@ -53,11 +54,11 @@ def _dict_vectorizer(builder: Builder, node: Node) -> None:
         }
         return [_row(length, entries, dtype, "" if dtype is DataType.STRING else 0)]
 
-    builder.emit("Python", node.inputs, node.outputs, function=vectorize)
+    return vectorize
 
 
-@lowers("ai.onnx.ml.CastMap")
-def _cast_map(builder: Builder, node: Node) -> None:
+@in_python("ai.onnx.ml.CastMap")
+def _cast_map(node: Node) -> Function:
     dtype, form, length = result_type(node), node.attributes["map_form"], node.attributes["max_map"]
     if form not in ("DENSE", "SPARSE"):
         raise InvalidModel(f"the map form {form!r} is unknown", node=node.name)
@@ -78,4 +79,4 @@ def _cast_map(builder: Builder, node: Node) -> None:
         entries = {key: converted(value) for key, value in items if key < length}
         return [_row(length, entries, dtype, blank)]
 
-    builder.emit("Python", node.inputs, node.outputs, function=cast_map)
+    return cast_map

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidModel, Node, TensorType
-from epkit_cpu._builder import Builder, attribute, required
-from epkit_cpu._registry import lowers
+from epkit_cpu._builder import attribute, required
+from epkit_cpu._python_steps import Function
+from epkit_cpu._registry import in_python
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "NONE": str,
@@ -56,16 +57,16 @@ def _compile(node: Node, pattern: str, *, longest: bool = False) -> Any:
         raise InvalidModel(cause, node=node.name) from None
 
 
-@lowers("StringConcat")
-def _concat(builder: Builder, node: Node) -> None:
+@in_python("StringConcat")
+def _concat(node: Node) -> Function:
     def concat(a: Array, b: Array) -> list[Array]:
         return [np.asarray(a + b, object)]
 
-    builder.emit("Python", node.inputs, node.outputs, function=concat)
+    return concat
 
 
-@lowers("StringSplit")
-def _split(builder: Builder, node: Node) -> None:
+@in_python("StringSplit")
+def _split(node: Node) -> Function:
     delimiter = node.attributes.get("delimiter") or None
     limit = node.attributes.get("maxsplit", -1)
 
@@ -74,11 +75,11 @@ def _split(builder: Builder, node: Node) -> None:
         counts = np.array([len(row) for row in rows], np.int64)
         return [_padded(rows, x.shape, ""), counts.reshape(x.shape)]
 
-    builder.emit("Python", node.inputs, node.outputs, function=split)
+    return split
 
 
-@lowers("StringNormalizer")
-def _normalizer(builder: Builder, node: Node) -> None:
+@in_python("StringNormalizer")
+def _normalizer(node: Node) -> Function:
     change_case = _CASE_CHANGES.get(node.attributes["case_change_action"])
     if change_case is None:
         raise InvalidModel("case_change_action must be NONE, LOWER or UPPER", node=node.name)
@@ -91,18 +92,18 @@ def _normalizer(builder: Builder, node: Node) -> None:
         kept = [change_case(text) for text in _texts(x) if fold(text) not in stopwords]
         return [np.array(kept or [""], object).reshape(*x.shape[:-1], -1)]
 
-    builder.emit("Python", node.inputs, node.outputs, function=normalize)
+    return normalize
 
 
-@lowers("RegexFullMatch")
-def _full_match(builder: Builder, node: Node) -> None:
+@in_python("RegexFullMatch")
+def _full_match(node: Node) -> Function:
     pattern = _compile(node, node.attributes.get("pattern", ""))
 
     def full_match(x: Array) -> list[Array]:
         matches = [pattern.fullmatch(_encoded(text)) is not None for text in _texts(x)]
         return [np.array(matches, bool).reshape(x.shape)]
 
-    builder.emit("Python", node.inputs, node.outputs, function=full_match)
+    return full_match
 
 
 def _between(separator: Any, text: bytes) -> list[bytes]:
@@ -141,12 +142,14 @@ def _token_finder(node: Node) -> Callable[[str], list[str]]:
 
 
 def _infer_tokens(node: Node) -> list[TensorType]:
+    if len(node.inputs) != 1:
+        raise InvalidModel("Tokenizer has one input", node=node.name)
     shape = required(node, 0).shape
     return [TensorType(DataType.STRING, None if shape is None else (*shape, None))]
 
 
-@lowers("com.microsoft.Tokenizer", infer=_infer_tokens)
-def _tokenizer(builder: Builder, node: Node) -> None:
+@in_python("com.microsoft.Tokenizer", infer=_infer_tokens)
+def _tokenizer(node: Node) -> Function:
     find = _token_finder(node)
     marks, padding = attribute(node, "mark", int), attribute(node, "pad_value", str)
     if len(node.outputs) != 1:
@@ -158,4 +161,4 @@ def _tokenizer(builder: Builder, node: Node) -> None:
             rows = [[_START_MARK, *row, _END_MARK] for row in rows]
         return [_padded(rows, x.shape, padding)]
 
-    builder.emit("Python", [required(node, 0)], node.outputs, function=tokenize)
+    return tokenize
