@@ -23,9 +23,10 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
 
 # Python is not built with ASan, so GCC's runtime is preloaded, and with it the C++ library whose
 # exceptions it intercepts. ASan needs terabytes of address space, so it caps allocations itself.
+# Its usual quarantine of freed memory would fail the tests that memory stays flat.
 UNDER_SANITIZERS = \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048:quarantine_size_mb=16 \
 	UBSAN_OPTIONS=print_stacktrace=1
 
 .DELETE_ON_ERROR:

@@ -66,6 +66,7 @@ def _cases_by_operator(operators):
 def _attempt(damaged):
     options, run_options = epkit.SessionOptions(), epkit.RunOptions()
     options.intra_op_num_threads = 2
+    options.enable_compile_cache = False
     # A Loop that is told to run 2**62 times is right to take long, but must stop when asked.
     timer = threading.Timer(_LOOP_SECONDS, setattr, (run_options, "terminate", True))
     if any(node.op_type == "Loop" for node in damaged.model.graph.node):
