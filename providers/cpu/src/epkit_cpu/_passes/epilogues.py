@@ -6,73 +6,53 @@ packed weights, so followers are taken in that order.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from epkit.sdk import Array, DataType, Value
 from epkit_cpu._builder import constant
-from epkit_cpu._passes.dataflow import Dataflow, absorb
+from epkit_cpu._passes.dataflow import Dataflow
+from epkit_cpu._passes.followers import Result, absorb_followers, take_activation
 from epkit_cpu._steps import Routine, Step
 
 _WEIGHTS, _BIAS, _RESIDUAL = 1, 2, 3
 
 
-@dataclass(frozen=True)
-class _Result:
-    """What is certain about a step's result. Its channels are along the last axis."""
-
-    channels: int
-    least_rank: int
-
-
 def fuse_epilogues(routine: Routine) -> None:
-    flow = Dataflow(routine)
-    for step in routine.steps:
-        result = _result_of(step)
-        follower = flow.sole_reader(step.outputs[0]) if result else None
-        if result is None or follower is None:
-            continue
-        fused = Step(step.kernel, step.inputs[:], step.outputs, dict(step.attributes), step.nodes)
-        fused.inputs += [None] * (_RESIDUAL + 1 - len(fused.inputs))
-        # The follower becomes the fused step, and so gets its own turn later in this loop.
-        if _take(fused, follower, result):
-            absorb(fused, follower)
+    absorb_followers(routine, _result_of, _take)
 
 
-def _result_of(step: Step) -> _Result | None:
+def _result_of(step: Step) -> Result | None:
     """`None` unless the step has constant float weights and can take more."""
-    if step.kernel not in ("Conv", "MatMul") or "activation" in step.attributes:
+    if step.kernel not in ("Conv", "MatMul"):
         return None
     weights = step.input(_WEIGHTS)
     if weights is None or not weights.is_constant or weights.dtype is not DataType.FLOAT:
         return None
     shape = [size for size in weights.shape or () if isinstance(size, int)]
     if step.kernel == "Conv":
-        return _Result(shape[0], len(shape)) if len(shape) >= 3 else None
+        return Result(shape[0], len(shape)) if len(shape) >= 3 else None
     if len(shape) != 2:
         return None
     rank = step.outputs[0] and step.outputs[0].rank
-    return _Result(shape[0] if step.attributes.get("transB") else shape[1], rank or 1)
+    return Result(shape[0] if step.attributes.get("transB") else shape[1], rank or 1)
 
 
-def _take(step: Step, follower: Step, result: _Result) -> bool:
+def _take(flow: Dataflow, step: Step, follower: Step, result: Result) -> Step | None:
     if follower.kernel == "Activate":
-        step.attributes |= {k: v for k, v in follower.attributes.items() if "activation" in k}
-        return True
+        return take_activation(step, follower)
+    step.inputs += [None] * (_RESIDUAL + 1 - len(step.inputs))
     if step.inputs[_RESIDUAL] is not None:
-        return False
+        return None
     value = step.outputs[0]
     if (affine := _as_affine(follower, value, result)) and _fold(step, *affine, result):
-        return True
+        return follower
     if follower.kernel != "Add":
-        return False
-    residual = follower.inputs[follower.inputs[0] is value]
-    step.inputs[_RESIDUAL] = residual
-    return residual is not None and residual.dtype is DataType.FLOAT
+        return None
+    residual = step.inputs[_RESIDUAL] = follower.inputs[follower.inputs[0] is value]
+    return follower if residual and residual.dtype is DataType.FLOAT else None
 
 
-def _as_affine(step: Step, x: Value | None, result: _Result) -> tuple[Array, Array] | None:
+def _as_affine(step: Step, x: Value | None, result: Result) -> tuple[Array, Array] | None:
     """The factor and the shift, per channel, if the step is that and no more."""
     if step.kernel == "ChannelAffine":
         along_channels = x and x.rank and step.attributes["axis"] == x.rank - 1
@@ -93,16 +73,13 @@ def _as_affine(step: Step, x: Value | None, result: _Result) -> tuple[Array, Arr
     return {"Add": (one, other), "Sub": (one, -other), "Mul": (other, zero)}[step.kernel]
 
 
-def _per_channel(value: Value | None, result: _Result) -> Array | None:
+def _per_channel(value: Value | None, result: Result) -> Array | None:
     """A float constant that varies along the channels at most, and adds no axis."""
-    if value is None or not value.is_constant or value.dtype is not DataType.FLOAT:
-        return None
-    *leading, last = value.shape or (1,)
-    fits = len(leading) < result.least_rank and last in (1, result.channels)
-    return np.ravel(np.asarray(value.constant)) if fits and set(leading) <= {1} else None
+    contents = value.constant if value and result.fits(value, 1, result.channels) else None
+    return None if contents is None else contents.ravel()
 
 
-def _fold(step: Step, factor: Array, shift: Array, result: _Result) -> bool:
+def _fold(step: Step, factor: Array, shift: Array, result: Result) -> bool:
     bias = step.inputs[_BIAS]
     if bias is not None and (bias.shape != (result.channels,) or not bias.is_constant):
         return False
