@@ -68,4 +68,4 @@ def onnxruntime_session(model: Path | bytes, threads: int = 0, *, exact: bool = 
 
 
 RUNTIMES = {"epkit": open_epkit, "onnxruntime": open_onnxruntime, "openvino": open_openvino}
-_LAZY_IMPORTS = {"epkit": ("onnx", "epkit_cpu._compiler", "importlib_metadata")}
+_LAZY_IMPORTS = {"epkit": ("onnx", "epkit_cpu._compiler")}

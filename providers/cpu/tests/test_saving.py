@@ -135,7 +135,8 @@ def test_a_second_start_maps_its_weights_and_imports_neither_onnx_nor_the_compil
     printed = in_new_process(f"""
 session = epkit.InferenceSession({str(tmp_path / "model.onnx")!r})
 print(session.run(None, dict(x0=np.ones((1, 600), "f")))[0].max(), session.last_run.providers)
-print([name for name in sys.modules if name.startswith(("onnx", "google", "epkit_cpu._comp"))])
+slow = ("onnx", "google", "importlib_metadata", "epkit_cpu._compiler", "epkit._planning.layout")
+print([name for name in sys.modules if name.startswith(slow)])
 print({epkit.cache.entries()[0].key!r} in open("/proc/self/maps").read())
 """)
     assert printed.stdout.splitlines() == ["600.0 ('cpu',)", "[]", "True"]

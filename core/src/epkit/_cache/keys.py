@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import json
 import os
 import sys
@@ -64,22 +66,29 @@ def local_target_of(provider: Provider) -> str:
 def stamp_of_code(module: str) -> str:
     """The sizes and dates of a module's file, or of its whole package if it heads one."""
     found = sys.modules.get(module)
-    paths = [*getattr(found, "__path__", ())] or [getattr(found, "__file__", None) or ""]
-    stamps = (stamp for path in paths for stamp in _stamps(path))
-    return key_of([stamp for stamp, _ in zip(stamps, range(_MAX_STAMPED_FILES), strict=False)])
+    stamps: list[tuple[str, int, int]] = []
+    with contextlib.suppress(OSError):
+        if folders := [*getattr(found, "__path__", ())]:
+            stamps.extend(itertools.islice(_stamps_within(folders), _MAX_STAMPED_FILES))
+        elif file := getattr(found, "__file__", None):
+            stamps.append(_stamp(file))
+    return key_of(stamps)
 
 
-def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
-    try:
-        if os.path.isdir(path):
-            for name in sorted(os.listdir(path)):
-                if name != "__pycache__" and not name.startswith("."):
-                    yield from _stamps(os.path.join(path, name))
-        else:
-            status = os.stat(path)
-            yield path, status.st_size, status.st_mtime_ns
-    except OSError:
-        return
+def _stamps_within(folders: list[str]) -> Iterator[tuple[str, int, int]]:
+    for folder in folders:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if entry.name == "__pycache__" or entry.name.startswith("."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _stamps_within([entry.path])
+            elif entry.is_file():
+                yield _stamp(entry.path)
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return path, status.st_size, status.st_mtime_ns
 
 
 def digest_of(partition: Partition) -> str:

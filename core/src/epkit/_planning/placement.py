@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from epkit._plugins.lineup import Lineup
 
 HOST = "host"
 """The source or target of a `Copy` that is the host's memory."""
@@ -32,6 +35,14 @@ class Fallback:
 
     def __str__(self) -> str:
         return f"provider {self.provider!r} {self.cause}. Remedy: {self.remedy}."
+
+
+def unusable_fallbacks(lineup: Lineup, names: Collection[str]) -> list[Fallback]:
+    return [
+        Fallback("unusable", name, f"cannot be used: {why.cause}", why.remedy)
+        for name, why in lineup.unusable().items()
+        if name in names
+    ]
 
 
 def describe_fallbacks(fallbacks: Iterable[Fallback]) -> str:

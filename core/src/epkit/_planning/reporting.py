@@ -15,20 +15,13 @@ from epkit._planning.placement import (
     PlacedNode,
     PlacedPartition,
     Placement,
+    unusable_fallbacks,
 )
 from epkit._planning.plan import PerShape
 from epkit._plugins.lineup import Lineup
 from epkit.sdk import DataType, Node, TensorType, Value
 
 _EXPLAIN = "`epkit explain` gives the reason for each node"
-
-
-def unusable_fallbacks(lineup: Lineup, names: Collection[str]) -> list[Fallback]:
-    return [
-        Fallback("unusable", name, f"cannot be used: {why.cause}", why.remedy)
-        for name, why in lineup.unusable().items()
-        if name in names
-    ]
 
 
 def find_fallbacks(layout: Layout, lineup: Lineup, should_work: Collection[str]) -> list[Fallback]:

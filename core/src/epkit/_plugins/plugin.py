@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,6 +25,8 @@ RESTART = "use a new process, started with `spawn` rather than `fork`"
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message that offers the closest of `choices`, if any is close."""
+    import difflib  # Only an error needs it.
+
     by_lower_case = {choice.lower(): choice for choice in choices}
     closest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" (did you mean {by_lower_case[closest[0]]!r}?)" if closest else ""

@@ -6,15 +6,12 @@ import functools
 import re
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from epkit._concurrency import Lock
+from epkit._plugins.entry_points import EntryPoint, find_entry_points
 from epkit._plugins.plugin import Plugin, suggest
 from epkit.errors import Error, InvalidOption
 from epkit.sdk import Unavailable
-
-if TYPE_CHECKING:
-    from importlib_metadata import EntryPoint
 
 _SUFFIX = "ExecutionProvider"
 
@@ -34,22 +31,24 @@ class _Metadata:
 @functools.lru_cache(maxsize=1)
 def _scan(path: tuple[str, ...]) -> _Metadata:
     """Read the entry points, once for as long as `sys.path` stays the same."""
-    import importlib_metadata  # Slow, and of no use to a process that never opens a session.
+    points = find_entry_points()
 
-    points = importlib_metadata.entry_points()
+    def select(group: str) -> list[EntryPoint]:
+        return [point for point in points if point.group == group]
+
     providers: dict[str, list[EntryPoint]] = {}
-    for point in points.select(group="epkit.providers"):
+    for point in select("epkit.providers"):
         providers.setdefault(point.name.lower(), []).append(point)
     ranked = sorted(
         (int(point.name), point.value.lower())
-        for point in points.select(group="epkit.fallbacks")
+        for point in select("epkit.fallbacks")
         if point.name.isdecimal()
     )
     return _Metadata(
         providers=providers,
-        aliases={point.name: point.value.lower() for point in points.select(group="epkit.aliases")},
+        aliases={point.name: point.value.lower() for point in select("epkit.aliases")},
         fallbacks=tuple(dict.fromkeys(name for _, name in ranked if name in providers)),
-        extras={point.name.lower(): point.value for point in points.select(group="epkit.extras")},
+        extras={point.name.lower(): point.value for point in select("epkit.extras")},
     )
 
 
@@ -103,8 +102,9 @@ def long_name(name: str) -> str:
 def distribution_of(name: str) -> tuple[str, str] | None:
     """The name and version of the distribution that installed a provider."""
     points = _metadata().providers.get(name)
-    distribution = points[0].dist if points and name not in _registered else None
-    return None if distribution is None else (distribution.name, distribution.version)
+    if not points or name in _registered:
+        return None
+    return points[0].distribution, points[0].version
 
 
 def load(name: str) -> Plugin | Unavailable:
@@ -121,7 +121,7 @@ def load(name: str) -> Plugin | Unavailable:
         )
         return Unavailable(f"it is not installed{suggest(name, installed_names())}", remedy)
     if len({point.value for point in points}) > 1:
-        rivals = " and ".join(point.dist.name if point.dist else point.value for point in points)
+        rivals = " and ".join(point.distribution or point.value for point in points)
         return Unavailable(f"{rivals} each install a provider of that name", "uninstall one")
     key = (name, points[0].value)
     with _lock:
@@ -131,7 +131,7 @@ def load(name: str) -> Plugin | Unavailable:
 
 
 def _import(name: str, point: EntryPoint) -> Plugin | Unavailable:
-    remedy = f"upgrade, reinstall or uninstall {point.dist.name if point.dist else point.module}"
+    remedy = f"upgrade, reinstall or uninstall {point.distribution or point.value}"
     try:
         implementation = point.load()
     except (Exception, SystemExit) as error:

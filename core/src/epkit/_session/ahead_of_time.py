@@ -15,9 +15,8 @@ from epkit._cache.embedded import blocks_of
 from epkit._cache.keys import target_of
 from epkit._diagnostics import SessionDiagnostics
 from epkit._planning.compilation import Compiled
-from epkit._planning.placement import Placement, describe_fallbacks
+from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan
-from epkit._planning.reporting import unusable_fallbacks
 from epkit._planning.saving import add_executables, has_bytes, partitions_of
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.plugin import suggest

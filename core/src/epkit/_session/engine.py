@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from epkit._concurrency import Lease
 from epkit._diagnostics import SessionDiagnostics, core_logger
-from epkit._planning.placement import Fallback, Placement, describe_fallbacks
+from epkit._planning.placement import Fallback, Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan, PlanCache
-from epkit._planning.reporting import unusable_fallbacks
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.plugin import RESTART
 from epkit._plugins.requests import Requests

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,8 @@ def write_model_copy(model: ModelSource, output: str | os.PathLike[str]) -> None
 
     What epkit makes of a model is not ONNX, and lives in the compile cache.
     """
+    import tempfile  # Both are slow to import, and few sessions come here.
+
     import onnx
 
     try:

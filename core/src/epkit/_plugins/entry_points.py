@@ -1,0 +1,102 @@
+"""The entry points of epkit's groups.
+
+Importing `importlib_metadata` and asking it takes longer than starting a small model from the
+cache. So plain folders on `sys.path` are read here, and it is called for anything else.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PREFIX = "epkit."
+
+
+class EntryPoint(NamedTuple):
+    group: str
+    name: str
+    value: str
+    distribution: str
+    version: str
+
+    def load(self) -> object:
+        module, _, attributes = self.value.partition("[")[0].partition(":")
+        names = filter(None, attributes.strip().split("."))
+        return functools.reduce(getattr, names, importlib.import_module(module.strip()))
+
+
+def find_entry_points() -> list[EntryPoint]:
+    """In the order of `sys.path`, on which a distribution hides later ones of its name."""
+    return list(_from_folders() if _has_only_folders() else _from_library())
+
+
+def _has_only_folders() -> bool:
+    return not any(
+        hasattr(finder, "find_distributions")
+        and finder is not importlib.machinery.PathFinder
+        and not type(finder).__module__.startswith("importlib_metadata")
+        for finder in sys.meta_path
+    ) and all(
+        isinstance(path, str) and not path.endswith(".egg") and not os.path.isfile(path)
+        for path in sys.path
+    )
+
+
+def _from_library() -> Iterator[EntryPoint]:
+    import importlib_metadata
+
+    for point in importlib_metadata.entry_points():
+        if point.group.startswith(_PREFIX) and point.dist is not None:
+            metadata = point.dist.metadata
+            name, version = ((metadata and metadata.get(key)) or "" for key in ("Name", "Version"))
+            yield EntryPoint(point.group, point.name, point.value, name, version)
+
+
+def _from_folders() -> Iterator[EntryPoint]:
+    seen = set()
+    for root in sys.path:
+        try:
+            children = os.listdir(root or ".")
+        except (OSError, ValueError):
+            continue
+        for child in children:
+            stem, _, extension = child.lower().rpartition(".")
+            if extension in ("dist-info", "egg-info"):
+                name = re.sub(r"[_.]+", "_", stem.partition("-")[0])
+                if name not in seen:
+                    seen.add(name)
+                    yield from _read_distribution(os.path.join(root, child))
+
+
+def _read_distribution(folder: str) -> Iterator[EntryPoint]:
+    text = _read(folder, "entry_points.txt")
+    if f"[{_PREFIX}" not in text:
+        return
+    metadata = _read(folder, "METADATA") or _read(folder, "PKG-INFO")
+    distribution, version = _field(metadata, "Name"), _field(metadata, "Version")
+    group = ""
+    for line in map(str.strip, text.splitlines()):
+        name, equals, value = line.partition("=")
+        if line.startswith("[") and line.endswith("]"):
+            group = line.strip("[]")
+        elif equals and group.startswith(_PREFIX) and not line.startswith("#"):
+            yield EntryPoint(group, name.strip(), value.strip(), distribution, version)
+
+
+def _field(metadata: str, name: str) -> str:
+    match = re.search(f"^{name}:(.*)", metadata.partition("\n\n")[0], re.IGNORECASE | re.MULTILINE)
+    return match[1].strip() if match else ""
+
+
+def _read(folder: str, name: str) -> str:
+    try:
+        with open(os.path.join(folder, name), encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
