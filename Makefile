@@ -31,7 +31,7 @@ UNDER_SANITIZERS = \
 
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help build demo test lint format bench bench-diagnostics
+.PHONY: help build demo test lint format bench bench-start bench-diagnostics
 .PHONY: clients bench-clients
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
 
@@ -60,6 +60,10 @@ format: $(VENV)/.group-lint ## Format the Python and C++ sources
 
 bench: build $(VENV)/.group-test $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
 	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
+
+bench-start: build $(VENV)/.group-test $(PEERS)/.ready ## Time whole processes that answer once (ARGS=--help)
+	$(PEERS)/bin/python -m benchmarks.prepare
+	$(BIN)/python -m benchmarks.start $(ARGS)
 
 bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel and profiling cost
 	$(BIN)/python -m benchmarks.prepare minilm

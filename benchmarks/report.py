@@ -58,7 +58,7 @@ class Section:
 
 def as_markdown(sections: Sequence[Section]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in _versions(sections).items())
-    parts = [f"{_machine()}; {versions}."]
+    parts = [f"{machine()}; {versions}."]
     for section in sections:
         parts += _section_as_markdown(section)
     return "\n\n".join(parts) + "\n"
@@ -67,7 +67,7 @@ def as_markdown(sections: Sequence[Section]) -> str:
 def as_json(sections: Sequence[Section]) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
-        "machine": _machine(),
+        "machine": machine(),
         "versions": _versions(sections),
         "sections": [
             {
@@ -111,9 +111,9 @@ def _section_as_markdown(section: Section) -> list[str]:
     return [
         f"### Threads: {setup.threads}, batch: {setup.batch}",
         f"Median time of a run, over {setup.turns} turns, and epkit's speed beside its peers:",
-        _table(["Model", *runtimes, "vs onnxruntime", "vs faster peer"], times),
+        table(["Model", *runtimes, "vs onnxruntime", "vs faster peer"], times),
         "Session creation, peak memory of the process, and relative L2 error:",
-        _table(["Model", *runtimes], costs),
+        table(["Model", *runtimes], costs),
         *(f"**{problem}**" for row in section.rows for problem in row.problems()),
     ]
 
@@ -123,7 +123,7 @@ def _costs(measurement: Measurement) -> str:
     return f"{_duration(measurement.creation)}, {megabytes:,.0f} MB, {measurement.error:.1e}"
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [headings, ["---", *(["--:"] * (len(headings) - 1))], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded = ([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines)
@@ -140,7 +140,7 @@ def _versions(sections: Sequence[Section]) -> dict[str, str]:
     return {name: m.version.split("-")[0] for name, m in found if m.version}
 
 
-def _machine() -> str:
+def machine() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return f"{names[0] if names else platform.machine()}, {usable_cores()} cores"
