@@ -166,8 +166,16 @@ def test_a_function_is_offered_whole_first(register):
     assert [node.op for node in provider.compiled[0].nodes] == ["test.Outer"]
 
 
-def test_an_expansion_is_kept_only_by_a_provider_that_takes_all_of_it(register):
-    register("partly", Host({"Neg", "Add"}))
+@pytest.mark.parametrize(
+    ("inner", "reported"),
+    [("too slow", "no kernel; in its function body, Abs: too slow"), ("no kernel", "no kernel")],
+)
+def test_an_expansion_is_kept_only_by_a_provider_that_takes_all_of_it(register, inner, reported):
+    class Partly(Host):
+        def judge(self, graph, node):
+            return sdk.Refusal(node, inner) if node.op == "Abs" else super().judge(graph, node)
+
+    register("partly", Partly({"Neg", "Add"}))
     register("fully", Host())
     with pytest.warns(epkit.FallbackWarning, match="'partly' took none"):
         session = epkit.InferenceSession(FUNCTIONS, providers=["partly", "fully"])
@@ -180,7 +188,7 @@ def test_an_expansion_is_kept_only_by_a_provider_that_takes_all_of_it(register):
     ]
     (refusal,) = session.placement.refusals
     assert refusal.nodes == ("call",)
-    assert refusal.reason == "no kernel; in its function body, Abs: no kernel"
+    assert refusal.reason == reported
 
 
 def test_a_failed_compile_of_an_expansion_hands_on_the_whole_function(register):
