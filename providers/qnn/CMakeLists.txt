@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.20)
+project(epkit_qnn LANGUAGES CXX)
+
+option(EPKIT_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Nothing here is hot: the work is done inside Qualcomm's libraries.
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+add_compile_options(-Wall -Wextra)
+if(EPKIT_WERROR)
+  add_compile_options(-Werror)
+endif()
+
+pybind11_add_module(_native NO_EXTRAS
+  native/backend.cpp native/graph.cpp native/log.cpp native/module.cpp)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS _native DESTINATION epkit_qnn)

@@ -1,0 +1,321 @@
+"""Building QNN operations, with the layout and the ranks that QNN wants.
+
+Image operators transpose to channels-last and back. A transpose of a transpose cancels, and other
+operators move past a pending one, so between two convolutions none is left.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from epkit.sdk import Array
+from epkit_qnn._program import (
+    BOOL,
+    FLOAT,
+    INT,
+    Operation,
+    Parameter,
+    Quantization,
+    Sizes,
+    Tensor,
+    Type,
+    Unsupported,
+)
+
+Operand: TypeAlias = Tensor | float
+
+MAX_RANK = 4
+"""Most of HTP's operators stop here. Above it, neighbouring axes are merged where they can be."""
+
+_KEEP_CODES = frozenset({"Gather", "PoolMax2d", "Reshape", "StridedSlice", "Tile", "Transpose"})
+_PREDICATES: dict[str, Callable[..., Any]] = {
+    "And": np.logical_and,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterEqual": np.greater_equal,
+    "Less": np.less,
+    "LessEqual": np.less_equal,
+    "Not": np.logical_not,
+    "NotEqual": np.not_equal,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+}
+_FOLDERS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Maximum": np.maximum,
+    "Minimum": np.minimum,
+    "Multiply": np.multiply,
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
+    "Select": np.where,
+    "Subtract": np.subtract,
+    **_PREDICATES,
+}
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A range that the host checks an integer tensor against, in each run.
+
+    Attributes:
+        of_indices: Leaving it is the caller's mistake, rather than a limit of the device.
+    """
+
+    low: int
+    high: int
+    node: str
+    of_indices: bool
+
+
+def channels_last(rank: int) -> Sizes:
+    return (0, *range(2, rank), 1)
+
+
+def channels_first(rank: int) -> Sizes:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def inverse(order: Sequence[int]) -> Sizes:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def with_size(shape: Sizes, axis: int, size: int) -> Sizes:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def around(shape: Sizes, axis: int) -> Sizes:
+    """The shape as three axes, of which the given one is the middle."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def origin(x: Tensor) -> Tensor:
+    """The tensor of which `x` is a rearrangement."""
+    while step := x.made_by("Reshape", "Transpose"):
+        x = step.inputs[0]
+    return x
+
+
+class Builder:
+    """Collects operations. Those that turn out to lead nowhere are dropped later.
+
+    Attributes:
+        on_htp: The backend computes floats in float16, and has exact saturating int32 arithmetic.
+        nodes: The model's nodes that are being lowered.
+        quantized_result: While set, the type of the one operation that may compute on codes.
+    """
+
+    def __init__(self, *, on_htp: bool) -> None:
+        self.on_htp = on_htp
+        self.operations: list[Operation] = []
+        self.guards: list[tuple[Tensor, Guard]] = []
+        self.nodes: tuple[str, ...] = ()
+        self.quantized_result: tuple[Type, Quantization] | None = None
+        self._transposed: dict[tuple[Tensor, Sizes], Tensor] = {}
+
+    def emit(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        **parameters: Parameter,
+    ) -> Sequence[Tensor]:
+        if not all(tensor.size for tensor in (*inputs, *outputs)):
+            raise Unsupported("QNN cannot handle a tensor with no elements")
+        operation = Operation(kind, tuple(inputs), tuple(outputs), parameters, self.nodes)
+        for output in outputs:
+            output.producer = operation
+        self.operations.append(operation)
+        return outputs
+
+    def op(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor],
+        shape: Iterable[int] | None = None,
+        dtype: Type | None = None,
+        /,
+        **parameters: Parameter,
+    ) -> Tensor:
+        """An operation with one result, by default of its first input's shape and type."""
+        first = inputs[0]
+        result = Tensor(first.shape if shape is None else tuple(shape), dtype or first.dtype)
+        if kind in _KEEP_CODES:
+            result.quantization = first.quantization
+        elif any(tensor.quantization for tensor in inputs):
+            if self.quantized_result is None or not all(tensor.quantization for tensor in inputs):
+                raise Unsupported("it is not a single operation on quantized tensors")
+            (result.dtype, result.quantization), self.quantized_result = self.quantized_result, None
+        return self.emit(kind, inputs, [result], **parameters)[0]
+
+    def constant(self, contents: Array | float, dtype: Type | None = None) -> Tensor:
+        array = np.asarray(contents, dtype)
+        return Tensor(array.shape, array.dtype, contents=array)
+
+    def guard(self, x: Tensor, low: int, high: int, *, of_indices: bool = False) -> Tensor:
+        source = origin(x)
+        if source.contents is None:
+            self.guards.append((source, Guard(low, high, self.nodes[0], of_indices)))
+        elif source.size and not low <= source.contents.min() <= source.contents.max() <= high:
+            raise Unsupported(f"a constant lies outside the range from {low} to {high}")
+        return x
+
+    def reshape(self, x: Tensor, sizes: Iterable[int]) -> Tensor:
+        shape = tuple(sizes)
+        if math.prod(shape) != x.size:
+            raise Unsupported(f"a tensor of shape {list(x.shape)} cannot become {list(shape)}")
+        if earlier := x.made_by("Reshape"):
+            x = earlier.inputs[0]
+        if shape == x.shape:
+            return x
+        if x.contents is None:
+            return self.op("Reshape", [x], shape)
+        quantization = x.quantization
+        if quantization and quantization.axis is not None:
+            wanted = around(x.shape, quantization.axis)
+            fitting = [axis for axis in range(len(shape)) if around(shape, axis) == wanted]
+            if not fitting:
+                raise Unsupported("a reshape splits the axis of a per-channel quantization")
+            quantization = replace(quantization, axis=fitting[-1])
+        return Tensor(shape, x.dtype, quantization, x.contents.reshape(shape))
+
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+    def transpose(self, x: Tensor, axes: Iterable[int]) -> Tensor:
+        order = tuple(axes)
+        if earlier := x.made_by("Transpose"):
+            x, first = earlier.inputs[0], _order_of(earlier)
+            order = tuple(first[axis] for axis in order)
+        if (x, order) not in self._transposed:
+            self._transposed[x, order] = self._transpose(x, order)
+        return self._transposed[x, order]
+
+    def _transpose(self, x: Tensor, order: Sizes) -> Tensor:
+        shape = tuple(x.shape[axis] for axis in order)
+        if x.contents is not None:
+            quantization = x.quantization
+            if quantization and quantization.axis is not None:
+                quantization = replace(quantization, axis=order.index(quantization.axis))
+            return Tensor(shape, x.dtype, quantization, x.contents.transpose(order))
+        sizes, simpler = _simplify_transpose(x.shape, order)
+        if len(sizes) <= 1:
+            return self.reshape(x, shape)
+        if x.rank > MAX_RANK and order not in (channels_first(5), channels_last(5)):
+            x, order = self.reshape(x, sizes), simpler
+        result = self.op("Transpose", [x], [x.shape[axis] for axis in order], perm=order)
+        return self.reshape(result, shape)
+
+    def last(self, x: Tensor) -> Tensor:
+        """An image as QNN has it, with the channels last."""
+        return self.transpose(x, channels_last(x.rank))
+
+    def first(self, x: Tensor) -> Tensor:
+        """An image as ONNX has it."""
+        return self.transpose(x, channels_first(x.rank))
+
+    def layout(self, *tensors: Tensor) -> Sizes:
+        """The order of axes in which it is cheapest to work on these tensors."""
+        rank = max(tensor.rank for tensor in tensors)
+        pending = (tensor.made_by("Transpose") for tensor in tensors)
+        if rank > 2 and any(step and _order_of(step) == channels_first(rank) for step in pending):
+            return channels_last(rank)
+        return tuple(range(rank))
+
+    def map(self, kind: str, x: Tensor, /, **parameters: Parameter) -> Tensor:
+        """An operation on each element of one tensor."""
+        return self._broadcast(kind, [x], x.dtype, parameters)
+
+    def elementwise(self, name: str, *operands: Operand) -> Tensor:
+        """`ElementWise<name>`, with numpy's broadcasting. Numbers take the last tensor's type."""
+        typed = [each for each in operands[name == "Select" :] if isinstance(each, Tensor)]
+        dtype = typed[-1].dtype if typed else FLOAT
+        tensors = [x if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands]
+        if name in _FOLDERS and all(x.contents is not None and not x.quantization for x in tensors):
+            with np.errstate(all="ignore"):
+                arrays = (
+                    np.asarray(x.contents, np.int64 if x.dtype == INT else None) for x in tensors
+                )
+                folded = np.asarray(_FOLDERS[name](*arrays))
+            if folded.dtype == np.int64:
+                self.guard(self.constant(folded), -(2**31), 2**31 - 1)
+            return self.constant(folded, BOOL if name in _PREDICATES else dtype)
+        kind = f"ElementWise{name}"
+        return self._broadcast(kind, tensors, BOOL if name in _PREDICATES else dtype, {})
+
+    def _broadcast(
+        self, kind: str, tensors: Sequence[Tensor], dtype: Type, parameters: dict[str, Parameter]
+    ) -> Tensor:
+        try:
+            np.broadcast_shapes(*(x.shape for x in tensors))
+        except ValueError:
+            raise Unsupported("the shapes of its inputs do not broadcast") from None
+        order = self.layout(*tensors)
+        tensors = [self.transpose(self.with_rank(x, len(order)), order) for x in tensors]
+        shape = merged = np.broadcast_shapes(*(x.shape for x in tensors))
+        if len(shape) > MAX_RANK:
+            wide = [axis for axis, size in enumerate(shape) if size != 1]
+            runs = runs_of(wide, lambda axis: tuple(x.shape[axis] == 1 for x in tensors))
+            tensors = [self.reshape(x, merge(x.shape, runs)) for x in tensors]
+            merged = merge(shape, runs)
+        result = self.op(kind, tensors, merged, dtype, **parameters)
+        return self.transpose(self.reshape(result, shape), inverse(order))
+
+    def add(self, left: Operand, right: Operand) -> Tensor:
+        return self.elementwise("Add", left, right)
+
+    def sub(self, left: Operand, right: Operand) -> Tensor:
+        return self.elementwise("Subtract", left, right)
+
+    def mul(self, left: Operand, right: Operand) -> Tensor:
+        return self.elementwise("Multiply", left, right)
+
+    def div(self, left: Operand, right: Operand) -> Tensor:
+        return self.elementwise("Divide", left, right)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else self.mul(x, factor)
+
+    def clip(self, x: Tensor, low: Operand, high: Operand) -> Tensor:
+        return self.elementwise("Minimum", self.elementwise("Maximum", x, low), high)
+
+    def select(self, condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+        return self.elementwise("Select", condition, chosen, otherwise)
+
+    def cast(self, x: Tensor, dtype: Type) -> Tensor:
+        if x.dtype == dtype:
+            return x
+        if x.contents is not None:
+            with np.errstate(invalid="ignore"):
+                return self.constant(x.contents.astype(dtype))
+        if dtype == BOOL:  # QNN's own cast makes negative numbers false.
+            return self.elementwise("NotEqual", x, 0)
+        return self._broadcast("Cast", [x], dtype, {})
+
+
+def runs_of(axes: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    """The axes, grouped with those of their neighbours that have the same key."""
+    return [list(run) for _, run in itertools.groupby(axes, key)]
+
+
+def merge(shape: Sizes, runs: Sequence[Sequence[int]]) -> Sizes:
+    return tuple(math.prod(shape[axis] for axis in run) for run in runs)
+
+
+def _order_of(transpose: Operation) -> Sizes:
+    order = transpose.parameters["perm"]
+    assert isinstance(order, tuple)
+    return order
+
+
+def _simplify_transpose(shape: Sizes, order: Sizes) -> tuple[Sizes, Sizes]:
+    """The same movement on the fewest axes: an input shape, and an order for it."""
+    wide = [axis for axis, size in enumerate(shape) if size != 1]
+    moved = [axis for axis in order if axis in wide]
+    runs = runs_of(wide, lambda axis: moved.index(axis) - wide.index(axis))
+    simpler = sorted(range(len(runs)), key=lambda index: moved.index(runs[index][0]))
+    return merge(shape, runs), tuple(simpler)

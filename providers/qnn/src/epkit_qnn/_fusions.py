@@ -1,0 +1,101 @@
+"""Groups of nodes that become one QNN operation: GELU, layer norm, and quantized operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from epkit.sdk import Graph, Node, Precision
+from epkit.sdk.toolkit import (
+    GeluMatch,
+    LayerNormMatch,
+    Match,
+    Quantized,
+    QuantizedGroup,
+    find_patterns,
+    find_quantized_groups,
+)
+from epkit_qnn._builder import Builder
+from epkit_qnn._lowering import LOWERINGS
+from epkit_qnn._lowering.activations import gelu
+from epkit_qnn._lowering.normalization import layer_norm
+from epkit_qnn._lowering.quantization import convert, quantization_of
+from epkit_qnn._lowering.registry import Call, axis_of, require
+from epkit_qnn._program import Quantization, Tensor, Type
+from epkit_qnn._values import Values, storage_of, unsigned_codes
+
+_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def find_fusions(graph: Graph, *, quantized: bool) -> Iterator[Match]:
+    """No two share a node. Whether the backend takes one shows only when it is lowered."""
+    taken: set[Node] = set()
+    for match in find_patterns(graph):
+        if isinstance(match, GeluMatch | LayerNormMatch):
+            taken.update(match.nodes)
+            yield match
+    for group in find_quantized_groups(graph) if quantized else ():
+        lowering = LOWERINGS.get(group.operator.op)
+        if group.result and lowering and lowering.on_codes and taken.isdisjoint(group.nodes):
+            yield group
+
+
+def precision_of(match: Match) -> Precision | None:
+    if not isinstance(match, QuantizedGroup) or match.output.dtype is None:
+        return None
+    return "int8" if match.output.dtype.numpy.itemsize == 1 else "int16"
+
+
+def lower_fusion(b: Builder, values: Values, match: Match) -> Tensor:
+    if isinstance(match, QuantizedGroup):
+        return _lower_quantized(b, values, match)
+    if isinstance(match, GeluMatch):
+        return gelu(b, values.plain(match.x), match.approximate)
+    assert isinstance(match, LayerNormMatch)
+    x = values.plain(match.x)
+    scale, bias = (values.plain(value) if value else None for value in (match.scale, match.bias))
+    axis = axis_of(match.axis, x.rank)
+    return layer_norm(b, x, axis, match.epsilon, scale, bias, centered=match.centered)
+
+
+def _quantization(quantized: Quantized) -> Quantization:
+    require(not quantized.block_size, "QNN takes no blocked quantization")
+    return quantization_of(quantized.scale, quantized.zero_point, quantized.axis)
+
+
+def _lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tensor:
+    assert group.result is not None
+    assert group.output.dtype is not None
+    storage_of(group.output.dtype)
+    operator = group.operator
+    dtype, target = unsigned_codes(group.output.dtype.numpy, _quantization(group.result))
+    require(target.axis is None, "QNN quantizes activations with one scale")
+    require(not group.clip or _saturates_within(dtype, target, group.clip), "its clip matters")
+
+    codes = {}
+    for index, source in enumerate(group.inputs):
+        if source is not None:
+            is_weight = operator.op in _WITH_WEIGHTS and index > 0
+            require(is_weight or source.axis is None, "only weights may have a scale per channel")
+            codes[index] = values.codes(source.codes, _quantization(source))
+    require(0 in codes, "its first input is not quantized")
+
+    b.quantized_result = dtype, target
+    try:
+        results = LOWERINGS[operator.op].lower(b, Call(operator, values, codes))
+    finally:
+        b.quantized_result = None
+    result = results if isinstance(results, Tensor) else results[0]
+    assert result is not None
+    require(result.quantization and result.contents is None, "it does not compute codes")
+    if (result.dtype, result.quantization) == (dtype, target):
+        return result
+    return convert(b, "Convert", result, Tensor((), dtype, target))
+
+
+def _saturates_within(dtype: Type, quantization: Quantization, bounds: tuple[float, float]) -> bool:
+    """Whether quantizing clips at least as much as `bounds` do, which then need no operation."""
+    (scale,), (zero_point,) = quantization.scales, quantization.zero_points
+    low, high = (np.rint(bound / scale) + zero_point for bound in bounds)
+    return bool(low <= 0 and high >= np.iinfo(dtype).max)

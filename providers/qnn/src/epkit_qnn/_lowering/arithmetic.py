@@ -1,0 +1,261 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from epkit.sdk import DataType
+from epkit_qnn._builder import Builder, Operand
+from epkit_qnn._lowering.registry import Call, lowers, require
+from epkit_qnn._program import BOOL, FLOAT, INT, Tensor
+from epkit_qnn._values import FLOAT16_MAX, storage_of
+
+# HTP saturates, so a result strictly between int32's limits is exact.
+_LOWEST, _HIGHEST = -(2**31) + 1, 2**31 - 2
+# Outside these HTP's Exp gives garbage, where it should saturate.
+_EXPONENTS = {"min_value": -20.0, "max_value": 11.79}
+
+_BINARY = {"Add": "Add", "Sub": "Subtract", "Mul": "Multiply"}
+_COMPARISONS = {
+    "Equal": "Equal",
+    "Greater": "Greater",
+    "GreaterOrEqual": "GreaterEqual",
+    "Less": "Less",
+    "LessOrEqual": "LessEqual",
+}
+_UNARY = {
+    "Atan": "Atan",
+    "Ceil": "Ceil",
+    "Cos": "Cos",
+    "Floor": "Floor",
+    "Log": "Log",
+    "Round": "Round",
+    "Sin": "Sin",
+    "Sqrt": "SquareRoot",
+}
+
+
+def exp(b: Builder, x: Tensor) -> Tensor:
+    return b.elementwise("Exp", b.map("ReluMinMax", x, **_EXPONENTS) if b.on_htp else x)
+
+
+def log(b: Builder, x: Tensor) -> Tensor:
+    return b.elementwise("Log", x)
+
+
+def sqrt(b: Builder, x: Tensor) -> Tensor:
+    return b.elementwise("SquareRoot", x)
+
+
+def absolute(b: Builder, x: Tensor) -> Tensor:
+    return b.elementwise("Abs", x)
+
+
+def as_type(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
+    """The result of int32 arithmetic as a value of `dtype`: checked for overflow, and wrapped."""
+    if x.dtype != INT or x.quantization:
+        return x
+    require(b.on_htp, "QNN's CPU backend does not compute integers exactly")
+    limits = np.iinfo(dtype.numpy)
+    if limits.bits >= 32:
+        return b.guard(x, max(int(limits.min), _LOWEST), _HIGHEST)
+    shifted = b.sub(b.guard(x, _LOWEST + 2**16, _HIGHEST - 2**16), int(limits.min))
+    return b.add(_modulo(b, shifted, 2**limits.bits), int(limits.min))
+
+
+def _remainder(b: Builder, x: Tensor, divisor: Operand) -> Tensor:
+    """Of integers, with the sign of `x`. HTP's own Mod is wrong for large numbers."""
+    return b.sub(x, b.mul(b.div(x, divisor), divisor))
+
+
+def _modulo(b: Builder, x: Tensor, divisor: Operand) -> Tensor:
+    """Of integers, with the sign of the divisor."""
+    rest = _remainder(b, x, divisor)
+    modulus = divisor if isinstance(divisor, Tensor) else b.constant(divisor, INT)
+    differs = b.elementwise(
+        "Xor", b.elementwise("Less", rest, 0), b.elementwise("Less", modulus, 0)
+    )
+    wraps = b.elementwise("And", differs, b.elementwise("NotEqual", rest, 0))
+    return b.select(wraps, b.add(rest, modulus), rest)
+
+
+def _divisor(b: Builder, x: Tensor) -> Tensor:
+    """Dividing by zero is left to the next provider."""
+    if x.dtype == INT:
+        b.guard(absolute(b, x) if x.contents is None else b.constant(abs(x.contents)), 1, _HIGHEST)
+    return x
+
+
+@lowers(*_BINARY, on_codes=True, since=7)
+def _binary(b: Builder, call: Call) -> Tensor:
+    return as_type(b, b.elementwise(_BINARY[call.node.op], call[0], call[1]), call.dtype)
+
+
+@lowers("Div", on_codes=True, since=7)
+def _div(b: Builder, call: Call) -> Tensor:
+    return as_type(b, b.div(call[0], _divisor(b, call[1])), call.dtype)
+
+
+@lowers("Mod")
+def _mod(b: Builder, call: Call) -> Tensor:
+    require(call[0].dtype == INT, "a remainder of floats needs more precision than HTP has")
+    require(b.on_htp, "QNN's CPU backend does not compute integers exactly")
+    compute = _remainder if call.attribute("fmod") else _modulo
+    return compute(b, b.guard(call[0], _LOWEST, _HIGHEST), _divisor(b, call[1]))
+
+
+@lowers("Pow", floats_only=True, since=7)
+def _pow(b: Builder, call: Call) -> Tensor:
+    x, exponent = call[0], b.cast(call[1], FLOAT)
+    if exponent.contents is not None and exponent.size == 1 and exponent.rank <= x.rank:
+        match exponent.contents.item():
+            case 2:
+                return b.mul(x, x)
+            case 3:
+                return b.mul(b.mul(x, x), x)
+            case 0.5:
+                return sqrt(b, x)
+    # HTP makes zero to the power of zero zero.
+    is_zero = b.elementwise("Equal", exponent, 0)
+    return b.select(is_zero, b.constant(1, FLOAT), b.elementwise("Power", x, exponent))
+
+
+@lowers("Max", "Min", since=6)
+def _extreme(b: Builder, call: Call) -> Tensor:
+    return functools.reduce(functools.partial(b.elementwise, f"{call.node.op}imum"), call.all())
+
+
+@lowers("Sum", "Mean", floats_only=True, since=6)
+def _sum(b: Builder, call: Call) -> Tensor:
+    terms = call.all()
+    return b.scale(functools.reduce(b.add, terms), 1 / len(terms) if call.node.op == "Mean" else 1)
+
+
+@lowers("Clip", since=6)
+def _clip(b: Builder, call: Call) -> Tensor:
+    x, low, high = call[0], call.get(1), call.get(2)
+    limit = FLOAT16_MAX if b.on_htp else float(np.finfo(FLOAT).max)
+    bounds = [-limit if low is None else _number(low), limit if high is None else _number(high)]
+    if x.dtype == FLOAT and bounds[0] < bounds[1] and (b.on_htp or (low and high)):
+        lowest, highest = max(bounds[0], -limit), min(bounds[1], limit)
+        if lowest < highest:
+            return b.map("ReluMinMax", x, min_value=lowest, max_value=highest)
+    x = b.elementwise("Maximum", x, b.reshape(low, ())) if low else x
+    return b.elementwise("Minimum", x, b.reshape(high, ())) if high else x
+
+
+def _number(x: Tensor) -> float:
+    return math.nan if x.contents is None or x.size != 1 else float(x.contents.item())
+
+
+@lowers(*_UNARY, floats_only=True)
+def _unary(b: Builder, call: Call) -> Tensor:
+    return b.elementwise(_UNARY[call.node.op], call[0])
+
+
+@lowers("Abs")
+def _abs(b: Builder, call: Call) -> Tensor:
+    return as_type(b, absolute(b, call[0]), call.dtype)
+
+
+@lowers("Neg")
+def _neg(b: Builder, call: Call) -> Tensor:
+    x = call[0]
+    return as_type(b, b.sub(0, x), call.dtype) if x.dtype == INT else b.elementwise("Neg", x)
+
+
+@lowers("Sign")
+def _sign(b: Builder, call: Call) -> Tensor:
+    x = call[0]
+    return b.clip(x, -1, 1) if x.dtype == INT else b.elementwise("Sign", x)
+
+
+@lowers("Reciprocal", floats_only=True)
+def _reciprocal(b: Builder, call: Call) -> Tensor:
+    return b.div(1, call[0])
+
+
+@lowers("Exp", floats_only=True)
+def _exp(b: Builder, call: Call) -> Tensor:
+    return exp(b, call[0])
+
+
+@lowers("Tan", floats_only=True)
+def _tan(b: Builder, call: Call) -> Tensor:
+    return b.div(b.elementwise("Sin", call[0]), b.elementwise("Cos", call[0]))
+
+
+@lowers("Asin", "Acos", floats_only=True)
+def _arcsine(b: Builder, call: Call) -> Tensor:
+    """By the half-angle formula, since HTP's own Asin is 3% off."""
+    x = call[0]
+    cosine = sqrt(b, b.mul(b.sub(1, x), b.add(1, x)))
+    angle = b.mul(b.elementwise("Atan", b.div(x, b.add(cosine, 1))), 2)
+    return angle if call.node.op == "Asin" else b.sub(math.pi / 2, angle)
+
+
+@lowers("Sinh", "Cosh", floats_only=True)
+def _hyperbolic(b: Builder, call: Call) -> Tensor:
+    x = call[0]
+    growing = b.mul(exp(b, absolute(b, x)), 0.5)
+    cosh = b.add(growing, b.div(0.25, growing))
+    return cosh if call.node.op == "Cosh" else b.mul(cosh, b.map("Tanh", x))
+
+
+@lowers("Asinh", floats_only=True)
+def _asinh(b: Builder, call: Call) -> Tensor:
+    size = absolute(b, call[0])
+    # With a factor taken out of the root, so that the square cannot overflow.
+    factor = b.elementwise("Maximum", size, 1)
+    near, unit = b.div(size, factor), b.div(1, factor)
+    root = sqrt(b, b.add(b.mul(near, near), b.mul(unit, unit)))
+    angle = b.add(log(b, factor), log(b, b.add(near, root)))
+    return b.mul(angle, b.elementwise("Sign", call[0]))
+
+
+@lowers("Acosh", floats_only=True)
+def _acosh(b: Builder, call: Call) -> Tensor:
+    x = call[0]
+    return log(b, b.add(x, b.mul(sqrt(b, b.sub(x, 1)), sqrt(b, b.add(x, 1)))))
+
+
+@lowers("Atanh", floats_only=True)
+def _atanh(b: Builder, call: Call) -> Tensor:
+    return b.mul(log(b, b.div(b.add(1, call[0]), b.sub(1, call[0]))), 0.5)
+
+
+@lowers(*_COMPARISONS, since=7)
+def _compare(b: Builder, call: Call) -> Tensor:
+    if call[0].dtype == BOOL:
+        return b.elementwise("Not", b.elementwise("Xor", call[0], call[1]))
+    return b.elementwise(_COMPARISONS[call.node.op], call[0], call[1])
+
+
+@lowers("And", "Or", "Xor", since=7)
+def _logic(b: Builder, call: Call) -> Tensor:
+    return b.elementwise(call.node.op, call[0], call[1])
+
+
+@lowers("Not")
+def _not(b: Builder, call: Call) -> Tensor:
+    return b.elementwise("Not", call[0])
+
+
+@lowers("Where")
+def _where(b: Builder, call: Call) -> Tensor:
+    if call[1].dtype == BOOL:
+        return b.cast(b.select(call[0], b.cast(call[1], INT), b.cast(call[2], INT)), BOOL)
+    return b.select(call[0], call[1], call[2])
+
+
+@lowers("Cast", "CastLike", since=6)
+def _cast(b: Builder, call: Call) -> Tensor:
+    source, target = call.value(0).dtype, call.dtype
+    assert source is not None
+    rounds = target is DataType.FLOAT16 and source is not target
+    require(b.on_htp or not rounds, "QNN's CPU backend cannot round to float16")
+    result = b.cast(call[0], storage_of(target))
+    return result if np.can_cast(source.numpy, target.numpy) else as_type(b, result, target)

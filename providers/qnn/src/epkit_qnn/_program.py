@@ -1,0 +1,83 @@
+"""A QNN graph as plain data: tensors, and the operations between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from epkit.sdk import Array
+
+Sizes: TypeAlias = tuple[int, ...]
+Type: TypeAlias = np.dtype[Any]
+
+Parameter: TypeAlias = bool | int | float | np.int32 | Sequence[Any] | Array
+"""An `int` is a uint32 to QNN, and a sequence is a tensor of them."""
+
+FLOAT: Type = np.dtype(np.float32)
+INT: Type = np.dtype(np.int32)
+BOOL: Type = np.dtype(np.bool_)
+
+
+class Unsupported(Exception):
+    """Why a node cannot go to QNN, in words that a user can act on."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A tensor's codes stand for `(code - zero_point) * scale`, with one pair or one per index."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A constant if it has `contents`, and an input of the graph if it has no `producer` either."""
+
+    shape: Sizes
+    dtype: Type
+    quantization: Quantization | None = None
+    contents: Array | None = field(default=None, repr=False)
+    producer: Operation | None = field(default=None, repr=False)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def made_by(self, *types: str) -> Operation | None:
+        """The producer, if it is of one of these types."""
+        return self.producer if self.producer and self.producer.type in types else None
+
+    def __str__(self) -> str:
+        return f"{'quantized ' if self.quantization else ''}{self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False)
+class Operation:
+    """One QNN node. `nodes` names the model's nodes that it helps to compute."""
+
+    type: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    parameters: Mapping[str, Parameter]
+    nodes: tuple[str, ...]
+
+
+def needed_for(results: Iterable[Tensor], operations: Sequence[Operation]) -> list[Operation]:
+    """Those of `operations` that lead to `results`, in their order."""
+    wanted = set(results)
+    needed = []
+    for operation in reversed(operations):
+        if not wanted.isdisjoint(operation.outputs):
+            wanted.update(operation.inputs)
+            needed.append(operation)
+    return needed[::-1]
