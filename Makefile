@@ -33,6 +33,7 @@ UNDER_SANITIZERS = \
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics
 .PHONY: clients bench-clients
+.PHONY: qnn check-qnn models-qnn bench-qnn
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
 
 help: ## List the targets
@@ -46,7 +47,7 @@ demo: build ## Run a small model, and show where it ran
 test: build $(VENV)/.group-test $(VENV)/.examples ## Run the tests
 	$(BIN)/pytest $(ARGS)
 
-lint: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-lint ## Check style, types and imports
+lint: build $(VENV)/.qnn $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-lint ## Check style, types and imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -90,12 +91,25 @@ clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Check programs writ
 bench-clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Time those on both runtimes
 	$(BIN)/python -m benchmarks.clients_speed $(ARGS)
 
+qnn: build $(VENV)/.qnn-libraries ## Add the QNN provider and Qualcomm's libraries, for `make test` too
+
+check-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs ## Run the kit, MiniLM and ResNet-18 on QNN's simulator
+	$(BIN)/pytest providers/qnn/tests/slow -k "not mobilenetv2" $(ARGS)
+
+models-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ## Check those models and MobileNetV2
+	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2
+	$(BIN)/pytest providers/qnn/tests/slow/test_qnn_models.py $(ARGS)
+
+bench-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ## Compare with onnxruntime's QNN plugin
+	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2
+	$(BIN)/python -m benchmarks.qnn $(ARGS)
+
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
 
 wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
-		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu
+		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/qnn
 
 install-check: $(VENV)/.group-test ## Install the last commit from wheels and from a git URL
 	$(BIN)/pytest tests/installs $(ARGS)
@@ -133,6 +147,22 @@ $(VENV)/.native: $(NATIVE_INPUTS) $(VENV)/.pure
 	$(PIP) --no-build-isolation --editable ./providers/cpu \
 		-C "build-dir=$(CURDIR)/build/cpu$(if $(SANITIZE),-sanitized)" \
 		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE)
+	@touch $@
+
+$(VENV)/.qnn: providers/qnn/pyproject.toml providers/qnn/CMakeLists.txt \
+		$(wildcard providers/qnn/native/*) $(VENV)/.pure
+	$(PIP) --no-build-isolation --no-deps --editable ./providers/qnn \
+		-C "build-dir=$(CURDIR)/build/qnn" -C cmake.define.EPKIT_WERROR=$(WERROR)
+	@touch $@
+
+# Only the QNN libraries in these wheels are wanted. The CPU backend was last in 2.3.0.
+$(VENV)/.qnn-libraries: $(VENV)/.qnn
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(PIP) --no-deps 'onnxruntime-qnn==2.7.*'
+	$(PIP) --no-deps --upgrade --target $(VENV)/qnn-cpu onnxruntime-qnn==2.3.0
+else
+	@echo "Qualcomm publishes its simulator only for x86-64, so the QNN tests will be skipped."
+endif
 	@touch $@
 
 $(PEERS)/.ready: pyproject.toml

@@ -101,6 +101,13 @@ HEADLINE = (
 
 _OTHERS = (
     Model(
+        "resnet18-int8",
+        "ResNet-18, QDQ uint8",
+        "resnet18.quantized",
+        feeds.images,
+        timed=False,
+    ),
+    Model(
         "distilgpt2-int4",
         "distilgpt2, 4-bit MatMulNBits",
         "quantized.distilgpt2",

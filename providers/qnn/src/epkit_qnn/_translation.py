@@ -1,0 +1,100 @@
+"""Lowering nodes to operations that the backend has approved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from epkit.sdk import DataType, Node, Value
+from epkit.sdk.toolkit import Match, operands
+from epkit_qnn._backend import Backend
+from epkit_qnn._builder import MAX_RANK, Builder
+from epkit_qnn._fusions import lower_fusion
+from epkit_qnn._lowering import LOWERINGS
+from epkit_qnn._lowering.registry import Call, Lowering, require
+from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for
+from epkit_qnn._values import Values, for_float16, storage_of
+
+# These only name a type, or read a shape.
+_IGNORED_INPUTS = {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}
+_MOVE_CODES = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def lowering_of(node: Node) -> Lowering:
+    """Raises `Unsupported` for all that can be told without knowing shapes."""
+    lowering = LOWERINGS.get(node.op)
+    if lowering is None:
+        raise Unsupported("QNN has no such operator")
+    require(node.version >= lowering.since, f"QNN needs opset {lowering.since} or later for it")
+    unread = (*lowering.constants, _IGNORED_INPUTS.get(node.op))
+    data = [value for index, value in enumerate(operands(node)) if value and index not in unread]
+    for value in (*data, *node.writes()):
+        storage_of(value.dtype)
+    if lowering.floats_only:
+        dtype = data[0].dtype if data else DataType.FLOAT
+        require(storage_of(dtype) == FLOAT, f"QNN computes it on floats, not on {dtype}")
+    return lowering
+
+
+def needed_constants(node: Node) -> list[Value]:
+    """The inputs whose contents the node's lowering needs."""
+    wanted = LOWERINGS[node.op].constants
+    return [value for index, value in enumerate(operands(node)) if value and index in wanted]
+
+
+class Translation:
+    """A QNN graph under construction. A step that raises `Unsupported` leaves no trace in it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.builder = Builder(on_htp=backend.is_htp)
+        self.values = Values(self.builder)
+
+    def add_node(self, node: Node) -> None:
+        def lower() -> Sequence[Tensor | None]:
+            codes = self.values.as_codes(node.input(0)) if node.op in _MOVE_CODES else None
+            call = Call(node, self.values, {0: codes} if codes else {})
+            results = lowering_of(node).lower(self.builder, call)
+            return [results] if isinstance(results, Tensor) else results
+
+        self._add([node], node.outputs, lower)
+
+    def add_fusion(self, match: Match) -> None:
+        self._add(
+            match.nodes, [match.output], lambda: [lower_fusion(self.builder, self.values, match)]
+        )
+
+    def _add(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value | None],
+        lower: Callable[[], Sequence[Tensor | None]],
+    ) -> None:
+        builder = self.builder
+        builder.nodes = tuple(node.name for node in nodes)
+        known_operations, known_guards = len(builder.operations), len(builder.guards)
+        try:
+            results = lower()
+            wanted = [
+                tensor for value, tensor in zip(outputs, results, strict=False) if value and tensor
+            ]
+            wanted += (tensor for tensor, _ in builder.guards[known_guards:])
+            self._approve(wanted, known_operations)
+            self.values.define(outputs, results)
+        except Unsupported:
+            del builder.guards[known_guards:]
+            raise
+
+    def _approve(self, results: Sequence[Tensor], start: int) -> None:
+        for operation in needed_for(results, self.builder.operations[start:]):
+            if self._backend.is_htp:
+                operation.inputs = tuple(map(_in_float16_range, operation.inputs))
+            # Reshapes to and from high ranks vanish between neighbours and at a graph's edges.
+            ranks = (tensor.rank for tensor in (*operation.inputs, *operation.outputs))
+            if operation.type != "Reshape" or max(ranks) <= MAX_RANK:
+                self._backend.validate(operation)
+
+
+def _in_float16_range(tensor: Tensor) -> Tensor:
+    if tensor.contents is None or tensor.dtype != FLOAT:
+        return tensor
+    return Tensor(tensor.shape, FLOAT, contents=for_float16(tensor.contents))

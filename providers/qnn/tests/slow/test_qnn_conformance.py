@@ -1,0 +1,13 @@
+from epkit_tools import conformance
+
+
+def test_the_simulator_passes_the_kit():
+    """`epkit test qnn:emulate=true` also runs the expanded cases and the odd shapes."""
+    with conformance.Runner("qnn", {"emulate": True}) as runner:
+        report = runner.report(conformance.cases(suites=["node", "model", "contract"]))
+    assert [f"{result.case.name}: {result.explanation}" for result in report.failures] == []
+    on_nodes = [result for result in report.results if result.case.suite == "node"]
+    passed = [result.case for result in on_nodes if result.verdict == "passed"]
+    assert len(passed) >= 800
+    assert len({case.operator for case in passed}) >= 100
+    assert report.counts["known_failures"] <= 25
