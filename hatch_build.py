@@ -14,15 +14,23 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 class SiblingRequirements(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
-        optional = {Path(path).name: self._requirement(path) for path in self.config["optional"]}
-        extras = {name: [requirement] for name, requirement in optional.items()}
+        extras: dict[str, list[str]] = {}
+        optional = {}
+        for path in self.config["optional"]:
+            # A provider with a choice of vendor packages has extras of its own, which become ours.
+            name, own = Path(path).name, self._project(path).get("optional-dependencies", {})
+            for extra in own if name in own else [name]:
+                extras[extra] = [self._requirement(path, f"[{extra}]" if extra in own else "")]
+            optional[name] = extras[name][0]
         metadata["dependencies"] = [self._requirement(path) for path in self.config["required"]]
         metadata["optional-dependencies"] = {**extras, "all": list(optional.values())}
         metadata["entry-points"] = {"epkit.extras": {name: name for name in optional}}
 
-    def _requirement(self, path: str) -> str:
-        folder = Path(self.root, path).resolve()
-        project = tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
+    def _project(self, path: str) -> Any:
+        return tomllib.loads(Path(self.root, path, "pyproject.toml").read_text("utf-8"))["project"]
+
+    def _requirement(self, path: str, extra: str = "") -> str:
+        project = self._project(path)
         if os.environ.get("EPKIT_RELEASE") == "1":
-            return f"{project['name']}=={project['version']}"
-        return f"{project['name']} @ {folder.as_uri()}"
+            return f"{project['name']}{extra}=={project['version']}"
+        return f"{project['name']}{extra} @ {Path(self.root, path).resolve().as_uri()}"

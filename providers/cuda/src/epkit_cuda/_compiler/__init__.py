@@ -1,0 +1,1 @@
+"""From CUDA C++ to machine code. Nothing here needs a driver."""

@@ -1,0 +1,1 @@
+"""The GPU, through the driver API: its context, memory, streams and graphs."""

@@ -1,0 +1,60 @@
+"""Replaying launches as CUDA graphs.
+
+A graph has addresses built into it. The pool gives equal runs equal blocks, so a graph is kept for
+each set of addresses that comes back, and no tensor is ever copied to suit a graph.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from cuda.bindings import driver
+
+from epkit_cuda._device.gpu import Gpu, call
+from epkit_cuda._device.workspace import Lane
+
+_MAX_REMEMBERED = 16
+
+
+class _Graph:
+    def __init__(self, gpu: Gpu, stream: Any, enqueue: Callable[[Any], None]) -> None:
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with gpu.postponing_releases():
+            call(driver.cuStreamBeginCapture, stream, mode)
+            try:
+                enqueue(stream)
+            finally:
+                recording = call(driver.cuStreamEndCapture, stream)
+                gpu.release(driver.cuGraphDestroy, recording)
+            self.handle = call(driver.cuGraphInstantiate, recording, 0)
+        weakref.finalize(self, gpu.release, driver.cuGraphExecDestroy, self.handle).atexit = False
+
+
+class Replays:
+    """The graphs of one sequence of launches."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._seen: OrderedDict[Hashable, _Graph | None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def launch(self, addresses: Hashable, lane: Lane, enqueue: Callable[[Any], None]) -> None:
+        """Queue what `enqueue` would put on a stream. `addresses` include one of the lane's."""
+        with self._lock:
+            is_known = addresses in self._seen
+            graph = self._seen[addresses] = self._seen.pop(addresses, None)
+            if len(self._seen) > _MAX_REMEMBERED:
+                self._seen.popitem(last=False)
+        if not is_known:
+            enqueue(lane.stream)
+            return
+        if graph is None:
+            # Never on the user's stream, where other threads' work would be captured too.
+            graph = _Graph(self._gpu, lane.own_stream, enqueue)
+            with self._lock:
+                self._seen[addresses] = graph
+        call(driver.cuGraphLaunch, graph.handle, lane.stream)

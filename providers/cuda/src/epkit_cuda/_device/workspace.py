@@ -1,0 +1,66 @@
+"""What one session has on the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+from cuda.bindings import driver
+
+from epkit_cuda._device.gpu import Gpu, call, open_gpu
+from epkit_cuda._device.pool import Pool
+from epkit_cuda._options import Options
+
+
+class Lane:
+    """What one run, or one copy, has to itself.
+
+    Attributes:
+        stream: Where its work goes: `own_stream`, or the user's.
+        fault: A word of host memory, in which kernels note a bad index. They know it by
+            `fault_address`.
+    """
+
+    def __init__(self, gpu: Gpu, user_stream: int | None) -> None:
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.own_stream = call(driver.cuStreamCreate, int(flags))
+        weakref.finalize(self, gpu.release, driver.cuStreamDestroy, self.own_stream).atexit = False
+        self.stream = self.own_stream if user_stream is None else driver.CUstream(user_stream)
+
+        size = ctypes.sizeof(ctypes.c_int32)
+        word = int(call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+        weakref.finalize(self, gpu.release, driver.cuMemFreeHost, word).atexit = False
+        self.fault = ctypes.c_int32.from_address(word)
+        self.fault_address = int(call(driver.cuMemHostGetDevicePointer, word, 0))
+
+    def wait(self) -> None:
+        call(driver.cuStreamSynchronize, self.stream)
+
+
+class Workspace:
+    def __init__(self, ordinal: int, options: Options, keep_memory: bool) -> None:
+        self.gpu = open_gpu(ordinal)
+        self.pool = Pool(self.gpu, options.gpu_mem_limit, keep_memory)
+        self._user_stream = options.user_compute_stream
+        self._idle: deque[Lane] = deque()
+
+    @contextlib.contextmanager
+    def lane(self) -> Iterator[Lane]:
+        """Borrow a lane, with the context current. On leaving, all its work has been done."""
+        with self.gpu:
+            try:
+                lane = self._idle.pop()
+            except IndexError:
+                lane = Lane(self.gpu, self._user_stream)
+            try:
+                yield lane
+            finally:
+                lane.wait()
+                self._idle.append(lane)
+
+    def close(self) -> None:
+        self._idle.clear()
+        self.pool.close()

@@ -1,0 +1,74 @@
+"""Whether there is a GPU to use.
+
+A process that has started CUDA cannot use it in a forked child, so another process does the asking.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from epkit.sdk import Device, Unavailable
+from epkit_cuda._compiler.toolchain import INSTALL, find_toolchain
+
+_OLDEST_ARCHITECTURE = 80
+_NO_DEVICE = 100
+_PROBE_SECONDS = 60
+_CHECK_DRIVER = "check that `nvidia-smi` lists the GPU, and that CUDA_VISIBLE_DEVICES allows it"
+
+
+def find_device(ordinal: int) -> Device | Unavailable:
+    survey = _survey(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if isinstance(survey, Unavailable):
+        return survey
+    toolchain = find_toolchain()
+    if isinstance(toolchain, Unavailable):
+        return toolchain
+
+    gpus, driver = survey["gpus"], survey["driver"]
+    if driver // 1000 < toolchain.major:
+        cause = f"the driver is for CUDA {driver // 1000}.{driver % 1000 // 10}, and the installed "
+        return Unavailable(f"{cause}packages for {toolchain.major}", f"update it, or {INSTALL}")
+    if ordinal >= len(gpus):
+        return Unavailable(f"device_id is {ordinal}, of {len(gpus)} visible GPUs", _CHECK_DRIVER)
+    name, architecture = gpus[ordinal]["name"], gpus[ordinal]["architecture"]
+    if architecture < _OLDEST_ARCHITECTURE:
+        cause = f"{name} is sm_{architecture}, and the kernels need sm_{_OLDEST_ARCHITECTURE}"
+        return Unavailable(cause, "use an Ampere GPU or a later one")
+    identity = f"sm_{architecture} {toolchain.identity}"
+    return Device(f"{name} (sm_{architecture})", identity=identity, kind="gpu", index=ordinal)
+
+
+@functools.cache
+def _survey(visible_devices: str | None) -> dict[str, Any] | Unavailable:
+    """The probe's answer. It inherits `visible_devices`, which is here as the key of the cache."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Unavailable(
+            "there is no NVIDIA driver (libcuda.so.1 cannot be loaded)",
+            "install the driver; in a container, also pass the GPU in",
+        )
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_probe.py"))]
+    try:
+        answer = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
+            check=True,
+        )
+        survey: dict[str, Any] = json.loads(answer.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        return Unavailable(f"the driver could not be asked for its GPUs: {error}", _CHECK_DRIVER)
+    if survey.get("code") == _NO_DEVICE:
+        return Unavailable("the NVIDIA driver sees no GPU", _CHECK_DRIVER)
+    if "code" in survey:
+        return Unavailable(f"{survey['failed']} gave CUDA error {survey['code']}", _CHECK_DRIVER)
+    return survey

@@ -1,0 +1,1 @@
+"""How each operator is traced. The registry imports every module here."""

@@ -1,0 +1,125 @@
+"""The attention operators, and the rotary embedding that goes with them."""
+
+from __future__ import annotations
+
+import math
+
+from epkit.sdk import DataType, Node
+from epkit_cuda._compiler.kernels import FLOATS
+from epkit_cuda._lowering.attend import UNBOUNDED, Attention, attend, attend_in_stages
+from epkit_cuda._lowering.indexing import take
+from epkit_cuda._lowering.movement import concatenate
+from epkit_cuda._registry import lowers
+from epkit_cuda._tracing.tensors import Tensor, expect
+from epkit_cuda._tracing.tracer import Term, Tracer
+
+
+def split_heads(tracer: Tracer, x: Term, heads: int) -> Tensor:
+    """With the axes (batch, head, token, depth). A tensor of rank 4 has them already."""
+    if len(x.shape) == 4:
+        return tracer.realize(x)
+    fits = len(x.shape) == 3 and heads > 0 and x.shape[2] % heads == 0
+    expect(fits, f"shape {x.shape} cannot be split into {heads} heads")
+    return tracer.shaped(x, (*x.shape[:2], heads, x.shape[2] // heads)).moved(2, 1)
+
+
+def join_heads(tracer: Tracer, x: Term) -> Term:
+    batch, heads, tokens, depth = x.shape
+    return tracer.reshape(tracer.realize(x).moved(1, 2), (batch, tokens, heads * depth))
+
+
+def with_past(tracer: Tracer, past: Term | None, new: Tensor) -> Tensor:
+    if past is None:
+        return new
+    expect(
+        len(past.shape) == 4 and past.dtype is new.dtype, "the cache does not fit the new tokens"
+    )
+    return tracer.realize(concatenate(tracer, [past, new], 2))
+
+
+def rotate(tracer: Tracer, x: Tensor, cosines: Term, sines: Term, interleaved: bool) -> Tensor:
+    """Turn pairs of components of heads. The angles have the axes (batch, token, pair)."""
+    fits = len(cosines.shape) == 3 and 2 * cosines.shape[2] <= x.shape[3]
+    expect(fits, f"angles of shape {cosines.shape} do not fit heads of shape {x.shape}")
+    batch, tokens, pairs = cosines.shape
+    angles = [tracer.shaped(each, (batch, 1, tokens, pairs)) for each in (cosines, sines)]
+    halves = [range(pairs), range(pairs, 2 * pairs)]
+    if interleaved:
+        halves = [range(0, 2 * pairs, 2), range(1, 2 * pairs, 2)]
+    operands = [*(x.along(3, half) for half in halves), *angles]
+
+    result = Tensor.new(x.dtype, x.shape, x.order)
+    for half, formula in zip(
+        halves, ("{0} * {2} - {1} * {3}", "{0} * {3} + {1} * {2}"), strict=True
+    ):
+        tracer.assign(result.along(3, half), tracer.apply(formula, *operands))
+    rest = range(2 * pairs, x.shape[3])
+    tracer.assign(result.along(3, rest), x.along(3, rest))
+    return result
+
+
+def _beyond_float32(node: Node) -> str | None:
+    if node.attributes.get("softmax_precision") == DataType.DOUBLE:
+        return "the softmax is computed in float32"
+    same = len({value.dtype for value in node.inputs[:3] if value}) == 1
+    return None if same else "no kernel for values of another type than the keys"
+
+
+@lowers("Attention", types=FLOATS, refuse=_beyond_float32)
+def _attention(
+    tracer: Tracer,
+    node: Node,
+    query: Term,
+    key: Term,
+    value: Term,
+    mask: Term | None = None,
+    past_key: Term | None = None,
+    past_value: Term | None = None,
+    lengths: Term | None = None,
+) -> list[Term | None]:
+    attributes = node.attributes
+    key_heads = attributes.get("kv_num_heads", 0)
+    keys = with_past(tracer, past_key, split_heads(tracer, key, key_heads))
+    values = with_past(tracer, past_value, split_heads(tracer, value, key_heads))
+    if mask is not None and mask.shape and mask.shape[-1] < keys.shape[2]:
+        margins = [*[(0, 0)] * (len(mask.shape) - 1), (0, keys.shape[2] - mask.shape[-1])]
+        if mask.dtype is not DataType.BOOL:
+            mask = tracer.cast(mask, query.dtype)
+        hidden = Tensor.of(False if mask.dtype is DataType.BOOL else -math.inf, mask.dtype)
+        mask = tracer.pad(mask, margins, hidden)
+    left, right = (attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    attention = Attention(
+        query=split_heads(tracer, query, attributes.get("q_num_heads", 0)),
+        key=keys,
+        value=values,
+        scale=attributes.get("scale"),
+        softcap=attributes["softcap"],
+        mask=mask,
+        first_position=0 if past_key is None else past_key.shape[2],
+        lengths=lengths,
+        left=UNBOUNDED if left < 0 else left,
+        right=0 if attributes["is_causal"] else UNBOUNDED if right < 0 else right,
+    )
+    scores = None
+    if node.output(3):
+        stage = attributes["qk_matmul_output_mode"]
+        expect(0 <= stage <= 3, f"qk_matmul_output_mode cannot be {stage}")
+        result, stages = attend_in_stages(tracer, attention)
+        scores = stages[stage]
+    else:
+        result = attend(tracer, attention)
+    return [join_heads(tracer, result) if len(query.shape) == 3 else result, keys, values, scores]
+
+
+@lowers("RotaryEmbedding", types=FLOATS)
+def _rotary_embedding(
+    tracer: Tracer, node: Node, x: Term, cosines: Term, sines: Term, positions: Term | None = None
+) -> Term:
+    heads = split_heads(tracer, x, node.attributes.get("num_heads", 0))
+    pairs = (node.attributes["rotary_embedding_dim"] or heads.shape[3]) // 2
+    fits = cosines.shape == sines.shape and cosines.shape[-1:] == (pairs,)
+    expect(fits, f"angles of shapes {cosines.shape} and {sines.shape} are not for {pairs} pairs")
+    if positions is not None:
+        cosines, sines = (take(tracer, each, positions, 0) for each in (cosines, sines))
+    result = rotate(tracer, heads, cosines, sines, bool(node.attributes["interleaved"]))
+    return join_heads(tracer, result) if len(x.shape) == 3 else result

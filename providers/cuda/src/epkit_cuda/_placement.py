@@ -1,0 +1,56 @@
+"""Which nodes the provider takes, and which of their values the host has to know.
+
+The host queues all of a partition's kernels without waiting for one. So whatever decides a shape
+has to follow from shapes, constants and the partition's inputs, by arithmetic on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from epkit.sdk import Claim, DataType, Graph, Node, Refusal, Value
+from epkit.sdk.toolkit import is_shape_arithmetic, operand
+from epkit_cuda._registry import operators, refusal_of
+
+MEASURING = frozenset({"Shape", "Size"})
+"""They read no element of their input."""
+
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "com.microsoft.MatMulNBits"})
+_DECIDES_SHAPE = "its result decides a shape, and waiting for it would stall the GPU"
+
+
+def answer_offer(graph: Graph, nodes: Sequence[Node], use_tf32: bool) -> Iterator[Claim | Refusal]:
+    reasons = {node: refusal_of(node) for node in nodes}
+    needed = needed_on_host([node for node in graph.nodes if reasons.get(node, "") is None])
+    for node, reason in reasons.items():
+        if reason is None and not _computes_on_host(node) and needed.intersection(node.writes()):
+            reason = _DECIDES_SHAPE
+        if reason is not None:
+            yield Refusal(node, reason)
+        else:
+            yield Claim(node, precision="tf32" if use_tf32 and _may_use_tf32(node) else None)
+
+
+def needed_on_host(nodes: Sequence[Node]) -> set[Value]:
+    """The values that decide the shapes within `nodes`, which are in an order that can run."""
+    needed: set[Value] = set()
+    for node in reversed(nodes):
+        needed.update(filter(None, (operand(node, at) for at in operators()[node.op].on_host)))
+        if _follows_its_inputs(node) and needed.intersection(node.writes()):
+            needed.update(node.reads())
+    return needed
+
+
+def _follows_its_inputs(node: Node) -> bool:
+    """Whether the host knows the results if it knows the inputs. Split only makes views."""
+    return is_shape_arithmetic(node) or node.op == "Split"
+
+
+def _computes_on_host(node: Node) -> bool:
+    return node.op in MEASURING or _follows_its_inputs(node)
+
+
+def _may_use_tf32(node: Node) -> bool:
+    first = node.input(0)
+    multiplies = node.op in _PRODUCTS or node.op_type.endswith("Attention")
+    return multiplies and first is not None and first.dtype is DataType.FLOAT

@@ -1,0 +1,155 @@
+"""A partition, made ready to be traced for any shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from epkit.sdk import Array, Error, Node, Partition, Value
+from epkit.sdk.toolkit import Match, compute_shape_arithmetic, find_patterns, is_shape_arithmetic
+from epkit_cuda._lowering.patterns import inputs_of, lower_pattern
+from epkit_cuda._placement import MEASURING, needed_on_host
+from epkit_cuda._registry import operators, present_operands
+from epkit_cuda._tracing.products import Product
+from epkit_cuda._tracing.tensors import Buffer, Tensor
+from epkit_cuda._tracing.tracer import Term, Tracer, check_size
+
+_SMALL = 64
+"""Arithmetic on no more known elements than this is cheaper on the host than as a launch."""
+
+_ENLARGING = frozenset({"ConstantOfShape", "Expand", "Range"})
+
+
+class _Step(NamedTuple):
+    """A node or a pattern. `lower` takes a tracer and a term for each input."""
+
+    names: tuple[str, ...]
+    lower: Callable[..., Term | Sequence[Term | None]]
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value | None]
+    reads_elements: bool = True
+
+
+class Program:
+    """Owns the weights, on the host and, once they have been needed, on the device.
+
+    Attributes:
+        host_inputs: The positions of the inputs that decide shapes. Likewise `host_outputs`.
+    """
+
+    def __init__(self, partition: Partition, optimize: bool) -> None:
+        needed = needed_on_host(partition.nodes)
+        measured = {node.output() for node in partition.nodes if node.op in MEASURING}
+        self.host_inputs = [at for at, value in enumerate(partition.inputs) if value in needed]
+        self.host_outputs = [
+            at for at, value in enumerate(partition.outputs) if value in needed or value in measured
+        ]
+        self._inputs, self._outputs = partition.inputs, partition.outputs
+        self._steps = list(_steps(partition, needed, optimize))
+        self._optimize = optimize
+
+        readings = Counter(
+            value for step in self._steps if step.reads_elements for value in set(step.inputs)
+        )
+        readings.update(partition.outputs)
+        self._shared = {value for value, count in readings.items() if count > 1}
+        used = {value for step in self._steps for value in step.inputs if value}
+        self._constants = {value: Tensor.of(value.constant) for value in used if value.is_constant}
+
+    def trace(self, tracer: Tracer, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs. Each that is on the device fills a buffer of its own, in row-major order."""
+        for tensor in inputs:
+            check_size(tensor.shape)
+        terms: dict[Value | None, Term] = dict(zip(self._inputs, inputs, strict=True))
+        terms.update(self._constants.items())
+        origins = {}
+        for step in self._steps:
+            tracer.nodes = step.names
+            try:
+                results = step.lower(tracer, *map(terms.get, step.inputs))
+                results = results if isinstance(results, Sequence) else [results]
+                for value, term in zip(step.outputs, results, strict=False):
+                    if value is not None and term is not None:
+                        terms[value] = self._settled(tracer, value, term)
+                        origins[value] = step.names
+            except Error as error:
+                error.node = error.node or step.names[0]
+                raise
+
+        taken = {tensor.buffer for tensor in inputs}
+        outputs = []
+        for position, value in enumerate(self._outputs):
+            tracer.nodes = origins[value]
+            on_host = position in self.host_outputs
+            term = terms[value]
+            outputs.append(tracer.realize(term) if on_host else _in_own_buffer(tracer, term, taken))
+        return outputs
+
+    def _settled(self, tracer: Tracer, value: Value, term: Term) -> Term:
+        """A result can stay lazy if it has one reader, which may then take it in."""
+        if isinstance(term, Tensor):
+            return term
+        term.nodes = tuple(dict.fromkeys((*term.nodes, *tracer.nodes)))
+        return term if self._optimize and value not in self._shared else tracer.realize(term)
+
+
+def _in_own_buffer(tracer: Tracer, term: Term, taken: set[Buffer]) -> Tensor:
+    tensor = tracer.realize(term) if isinstance(term, Product) else term
+    if not (
+        isinstance(tensor, Tensor)
+        and tensor.is_dense()
+        and tensor.size * tensor.dtype.numpy.itemsize == tensor.buffer.nbytes
+        and tensor.buffer.contents is None
+        and tensor.buffer not in taken
+    ):
+        tensor = tracer.assign(Tensor.new(tensor.dtype, tensor.shape), tensor)
+    taken.add(tensor.buffer)
+    return tensor
+
+
+def _steps(partition: Partition, needed: set[Value], optimize: bool) -> Iterator[_Step]:
+    matches: dict[Node, Match] = {}
+    for found in find_patterns(partition) if optimize else ():
+        if inputs_of(found):
+            matches.update(dict.fromkeys(found.nodes, found))
+    for node in partition.nodes:
+        match = matches.get(node)
+        if match is None:
+            lower = functools.partial(_lower_node, node, node.output() in needed)
+            inputs = present_operands(node)
+            yield _Step((node.name,), lower, inputs, node.outputs, node.op not in MEASURING)
+        elif node.output() is match.output:
+            names = tuple(each.name for each in match.nodes)
+            fused = functools.partial(lower_pattern, match)
+            yield _Step(names, fused, inputs_of(match), [match.output])
+
+
+def _lower_node(
+    node: Node, is_needed: bool, tracer: Tracer, *inputs: Term | None
+) -> Term | Sequence[Term | None]:
+    if is_shape_arithmetic(node) and (is_needed or _is_small_and_known(node, inputs)):
+        return Tensor.of(compute_shape_arithmetic(node, [_known(term) for term in inputs]))
+    operator = operators()[node.op]
+    arguments: list[Any] = [
+        _known(term) if position in operator.on_host else term
+        for position, term in enumerate(inputs)
+    ]
+    return operator.lower(tracer, node, *arguments)
+
+
+def _is_small_and_known(node: Node, inputs: Sequence[Term | None]) -> bool:
+    return node.op not in _ENLARGING and all(
+        isinstance(term, Tensor) and term.buffer.contents is not None and term.size <= _SMALL
+        for term in inputs
+        if term is not None
+    )
+
+
+def _known(term: Term | None) -> Array | None:
+    if term is None:
+        return None
+    assert isinstance(term, Tensor)
+    assert term.buffer.contents is not None
+    return term.known

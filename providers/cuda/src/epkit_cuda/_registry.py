@@ -1,0 +1,132 @@
+"""The table of operators: how each is lowered, and when it is refused."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from epkit.sdk import DataType, Node, Shape, TensorType, Value, ValueType
+from epkit.sdk.toolkit import operands
+from epkit_cuda._compiler.kernels import C_TYPES
+from epkit_cuda._tracing.tracer import Term
+
+Lower: TypeAlias = Callable[..., Term | Sequence[Term | None]]
+"""Takes a tracer, the node, and the node's `operands`, of which `None` are the absent ones."""
+
+Refuse: TypeAlias = Callable[[Node], str | None]
+Infer: TypeAlias = Callable[[Node], Sequence[Shape | None]]
+
+_Function = TypeVar("_Function", bound=Lower)
+
+# The newest operator version whose meaning the lowerings were written against.
+_NEWEST_VERSION = 29
+_MAX_RANK = 16
+
+
+@dataclass(frozen=True)
+class Operator:
+    lower: Lower
+    types: Collection[DataType]
+    on_host: tuple[int, ...]
+    refuse: Refuse | None
+    infer: Infer | None
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.lower)
+
+
+_operators: dict[str, Operator] = {}
+
+
+def lowers(
+    *ops: str,
+    types: Collection[DataType] = C_TYPES.keys(),
+    on_host: tuple[int, ...] = (),
+    refuse: Refuse | None = None,
+    infer: Infer | None = None,
+) -> Callable[[_Function], _Function]:
+    """Register a function that lowers `ops`, which are named as by `Node.op`.
+
+    Args:
+        types: What the first input may be.
+        on_host: The operands that decide shapes. The function gets them as arrays.
+        refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
+        infer: For an operator that onnx does not define: the shapes of the outputs that have the
+            type of the first input, and `None` for the others.
+    """
+
+    def register(lower: _Function) -> _Function:
+        for op in ops:
+            if op in _operators:
+                raise RuntimeError(f"{op} has two lowerings")
+            _operators[op] = Operator(lower, types, on_host, refuse, infer)
+        return lower
+
+    return register
+
+
+@functools.cache
+def operators() -> dict[str, Operator]:
+    package = importlib.import_module("epkit_cuda._lowering")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return _operators
+
+
+def refusal_of(node: Node) -> str | None:
+    """Why the provider does not take `node`, or `None` if it does."""
+    operator = operators().get(node.op)
+    if operator is None:
+        return f"no kernel for {node.op}"
+    if not node.domain and node.version > _NEWEST_VERSION:
+        return f"version {node.version} of {node.op} is newer than this provider"
+    for value in (*node.reads(), *node.writes()):
+        if value.dtype not in C_TYPES:
+            return f"no kernels for {value.type or 'values of unknown type'}"
+        if (value.rank or 0) > _MAX_RANK:
+            return f"tensors have at most {_MAX_RANK} axes"
+    if not _takes_inputs(operator, node):
+        return f"no kernel for {node.op} with this set of inputs"
+    if (first := node.input(0)) and first.dtype not in operator.types:
+        return f"no kernel for {node.op} on {first.dtype}"
+    return operator.refuse(node) if operator.refuse else None
+
+
+def infer_types(node: Node) -> Sequence[ValueType | None] | None:
+    operator, first = operators().get(node.op), node.input(0)
+    if operator is None or operator.infer is None or first is None or first.dtype is None:
+        return None
+    shapes = [*operator.infer(node), *[None] * len(node.outputs)][: len(node.outputs)]
+    if all(shape is None for shape in shapes):  # Without a rank, the type is still worth knowing.
+        return [TensorType(first.dtype), *[None] * (len(shapes) - 1)]
+    return [None if shape is None else TensorType(first.dtype, shape) for shape in shapes]
+
+
+def same_shape(node: Node) -> list[Shape | None]:
+    first = node.input(0)
+    return [first.shape if first else None]
+
+
+def present_operands(node: Node) -> list[Value | None]:
+    """The node's `operands`, without the absent ones at the end."""
+    inputs = list(operands(node))
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    return inputs
+
+
+def _takes_inputs(operator: Operator, node: Node) -> bool:
+    try:
+        bound = operator.signature.bind("tracer", node, *present_operands(node))
+    except TypeError:
+        return False
+    return all(
+        given is not None or operator.signature.parameters[name].default is None
+        for name, given in bound.arguments.items()
+    )
