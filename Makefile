@@ -5,6 +5,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 SANITIZED ?= .venv-sanitized
 WERROR ?= OFF
+CUDA ?= cuda
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -19,7 +20,7 @@ PURE_PACKAGES := core tools providers/reference
 EXAMPLES := $(wildcard plugins_example/*)
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
 	$(shell find providers/cpu/native)
-CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
+CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 
 # Python is not built with ASan, so GCC's runtime is preloaded, and with it the C++ library whose
 # exceptions it intercepts. ASan needs terabytes of address space, so it caps allocations itself.
@@ -35,6 +36,7 @@ UNDER_SANITIZERS = \
 .PHONY: clients bench-clients
 .PHONY: qnn check-qnn models-qnn bench-qnn
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
+.PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -46,12 +48,13 @@ demo: build ## Run a small model, and show where it ran
 
 test: build $(VENV)/.group-test $(VENV)/.examples ## Run the tests
 	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest providers/cuda/tests)
 
 lint: build $(VENV)/.qnn $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-lint ## Check style, types and imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=providers/cuda/src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.group-lint ## Format the Python and C++ sources
@@ -104,18 +107,38 @@ bench-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ##
 	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2
 	$(BIN)/python -m benchmarks.qnn $(ARGS)
 
+cuda: $(VENV)/.cuda ## Install the CUDA provider and NVRTC (CUDA=cuda12 for CUDA 12)
+
+test-cuda: build cuda ## Test the CUDA provider, MiniLM included: on a GPU, or else on the stand-in
+	$(BIN)/python -m benchmarks.prepare minilm
+	$(BIN)/pytest providers/cuda/tests $(ARGS)
+
+cuda-conformance: build cuda ## Put the whole conformance kit to the CUDA provider
+	$(BIN)/python providers/cuda/tests/cuda_driver.py $(BIN)/epkit test cuda $(ARGS)
+
+cuda-kernels: ## Compile the CUDA kernels with NVRTC 12.4, 12.9 and 13.0, for every architecture
+	for version in 12.4 12.9 13.0; do \
+		$(MAKE) VENV=.venv-nvrtc-$$version NVRTC=$$version cuda && \
+		.venv-nvrtc-$$version/bin/python providers/cuda/tests/machine_code.py $(ARGS) || exit; \
+	done
+
+cuda-gpu: build cuda ## On a real GPU: run the tests and the kit, then time beside torch
+	EPKIT_TEST_DRIVER=real $(MAKE) test-cuda cuda-conformance ARGS=
+	$(PIP) --group peers
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
 
 wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
-		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/qnn
+		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/cuda ./providers/qnn
 
 install-check: $(VENV)/.group-test ## Install the last commit from wheels and from a git URL
 	$(BIN)/pytest tests/installs $(ARGS)
 
 clean: ## Remove the virtual environments and all that was built
-	rm -rf $(VENV) $(PEERS) $(SANITIZED) build dist
+	rm -rf $(VENV) $(PEERS) $(SANITIZED) .venv-nvrtc-* build dist
 
 define create_venv
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to 3.11 or newer.")'
@@ -139,6 +162,15 @@ $(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) $(VENV)/.group-build
 $(VENV)/.examples: $(EXAMPLES:=/pyproject.toml) $(wildcard plugins_example/*/native/*) $(VENV)/.pure
 	$(PIP) --no-build-isolation $(addprefix --editable ./,$(EXAMPLES))
 	$(PIP) --no-deps openvino
+	@touch $@
+
+# Only CUTLASS's headers are used, so its dependencies are not. NVRTC chooses one release of CUDA.
+CUDA_12_PINS = $(patsubst %,'nvidia-cuda-%-cu12==$(NVRTC).*',cccl nvcc nvrtc runtime)
+CUDA_PINS = $(if $(filter 12.%,$(NVRTC)),$(CUDA_12_PINS),$(NVRTC:%='nvidia-cuda-nvrtc==%.*'))
+$(VENV)/.cuda: providers/cuda/pyproject.toml $(VENV)/.pure $(VENV)/.group-test $(VENV)/.group-cuda
+	$(PIP) --no-deps nvidia-cutlass==4.2.0.0
+	$(PIP) --no-build-isolation $(CUDA_PINS) \
+		--editable "./providers/cuda[$(if $(filter 12.%,$(NVRTC)),cuda12,$(CUDA))]"
 	@touch $@
 
 # The build folder is kept, so only what changed is compiled again.

@@ -1,0 +1,123 @@
+"""Matrix products and convolutions, at the edges of their tiles."""
+
+import numpy as np
+import pytest
+from cpu_testing import assert_same, graph_model, normal, run_onnxruntime
+from cuda_testing import FLOATS, TOLERANCES, check_node, run_cuda, widened
+from onnx.helper import make_node
+
+floats = pytest.mark.parametrize("dtype", FLOATS)
+
+
+def weights(*shape, dtype, fan_in):
+    return (normal(*shape, seed=1) / np.sqrt(fan_in)).astype(dtype)
+
+
+@floats
+@pytest.mark.parametrize(
+    ("left", "right", "kernel"),
+    [
+        ((1, 300), (300, 5), "gemv"),
+        ((2, 3, 33), (33, 17), "gemv"),
+        ((3, 2, 8), (3, 8, 9), "gemv"),
+        ((7,), (2, 7, 3), "gemv"),
+        ((9, 1), (1, 1), "gemm"),
+        ((65, 67), (67, 63), "gemm"),
+        ((130, 104), (104, 136), "gemm"),
+        ((129, 9), (9, 131), "gemm"),
+        ((2, 1, 10, 8), (3, 8, 12), "gemm"),
+    ],
+)
+def test_matmul(left, right, kernel, dtype):
+    a, b = normal(*left, dtype=dtype), weights(*right, dtype=dtype, fan_in=left[-1])
+    assert check_node("MatMul", a, b, constant=[1] if len(right) == 2 else [])[kernel] == 1
+
+
+@floats
+def test_tiles_leave_in_either_order_of_warps(either_order, dtype):
+    a, b = normal(70, 40, dtype=dtype), weights(40, 24, dtype=dtype, fan_in=40)
+    check_node("Gemm", a, b, normal(24, dtype=dtype), alpha=0.5)
+
+
+@pytest.mark.parametrize("size", [20, 130])
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+def test_tf32_is_opt_in(op, size):
+    inputs = (normal(size, 32), weights(32, size, dtype=np.float32, fan_in=32))
+    if op == "Conv":
+        inputs = (normal(1, 16, size + 1), weights(size, 16, 2, dtype=np.float32, fan_in=32))
+    check_node(op, *inputs)
+    check_node(op, *inputs, options={"use_tf32": True}, tolerance=4e-3)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check_node(op, *inputs, options={"use_tf32": True})
+
+
+@floats
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("activation", ["Relu", "LeakyRelu", "Gelu", "HardSwish"])
+def test_bias_residual_and_activation_are_one_launch(activation, rows, dtype):
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["product"]),
+        make_node("Add", ["b", "product"], ["biased"]),
+        make_node("Add", ["biased", "r"], ["sum"]),
+        make_node(activation, ["sum"], ["y"]),
+    ]
+    feeds = {"x": normal(rows, 16, dtype=dtype), "r": normal(rows, 24, dtype=dtype)}
+    constants = {"w": weights(16, 24, dtype=dtype, fan_in=16), "b": normal(24, dtype=dtype)}
+    (result,), kernels = run_cuda(graph_model(nodes, feeds, constants), feeds)
+    feeds, constants = ({k: widened(v) for k, v in each.items()} for each in (feeds, constants))
+    (expected,) = run_onnxruntime(graph_model(nodes, feeds, constants), feeds)
+    assert_same(widened(result), expected, TOLERANCES[dtype])
+    assert kernels.total() == 1
+
+
+@floats
+@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize(("depth", "block", "zero_points"), [(300, 32, False), (40, 16, True)])
+def test_matmul_with_4_bits(depth, block, zero_points, rows, dtype):
+    random, columns, blocks = np.random.default_rng(0), 6, -(-depth // block)
+    codes = random.integers(0, 256, (columns, blocks, block // 2), np.uint8)
+    scales = (normal(columns, blocks) / 100).astype(dtype)
+    zeros = random.integers(0, 256, (columns, -(-blocks // 2)), np.uint8) if zero_points else None
+    kernels = check_node(
+        "com.microsoft.MatMulNBits",
+        *(normal(rows, depth, dtype=dtype), codes, scales, zeros, None, normal(6, dtype=dtype)),
+        constant=[1, 2, 3, 5],
+        K=depth,
+        N=columns,
+        bits=4,
+        block_size=block,
+    )
+    assert kernels["gemv_4bit" if rows < 9 else "gemm"] == 1
+
+
+@floats
+@pytest.mark.parametrize(
+    ("image", "filters", "attributes", "kernel"),
+    [
+        ((2, 16, 7, 6), (24, 16, 3, 3), {"pads": [1, 0, 2, 1]}, "convolution"),
+        ((1, 40, 9, 9), (5, 40, 3, 2), {"strides": [2, 1], "dilations": [1, 3]}, "convolution"),
+        ((1, 16, 12, 13), (136, 16, 2, 2), {}, "convolution"),
+        ((2, 16, 20), (8, 16, 1), {"strides": [2]}, "convolution"),
+        ((1, 16, 5, 5), (8, 16, 1, 1), {}, "gemm"),
+        ((1, 3, 11, 9), (8, 3, 7, 7), {"strides": [2, 2], "auto_pad": "SAME_LOWER"}, "gemm"),
+        ((2, 6, 4, 5, 3), (4, 3, 2, 2, 2), {"group": 2, "pads": [0, 1, 0, 1, 0, 0]}, "gemm"),
+        ((2, 8, 6, 5), (8, 1, 3, 3), {"group": 8, "pads": [1] * 4, "strides": [2, 1]}, "depthwise"),
+        ((1, 3, 9), (3, 1, 4), {"group": 3, "dilations": [2]}, "depthwise"),
+    ],
+)
+def test_convolution(image, filters, attributes, kernel, dtype):
+    w = weights(*filters, dtype=dtype, fan_in=np.prod(filters[1:]))
+    inputs = (normal(*image, dtype=dtype), w, normal(filters[0], dtype=dtype))
+    assert check_node("Conv", *inputs, constant=[1, 2], **attributes)[kernel] == 1
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"strides": [2, 3], "pads": [1, 0, 4, 1], "output_padding": [1, 0]},
+        {"group": 2, "dilations": [2, 1]},
+        {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
+    ],
+)
+def test_transposed_convolution(attributes):
+    check_node("ConvTranspose", normal(1, 4, 5, 4), normal(4, 3, 3, 2), constant=[1], **attributes)
