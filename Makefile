@@ -34,6 +34,7 @@ UNDER_SANITIZERS = \
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics
 .PHONY: clients bench-clients
+.PHONY: vitisai models-vitisai
 .PHONY: qnn check-qnn models-qnn bench-qnn
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
 .PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
@@ -54,7 +55,7 @@ lint: build $(VENV)/.qnn $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-li
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=providers/cuda/src $(BIN)/lint-imports
+	PYTHONPATH=providers/cuda/src:providers/vitisai/src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.group-lint ## Format the Python and C++ sources
@@ -127,18 +128,27 @@ cuda-gpu: build cuda ## On a real GPU: run the tests and the kit, then time besi
 	$(PIP) --group peers
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
+vitisai: build ## Add the Vitis AI provider, for `make test` too; it needs AMD's libraries
+	$(PIP) --no-build-isolation --no-deps --editable ./providers/vitisai \
+		-C "build-dir=$(CURDIR)/build/vitisai" -C cmake.define.EPKIT_WERROR=$(WERROR)
+
+models-vitisai: vitisai $(VENV)/.group-test ## Check ResNet-18 and MobileNetV2 from Quark on the DPU emulator
+	$(MAKE) VENV=.venv-quark .venv-quark/.group-quark
+	PATH="$(CURDIR)/.venv-quark/bin:$$PATH" python -m providers.vitisai.tests.quark_models make build/quark
+	$(BIN)/python -m providers.vitisai.tests.quark_models check build/quark
+
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
 
 wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
-		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/cuda ./providers/qnn
+		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/cuda ./providers/qnn ./providers/vitisai
 
 install-check: $(VENV)/.group-test ## Install the last commit from wheels and from a git URL
 	$(BIN)/pytest tests/installs $(ARGS)
 
 clean: ## Remove the virtual environments and all that was built
-	rm -rf $(VENV) $(PEERS) $(SANITIZED) .venv-nvrtc-* build dist
+	rm -rf $(VENV) $(PEERS) $(SANITIZED) .venv-nvrtc-* .venv-quark build dist
 
 define create_venv
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to 3.11 or newer.")'
