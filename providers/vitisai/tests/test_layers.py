@@ -90,12 +90,34 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layer(name):
+def test_layer(name, tmp_path):
     net = qdq.Net(*SHAPE)
     model = net.model(LAYERS[name](net))
-    session = qdq.emulated(model)
+    session = qdq.emulated(model, export_dir=str(tmp_path))  # XIR checks the export's shapes.
     assert qdq.left_to_others(session) == ["QuantizeLinear", "DequantizeLinear"]
     qdq.assert_as_on_a_dpu(session, model, qdq.feeds(*SHAPE))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_window(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    kernel, strides, dilations = random.integers(1, 4, (3, 2)).tolist()
+    pads = random.integers(0, kernel * 2).tolist()
+    channels = int(random.integers(1, 20))
+    shape = (1, channels, *random.integers(7, 12, 2).tolist())
+    net, window = qdq.Net(*shape), {"strides": strides, "pads": pads}
+    if seed % 4 == 0:
+        result = net.layer("MaxPool", net.x, kernel_shape=kernel, ceil_mode=seed % 3 % 2, **window)
+    else:
+        weights, kind = [
+            ((5, channels), {}),
+            ((channels, 1), {"group": channels}),
+            ((channels, 5), {"op": "ConvTranspose"}),
+        ][seed % 4 - 1]
+        result = net.conv(net.x, *weights, *kernel, dilations=dilations, **window, **kind)
+    model = net.model(result)
+    session = qdq.emulated(model, export_dir=str(tmp_path))
+    qdq.assert_as_on_a_dpu(session, model, qdq.feeds(*shape))
 
 
 @pytest.mark.parametrize("reason", REFUSALS)

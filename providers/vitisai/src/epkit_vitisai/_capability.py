@@ -12,6 +12,7 @@ from epkit_vitisai._operators import CORRECTED, TRANSLATORS
 from epkit_vitisai._targets import Target
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
+_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu")
 _LEAKY_SLOPE = 26 / 256
 
 
@@ -61,17 +62,15 @@ def _feeds_only(graph: Graph, source: Fixed, operators: set[Node]) -> bool:
 
 
 def _general_reason(node: Node, quantized: bool) -> str:
-    if not quantized:
-        return f"a DPU cannot run a float model; {QUANTIZE_ADVICE}"
     if node.op_type in _CONVERSIONS:
         return "it converts for something that does not run on the DPU"
-    if node.op in TRANSLATORS:
-        return f"its inputs are not quantized; {QUANTIZE_ADVICE}"
+    if node.op in TRANSLATORS or (node.op in _ACTIVATIONS and not quantized):
+        return f"a DPU cannot compute in floats; {QUANTIZE_ADVICE}"
     return _no_such_operator(node)
 
 
 def _no_such_operator(node: Node) -> str:
-    if node.op in ("Relu", "Clip", "LeakyRelu"):
+    if node.op in _ACTIVATIONS:
         return "a DPU runs an activation only as part of the layer before it"
     return "this operator is not offloaded to a DPU"
 

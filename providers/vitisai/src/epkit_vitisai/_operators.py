@@ -168,7 +168,7 @@ def _hard_sigmoid(layer: Layer, factor: float) -> Layer:
         factor == 1 or _is_close(factor, _HARD_SIGMOID_FACTOR),
         "it is followed by a factor that is not the DPU's",
     )
-    return replace(layer, type="hard-sigmoid")
+    return replace(_elementwise(layer, factor), type="hard-sigmoid")
 
 
 def _concat(layer: Layer, factor: float) -> Layer:
