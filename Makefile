@@ -98,11 +98,11 @@ bench-clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Time those on
 qnn: build $(VENV)/.qnn-libraries ## Add the QNN provider and Qualcomm's libraries, for `make test` too
 
 check-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs ## Run the kit, MiniLM and ResNet-18 on QNN's simulator
-	$(BIN)/pytest providers/qnn/tests/slow -k "not mobilenetv2" $(ARGS)
+	$(BIN)/pytest providers/qnn/tests/slow -k "not mobilenetv2 and not cpu_backend" $(ARGS)
 
-models-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ## Check those models and MobileNetV2
+models-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ## The same, with MobileNetV2 and QNN's CPU backend
 	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2
-	$(BIN)/pytest providers/qnn/tests/slow/test_qnn_models.py $(ARGS)
+	$(BIN)/pytest providers/qnn/tests/slow $(ARGS)
 
 bench-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ## Compare with onnxruntime's QNN plugin
 	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2

@@ -32,6 +32,30 @@ def test_a_broadcast_before_a_norm_is_not_garbled(norm, shape, addend):
     assert_agrees(model_of(f"t = Add(x, p) y = {norm}(t, g)", feeds, constants, opset=23), feeds)
 
 
+@pytest.mark.parametrize(("length", "kernel"), [(8, 5), (16, 11), (64, 21)])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Conv<{}>(x, w)",
+        "Conv<{}, strides = [2]>(x, w)",
+        "ConvTranspose<{}>(x, w)",
+        "MaxPool<{}>(x)",
+        "AveragePool<{}>(x)",
+    ],
+)
+def test_a_line_with_wide_padding(node, length, kernel):
+    feeds = {"x": normal(1, 4, length)}
+    body = "y = " + node.format(f"kernel_shape = [{kernel}], pads = {[kernel // 2] * 2}")
+    assert_agrees(model_of(body, feeds, {"w": normal(4, 4, kernel, seed=1)}), feeds)
+
+
+def test_a_pad_between_convolutions_of_a_line():
+    feeds = {"x": normal(1, 4, 1, 20)}
+    constants = {"w": normal(4, 4, 1, 5, seed=1) / 4, "p": np.array([0, 0, 0, 4] * 2)}
+    body = "a = Conv(x, w) b = Pad(a, p) y = Conv<dilations = [1, 2]>(b, w)"
+    assert_agrees(model_of(body, feeds, constants), feeds)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_gather_takes_negative_int64_indices_on_any_axis(axis):
     feeds = {"x": normal(5, 6, 7), "i": np.array([[4, -1], [0, -5]])}
@@ -89,6 +113,44 @@ def test_an_overflow_comes_out_as_infinity():
     feeds = {"x": np.array([0, 3001, -3001], np.float32)}
     with on_qnn(model_of("t = Exp(x) y = Mul(t, x)", feeds)) as session:
         np.testing.assert_array_equal(session.run(None, feeds)[0], [0, np.inf, 0])
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        "Asinh",
+        "Atan",
+        "Ceil",
+        "Celu",
+        "Cosh",
+        "Elu",
+        "Erf",
+        "Exp",
+        "Floor",
+        "Gelu",
+        "HardSigmoid",
+        "HardSwish",
+        "LogSoftmax",
+        "Mish",
+        "Round",
+        "Selu",
+        "Sigmoid",
+        "Sign",
+        "Sinh",
+        "Softmax",
+        "Softplus",
+        "Softsign",
+        "Tanh",
+    ],
+)
+def test_functions_hold_over_all_of_float16(operator):
+    sizes = np.geomspace(1e-3, 30_000, 64).astype(np.float16).astype(np.float32)
+    feeds = {"x": np.stack([sizes, -sizes], -1)}
+    model = model_of(f"y = {operator}(x)", feeds)
+    with on_qnn(model) as session:
+        results = session.run(None, feeds)[0], on_cpu(model, feeds)[0]
+    ours, expected = (np.clip(result, -30_000, 30_000) for result in results)
+    np.testing.assert_allclose(ours, expected, rtol=0.01, atol=0.01)
 
 
 def test_negative_numbers_are_true():

@@ -1,13 +1,27 @@
+from pathlib import Path
+
 from epkit_tools import conformance
+
+
+def failures_of(report):
+    return [f"{result.case.name}: {result.explanation}" for result in report.failures]
 
 
 def test_the_simulator_passes_the_kit():
     """`epkit test qnn:emulate=true` also runs the expanded cases and the odd shapes."""
     with conformance.Runner("qnn", {"emulate": True}) as runner:
         report = runner.report(conformance.cases(suites=["node", "model", "contract"]))
-    assert [f"{result.case.name}: {result.explanation}" for result in report.failures] == []
+    assert failures_of(report) == []
     on_nodes = [result for result in report.results if result.case.suite == "node"]
     passed = [result.case for result in on_nodes if result.verdict == "passed"]
     assert len(passed) >= 800
     assert len({case.operator for case in passed}) >= 100
     assert report.counts["known_failures"] <= 25
+
+
+def test_the_cpu_backend_passes_the_kit(cpu_backend):
+    known = Path(__file__).with_name("cpu_backend_failures.toml")
+    with conformance.Runner(*cpu_backend, known_failures=known) as runner:
+        report = runner.report(conformance.cases(suites=["node"]))
+    assert failures_of(report) == []
+    assert report.counts["passed"] >= 800

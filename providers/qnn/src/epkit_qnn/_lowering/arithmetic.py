@@ -17,6 +17,7 @@ from epkit_qnn._values import FLOAT16_MAX, storage_of
 _LOWEST, _HIGHEST = -(2**31) + 1, 2**31 - 2
 # Outside these HTP's Exp gives garbage, where it should saturate.
 _EXPONENTS = {"min_value": -20.0, "max_value": 11.79}
+_LARGE_DIVISOR = 8192
 
 _BINARY = {"Add": "Add", "Sub": "Subtract", "Mul": "Multiply"}
 _COMPARISONS = {
@@ -52,6 +53,15 @@ def sqrt(b: Builder, x: Tensor) -> Tensor:
 
 def absolute(b: Builder, x: Tensor) -> Tensor:
     return b.elementwise("Abs", x)
+
+
+def divide(b: Builder, x: Operand, divisor: Tensor) -> Tensor:
+    """For a divisor that may be large. HTP multiplies by a reciprocal, which underflows to 0."""
+    is_small = divisor.contents is not None and np.all(np.abs(divisor.contents) < _LARGE_DIVISOR)
+    if not b.on_htp or divisor.dtype != FLOAT or is_small:
+        return b.div(x, divisor)
+    factor = b.select(b.elementwise("Less", absolute(b, divisor), _LARGE_DIVISOR), 1, 1 / 16)
+    return b.mul(b.div(x, b.mul(divisor, factor)), factor)
 
 
 def as_type(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
@@ -96,7 +106,7 @@ def _binary(b: Builder, call: Call) -> Tensor:
 
 @lowers("Div", on_codes=True, since=7)
 def _div(b: Builder, call: Call) -> Tensor:
-    return as_type(b, b.div(call[0], _divisor(b, call[1])), call.dtype)
+    return as_type(b, divide(b, call[0], _divisor(b, call[1])), call.dtype)
 
 
 @lowers("Mod")
@@ -175,7 +185,7 @@ def _sign(b: Builder, call: Call) -> Tensor:
 
 @lowers("Reciprocal", floats_only=True)
 def _reciprocal(b: Builder, call: Call) -> Tensor:
-    return b.div(1, call[0])
+    return divide(b, 1, call[0])
 
 
 @lowers("Exp", floats_only=True)
@@ -210,7 +220,7 @@ def _asinh(b: Builder, call: Call) -> Tensor:
     size = absolute(b, call[0])
     # With a factor taken out of the root, so that the square cannot overflow.
     factor = b.elementwise("Maximum", size, 1)
-    near, unit = b.div(size, factor), b.div(1, factor)
+    near, unit = b.elementwise("Minimum", size, 1), b.div(1, factor)
     root = sqrt(b, b.add(b.mul(near, near), b.mul(unit, unit)))
     angle = b.add(log(b, factor), log(b, b.add(near, root)))
     return b.mul(angle, b.elementwise("Sign", call[0]))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from epkit_qnn._builder import Builder
+from epkit_qnn._builder import Builder, origin
 from epkit_qnn._lowering.movement import concat, pad, take
 from epkit_qnn._lowering.registry import Call, lowers, require
 from epkit_qnn._lowering.windows import as_plane, from_image, to_image, windows_of
@@ -30,6 +32,16 @@ def _conv(b: Builder, call: Call) -> Tensor:
     require(3 <= x.rank == weights.rank <= 5, "QNN convolves along one to three axes")
     require(x.shape[1] == weights.shape[1] * group, "its weights do not fit its input")
     windows = as_plane(windows_of(call, weights.shape[2:]))
+    image, kernel, row = to_image(b, x), _filter(b, weights, 1, 0), windows[-1]
+    # HTP folds an image of one row into eight, and is wrong if the padding outgrows one of those.
+    # So such a row is padded first, and stood on end to keep HTP from merging the two again.
+    if b.on_htp and x.rank < 5 and windows[0].size == windows[0].count == 1:
+        if max(row.before, row.after) > row.size // 8:
+            image = pad(b, image, [(0, 0), (0, 0), (row.before, row.after), (0, 0)], 0)
+            windows[1] = replace(row, before=0, after=0)
+        if origin(image).made_by("Pad", "Concat"):
+            image, kernel = b.transpose(image, (0, 2, 1, 3)), b.transpose(kernel, (1, 0, 2, 3))
+            windows.reverse()
     parameters: dict[str, Parameter] = {
         "stride": [window.stride for window in windows],
         "pad_amount": [(window.before, window.after) for window in windows],
@@ -40,7 +52,7 @@ def _conv(b: Builder, call: Call) -> Tensor:
     else:
         kind, parameters["group"] = f"Conv{len(windows)}d", group
     bias, addend = _bias(call)
-    inputs = [to_image(b, x), _filter(b, weights, 1, 0), *bias]
+    inputs = [image, kernel, *bias]
     sizes = (shape[0], *(window.count for window in windows), shape[1])
     result = b.op(kind, inputs, sizes, **parameters)
     return from_image(b, b.add(result, addend) if addend else result, shape)

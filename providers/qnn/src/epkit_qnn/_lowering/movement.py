@@ -75,7 +75,8 @@ def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[int, int]], value: float)
     """With a constant, by amounts that are not negative."""
     if not any(itertools.chain(*amounts)):
         return x
-    if x.dtype == FLOAT and x.rank <= MAX_RANK and abs(value) <= FLOAT16_MAX:
+    # The CPU backend validates its Pad, and then fails to compile it.
+    if b.on_htp and x.dtype == FLOAT and x.rank <= MAX_RANK and abs(value) <= FLOAT16_MAX:
         order = b.layout(x)
         x, amounts = b.transpose(x, order), [amounts[axis] for axis in order]
         shape = [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)]

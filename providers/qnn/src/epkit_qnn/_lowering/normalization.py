@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit_qnn._builder import Builder, inverse
+from epkit_qnn._lowering.arithmetic import divide
 from epkit_qnn._lowering.movement import as_matrix, expand, to_end
 from epkit_qnn._lowering.reductions import log_sum_exp, norm, reduce
 from epkit_qnn._lowering.registry import Call, lowers, require
@@ -128,4 +129,4 @@ def _lp_normalization(b: Builder, call: Call) -> Tensor:
     x = call[0]
     require(call.attribute("p") in (1, 2), "its `p` is neither 1 nor 2")
     length = norm(b, x, [call.axis(x.rank)], call.attribute("p"))
-    return b.div(x, b.select(b.elementwise("Equal", length, 0), 1, length))
+    return divide(b, x, b.select(b.elementwise("Equal", length, 0), 1, length))

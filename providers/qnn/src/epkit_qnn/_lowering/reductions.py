@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from epkit_qnn._builder import MAX_RANK, Builder, around, inverse, merge, runs_of, with_size
-from epkit_qnn._lowering.arithmetic import absolute, as_type, exp, log, sqrt
+from epkit_qnn._lowering.arithmetic import absolute, as_type, divide, exp, log, sqrt
 from epkit_qnn._lowering.movement import as_matrix, pad, take, to_end
 from epkit_qnn._lowering.registry import Call, axis_of, lowers, require
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor
@@ -71,6 +71,11 @@ def _extreme(b: Builder, call: Call) -> Tensor:
     x, axes = call[0], _axes(call)
     numbers = b.cast(x, FLOAT) if x.dtype == BOOL else _exact(b, x)
     extreme = reduce(b, call.node.op.removeprefix("Reduce"), numbers, axes)
+    if x.dtype == FLOAT and not b.on_htp:
+        # The CPU backend starts from the furthest finite number, and so never gives this one.
+        beyond, infinity = ("Greater", -math.inf) if "Max" in call.node.op else ("Less", math.inf)
+        others = reduce(b, "Max", b.cast(b.elementwise(beyond, x, infinity), FLOAT), axes)
+        extreme = b.select(b.elementwise("Greater", others, 0), extreme, infinity)
     return _shaped(b, call, b.cast(extreme, x.dtype), axes)
 
 
@@ -93,7 +98,7 @@ def norm(b: Builder, x: Tensor, axes: Collection[int], power: float) -> Tensor:
     if power == 1:
         return reduce(b, "Sum", sizes, axes)
     largest = b.elementwise("Maximum", reduce(b, "Max", sizes, axes), 1e-4 if b.on_htp else 1e-30)
-    ratios = b.div(sizes, largest)
+    ratios = divide(b, sizes, largest)
     if power == 2:
         return b.mul(sqrt(b, reduce(b, "Sum", b.mul(ratios, ratios), axes)), largest)
     total = reduce(b, "Sum", b.elementwise("Power", ratios, power), axes)
