@@ -101,6 +101,20 @@ def test_work_follows_what_the_user_has_queued_on_their_stream():
             assert_same(binding.copy_outputs_to_cpu(), session.run(None, {"x": x}), tolerance=0)
 
 
+def test_synchronizing_inputs_waits_for_the_default_stream():
+    x = normal(3, 8)
+    value = epkit.OrtValue.ortvalue_from_numpy(np.zeros_like(x), "cuda")
+    with cuda_session(MODEL) as session:
+        binding = session.io_binding()
+        binding.bind_input("x", "cuda", 0, np.float32, x.shape, value.data_ptr())
+        binding.bind_output("y")
+        with open_gpu(0):
+            call(driver.cuMemcpyHtoDAsync, value.data_ptr(), x, x.nbytes, 0)
+        binding.synchronize_inputs()
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), session.run(None, {"x": x}), tolerance=0)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.int64, np.bool_])
 def test_dlpack_shares_memory_and_keeps_it_alive(dtype):
     array = normal(2, 3).astype(dtype)

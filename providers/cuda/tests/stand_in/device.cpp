@@ -54,13 +54,6 @@ void Device::finish(Stream& stream) {
   }
 }
 
-void Device::finish_all() {
-  finish(*default_stream);
-  for (const auto& [handle, stream] : streams.all()) {
-    finish(*stream);
-  }
-}
-
 int Device::call(const std::string& name, bool needs_context, const Work& body) {
   const std::lock_guard lock(mutex);
   ++counts[name];

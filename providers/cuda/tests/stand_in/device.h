@@ -36,8 +36,6 @@ class Handles {
     require(objects_.erase(handle) == 1, kInvalidHandle, "the handle is not of a live object");
   }
 
-  const auto& all() const { return objects_; }
-
  private:
   std::map<Handle, std::shared_ptr<Object>> objects_;
   Handle next_ = 0x1000;
@@ -71,7 +69,6 @@ struct Device {
   std::shared_ptr<Stream> stream(Handle handle);
   void enqueue(Handle stream, Work work);
   void finish(Stream& stream);
-  void finish_all();
 
   // Runs the body of an entry point, and gives its result code.
   int call(const std::string& name, bool needs_context, const Work& body);

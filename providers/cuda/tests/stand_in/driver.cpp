@@ -289,10 +289,6 @@ int cuStreamSynchronize(Handle handle) {
   });
 }
 
-int cuCtxSynchronize() {
-  return in_context(__func__, [] { device.finish_all(); });
-}
-
 int cuStreamBeginCapture(Handle handle, int) {
   return in_context(__func__, [&] {
     const auto stream = device.stream(handle);

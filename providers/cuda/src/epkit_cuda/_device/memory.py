@@ -13,7 +13,7 @@ from epkit_cuda._device.dlpack import Region
 from epkit_cuda._device.gpu import call
 from epkit_cuda._device.workspace import Workspace
 
-_LEGACY_STREAM = 1  # DLPack's name for stream 0.
+_LEGACY_STREAM = 1  # The default stream, to both the driver and DLPack.
 
 
 class CudaTensor(DeviceTensor):
@@ -64,6 +64,11 @@ class CudaMemory(DeviceMemory):
     def copy(self, source: DeviceTensor, target: DeviceTensor) -> None:
         assert isinstance(source, CudaTensor)
         self._move(driver.cuMemcpyDtoDAsync, _address(target), _address(source), source.nbytes)
+
+    def synchronize(self) -> None:
+        """Our own work is done already. Another library's may be filling a bound input."""
+        with self._workspace.lane():
+            call(driver.cuStreamSynchronize, _LEGACY_STREAM)
 
     def from_dlpack(self, tensor: Any) -> CudaTensor | None:
         if tuple(tensor.__dlpack_device__()) != (dlpack.CUDA, self._ordinal):
