@@ -52,6 +52,22 @@ def test_pools(op, channels, dtype):
     check_node(op, normal(2, channels, 8, 7, dtype=dtype), **window)
 
 
+@pytest.mark.parametrize(
+    ("op", "tensors", "vectors"),
+    [
+        ("com.microsoft.SkipLayerNormalization", 2, 3),
+        ("com.microsoft.SkipSimplifiedLayerNormalization", 2, 2),
+        ("com.microsoft.BiasGelu", 1, 1),
+        ("com.microsoft.FastGelu", 1, 1),
+        ("com.microsoft.QuickGelu", 1, 0),
+        ("SimplifiedLayerNormalization", 1, 1),
+    ],
+)
+def test_operators_of_optimised_transformers(op, tensors, vectors):
+    shapes = [(2, 3, 8)] * tensors + [(8,)] * vectors
+    check_node(op, *(normal(*shape, seed=seed) for seed, shape in enumerate(shapes)))
+
+
 def test_halves_are_resized_and_scattered():
     x = normal(1, 2, 4, 5, dtype=np.float16)
     scales = np.array([1, 1, 2, 1.5], np.float32)
@@ -97,10 +113,10 @@ def test_a_long_chain_is_cut_into_kernels_that_fit():
 def test_shape_arithmetic_launches_nothing():
     kernels = check_graph(
         """g (float[n, m, 4] x) => (float[?, ?] y, int64[3] shape)
-        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] rest = {-1}> {
+        <int64[1] zero = {0}, int64[2] parts = {1, 2}, int64[1] rest = {-1}> {
             shape = Shape(x)
-            n = Gather(shape, zero)
-            m = Gather(shape, one)
+            n, others = Split(shape, parts)
+            m = Gather(others, zero)
             rows = Mul(n, m)
             wanted = Concat<axis = 0>(rows, rest)
             flat = Reshape(x, wanted)
