@@ -1,4 +1,4 @@
-"""Keeps every test, and each process that it starts, out of the user's compile cache."""
+"""Keeps every test, and each process that it starts, out of the user's cache and `epkit ps`."""
 
 import itertools
 import os
@@ -17,6 +17,8 @@ def pytest_configure(config):
     root = config.stash[_ROOT] = Path(tempfile.mkdtemp(prefix="epkit-test-cache-"))
     config.add_cleanup(lambda: shutil.rmtree(root, ignore_errors=True))
     os.environ["EPKIT_CACHE_DIR"] = str(root / "shared")
+    # Once for the process, whose one channel stays where it is while any session lives.
+    os.environ["EPKIT_DIAGNOSTICS_DIR"] = str(root / "sockets")
     os.environ.pop("EPKIT_CACHE_SIZE", None)
 
 

@@ -200,8 +200,7 @@ def test_damaged_bytes_never_reach_qnn():
         _storage.unpack(memoryview(data), "CPU")
 
 
-def test_a_tracer_raises_and_restores_qnns_log_level(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("EPKIT_DIAGNOSTICS_DIR", str(tmp_path))
+def test_a_tracer_raises_and_restores_qnns_log_level(monkeypatch, caplog):
     logger = logging.getLogger("epkit.provider.qnn")
     with on_qnn(MODEL) as session:
         session.run(None, FEEDS)
