@@ -192,5 +192,5 @@ def _compile_failure(piece: Piece, error: CompileError) -> Fallback:
         "compile",
         piece.provider.name,
         f"could not compile {where}: {error.cause}",
-        "report this to the provider's authors, or take it off the list",
+        "remove that cause, tell the provider's authors, or take it off the list",
     )
