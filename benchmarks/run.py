@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import chart, report
 from benchmarks.catalog import HEADLINE
 from benchmarks.measurement import ROOT, Setup, measure
 from benchmarks.prepare import model_named
@@ -36,6 +36,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--peers-python", default=sys.executable, help="has the peers, and torch for exports")
     add("--markdown", type=Path, metavar="FILE", help="write the report here too")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
+    add("--chart", type=Path, metavar="FILE", help="draw the first table here, as SVG")
     options = parser.parse_args(arguments)
     if untimed := [model.name for model in options.models if not model.timed]:
         parser.error(f"the outputs of {untimed[0]} cannot be checked here, so it is not timed")
@@ -65,6 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(markdown, end="")
     if options.markdown:
         options.markdown.write_text(markdown, encoding="utf-8")
+    if options.chart:
+        options.chart.write_text(chart.as_svg(sections[0]), encoding="utf-8")
     if options.json:
         options.json.write_text(json.dumps(report.as_json(sections), indent=2) + "\n")
     return int(any(any(row.problems()) for section in sections for row in section.rows))

@@ -20,11 +20,13 @@ def _empty_model_folder(tmp_path, monkeypatch):
 
 
 def test_a_run_times_and_checks_each_runtime(tmp_path, capsys):
-    figures = tmp_path / "figures.json"
-    assert run.main([*BRIEFLY, "--runtimes", "epkit", "onnxruntime", "--json", str(figures)]) == 0
+    figures, chart = tmp_path / "figures.json", tmp_path / "chart.svg"
+    outputs = ["--json", str(figures), "--chart", str(chart)]
+    assert run.main([*BRIEFLY, "--runtimes", "epkit", "onnxruntime", *outputs]) == 0
     row = json.loads(figures.read_text())["sections"][0]["models"]["mlp"]
     ours, theirs = row["runtimes"]["epkit"], row["runtimes"]["onnxruntime"]
     assert row["speed"] == theirs["median"] / ours["median"]
+    assert f">{row['speed']:.2f}x<" in chart.read_text()
     assert len(ours["turns"]) == 2
     assert ours["error"] < 1e-4
     assert "| MLP 64-32-1, one row" in capsys.readouterr().out
