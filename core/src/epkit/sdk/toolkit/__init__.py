@@ -16,7 +16,12 @@ from epkit.sdk.toolkit._shapes import (
     reshaped,
     sliced,
 )
-from epkit.sdk.toolkit._windows import Window, sliding_windows, transposed_windows
+from epkit.sdk.toolkit._windows import (
+    Window,
+    contested_pooling,
+    sliding_windows,
+    transposed_windows,
+)
 
 __all__ = [
     "AttentionMatch",
@@ -29,6 +34,7 @@ __all__ = [
     "Window",
     "broadcast_shape",
     "compute_shape_arithmetic",
+    "contested_pooling",
     "find_patterns",
     "find_quantized_groups",
     "is_shape_arithmetic",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from epkit._graph.ir import Node
 from epkit.errors import InvalidInput
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -115,3 +116,15 @@ def _stated(
 def _padded(window: Window, total: int, auto_pad: str) -> Window:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return window._replace(before=before, after=total - before)
+
+
+def contested_pooling(node: Node) -> str | None:
+    """A reason to refuse a pool whose right answer is in dispute, or `None`."""
+    attributes = node.attributes
+    dilated = any(step > 1 for step in attributes.get("dilations", ()))
+    if dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        return (
+            "onnx and onnxruntime disagree on the divisor of a dilated window that overhangs its "
+            "padding; turn ceil_mode or count_include_pad off, and pad the input instead"
+        )
+    return None

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from epkit.sdk import Node, Value
+from epkit.sdk.toolkit import contested_pooling
 from epkit_cpu._builder import Builder, required
 from epkit_cpu._layout import emit_channels_last
 from epkit_cpu._registry import direct, lowers
@@ -28,22 +29,11 @@ def _convolution(builder: Builder, node: Node) -> None:
     emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **node.attributes)
 
 
-def _refuse_pool(node: Node) -> str | None:
-    attributes = node.attributes
-    dilated = any(step > 1 for step in attributes.get("dilations", ()))
-    if dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
-        return (
-            "onnx and onnxruntime disagree on the divisor of a dilated window that overhangs its "
-            "padding; turn ceil_mode or count_include_pad off, and pad the input instead"
-        )
-    return None
-
-
 @lowers(
     *("AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"),
     "LRN",
     widen=True,
-    refuse=_refuse_pool,
+    refuse=contested_pooling,
 )
 def _pool(builder: Builder, node: Node) -> None:
     rank = required(node, 0).rank

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from epkit.sdk import DataType, Node
-from epkit.sdk.toolkit import Window, sliding_windows
+from epkit.sdk.toolkit import Window, contested_pooling, sliding_windows
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, Fold, Kernel, full_pack
 from epkit_cuda._lowering.reduce import reduce
@@ -62,7 +62,7 @@ def _windows(node: Node, x: Term) -> list[Window]:
 def _unsupported(node: Node) -> str | None:
     if not 0 < len(node.attributes.get("kernel_shape", ())) <= MAX_WINDOW_AXES:
         return f"pools have 1 to {MAX_WINDOW_AXES} spatial axes"
-    return "no kernel gives the indices of maxima" if node.output(1) else None
+    return "no kernel gives the indices of maxima" if node.output(1) else contested_pooling(node)
 
 
 @lowers("MaxPool", types=FLOATS, refuse=_unsupported)
