@@ -249,4 +249,4 @@ def test_a_reshape_target_folds_only_where_sizes_stay_in_place(source, index, ta
         rest = Constant <value_ints = [-1]> ()  shape = Shape ({source})
         picked = Gather (shape, index)  size = Unsqueeze (picked, first)
         target = Concat <axis = 0> ({target})  y = Reshape <allowzero = 1> (x, target)"""
-    assert (kernels_for(body, z=(8, 1)) == ["Reshape"]) == folds
+    assert kernels_for(body, z=(8, 1)) == ([] if folds else ["Shape", "Gather", "Concat"])

@@ -235,4 +235,4 @@ def test_weights_in_blocks_stay_small(dtype, zeros, block_size, kernel):
     body = f"""w = DequantizeLinear <axis = 0, block_size = {block_size}> (codes, scale{zeros})
         a = Reshape (x, shape)  c = MatMul (a, w)  d = Add (c, row)  r = Relu (d)
         other = MatMul (a, w)  y = Add (other, r)"""
-    assert kernels_for(body, constants=constants) == ["Reshape", kernel, kernel]
+    assert kernels_for(body, constants=constants) == [kernel, kernel]

@@ -23,6 +23,7 @@ void describe(StepRecord::Signature& signature, const Value& value) {
 void run_recorded(const Step& step, Call& call, const Value* registers,
                   std::vector<StepRecord>& records) {
   StepRecord record{.step = &step, .start_ns = 0, .duration_ns = 0, .inputs = {}, .outputs = {}};
+  record.inputs.reserve(call.input_count());
   for (int index = 0; index < call.input_count(); ++index) {
     describe(record.inputs, call.value(index));
   }
@@ -43,7 +44,8 @@ void run_step(const Step& step, Run& run, Value* registers) {
   try {
     run.poll();
     Call call(run, step, registers);
-    if (std::vector<StepRecord>* records = run.records()) {
+    // A view computes nothing, and recording it would take many times longer than it does.
+    if (std::vector<StepRecord>* records = run.records(); records && !step.kernel->is_view()) {
       run_recorded(step, call, registers, *records);
     } else {
       step.kernel->run(call);
