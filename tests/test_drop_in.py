@@ -72,6 +72,14 @@ def test_a_script_and_its_children_run_on_the_chosen_provider():
     assert len(list(Path().glob("trace.*.json"))) >= 1
 
 
+def test_a_plain_exec_imports_little_and_prepares_what_the_full_one_does():
+    program = "import os; print(os.environ['PYTHONPATH'], os.environ['EPKIT_STRICT'])"
+    plain = python("-X", "importtime", "-m", "epkit_tools", "exec", "--strict", "-c", program)
+    assert plain.stdout == execute("--strict", "-p", "cpu", "-c", program).stdout != ""
+    assert " epkit_tools._launcher" in plain.stderr
+    assert not any(name in plain.stderr for name in (" numpy", " typer"))
+
+
 def test_a_module_under_strict():
     done = execute("--strict", "-p", "AbsentExecutionProvider", "-m", "program")
     assert done.returncode == 1

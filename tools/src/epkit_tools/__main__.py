@@ -1,5 +1,5 @@
 import sys
 
-from epkit_tools.cli import main
+from epkit_tools._launcher import main
 
 sys.exit(main())
