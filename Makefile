@@ -43,6 +43,8 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 build: $(VENV)/.native ## Install every package, editable, into the virtual environment
+	@# As an installed package has it, also where Python is told to write no bytecode.
+	@$(BIN)/python -m compileall -q core/src tools/src providers/*/src
 
 demo: build ## Run a small model, and show where it ran
 	$(BIN)/epkit demo

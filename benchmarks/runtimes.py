@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import pkgutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,8 +18,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 def import_runtime(name: str) -> str:
     """Import all that opening a model will, so that it is not timed. Gives the version."""
-    for module in _LAZY_IMPORTS.get(name, ()):
-        importlib.import_module(module)
+    for package in map(importlib.import_module, _IMPORTED_ON_DEMAND.get(name, ())):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
     return str(importlib.import_module(name).__version__)
 
 
@@ -68,4 +70,4 @@ def onnxruntime_session(model: Path | bytes, threads: int = 0, *, exact: bool = 
 
 
 RUNTIMES = {"epkit": open_epkit, "onnxruntime": open_onnxruntime, "openvino": open_openvino}
-_LAZY_IMPORTS = {"epkit": ("onnx", "epkit_cpu._compiler")}
+_IMPORTED_ON_DEMAND = {"epkit": ("epkit", "epkit_cpu")}
