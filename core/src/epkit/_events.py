@@ -9,13 +9,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from epkit._frozen import frozen
 
 QUEUE_CAPACITY = 50_000
 """How many events, each kernel counted singly, may wait for one reader."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Interest:
     """Which events a listener wants.
 
@@ -30,7 +32,7 @@ class Interest:
     profile: int = 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Event:
     """Something that happened.
 
@@ -54,7 +56,7 @@ class Event:
         return 1
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class EventsDropped(Event):
     """The listener fell behind, and `count` events were lost since it last read."""
 

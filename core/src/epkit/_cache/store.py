@@ -13,12 +13,12 @@ import re
 import stat
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from epkit._cache.container import Container, Damaged, Writer, open_for_reading, replacing
 from epkit._diagnostics import core_logger
+from epkit._frozen import frozen
 from epkit.errors import InvalidOption
 
 FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
@@ -31,7 +31,7 @@ _PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CacheEntry:
     """One file of the compile cache.
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from epkit._diagnostics.trace_format import DROPPED_NAME, TraceEvent
+from epkit._frozen import frozen
 from epkit.errors import ProfileError
 
 
-@dataclass(frozen=True)
+@frozen()
 class Total:
     """The time spent on one thing. `provider` is empty where none applies."""
 
@@ -22,7 +22,7 @@ class Total:
     seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Summary:
     """Totals over a trace. Phases are in order of completion; the rest are longest first.
 

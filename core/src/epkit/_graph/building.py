@@ -7,7 +7,7 @@ of what a model declares for anything but its inputs, only the element types are
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.limits import MAX_NESTING
 from epkit._graph.names import Names
@@ -29,7 +30,7 @@ _NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Function:
     """An operator's body, as a template that each call fills with its attributes.
 

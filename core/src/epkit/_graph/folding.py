@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
+from epkit._frozen import frozen
 from epkit._graph.facts import Fact
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.limits import MAX_FOLD_BYTES, MAX_TOTAL_FOLD_BYTES, SMALL_FOLD_BYTES
@@ -129,7 +129,7 @@ def _rearranged(node: Node, output: Fact, input_bytes: int) -> Value | None:
     return Value(target.name, output.type, arrangement)
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Arrangement:
     """A constant after some steps, each a transposition (or none) and then a reshape."""
 

@@ -7,14 +7,15 @@ topology belongs to a `Graph`, so a partition shares its nodes with the model it
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any
 
+from epkit._frozen import frozen
 from epkit._graph.types import Array, DataType, Shape, TensorType, ValueType
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(slots=True, eq=False)
 class Value:
     """An edge of the graph. `type` is `None` when it could not be inferred."""
 
@@ -58,7 +59,7 @@ class Value:
         return self._contents() if callable(self._contents) else self._contents
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(slots=True, eq=False)
 class Node:
     """One use of an operator.
 
@@ -115,7 +116,7 @@ class Node:
         return f"<Node {self.name!r}: {self.op}>"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False)
 class Graph:
     """Nodes in an order in which they can run.
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from epkit._frozen import frozen
 from epkit._graph import wire
 from epkit._graph.building import Functions, GraphBuilder, Scope, read_opsets
 from epkit._graph.calls import read_functions
@@ -29,7 +30,7 @@ _FIRST_IR_WITH_OPSETS = 3
 _FIRST_IR_WITH_OVERRIDES = 4
 
 
-@dataclass(frozen=True)
+@frozen()
 class Metadata:
     """What a model says about itself, named as onnxruntime's `ModelMetadata` names it."""
 
@@ -44,7 +45,7 @@ class Metadata:
     custom_metadata_map: Mapping[str, str]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Model:
     """A checked model, not yet inferred or folded.
 

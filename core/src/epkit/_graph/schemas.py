@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
 
+from epkit._frozen import frozen
 from epkit._graph.protos import PLAIN_READERS
 from epkit._graph.types import DataType, OptionalType, SequenceType, TensorType, ValueType
 from epkit.errors import InvalidModel
@@ -42,7 +42,7 @@ _FLAGS = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Parameter:
     """A formal input or output. Those with the same `variable` have the same type."""
 
@@ -52,7 +52,7 @@ class Parameter:
     types: frozenset[str]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(slots=True, eq=False)
 class Operator:
     """One version of an operator that onnx defines."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 import functools
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
-Array: TypeAlias = npt.NDArray[Any]
+from epkit._frozen import frozen
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 Dim: TypeAlias = int | str | None
 """A size, the name of a size that is known only at run time, or nothing known."""
@@ -98,7 +98,7 @@ def _from_numpy(dtype: np.dtype[Any]) -> DataType:
     return DataType.STRING if dtype.kind in "UST" else _BY_NAME[dtype.name]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class TensorType:
     """A tensor, passed as an array. `shape` is `None` when even the rank is unknown."""
 
@@ -109,7 +109,7 @@ class TensorType:
         return f"tensor({self.dtype})"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class SequenceType:
     """A sequence, passed as a list."""
 
@@ -119,7 +119,7 @@ class SequenceType:
         return f"seq({self.element})"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class OptionalType:
     """A value that may be absent, passed as itself or as `None`."""
 
@@ -129,7 +129,7 @@ class OptionalType:
         return f"optional({self.element})"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class MapType:
     """A map, passed as a dict."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
+from epkit._frozen import frozen
 from epkit._planning import grouping
 from epkit._planning.assignment import Assigner, Assignment
 from epkit._planning.placement import Declined
@@ -14,7 +14,7 @@ from epkit.errors import UnsupportedModel
 from epkit.sdk import Claim, Graph, Node, Partition, TensorType, Value
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Piece:
     """A partition and its provider.
 
@@ -27,7 +27,7 @@ class Piece:
     per_shape: bool
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Driven:
     """An If, Loop or Scan that core drives, with its bodies by attribute name."""
 
@@ -35,7 +35,7 @@ class Driven:
     bodies: Mapping[str, Layout]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Layout:
     graph: Graph
     parts: tuple[Piece | Driven, ...]

@@ -6,8 +6,9 @@ import dataclasses
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from epkit._frozen import frozen
 
 if TYPE_CHECKING:
     from epkit._plugins.lineup import Lineup
@@ -18,7 +19,7 @@ HOST = "host"
 FallbackKind: TypeAlias = Literal["unusable", "idle", "unlisted", "compile", "failover"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Fallback:
     """One way in which work runs somewhere other than where it was asked to.
 
@@ -49,7 +50,7 @@ def describe_fallbacks(fallbacks: Iterable[Fallback]) -> str:
     return "\n".join(map(str, fallbacks))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Declined:
     """Why a provider did not take a node."""
 
@@ -57,7 +58,7 @@ class Declined:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class RefusalGroup:
     """The nodes that one provider declined for one reason."""
 
@@ -66,7 +67,7 @@ class RefusalGroup:
     nodes: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class PlacedNode:
     """One node and who runs it.
 
@@ -91,7 +92,7 @@ class PlacedNode:
     outputs: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class PlacedPartition:
     """Nodes that one call to a provider computes.
 
@@ -109,7 +110,7 @@ class PlacedPartition:
     parent: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Copy:
     """A value that crosses between memories, each a provider's name or `"host"`."""
 
@@ -118,7 +119,7 @@ class Copy:
     target: str
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@frozen(kw_only=True)
 class Placement:
     """What runs where, and why. Constants that were folded away do not appear.
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from epkit._concurrency import Lease, Lock
+from epkit._frozen import frozen
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement
 from epkit.sdk import Array, ValueType
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Slot:
     """Where a run keeps one value."""
 
@@ -22,7 +23,7 @@ class Slot:
     type: ValueType | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Step:
     """One action, and the slots that it reads and writes.
 
@@ -36,7 +37,7 @@ class Step:
     releases: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Plan:
     """How to compute one graph.
 
@@ -59,7 +60,7 @@ class Plan:
             step.action.close()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Body:
     """The plan of a body. `captures` are positions among the inputs of the step."""
 
@@ -67,7 +68,7 @@ class Body:
     captures: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Control:
     """An If, Loop or Scan. Its step reads `input_count` inputs and then the captures."""
 
@@ -83,7 +84,7 @@ class Control:
             body.plan.close()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class PerShape:
     """A partition that is planned anew for each set of input shapes and compile-time values.
 
@@ -102,11 +103,11 @@ class PerShape:
         self.plans.close()
 
 
-@dataclass(slots=True)
 class _Entry:
-    plan: Plan
-    lease: Lease
-    last_use: int = 0
+    def __init__(self, plan: Plan, last_use: int) -> None:
+        self.plan = plan
+        self.lease = Lease(plan.close)
+        self.last_use = last_use
 
 
 class PlanCache:
@@ -143,6 +144,6 @@ class PlanCache:
                 if len(entries) >= self._capacity:
                     oldest = min(entries, key=lambda each: entries[each].last_use)
                     entries.pop(oldest).lease.retire()
-                entries[key] = _Entry(plan, Lease(plan.close), next(self._clock))
+                entries[key] = _Entry(plan, next(self._clock))
             entries[key].lease.acquire()
             return entries[key]

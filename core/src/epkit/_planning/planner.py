@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 from epkit._diagnostics import SessionDiagnostics, core_logger
+from epkit._frozen import frozen
 from epkit._graph.building import Functions
 from epkit._graph.functions import expand
 from epkit._graph.refine import refine
@@ -33,7 +34,7 @@ MAX_SPECIALIZATION_DEPTH = 16
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
-@dataclass(frozen=True)
+@frozen()
 class Planner:
     """Makes plans of one model for one lineup. Call it with the lineup's lock held.
 

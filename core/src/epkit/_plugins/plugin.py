@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import pluggy
@@ -55,7 +54,6 @@ def guard(provider: str, doing: str) -> Iterator[None]:
         raise blame(provider, doing, error)  # noqa: B904 - `blame` sets the cause
 
 
-@dataclass(eq=False, slots=True)
 class DeviceState:
     """What all the sessions of a process know about a device that one of them has opened.
 

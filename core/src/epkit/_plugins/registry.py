@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from dataclasses import dataclass
 
 from epkit._concurrency import Lock
+from epkit._frozen import frozen
 from epkit._plugins.entry_points import EntryPoint, find_entry_points
 from epkit._plugins.plugin import Plugin, suggest
 from epkit.errors import Error, InvalidOption
@@ -20,7 +20,7 @@ _registered: dict[str, Plugin] = {}
 _loaded: dict[tuple[str, str], Plugin | Unavailable] = {}
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Metadata:
     providers: dict[str, list[EntryPoint]]
     aliases: dict[str, str]

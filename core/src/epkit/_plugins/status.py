@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from epkit._frozen import frozen
 from epkit._plugins import registry
 from epkit._plugins.options import parse_options, wants_emulation
 from epkit._plugins.plugin import REPORT
@@ -13,7 +14,7 @@ from epkit.errors import Error, InvalidOption
 from epkit.sdk import Description, Device, Unavailable
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ProviderStatus:
     """How far a provider gets: installed, then loaded, then with a device.
 

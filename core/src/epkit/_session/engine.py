@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from epkit._concurrency import Lease
 from epkit._diagnostics import SessionDiagnostics, core_logger
+from epkit._frozen import frozen
 from epkit._planning.placement import Fallback, Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan, PlanCache
 from epkit._plugins.lineup import Lineup
@@ -34,7 +35,7 @@ MAX_VARIANTS = 8
 """How many plans are kept for runs that override initializers or fetch inner values."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Shared:
     """What the engines of a session have in common."""
 
@@ -46,7 +47,7 @@ class Shared:
     diagnostics: SessionDiagnostics
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Route:
     """The providers to do without, each with its failover. Replaced whole, between runs."""
 

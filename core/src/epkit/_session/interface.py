@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from epkit._frozen import frozen
 from epkit._planning.plan import Slot
 from epkit._planning.saving import decode_slots, decode_type, encode_slots, encode_type
 from epkit._session.feeds import InputCheck
 from epkit._session.signature import ModelMetadata, Signature
 
 
-@dataclass(frozen=True)
+@frozen()
 class Sizes:
     """What has been fixed beyond the model's own declarations.
 
@@ -36,7 +36,7 @@ class Sizes:
         )
 
 
-@dataclass(frozen=True)
+@frozen()
 class Interface:
     """All that users can ask a session about its model."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from blake3 import blake3
 
 from epkit._cache.container import MAGIC, Container, Damaged, OtherVersion, open_for_reading
 from epkit._cache.embedded import blocks_of
+from epkit._frozen import frozen
 from epkit._graph.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
 from epkit.errors import InvalidModel
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from epkit._graph.loading import Model
 
 
-@dataclass(frozen=True)
+@frozen()
 class Origin:
     """A model's file, held open, and the files of its external data."""
 

@@ -7,11 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from epkit._frozen import frozen
 from epkit._planning.placement import Fallback, Placement, RefusalGroup
 from epkit.sdk import RunContext
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class RunInfo:
     """One run that succeeded.
 
@@ -33,7 +34,7 @@ class RunInfo:
         return tuple(group for each in self.specializations for group in each.refusals)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ProviderStats:
     """A provider's share of a session's work.
 
@@ -48,7 +49,7 @@ class ProviderStats:
     failovers: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Tally:
     """Counted without a lock: under the GIL, no thread switch falls within `tally.runs += n`."""
 

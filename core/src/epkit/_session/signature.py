@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from epkit._frozen import frozen
 from epkit._planning.plan import Slot
 from epkit._plugins.plugin import suggest
 from epkit._session.feeds import Adopt, InputCheck
@@ -13,7 +13,7 @@ from epkit.errors import InvalidInput
 from epkit.sdk import OptionalType, TensorType
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeArg:
     """An input or output. In `shape`, a name or `None` stands for a size that may vary."""
 
@@ -28,7 +28,7 @@ class NodeArg:
         return NodeArg(slot.name, str(slot.type or "undefined"), list(shape or ()))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ModelMetadata:
     producer_name: str
     graph_name: str

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from epkit._cache.partitions import Shelf
 from epkit._cache.store import Store
 from epkit._concurrency import Lease, Lock
 from epkit._diagnostics import SessionDiagnostics
+from epkit._frozen import frozen
 from epkit._planning.placement import describe_fallbacks
 from epkit._planning.plan import Plan, Slot
 from epkit._plugins.lineup import Lineup
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from epkit._session.source import Source
 
 
-@dataclass(frozen=True)
+@frozen()
 class Context:
     """What a session gives to its source. `store` is `None` if the cache is off."""
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, TypeAlias
+
+from epkit._frozen import frozen
 
 API_VERSION = 1
 """The version of the contract that this core implements."""
@@ -13,7 +15,7 @@ Precision: TypeAlias = Literal["model", "tf32", "float16", "bfloat16", "int16", 
 """What arithmetic is done in. `"model"` is never less than the model's own types ask for."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Description:
     """The answer to `epkit_describe`.
 
@@ -44,7 +46,7 @@ class Description:
     listed: bool = True
 
 
-@dataclass(frozen=True)
+@frozen()
 class Device:
     """Something a provider can run on, or compile for.
 
@@ -67,7 +69,7 @@ class Device:
     precision: Precision | None = field(default=None, kw_only=True)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Unavailable:
     """Why a provider has no device, and what the user can do about it."""
 
@@ -75,7 +77,7 @@ class Unavailable:
     remedy: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Settings:
     """The session options that concern every provider.
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit.sdk._description import Precision
 
 
-@dataclass(frozen=True, init=False, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Claim:
     """A promise to compile one node, or a group of nodes that must stay together.
 
@@ -41,7 +41,7 @@ class Claim:
         object.__setattr__(self, "constants", tuple(constants))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Refusal:
     """Why a provider leaves a node to the next one, in words that a user can act on.
 
@@ -52,7 +52,7 @@ class Refusal:
     reason: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False)
 class Partition(Graph):
     """The part of a model that one executable computes.
 

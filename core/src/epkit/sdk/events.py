@@ -10,10 +10,10 @@ Later versions may add kinds of event, and fields to them. Ignore what you do no
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from epkit._events import Event, EventsDropped, Interest
+from epkit._frozen import frozen
 from epkit._graph.ir import Node
 from epkit.sdk._execution import ProfileLevel, Span
 from epkit.sdk.hookspecs import hookimpl, hookspec
@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class SessionState(Event):
     """A description of a live session.
 
@@ -53,12 +53,12 @@ class SessionState(Event):
     description: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class SessionEnded(Event):
     """The session was closed or collected."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Fallback(Event):
     """Work was placed somewhere other than where it was asked to run.
 
@@ -70,7 +70,7 @@ class Fallback(Event):
     replayed: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Failover(Event):
     """A device failed in a run.
 
@@ -87,7 +87,7 @@ class Failover(Event):
     replayed: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Recovered(Event):
     """A provider that had failed serves the session again."""
 
@@ -95,7 +95,7 @@ class Recovered(Event):
     replayed: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Log(Event):
     """A record from core's logger or a provider's. `level` is one of `logging`'s."""
 
@@ -108,7 +108,7 @@ class Log(Event):
         return interest.log_level is not None and self.level >= interest.log_level
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class TimedEvent(Event):
     """Work that began at `time_ns`, reported when it ends. Needs `ProfileLevel.RUNS`."""
 
@@ -118,7 +118,7 @@ class TimedEvent(Event):
         return interest.profile > 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class PhaseFinished(TimedEvent):
     """A step of creating a session, or of compiling for it later."""
 
@@ -126,7 +126,7 @@ class PhaseFinished(TimedEvent):
     details: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class RunFinished(TimedEvent):
     """One inference. `providers` really served it; `error` says why it failed, if it did."""
 
@@ -135,7 +135,7 @@ class RunFinished(TimedEvent):
     error: str | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(slots=True, eq=False)
 class PartitionInfo:
     """Names a compiled partition, without keeping its weights alive.
 
@@ -163,7 +163,7 @@ class PartitionInfo:
         return PartitionInfo(name, provider, ops, origins)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class PartitionFinished(TimedEvent):
     """One call of a provider's executable."""
 
@@ -171,7 +171,7 @@ class PartitionFinished(TimedEvent):
     partition: PartitionInfo
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class CopyFinished(TimedEvent):
     """A tensor moved between devices. `source` and `target` are providers' names, or `"host"`."""
 
@@ -182,7 +182,7 @@ class CopyFinished(TimedEvent):
     size: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class KernelsFinished(Event):
     """What a provider reported during one call of a partition. Needs `ProfileLevel.KERNELS`."""
 

@@ -6,7 +6,6 @@ import functools
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from epkit.sdk import (
     Claim,
@@ -27,16 +26,10 @@ from epkit_cpu._executable import CpuExecutable
 __all__: list[str] = []
 
 
-@dataclass(frozen=True)
-class _Options:
-    """None yet: threads and optimisation are the session's settings."""
-
-
 @hookimpl
 def epkit_describe() -> Description:
     return Description(
         api_version=1,
-        options=_Options,
         ignored_options=frozenset({"arena_extend_strategy", "use_arena", "enable_cpu_mem_arena"}),
         concurrent=True,
         quick_compile=True,
