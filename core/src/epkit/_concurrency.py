@@ -6,6 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+_T = TypeVar("_T")
 
 
 def after_fork(reset: Callable[[], None]) -> None:
@@ -45,6 +48,19 @@ def _reset_locks() -> None:
 
 
 after_fork(_reset_locks)
+
+
+class cached_property(Generic[_T]):
+    """Takes no lock. That of Python 3.11 has one for all instances, which a fork can leave held."""
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type | None = None) -> _T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 class Lease:

@@ -13,6 +13,7 @@ import pytest
 
 import epkit
 from core.tests.support import Accelerator, GeneralPath, Host, floats, model
+from epkit import sdk
 
 PAIR = model(
     "g (float[N, 2] x) => (float[N, 2] y, float[N, 2] z) { a = Neg(x) y = Abs(a) z = Add(a, a) }"
@@ -349,6 +350,25 @@ def test_a_child_runs_though_another_thread_held_the_lock_at_the_fork(session, h
         pool.submit(session.run, None, {"x": X})
         assert entered.wait(30)
         passed = in_child(lambda: np.testing.assert_equal(session.run(None, {"x": X})[0], abs(X)))
+        forked.set()
+    assert passed
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_compiles_though_another_thread_was_indexing_a_graph_at_the_fork():
+    entered, forked = threading.Event(), threading.Event()
+
+    class SlowNodes(tuple):
+        def __iter__(self):
+            entered.set()
+            forked.wait(60)
+            return super().__iter__()
+
+    graph = sdk.Graph(name="g", inputs=(), outputs=(), nodes=SlowNodes(), opsets={})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(graph.consumers, None)
+        assert entered.wait(30)
+        passed = in_child(lambda: epkit.InferenceSession(PAIR, providers=["cpu"]))
         forked.set()
     assert passed
 

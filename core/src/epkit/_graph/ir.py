@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field
-from functools import cached_property
 from typing import Any
 
+from epkit._concurrency import cached_property
 from epkit._frozen import frozen
 from epkit._graph.types import Array, DataType, Shape, TensorType, ValueType
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from epkit._concurrency import Lease
+from epkit._concurrency import Lease, cached_property
 from epkit._diagnostics import SessionDiagnostics, core_logger
 from epkit._frozen import frozen
 from epkit._planning.placement import Fallback, Placement, describe_fallbacks, unusable_fallbacks
@@ -54,7 +54,7 @@ class _Route:
     failovers: dict[str, Fallback]
     placement: Placement
 
-    @functools.cached_property
+    @cached_property
     def excluded(self) -> frozenset[str]:
         return frozenset(self.failovers)
 
