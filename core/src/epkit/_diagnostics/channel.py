@@ -206,6 +206,7 @@ class _Server:
 _server: _Server | None = None
 _lock = Lock()
 _has_warned = False
+_is_exiting = False
 
 
 def follow_sessions() -> None:
@@ -213,13 +214,21 @@ def follow_sessions() -> None:
     global _server
     retired = None
     with _lock:
-        if rundown.describers and _server is None:
+        wanted = bool(rundown.describers) and not _is_exiting
+        if wanted and _server is None:
             _server = _start_server()
-        if not rundown.describers and _server is not None:
+        if not wanted and _server is not None:
             retired, _server = _server, None
             sockets.remove(retired.path)
     if retired is not None:
         retired.worker.stop(_STOP_PATIENCE)
+
+
+def close_for_exit() -> None:
+    """A daemon thread may go on opening sessions, whose socket nobody would remove."""
+    global _is_exiting
+    _is_exiting = True
+    follow_sessions()
 
 
 def reset_in_child() -> None:

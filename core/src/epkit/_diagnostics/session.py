@@ -293,6 +293,7 @@ def _follow_levels() -> None:
 def _close_all() -> None:
     for session in list(_open.values()):
         session.close(quiet=True)
+    channel.close_for_exit()
     listeners.close_all()
 
 
