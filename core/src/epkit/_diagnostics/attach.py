@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from epkit._diagnostics import sockets
 from epkit._diagnostics.trace_format import TraceEvent
+from epkit._diagnostics.trace_schema import fault_in_event, fault_in_greeting
 from epkit.errors import AttachError
 from epkit.sdk import ProfileLevel
 
@@ -60,8 +61,11 @@ class Attachment:
                 raise AttachError(f"Process {pid} refused: {greeting['error']}.")
             if greeting.get("version") != sockets.PROTOCOL_VERSION:
                 raise AttachError(f"Process {pid} speaks another version of the protocol.")
+            self._refuse(fault_in_greeting(greeting))
             self.command: tuple[str, ...] = tuple(greeting["command"])
-            self.rundown: list[TraceEvent] = [self._expect() for _ in range(greeting["rundown"])]
+            self.rundown: list[TraceEvent] = [
+                self._checked(self._expect()) for _ in range(greeting["rundown"])
+            ]
         except BaseException:
             connection.close()
             raise
@@ -69,14 +73,15 @@ class Attachment:
     @property
     def sessions(self) -> tuple[Mapping[str, Any], ...]:
         """The sessions of the rundown."""
-        return tuple(event["args"] for event in self.rundown if event["cat"] == "State")
+        states = (event for event in self.rundown if event["cat"] == "State")
+        return tuple(event["args"] for event in states if event["name"] == "session")
 
     def events(self, seconds: float | None = None) -> Iterator[TraceEvent]:
         """What happens from now on, for so long or until the process closes its last session."""
         deadline = None if seconds is None else time.monotonic() + seconds
         with contextlib.suppress(TimeoutError):
             while (event := self._next(deadline)) is not None:
-                yield event
+                yield self._checked(event)
 
     def detach(self) -> list[TraceEvent]:
         """Leave, and give the events still under way. The process is then as it was before."""
@@ -84,7 +89,7 @@ class Attachment:
         with self._connection, contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)
             while (event := self._next(time.monotonic() + self._timeout)) is not None:
-                rest.append(event)
+                rest.append(self._checked(event))
         self.ended = True
         return rest
 
@@ -93,6 +98,14 @@ class Attachment:
 
     def __exit__(self, *_: object) -> None:
         self.detach()
+
+    def _checked(self, event: TraceEvent) -> TraceEvent:
+        self._refuse(fault_in_event(event))
+        return event
+
+    def _refuse(self, fault: str | None) -> None:
+        if fault is not None:
+            raise AttachError(f"Process {self.pid} sent a message with a bad {fault[:200]!r}.")
 
     def _expect(self) -> dict[str, Any]:
         try:
@@ -154,13 +167,11 @@ def processes(*, timeout: float = 2.0) -> list[Process]:
     found = []
     for pid, path in _sockets():
         try:
-            attachment = _try_attach(pid, path, None, ProfileLevel.OFF, timeout)
+            if attachment := _try_attach(pid, path, None, ProfileLevel.OFF, timeout):
+                attachment.detach()
+                found.append(Process(pid, attachment.command, attachment.sessions))
         except AttachError as error:
             found.append(Process(pid, problem=str(error)))
-            continue
-        if attachment is not None:
-            attachment.detach()
-            found.append(Process(pid, attachment.command, attachment.sessions))
     return found
 
 
