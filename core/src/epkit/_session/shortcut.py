@@ -47,7 +47,7 @@ def make_shortcut(
         not isinstance(compiled, Compiled)
         or compiled.provider.memory is not None
         or step.outputs != plan.outputs
-        or len(step.inputs) != plan.input_count
+        or sorted(step.inputs) != list(range(plan.input_count))
     ):
         return no_shortcut
 
