@@ -32,7 +32,7 @@ UNDER_SANITIZERS = \
 
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help build demo test lint format bench bench-start bench-diagnostics
+.PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients
 .PHONY: vitisai models-vitisai
 .PHONY: qnn check-qnn models-qnn bench-qnn
@@ -71,6 +71,13 @@ bench: build $(VENV)/.group-test $(PEERS)/.ready ## Time epkit beside onnxruntim
 bench-start: build $(VENV)/.group-test $(PEERS)/.ready ## Time whole processes that answer once (ARGS=--help)
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.start $(ARGS)
+
+bench-shapes: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what a never-seen input shape costs
+	$(PEERS)/bin/python -m benchmarks.prepare
+	$(BIN)/python -m benchmarks.new_shapes $(ARGS)
+
+bench-growth: build ## Measure how session creation grows from 5,000 to 50,000 nodes
+	$(BIN)/python -m benchmarks.growth $(ARGS)
 
 bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel and profiling cost
 	$(BIN)/python -m benchmarks.prepare minilm

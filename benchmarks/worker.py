@@ -36,7 +36,7 @@ def main(runtime: str, name: str, threads: str, batch: str, outputs_file: str) -
         print(json.dumps({"version": version, "creation": creation}), file=replies)
         for line in sys.stdin:
             median = _take_turn(run, float(line))
-            print(json.dumps({"median": median, "peak_memory": _peak_memory()}), file=replies)
+            print(json.dumps({"median": median, "peak_memory": peak_memory()}), file=replies)
 
 
 def _take_turn(run: Run, seconds: float) -> float:
@@ -50,7 +50,7 @@ def _take_turn(run: Run, seconds: float) -> float:
     return statistics.median(times)
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     """In bytes. On Linux `ru_maxrss` would include the parent's peak."""
     status = Path("/proc/self/status")
     if status.exists():
