@@ -12,7 +12,7 @@ __all__ = ["CacheEntry", "clear", "entries", "folder", "size_limit"]
 
 def folder() -> Path:
     """Where the entries are kept. The folder need not exist yet."""
-    return Store.from_environment().folder
+    return Path(Store.from_environment().folder)
 
 
 def size_limit() -> int:

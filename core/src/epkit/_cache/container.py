@@ -17,7 +17,6 @@ import os
 import struct
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from blake3 import blake3
@@ -221,9 +220,9 @@ def expecting_damage() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, mode: int, durable: bool) -> Iterator[Writer]:
+def replacing(path: str, *, mode: int, durable: bool) -> Iterator[Writer]:
     """Write a file that appears whole or not at all, and leaves readers of the old one alone."""
-    temporary = path.with_name(f".{os.urandom(8).hex()}.partial")
+    temporary = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     descriptor = os.open(temporary, flags, mode)
     try:

@@ -13,12 +13,12 @@ import re
 import stat
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from epkit._cache.container import Container, Damaged, Writer, open_for_reading, replacing
 from epkit._diagnostics import core_logger
 from epkit._frozen import frozen
+from epkit._graph.storage import absolute
 from epkit.errors import InvalidOption
 
 FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
@@ -26,8 +26,9 @@ SIZE_VARIABLE = "EPKIT_CACHE_SIZE"
 DEFAULT_SIZE = 4 << 30
 MAX_ENTRIES = 2048
 
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.entry")
-_PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
+_SUFFIX = ".entry"
+_ENTRY_NAME = r"[0-9a-f]{64}\.entry"
+_PARTIAL_NAME = r"\.[0-9a-f]{16}\.partial"
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -54,13 +55,13 @@ class CacheEntry:
 class Store:
     """Trouble with the disk is logged, and costs nothing but the caching."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    def __init__(self, folder: str, limit: int) -> None:
         self.folder = folder
         self.limit = limit
 
     @staticmethod
     def from_environment() -> Store:
-        return Store(_configured_folder() / "compiled", _configured_size())
+        return Store(os.path.join(_configured_folder(), "compiled"), _configured_size())
 
     def open(self, key: str) -> Container | None:
         """The entry, for the caller to close; `None` if it is missing or unreadable."""
@@ -85,7 +86,7 @@ class Store:
         """Sets the access time, since readers take a new modification time for a changed file."""
         path = self._path(key)
         with contextlib.suppress(OSError):
-            os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+            os.utime(path, ns=(time.time_ns(), os.stat(path).st_mtime_ns))
 
     def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> None:
         """`write` adds the sections and gives the contents, `subject` and `providers` included."""
@@ -95,7 +96,7 @@ class Store:
                 writer.finish(kind, {**write(writer), "key": key})
                 if writer.size > self.limit:
                     raise OSError(errno.EFBIG, f"the entry is larger than {SIZE_VARIABLE} allows")
-            self._trim(keep=self._path(key).name)
+            self._trim(keep=key + _SUFFIX)
         except OSError as error:
             core_logger.info("nothing is cached in %s: %s", self.folder, error.strerror or error)
 
@@ -109,33 +110,37 @@ class Store:
         removed = self.entries()
         for pattern in (_ENTRY_NAME, _PARTIAL_NAME):
             for name, _ in self._files(pattern):
-                (self.folder / name).unlink(missing_ok=True)
+                self._remove(name)
         return removed
 
-    def _path(self, key: str) -> Path:
-        return self.folder / f"{key}.entry"
+    def _path(self, key: str) -> str:
+        return os.path.join(self.folder, key + _SUFFIX)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, name))
 
     def _make_folder(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = self.folder.stat()
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        status = os.stat(self.folder)
         if not _is_own(status):
             raise OSError(errno.EPERM, "the folder belongs to another user")
         if status.st_mode & 0o077:
-            self.folder.chmod(stat.S_IMODE(status.st_mode) & 0o700)
+            os.chmod(self.folder, stat.S_IMODE(status.st_mode) & 0o700)
 
-    def _files(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result]]:
+    def _files(self, pattern: str) -> Iterator[tuple[str, os.stat_result]]:
         try:
             names = os.listdir(self.folder)
         except (FileNotFoundError, NotADirectoryError):
             return
-        for name in filter(pattern.fullmatch, names):
+        for name in filter(re.compile(pattern).fullmatch, names):
             with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
                 yield name, os.lstat(os.path.join(self.folder, name))
 
     def _trim(self, keep: str) -> None:
         for name, status in self._files(_PARTIAL_NAME):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                (self.folder / name).unlink(missing_ok=True)
+                self._remove(name)
         newest_first = sorted(
             self._files(_ENTRY_NAME), key=lambda file: (file[0] != keep, -file[1].st_atime_ns)
         )
@@ -143,10 +148,10 @@ class Store:
         for count, (name, status) in enumerate(newest_first, 1):
             total += status.st_size
             if total > self.limit or count > MAX_ENTRIES:
-                (self.folder / name).unlink(missing_ok=True)
+                self._remove(name)
 
     def _describe(self, name: str, status: os.stat_result) -> CacheEntry:
-        path = self.folder / name
+        path = os.path.join(self.folder, name)
         kind, providers, subject = "unreadable", [], ""
         with contextlib.suppress(Damaged, OSError, KeyError, TypeError):
             with contextlib.closing(_open_own(path)) as container:
@@ -155,7 +160,7 @@ class Store:
                 kind = container.kind
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # Looking is not using.
         return CacheEntry(
-            key=path.stem,
+            key=name.removesuffix(_SUFFIX),
             kind=kind,
             providers=tuple(map(str, providers)),
             subject=subject,
@@ -164,7 +169,7 @@ class Store:
         )
 
 
-def _open_own(path: Path) -> Container:
+def _open_own(path: str) -> Container:
     """An entry is as good as code, so only one that nobody else could have written is read."""
     descriptor = open_for_reading(path)
     status = os.fstat(descriptor)
@@ -179,14 +184,14 @@ def _is_own(status: os.stat_result) -> bool:
     return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
 
 
-def _configured_folder() -> Path:
+def _configured_folder() -> str:
     if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(os.path.expanduser(chosen)).absolute()
+        return absolute(os.path.expanduser(chosen))
     root = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(root):
         root = os.path.expanduser(os.path.join("~", ".cache"))
     # A user without a home gets a folder that cannot be made, not one named "~".
-    return Path(root if os.path.isabs(root) else os.devnull, "epkit")
+    return os.path.join(root if os.path.isabs(root) else os.devnull, "epkit")
 
 
 def _configured_size() -> int:

@@ -6,12 +6,12 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import field
-from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from epkit._collector import full_collections_postponed
 from epkit._frozen import frozen
 from epkit._graph import wire
 from epkit._graph.building import Functions, GraphBuilder, Scope, read_opsets
@@ -19,7 +19,7 @@ from epkit._graph.calls import read_functions
 from epkit._graph.ir import Graph, Value
 from epkit._graph.limits import MAX_NESTING
 from epkit._graph.protos import read_type, text
-from epkit._graph.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
+from epkit._graph.storage import ExternalFiles, FileStorage, MemoryStorage, Storage, absolute
 from epkit._graph.tensors import TensorReader
 from epkit._graph.types import Dim, Shape, TensorType, ValueType
 from epkit.errors import InvalidModel, OutOfMemory, UnsupportedModel
@@ -61,8 +61,8 @@ class Model:
     declared_outputs: tuple[ValueType | None, ...]
     functions: Functions
     metadata: Metadata
-    path: Path | None
-    external_files: tuple[Path, ...]
+    path: str | None
+    external_files: tuple[str, ...]
     _release: Callable[[], None] = field(repr=False)
 
     def output_types(self, refined: Graph) -> tuple[ValueType | None, ...]:
@@ -77,8 +77,8 @@ class Model:
 
 def load_model(source: ModelSource, *, data_folder: str | os.PathLike[str] | None = None) -> Model:
     """Read and check a model. External data is looked for in `data_folder`, or beside the model."""
-    path = Path(os.fsdecode(source)).absolute() if isinstance(source, str | os.PathLike) else None
-    files = ExternalFiles(path, Path(data_folder).absolute() if data_folder else None)
+    path = absolute(source) if isinstance(source, str | os.PathLike) else None
+    files = ExternalFiles(path, absolute(data_folder) if data_folder else None)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(files.close)
         opened: Storage | onnx.ModelProto
@@ -97,7 +97,7 @@ def load_model(source: ModelSource, *, data_folder: str | os.PathLike[str] | Non
         return model
 
 
-def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: Path | None) -> Model:
+def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: str | None) -> Model:
     """The same for files that are open already. If this succeeds, they are the model's to close."""
     storage = None if isinstance(source, onnx.ModelProto) else source
 
@@ -106,7 +106,7 @@ def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: Pa
         if storage is not None:
             storage.close()
 
-    subject = "the model" if path is None else str(path)
+    subject = "the model" if path is None else path
     try:
         proto = source if storage is None else _parse(storage, subject)
         assert isinstance(proto, onnx.ModelProto)
@@ -117,7 +117,8 @@ def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: Pa
         if not opsets and 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS:
             opsets[""] = 1
         functions = read_functions(proto, opsets, tensors)
-        graph, defaults = _main_graph(proto, GraphBuilder(opsets, tensors, functions))
+        with full_collections_postponed():
+            graph, defaults = _main_graph(proto, GraphBuilder(opsets, tensors, functions))
     except MemoryError as error:
         if isinstance(error, OutOfMemory):
             raise

@@ -7,7 +7,6 @@ import stat
 import threading
 import weakref
 from collections.abc import Iterator
-from pathlib import Path, PurePath
 from typing import Protocol
 
 import numpy as np
@@ -58,7 +57,7 @@ class FileStorage:
     the weights within reach when the file is deleted or replaced by a rename.
     """
 
-    def __init__(self, path: Path, *, hold_open: bool = True) -> None:
+    def __init__(self, path: str, *, hold_open: bool = True) -> None:
         self.path = path
         self._closed = False
         descriptor = _open_regular_file(path)
@@ -97,13 +96,13 @@ class FileStorage:
 class ExternalFiles:
     """The files of a model's external data, which must lie in the model's folder."""
 
-    def __init__(self, model_path: Path | None, folder: Path | None = None) -> None:
-        self._folder = folder or (model_path.parent if model_path else None)
+    def __init__(self, model_path: str | None, folder: str | None = None) -> None:
+        self._folder = folder or (os.path.dirname(model_path) if model_path else None)
         self._model_path = model_path
         self.opened: dict[str, Storage] = {}
 
     @property
-    def paths(self) -> tuple[Path, ...]:
+    def paths(self) -> tuple[str, ...]:
         return tuple(file.path for file in self.opened.values() if isinstance(file, FileStorage))
 
     def open(self, location: str) -> Storage:
@@ -116,7 +115,7 @@ class ExternalFiles:
         for file in self.opened.values():
             file.close()
 
-    def _locate(self, location: str) -> Path:
+    def _locate(self, location: str) -> str:
         if self._folder is None:
             raise InvalidModel(
                 f"its data is in the file {location!r}, but the model was not loaded from a folder "
@@ -124,31 +123,42 @@ class ExternalFiles:
             )
         if not location or "\0" in location:
             raise InvalidModel(f"the location of its external data, {location!r}, names no file")
-        relative = PurePath(os.path.normpath(location))
-        path = Path(os.path.realpath(self._folder / relative))
-        escapes = relative.is_absolute() or relative.parts[:1] == ("..",)
-        if escapes or not any(path.is_relative_to(root) for root in self._roots()):
+        relative = os.path.normpath(location)
+        path = os.path.realpath(os.path.join(self._folder, relative))
+        escapes = os.path.isabs(relative) or relative.split(os.sep)[0] == os.pardir
+        if escapes or {path, *_parents(path)}.isdisjoint(self._roots()):
             raise InvalidModel(
                 f"its external data {location!r} lies outside the model's folder, {self._folder}"
             )
         return path
 
-    def _roots(self) -> Iterator[Path]:
+    def _roots(self) -> Iterator[str]:
         """The folders into which a symbolic link beside the model may lead."""
         assert self._folder is not None
-        folder = self._folder.resolve()
+        folder = os.path.realpath(self._folder)
         yield folder
         if self._model_path is not None:
-            yield self._model_path.resolve().parent
+            yield os.path.dirname(os.path.realpath(self._model_path))
         # A hub cache links the files of CACHE/REPOSITORY/snapshots to the repository's blobs, and
         # the larger of those on to blobs that all repositories share.
-        for parent in folder.parents:
-            if parent.name == "snapshots":
-                yield parent.parent / "blobs"
-                yield parent.parent.parent / "blobs"
+        for repository, name in map(os.path.split, _parents(folder)):
+            if name == "snapshots":
+                yield os.path.join(repository, "blobs")
+                yield os.path.join(os.path.dirname(repository), "blobs")
 
 
-def _open_regular_file(path: Path) -> int:
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Unlike `abspath` this keeps `..`, which may follow a link."""
+    text = os.fsdecode(path)
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+def _parents(path: str) -> Iterator[str]:
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)
+
+
+def _open_regular_file(path: str) -> int:
     # Without O_NONBLOCK, opening a named pipe would wait for a writer.
     flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
     try:
@@ -158,7 +168,7 @@ def _open_regular_file(path: Path) -> int:
     except OSError as error:
         raise InvalidModel(f"cannot open {path}: {error.strerror}") from error
     except ValueError as error:
-        raise ModelNotFound(f"{str(path)!r} cannot be the name of a file: {error}") from None
+        raise ModelNotFound(f"{path!r} cannot be the name of a file: {error}") from None
     mode = os.fstat(descriptor).st_mode
     if not stat.S_ISREG(mode):
         os.close(descriptor)

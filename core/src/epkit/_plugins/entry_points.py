@@ -10,7 +10,6 @@ import functools
 import importlib
 import importlib.machinery
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -68,7 +67,7 @@ def _from_folders() -> Iterator[EntryPoint]:
         for child in children:
             stem, _, extension = child.lower().rpartition(".")
             if extension in ("dist-info", "egg-info"):
-                name = re.sub(r"[_.]+", "_", stem.partition("-")[0])
+                name = stem.partition("-")[0].replace(".", "_")
                 if name not in seen:
                     seen.add(name)
                     yield from _read_distribution(os.path.join(root, child))
@@ -79,7 +78,7 @@ def _read_distribution(folder: str) -> Iterator[EntryPoint]:
     if f"[{_PREFIX}" not in text:
         return
     metadata = _read(folder, "METADATA") or _read(folder, "PKG-INFO")
-    distribution, version = _field(metadata, "Name"), _field(metadata, "Version")
+    distribution, version = _field(metadata, "name"), _field(metadata, "version")
     group = ""
     for line in map(str.strip, text.splitlines()):
         name, equals, value = line.partition("=")
@@ -90,13 +89,13 @@ def _read_distribution(folder: str) -> Iterator[EntryPoint]:
 
 
 def _field(metadata: str, name: str) -> str:
-    match = re.search(f"^{name}:(.*)", metadata.partition("\n\n")[0], re.IGNORECASE | re.MULTILINE)
-    return match[1].strip() if match else ""
+    fields = (line.partition(":") for line in metadata.partition("\n\n")[0].splitlines())
+    return next((value.strip() for key, _, value in fields if key.lower() == name), "")
 
 
 def _read(folder: str, name: str) -> str:
     try:
-        with open(os.path.join(folder, name), encoding="utf-8", errors="replace") as file:
-            return file.read()
+        with open(os.path.join(folder, name), "rb", buffering=0) as file:
+            return file.read().decode(errors="replace").replace("\r\n", "\n")
     except OSError:
         return ""

@@ -7,7 +7,6 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from epkit._cache.container import Writer, replacing
@@ -86,7 +85,7 @@ def compile(
         origin, earlier = Origin.of(frozen), Sizes({})
         cleanup.callback(origin.close)
         if again := origin.is_compiled_file():
-            file = CompiledFile(frozen if isinstance(frozen, bytes) else Path(frozen))
+            file = CompiledFile(frozen)
             cleanup.callback(file.container.close)
             origin, earlier, requests = file.origin, file.sizes, file.complete(requests)
         loaded = origin.load()
@@ -185,14 +184,16 @@ def _plain(option: object) -> object:
     return option if option is None or type(option) in (bool, int, float, str) else str(option)
 
 
-def _checked_output(output: str | os.PathLike[str], sources: Iterable[Path | None]) -> Path:
+def _checked_output(output: str | os.PathLike[str], sources: Iterable[str | None]) -> str:
     try:
-        target = Path(os.path.realpath(os.fsdecode(output)))
-        if not target.parent.is_dir():
+        target = os.path.realpath(os.fsdecode(output))
+        if not os.path.isdir(os.path.dirname(target)):
             raise WriteError(f"cannot write {target}: its folder does not exist")
-        if target.exists() and not target.is_file():
+        if os.path.exists(target) and not os.path.isfile(target):
             raise WriteError(f"cannot write {target}: it is not a regular file")
-        if target.exists() and any(path and target.samefile(path) for path in sources):
+        if os.path.exists(target) and any(
+            path and os.path.samefile(target, path) for path in sources
+        ):
             raise WriteError(f"{target} is part of the model; name another file to write")
     except WriteError:
         raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from epkit._cache.container import Damaged, expecting_damage
@@ -38,9 +37,9 @@ class CompiledFile:
         partitions: The section of each partition of a slow compiler, by provider and digest.
     """
 
-    def __init__(self, model: Path | bytes) -> None:
-        path = model if isinstance(model, Path) else None
-        self.name = "the compiled model" if path is None else str(path)
+    def __init__(self, model: str | bytes) -> None:
+        path = model if isinstance(model, str) else None
+        self.name = "the compiled model" if path is None else path
         self.container = container = open_container(model, self.name)
         try:
             if container.kind != KIND:
@@ -74,7 +73,7 @@ class CompiledFile:
 
 
 class CompiledSource(StoredSource):
-    def __init__(self, model: Path | bytes, context: Context) -> None:
+    def __init__(self, model: str | bytes, context: Context) -> None:
         self._file = file = CompiledFile(model)
         self._shelf = _EmbeddedPartitions(file)
         sizes = Sizes({**file.sizes.dimensions, **context.options._dimensions}, file.sizes.shapes)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from epkit._graph.storage import absolute
 from epkit._plugins.requests import Requests
 from epkit._session.cached_source import MAX_MODEL_BYTES, CachedSource
 from epkit._session.compiled_source import CompiledSource
@@ -26,7 +26,7 @@ _MAX_MESSAGE_BYTES = (1 << 31) - 1
 def as_path_or_bytes(model: ModelSource) -> str | bytes | None:
     """What stays the same whatever its owner does next; `None` for anything else."""
     if isinstance(model, str | os.PathLike):
-        return str(Path(os.fsdecode(model)).absolute())
+        return absolute(model)
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     onnx = sys.modules.get("onnx")
@@ -51,7 +51,7 @@ def open_source(
     try:
         if origin.is_compiled_file():
             origin.close()
-            return CompiledSource(frozen if isinstance(frozen, bytes) else Path(frozen), context)
+            return CompiledSource(frozen, context)
         # Whoever holds a ModelProto has paid for importing onnx, and often made it for one use.
         is_stored = isinstance(model, str | os.PathLike | bytes | bytearray | memoryview)
         if is_stored and context.store is not None and origin.size <= MAX_MODEL_BYTES:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blake3 import blake3
@@ -24,14 +22,14 @@ class Origin:
 
     storage: Storage
     files: ExternalFiles
-    path: Path | None
+    path: str | None
 
     @staticmethod
-    def of(model: str | os.PathLike[str] | bytes) -> Origin:
+    def of(model: str | bytes) -> Origin:
+        """`model` is an absolute path, or the contents."""
         if isinstance(model, bytes):
             return Origin(MemoryStorage(model), ExternalFiles(None), None)
-        path = Path(os.fsdecode(model)).absolute()
-        return Origin(FileStorage(path), ExternalFiles(path), path)
+        return Origin(FileStorage(model), ExternalFiles(model), model)
 
     @property
     def size(self) -> int:
@@ -58,7 +56,7 @@ def digest_of_bytes(storage: Storage) -> str:
     return digest.hexdigest()
 
 
-def open_container(model: Path | bytes, name: str) -> Container:
+def open_container(model: str | bytes, name: str) -> Container:
     try:
         return Container(model if isinstance(model, bytes) else open_for_reading(model))
     except Damaged as error:

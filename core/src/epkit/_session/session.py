@@ -19,7 +19,6 @@ from epkit._plugins.provider import Provider
 from epkit._plugins.requests import ProviderList, Requests, read_requests
 from epkit._session.binding import IOBinding
 from epkit._session.engine import Engine, Shared
-from epkit._session.model_copy import write_model_copy
 from epkit._session.opening import as_path_or_bytes, open_source
 from epkit._session.options import RunOptions, SessionOptions, checked_copy, is_strict, store_of
 from epkit._session.records import Ledger, ProviderStats, RunInfo
@@ -84,6 +83,8 @@ class InferenceSession:
             self._release_source = _when_collected(self, source.lease.retire)
             try:
                 if options.optimized_model_filepath:
+                    from epkit._session.model_copy import write_model_copy  # Slow to import.
+
                     write_model_copy(path_or_bytes, options.optimized_model_filepath)
                 self._start_engine(requests)
             except BaseException:
@@ -334,7 +335,7 @@ class InferenceSession:
 
     def _model_name(self) -> str:
         source = self._shared.source
-        return source.metadata.graph_name if source.path is None else str(source.path)
+        return source.metadata.graph_name if source.path is None else source.path
 
     def _profile_changed(self, level: ProfileLevel) -> None:
         engine: Engine | None = getattr(self, "_engine", None)

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from epkit._cache.partitions import PartitionCache, Shelf
+from epkit._collector import full_collections_postponed
 from epkit._concurrency import Lease
 from epkit._graph.loading import Model
 from epkit._planning.compilation import Compiler
@@ -47,7 +48,7 @@ class Source:
                 for each in dataclasses.fields(ModelMetadata)
             }
         )
-        self.subject = metadata.graph_name if self.path is None else str(self.path)
+        self.subject = metadata.graph_name if self.path is None else self.path
         if context.store is not None:
             shelves = (*shelves, PartitionCache(context.store, self.subject))
         self._compiler = Compiler(context.diagnostics, shelves)
@@ -91,7 +92,8 @@ class Source:
             self._context.options.max_specializations,
             excluded,
         )
-        return planner.plan(graph, self._input_types, constants)
+        with full_collections_postponed():
+            return planner.plan(graph, self._input_types, constants)
 
     def outputs(self, plan: Plan) -> list[Slot]:
         """The outputs as users should see them: as declared, and completed by inference."""

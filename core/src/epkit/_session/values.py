@@ -7,10 +7,9 @@ import math
 import operator
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from epkit._concurrency import Lock
 from epkit._plugins import registry
@@ -20,7 +19,10 @@ from epkit._session.memory import OnDevice, layout_of, memory_of, new_array
 from epkit.errors import InvalidInput, InvalidOption, OutOfMemory, SessionClosed
 from epkit.sdk import Array, DataType, Settings, Unavailable
 
-ElementType: TypeAlias = npt.DTypeLike | int
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+ElementType: TypeAlias = "npt.DTypeLike | int"
 """A numpy type, or the number of an ONNX element type."""
 
 HOST_DEVICE = "cpu"

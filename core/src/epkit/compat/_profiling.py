@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-from pathlib import Path
 
 from epkit._diagnostics import Profile
 from epkit._diagnostics.trace_file import TraceFile
@@ -22,12 +21,12 @@ def request(path: str | os.PathLike[str]) -> None:
 
 def start_if_requested() -> None:
     if requested := os.environ.get(_VARIABLE):
-        owner, _, text = requested.partition(":")
-        path = Path(text)
-        _start(path if owner == str(os.getpid()) else path.with_stem(f"{path.stem}.{os.getpid()}"))
+        owner, _, path = requested.partition(":")
+        stem, suffix = os.path.splitext(path)
+        _start(path if owner == str(os.getpid()) else f"{stem}.{os.getpid()}{suffix}")
 
 
 @functools.cache
-def _start(path: Path) -> None:
+def _start(path: str) -> None:
     # Leaving the block, unlike `end()`, raises nothing here: a failure has been logged already.
     atexit.register(Profile(None, path, ProfileLevel.KERNELS).__exit__, SystemExit)
