@@ -3,6 +3,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -209,6 +210,33 @@ def test_bad_requests_get_an_error_and_change_nothing(service, socket_directory)
             assert re.search(reason, json.loads(answers.readline())["error"])
     assert service("levels") == UNTOUCHED
     assert pids() == [service.pid]
+
+
+@pytest.mark.parametrize(
+    ("greeting", "event", "field"),
+    [
+        ({"command": None}, {}, "greeting.command"),
+        ({"rundown": "1"}, {}, "greeting.rundown"),
+        ({}, {"cat": 7}, "event.cat"),
+        ({}, {"args": {"session": 1, "time": 0}}, "event.args.level"),
+        (
+            {},
+            {"name": "session_ended", "cat": "State", "args": {"session": 1, "time": 1e300}},
+            "time",
+        ),
+    ],
+)
+def test_a_message_with_a_bad_field_is_an_error_that_names_it(greeting, event, field):
+    arguments = {"session": None, "time": 0, "level": "INFO", "message": ""}
+    messages = [
+        {"version": 1, "command": [], "rundown": 1} | greeting,
+        {"cat": "Log", "name": "epkit", "ph": "i", "args": arguments} | event,
+    ]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall("".join(f"{json.dumps(each)}\n" for each in messages).encode())
+        with pytest.raises(AttachError, match=f"bad .*{field}"):
+            Attachment(os.getpid(), ours, {}, timeout=30)
 
 
 def test_a_stopped_process_is_listed_with_its_problem(service):

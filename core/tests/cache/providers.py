@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 from epkit import sdk
+from epkit._cache import container
 
 KERNELS = {"Add": np.add, "Mul": np.multiply, "Neg": np.negative, "Less": np.less}
 
@@ -108,3 +109,16 @@ def overwrite(path, offset, data):
     with open(path, "r+b") as file:
         file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
         file.write(data)
+
+
+def index_of(data):
+    """The index of a compiled file or a cache entry."""
+    return json.loads(data[container._HEADER.unpack_from(data)[3] :])
+
+
+def resealed(data, index):
+    """That file with another index, and a checksum to match."""
+    magic, version, flags, offset, _, _ = container._HEADER.unpack_from(data)
+    text = json.dumps(index).encode()
+    fields = magic, version, flags, offset, len(text), container.blake3(text).digest()
+    return container._HEADER.pack(*fields) + data[container._HEADER.size : offset] + text

@@ -2,7 +2,6 @@ import contextlib
 import copy
 import dataclasses
 import errno
-import json
 import os
 import random
 import subprocess
@@ -15,7 +14,7 @@ import onnx
 import pytest
 
 import epkit
-from core.tests.cache.providers import LOOPED, Storing, affine, overwrite
+from core.tests.cache.providers import LOOPED, Storing, affine, index_of, overwrite, resealed
 from core.tests.cache.test_plan_cache import save_with_external_data
 from core.tests.support import Host, floats, model, registered
 from epkit._cache import container
@@ -253,8 +252,7 @@ def places(item):
 
 def test_an_index_with_a_good_checksum_and_any_contents_raises_only_our_errors(chip, out):
     intact, chance = VERSION_1.read_bytes(), random.Random(4)
-    *_, offset, _, _ = container._HEADER.unpack_from(intact)
-    index = json.loads(intact[offset:])
+    index = index_of(intact)
     junk = [None, -1, 7, 2**70, 0.5, float("nan"), True, "", "x", [], [[]], [0], {}, {"a": 1}]
     for _ in range(500):
         damaged = copy.deepcopy(index)
@@ -263,8 +261,14 @@ def test_an_index_with_a_good_checksum_and_any_contents_raises_only_our_errors(c
             del parent[key]
         else:
             parent[key] = chance.choice(junk)
-        text = json.dumps(damaged).encode()
-        digest = container.blake3(text).digest()
-        header = container._HEADER.pack(container.MAGIC, 1, 0, offset, len(text), digest)
         with contextlib.suppress(epkit.Error), warnings.catch_warnings(action="ignore"):
-            epkit.InferenceSession(header + intact[len(header) : offset] + text).close()
+            epkit.InferenceSession(resealed(intact, damaged)).close()
+
+
+def test_stored_inputs_must_be_those_of_the_source_model(chip, out):
+    epkit.compile(model(affine()), out, providers=["chip"])
+    index = index_of(out.read_bytes())
+    index["contents"]["interface"]["inputs"][0][0] = "renamed"
+    index["contents"]["plan"] = None
+    with pytest.raises(epkit.InvalidModel, match="not those of the model"):
+        answer(resealed(out.read_bytes(), index))

@@ -8,7 +8,7 @@ import pytest
 
 import epkit
 import epkit.cache
-from core.tests.cache.providers import LOOPED, Storing, affine, overwrite
+from core.tests.cache.providers import LOOPED, Storing, affine, index_of, overwrite, resealed
 from core.tests.support import Host, floats, model, registered
 from epkit._session import cached_source, opening
 
@@ -137,3 +137,12 @@ def test_a_damaged_plan_is_rebuilt(chip, path):
         # Only the padding between sections is not checked.
         assert entry.read_bytes() == intact or intact[at] == 0
         entry.write_bytes(intact)
+
+
+def test_an_entry_whose_inputs_do_not_fit_its_plan_leaves_no_trace_in_the_session(chip, path):
+    answer(path)
+    entry = epkit.cache.folder() / f"{plans()[0].key}.entry"
+    index = index_of(entry.read_bytes())
+    index["contents"]["interface"]["inputs"][0][0] = "renamed"
+    entry.write_bytes(resealed(entry.read_bytes(), index))
+    assert answer(path) == [3, 5]

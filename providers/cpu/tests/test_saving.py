@@ -1,5 +1,6 @@
 """Programs as bytes. `run_cpu` also restores every model with weights that other tests run."""
 
+import json
 import os
 import random
 import subprocess
@@ -119,6 +120,16 @@ def test_damaged_bytes_are_refused(tmp_path):
         damaged[chance.randrange(index_end)] ^= 0x80
         with pytest.raises(epkit.CompileError):
             _saving.load(memoryview(damaged), target)
+
+
+@pytest.mark.parametrize(
+    "program", [[2**24, [], []], [1, [["Split", {}, [0], 2**24, ["node"], []]], []]]
+)
+def test_absurd_counts_are_refused_before_they_take_memory(program):
+    index = json.dumps({"arrays": [], "program": program}).encode()
+    data = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index)) + index
+    with pytest.raises(epkit.CompileError, match="16777216 operands"):
+        _saving.load(memoryview(data), "target")
 
 
 def in_new_process(script, **environment):

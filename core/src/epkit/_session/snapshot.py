@@ -10,10 +10,11 @@ from epkit._cache.partitions import Stale
 from epkit._diagnostics import SessionDiagnostics
 from epkit._planning.compilation import Compiled
 from epkit._planning.plan import Plan
-from epkit._planning.saving import PlanReader, encode_plan, has_bytes, partitions_of
+from epkit._planning.saving import PlanReader, decode_slots, encode_plan, has_bytes, partitions_of
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.provider import Provider
 from epkit._session.interface import Interface
+from epkit._session.signature import Signature
 
 Target = Callable[[Provider], Mapping[str, Any]]
 """Says, as JSON values, what a provider's answers depend on."""
@@ -68,6 +69,8 @@ class Snapshot:
                 str(each["name"]): (bool(each["works"]), bool(each["wanted"]), dict(each["target"]))
                 for each in container.contents["lineup"]
             }
+            if self._plan is not None and not _fits(self._plan, self.interface.signature):
+                raise Damaged("is damaged: its plan does not fit its inputs and outputs")
 
     def fits(self, provider: Provider) -> bool:
         """Whether the provider is as it was, so that its bytes can be loaded."""
@@ -84,13 +87,7 @@ class Snapshot:
         providers = self._match(lineup)
         if self._plan is None:
             return None
-        plan = PlanReader(self.container, providers, diagnostics, watch).read(self._plan)
-        names = [slot.name for slot in plan.slots[: plan.input_count]]
-        signature = self.interface.signature
-        if names != list(signature.required) or len(plan.outputs) != len(signature.output_names):
-            plan.close()
-            raise Damaged("is damaged: its plan does not fit its inputs and outputs")
-        return plan
+        return PlanReader(self.container, providers, diagnostics, watch).read(self._plan)
 
     def _match(self, lineup: Lineup) -> dict[str, Provider]:
         providers, usable = {}, lineup.usable()
@@ -111,6 +108,12 @@ class Snapshot:
                     )
             providers[name] = provider
         return providers
+
+
+def _fits(plan: Any, signature: Signature) -> bool:
+    inputs = [slot.name for slot in decode_slots(plan["slots"][: plan["input_count"]])]
+    output_count = len(signature.output_names)
+    return inputs == list(signature.required) and len(plan["outputs"]) == output_count
 
 
 def _is_wanted(provider: Provider, lineup: Lineup, works: bool) -> bool:

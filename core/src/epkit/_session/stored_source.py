@@ -18,8 +18,8 @@ from epkit._plugins.requests import Requests
 from epkit._session.interface import Interface, Sizes
 from epkit._session.options import SessionOptions
 from epkit._session.origin import Origin
-from epkit._session.signature import PLAIN, Variant
-from epkit.errors import FallbackError
+from epkit._session.signature import PLAIN, Signature, Variant
+from epkit.errors import FallbackError, InvalidModel
 
 if TYPE_CHECKING:
     from epkit._session.source import Source
@@ -83,7 +83,12 @@ class StoredSource(abc.ABC):
                 from epkit._session.source import Source  # Slow: it imports onnx.
 
                 model = self._origin.load()
-                self._source = Source(model, self._context, self._sizes, self._shelves())
+                source = Source(model, self._context, self._sizes, self._shelves())
+                stored = self._interface
+                if stored is not None and _names(stored.signature) != _names(source.signature):
+                    source.lease.retire()
+                    raise InvalidModel("the stored inputs and outputs are not those of the model")
+                self._source = source
             return self._source
 
     def _close(self) -> None:
@@ -91,3 +96,7 @@ class StoredSource(abc.ABC):
             self._source.lease.retire()
         self._origin.close()
         del self._origin, self._source
+
+
+def _names(signature: Signature) -> list[list[str]]:
+    return [list(signature.inputs), list(signature.required), signature.output_names]

@@ -33,6 +33,8 @@ from epkit_cpu._recipe import Operand, Recipe, add_step
 _MAGIC = b"EPKCPU\x00\x01"
 _HEADER = struct.Struct("<8s96sQ")
 _ALIGNMENT = 64
+_MAX_OPERANDS = 1 << 20
+"""The inputs of a program, or the outputs of a step: each takes memory before it is checked."""
 
 
 def save(recipe: Recipe, target: str) -> list[Any]:
@@ -134,6 +136,12 @@ def _array(storage: Array, code: int, shape: list[int], where: Any) -> Array:
     return np.ndarray(shape, DataType(code).numpy, storage, where)
 
 
+def _bounded(count: int) -> int:
+    if not 0 <= count <= _MAX_OPERANDS:
+        raise ValueError(f"{count} operands")
+    return count
+
+
 class _Decoder:
     def __init__(self, arrays: list[Array]) -> None:
         self._arrays = arrays
@@ -141,14 +149,14 @@ class _Decoder:
 
     def program(self, described: list[Any], *, nested: bool) -> _native.Program:
         input_count, steps, outputs = described
-        program = _native.Program(input_count)
+        program = _native.Program(_bounded(input_count))
         for kernel, attributes, inputs, output_count, nodes, packed in steps:
             add_step(
                 program,
                 kernel,
                 {name: self._resolve(each) for name, each in dict(attributes).items()},
                 list(map(self._resolve, inputs)),
-                output_count,
+                _bounded(output_count),
                 tuple(map(str, nodes)),
                 [self._arrays[number] for number in packed],
             )
