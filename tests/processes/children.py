@@ -17,7 +17,7 @@ def python(*arguments, status=0, **environment):
         text=True,
         timeout=600,
     )
-    assert (done.returncode, done.stderr) == (status, ""), done.stderr
+    assert (done.returncode, done.stderr) == (status, ""), done.stdout + done.stderr
     return done.stdout
 
 
