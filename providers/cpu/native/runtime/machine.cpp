@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <fstream>
 #include <set>
 
@@ -91,13 +92,15 @@ int usable_cores() {
 }
 
 int64_t memory_limit() {
-  static const int64_t limit = [] {
+  // A static with an initialiser has a lock, which a fork by another thread could leave held.
+  static constinit std::atomic<int64_t> limit = 0;
+  if (limit == 0) {
     struct sysinfo info{};
     sysinfo(&info);
     auto bytes = static_cast<int64_t>((info.totalram + info.totalswap) * info.mem_unit);
     tighten(bytes, own_limits().memory);
-    return bytes;
-  }();
+    limit = bytes;
+  }
   return limit;
 }
 
