@@ -41,6 +41,45 @@ def test_transposed_windows(attributes, expected):
     assert (window.size, window.before, window.after) == expected
 
 
+def test_the_extra_window_of_ceil_mode_overhangs_the_padding():
+    (window,) = toolkit.sliding_windows({"strides": [2], "ceil_mode": 1}, [6], [3])
+    assert (window.after, window.overhang) == (0, 1)
+
+
+def test_orders_of_axes():
+    last = toolkit.channels_last(4)
+    assert toolkit.permuted((8, 3, 20, 30), last) == (8, 20, 30, 3)
+    assert toolkit.inverse_order(last) == toolkit.channels_first(4)
+
+
+def test_pads_and_reductions_name_their_axes():
+    assert toolkit.pad_margins(3, np.array([1, -2]), np.array([-1])) == [(0, 0), (0, 0), (1, -2)]
+    assert toolkit.reduced_axes(node("ReduceSum"), 2) == [0, 1]
+    assert toolkit.reduced_axes(node("ReduceSum", noop_with_empty_axes=1), 2) == []
+
+
+def test_resizing():
+    linear = node("Resize", mode="linear", coordinate_transformation_mode="half_pixel", axes=[1])
+    batch, doubled = toolkit.resized_axes(linear, (3, 2), sizes=np.array([4]))
+    indices, weights = doubled.taps()
+    assert batch.is_unchanged
+    assert (np.array([0, 8])[indices] * weights).sum(axis=0).tolist() == [0, 2, 6, 8]
+
+    # Before opset 11 there is no `nearest_mode`, and shrinking rounds up.
+    (shrunk,) = toolkit.resized_axes(node("Resize", mode="nearest"), (5,), scales=np.array([0.6]))
+    assert shrunk.nearest().tolist() == [0, 2, 4]
+
+
+def test_an_operator_table_refuses_what_it_was_not_written_for():
+    table = toolkit.OperatorTable("json", newest={"": 20})
+    table.add(["Abs"], abs)
+    assert table.find(Node("n", "Abs", "", 13, (), (), {})) is abs
+    assert table.find(node("Abs")) == "version 21 of Abs is newer than this provider"
+    assert table.find(node("Neg")) == "no kernel for Neg"
+    with pytest.raises(RuntimeError, match="Abs has two lowerings"):
+        table.add(["Abs"], abs)
+
+
 @pytest.mark.parametrize(
     ("op", "attributes", "inputs", "expected"),
     [
@@ -69,6 +108,9 @@ def test_shape_arithmetic(op, attributes, inputs, expected):
         lambda: toolkit.normalized_axes([1, -1], 2),
         lambda: toolkit.reshaped(node("Reshape"), (2, 3), np.array([4, -1])),
         lambda: toolkit.range_length(0, 1, 0),
+        lambda: toolkit.pad_margins(2, np.array([1, 1])),
+        lambda: toolkit.resized_axes(node("Resize"), (0,), sizes=np.array([2])),
+        lambda: toolkit.resized_axes(node("Resize", mode="sinc"), (1,), sizes=np.array([2])),
         lambda: toolkit.compute_shape_arithmetic(node("Gather", axis=0), [np.ones(1), np.array(1)]),
         lambda: toolkit.compute_shape_arithmetic(node("ConstantOfShape"), [np.array([2**40])]),
     ],

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit.sdk.toolkit._matching import Match, Matcher, expect, number, present, scaling
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class AttentionMatch(Match):
     """`softmax(scale * query @ transposed_key + mask) @ value`, over the last axis.
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
 
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.types import DataType
 from epkit.sdk.toolkit._matching import (
@@ -32,7 +32,7 @@ _FLOAT_TOLERANCE = 1e-6
 _MAX_DEPTH = 6
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GeluMatch(Match):
     """ONNX's Gelu. `approximate` is `"none"` or `"tanh"`."""
 
@@ -40,7 +40,7 @@ class GeluMatch(Match):
     approximate: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SwishMatch(Match):
     """`x * sigmoid(alpha * x)`"""
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit.sdk.toolkit._matching import (
     Match,
@@ -18,7 +17,7 @@ from epkit.sdk.toolkit._matching import (
 from epkit.sdk.toolkit._operands import operand
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class LayerNormMatch(Match):
     """ONNX's LayerNormalization if `centered`, else RMSNormalization with an optional bias.
 

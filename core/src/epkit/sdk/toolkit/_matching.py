@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit.sdk.toolkit._operands import scalar
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Match:
     """Nodes that together compute `output`. Nothing else uses the values between them."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from epkit._frozen import frozen
 from epkit._graph.ir import Graph, Node, Value
 from epkit.sdk.toolkit._matching import Match
 from epkit.sdk.toolkit._operands import operand, scalar
@@ -14,7 +14,7 @@ _QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 _DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Quantized:
     """A tensor that stands for `(codes - zero_point) * scale`. Its parameters are constants.
 
@@ -33,7 +33,7 @@ class Quantized:
     block_size: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class QuantizedGroup(Match):
     """An operator with dequantized inputs, and the quantization of its result.
 

@@ -24,6 +24,13 @@ def normalized_axes(axes: Iterable[int], rank: int) -> list[int]:
     return counted
 
 
+def reduced_axes(node: Node, rank: int, axes: Array | None = None) -> list[int]:
+    """The axes that one of the Reduce operators folds, given its second operand."""
+    if axes is not None and axes.size:
+        return normalized_axes(axes.ravel(), rank)
+    return [] if node.attributes.get("noop_with_empty_axes") else list(range(rank))
+
+
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     sizes = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
@@ -77,6 +84,17 @@ def sliced(
         # Going backwards from before the first element, Python takes nothing and ONNX takes it.
         ranges[axis] = range(size)[max(start, -size) : end : step]
     return ranges
+
+
+def pad_margins(rank: int, pads: Array, axes: Array | None = None) -> list[tuple[int, int]]:
+    """What Pad adds before and after each axis. A negative margin crops."""
+    chosen = normalized_axes(range(rank) if axes is None else axes.ravel(), rank)
+    if pads.size != 2 * len(chosen):
+        raise InvalidInput(f"{pads.size} pads are not for {len(chosen)} axes")
+    margins = [(0, 0)] * rank
+    for axis, before, after in zip(chosen, *pads.reshape(2, len(chosen)).tolist(), strict=True):
+        margins[axis] = before, after
+    return margins
 
 
 def range_length(start: float, limit: float, delta: float) -> int:

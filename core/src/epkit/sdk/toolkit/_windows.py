@@ -12,7 +12,7 @@ _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 class Window(NamedTuple):
-    """How a window slides along one axis.
+    """How a window slides along one axis. The defaults describe an axis of size 1.
 
     Attributes:
         size: Of the axis that it slides over, without the padding.
@@ -21,18 +21,23 @@ class Window(NamedTuple):
         before: The padding at the start of the axis. Likewise `after`.
     """
 
-    size: int
-    stops: int
-    width: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
+    size: int = 1
+    stops: int = 1
+    width: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
 
     @property
     def extent(self) -> int:
         """From the first tap to the last, both included."""
         return (self.width - 1) * self.dilation + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the axis. With `ceil_mode` it may exceed `after`."""
+        return max(0, (self.stops - 1) * self.stride + self.extent - self.before - self.size)
 
 
 def sliding_windows(
