@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from epkit.sdk import Value
+from epkit.sdk.toolkit import channels_first, channels_last
 from epkit_cpu._builder import Builder, temporary
 
 
@@ -13,13 +14,13 @@ def to_channels_last(builder: Builder, value: Value, rank: int | None) -> Value:
     """`rank` is the rank that the value must have, if that is known."""
     if rank is None or rank < 3:
         return builder.op("ChannelsLast", value)
-    return builder.transpose(value, (0, *range(2, rank), 1))
+    return builder.transpose(value, channels_last(rank))
 
 
 def to_channels_first(builder: Builder, value: Value, into: Value | None) -> Value:
     if value.rank is None or value.rank < 3:
         return builder.op("ChannelsFirst", value, into=into)
-    result = builder.transpose(value, (0, value.rank - 1, *range(1, value.rank - 1)), into)
+    result = builder.transpose(value, channels_first(value.rank), into)
     builder.steps[-1].attributes["restores_layout"] = True
     return result
 

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from epkit.sdk import DataType, Node, Value, ValueType
-from epkit.sdk.toolkit import operands
+from epkit.sdk.toolkit import OperatorTable, operands
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder, constant, temporary
 from epkit_cpu._python_steps import Maker, PythonStep, makers
@@ -20,20 +16,17 @@ Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]
 Infer: TypeAlias = Callable[[Node], Sequence[ValueType | None]]
 
-# The newest operator versions whose meaning the lowerings were written against.
-_NEWEST_VERSIONS = {"": 29, "ai.onnx.ml": 5}
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 
 
-@dataclass(frozen=True, slots=True)
-class _Operator:
+class _Operator(NamedTuple):
     lower: Lower
     widen: bool
     refuse: Refuse | None
     infer: Infer | None
 
 
-_operators: dict[str, _Operator] = {}
+_table = OperatorTable[_Operator]("epkit_cpu._lowering", newest={"": 29, "ai.onnx.ml": 5})
 
 
 def lowers(
@@ -48,10 +41,7 @@ def lowers(
     """
 
     def register(lower: Lower) -> Lower:
-        for op in ops:
-            if op in _operators:
-                raise RuntimeError(f"{op} has two lowerings")
-            _operators[op] = _Operator(lower, widen, refuse, infer)
+        _table.add(ops, _Operator(lower, widen, refuse, infer))
         return lower
 
     return register
@@ -84,21 +74,11 @@ def lower_directly(builder: Builder, node: Node) -> None:
     builder.emit(node.op_type, operands(node), node.outputs, **attributes)
 
 
-@functools.cache
-def _table() -> dict[str, _Operator]:
-    package = importlib.import_module("epkit_cpu._lowering")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
-    return _operators
-
-
 def refusal_of(node: Node) -> str | None:
     """Why the provider does not take `node`, or `None` if it does."""
-    operator = _table().get(node.op)
-    if operator is None:
-        return f"no kernel for {node.op}"
-    if node.version > _NEWEST_VERSIONS.get(node.domain, node.version):
-        return f"version {node.version} of {node.op} is newer than this provider"
+    operator = _table.find(node)
+    if isinstance(operator, str):
+        return operator
     if any((value.rank or 0) > _native.MAX_RANK for value in (*node.reads(), *node.writes())):
         return f"tensors have at most {_native.MAX_RANK} axes"
     for body in node.bodies():
@@ -109,13 +89,13 @@ def refusal_of(node: Node) -> str | None:
 
 
 def infer_types(node: Node) -> Sequence[ValueType | None] | None:
-    operator = _table().get(node.op)
+    operator = _table.entries.get(node.op)
     return operator.infer(node) if operator and operator.infer else None
 
 
 def lower(builder: Builder, node: Node) -> None:
     """Add the steps of a node that was claimed."""
-    operator = _table()[node.op]
+    operator = _table.entries[node.op]
     if operator.widen and any(value.dtype in _HALVES for value in (*node.reads(), *node.writes())):
         _lower_widened(builder, node, operator.lower)
     else:

@@ -35,7 +35,8 @@ def needed_on_host(nodes: Sequence[Node]) -> set[Value]:
     """The values that decide the shapes within `nodes`, which are in an order that can run."""
     needed: set[Value] = set()
     for node in reversed(nodes):
-        needed.update(filter(None, (operand(node, at) for at in operators()[node.op].on_host)))
+        on_host = operators.entries[node.op].on_host
+        needed.update(filter(None, (operand(node, at) for at in on_host)))
         if _follows_its_inputs(node) and needed.intersection(node.writes()):
             needed.update(node.reads())
     return needed

@@ -131,7 +131,7 @@ def _lower_node(
 ) -> Term | Sequence[Term | None]:
     if is_shape_arithmetic(node) and (is_needed or _is_small_and_known(node, inputs)):
         return Tensor.of(compute_shape_arithmetic(node, [_known(term) for term in inputs]))
-    operator = operators()[node.op]
+    operator = operators.entries[node.op]
     arguments: list[Any] = [
         _known(term) if position in operator.on_host else term
         for position, term in enumerate(inputs)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from epkit.sdk import DataType, Node, Shape, TensorType, Value, ValueType
-from epkit.sdk.toolkit import operands
+from epkit.sdk.toolkit import OperatorTable, operands
 from epkit_cuda._compiler.kernels import C_TYPES
 from epkit_cuda._tracing.tracer import Term
 
@@ -23,8 +21,6 @@ Infer: TypeAlias = Callable[[Node], Sequence[Shape | None]]
 
 _Function = TypeVar("_Function", bound=Lower)
 
-# The newest operator version whose meaning the lowerings were written against.
-_NEWEST_VERSION = 29
 _MAX_RANK = 16
 
 
@@ -41,7 +37,7 @@ class Operator:
         return inspect.signature(self.lower)
 
 
-_operators: dict[str, Operator] = {}
+operators = OperatorTable[Operator]("epkit_cuda._lowering", newest={"": 29})
 
 
 def lowers(
@@ -62,30 +58,17 @@ def lowers(
     """
 
     def register(lower: _Function) -> _Function:
-        for op in ops:
-            if op in _operators:
-                raise RuntimeError(f"{op} has two lowerings")
-            _operators[op] = Operator(lower, types, on_host, refuse, infer)
+        operators.add(ops, Operator(lower, types, on_host, refuse, infer))
         return lower
 
     return register
 
 
-@functools.cache
-def operators() -> dict[str, Operator]:
-    package = importlib.import_module("epkit_cuda._lowering")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
-    return _operators
-
-
 def refusal_of(node: Node) -> str | None:
     """Why the provider does not take `node`, or `None` if it does."""
-    operator = operators().get(node.op)
-    if operator is None:
-        return f"no kernel for {node.op}"
-    if not node.domain and node.version > _NEWEST_VERSION:
-        return f"version {node.version} of {node.op} is newer than this provider"
+    operator = operators.find(node)
+    if isinstance(operator, str):
+        return operator
     for value in (*node.reads(), *node.writes()):
         if value.dtype not in C_TYPES:
             return f"no kernels for {value.type or 'values of unknown type'}"
@@ -99,7 +82,7 @@ def refusal_of(node: Node) -> str | None:
 
 
 def infer_types(node: Node) -> Sequence[ValueType | None] | None:
-    operator, first = operators().get(node.op), node.input(0)
+    operator, first = operators.entries.get(node.op), node.input(0)
     if operator is None or operator.infer is None or first is None or first.dtype is None:
         return None
     shapes = [*operator.infer(node), *[None] * len(node.outputs)][: len(node.outputs)]

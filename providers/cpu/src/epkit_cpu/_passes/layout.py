@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from epkit.sdk import DataType, Value
+from epkit.sdk.toolkit import inverse_order
 from epkit_cpu._builder import constant, temporary
 from epkit_cpu._passes.transposes import Perm, compose, permutation
 from epkit_cpu._quantized import is_single
@@ -118,7 +119,7 @@ class _Rewriter:
             if all(size == 1 for size in value.shape):
                 return value
             value = self._with_rank(value, len(perm), reader)
-        inverse = tuple(np.argsort(perm).tolist())
+        inverse = inverse_order(perm)
         if (contents := value.constant) is not None:
             return Value.of(value.name, np.ascontiguousarray(contents.transpose(inverse)))
         converted = _before_transpose(value, perm)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from epkit.sdk import Node
-from epkit.sdk.toolkit import Window, sliding_windows, transposed_windows
+from epkit.sdk.toolkit import Window, channels_last, sliding_windows, transposed_windows
 from epkit_cuda._compiler.kernels import FLOATS, full_pack
 from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._lowering.matmul import multiply_rows, tiled_kernel
@@ -15,7 +15,7 @@ from epkit_cuda._lowering.pooling import MAX_WINDOW_AXES, fill_axes, window_kern
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.products import Product
-from epkit_cuda._tracing.tensors import Sizes, Tensor, channels_last, expect
+from epkit_cuda._tracing.tensors import Sizes, Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
 
 _FEWEST_IMPLICIT_CHANNELS = 16  # With fewer, most of each of CUTLASS's tiles would be padding.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import broadcast_shape, normalized_axes, reshaped, sliced
+from epkit.sdk.toolkit import broadcast_shape, normalized_axes, pad_margins, reshaped, sliced
 from epkit_cuda._lowering.indexing import take_known
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect
@@ -143,12 +143,7 @@ def _pad(
     filler: Term | None = None,
     axes: Array | None = None,
 ) -> Term:
-    rank = len(x.shape)
-    chosen = normalized_axes(range(rank) if axes is None else axes.ravel(), rank)
-    expect(pads.size == 2 * len(chosen), f"{pads.size} pads are not for {len(chosen)} axes")
-    befores, afters = pads.reshape(2, -1).tolist()
-    given = dict(zip(chosen, zip(befores, afters, strict=True), strict=True))
-    margins = [given.get(axis, (0, 0)) for axis in range(rank)]
+    margins = pad_margins(len(x.shape), pads, axes)
     zero = Tensor.of(0, x.dtype)
     mode = node.attributes["mode"]
     if mode == "constant":

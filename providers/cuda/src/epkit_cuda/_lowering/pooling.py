@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from typing import Literal
 
 from epkit.sdk import DataType, Node
-from epkit.sdk.toolkit import Window, contested_pooling, sliding_windows
+from epkit.sdk.toolkit import Window, channels_last, contested_pooling, sliding_windows
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, Fold, Kernel, full_pack
 from epkit_cuda._lowering.reduce import reduce
 from epkit_cuda._registry import lowers
-from epkit_cuda._tracing.tensors import Sizes, Tensor, channels_last, count_pieces, expect
+from epkit_cuda._tracing.tensors import Sizes, Tensor, count_pieces, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
 
 MAX_WINDOW_AXES = 3
-UNIT_WINDOW = Window(size=1, stops=1, width=1, stride=1, dilation=1, before=0, after=0)
 
 
 class _Pooling(enum.IntEnum):
@@ -42,7 +41,7 @@ def fill_axes(windows: Sequence[Window], count: int) -> list[Window]:
     """The windows for a kernel that has `count` spatial axes, and counts in 32 bits."""
     for window in windows:
         check_size([window.size + window.before + window.after + window.extent + window.stride])
-    return [*[UNIT_WINDOW] * (count - len(windows)), *windows]
+    return [*[Window()] * (count - len(windows)), *windows]
 
 
 def _pool(tracer: Tracer, x: Term, windows: Sequence[Window], pooling: _Pooling) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import normalized_axes
+from epkit.sdk.toolkit import inverse_order, normalized_axes, reduced_axes
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import C_TYPES, FLOATS, WARP_SIZE, Fold, Search
 from epkit_cuda._registry import lowers
@@ -73,7 +73,7 @@ def reduce(
         lines = tracer.shaped(partial, (1, count, pieces))
     result = _reduce_lines(tracer, operation, lines, dtype)
     arranged = tracer.shaped(result, [shape[axis] for axis in order])
-    return arranged.transposed(*map(order.index, range(len(order))))
+    return arranged.transposed(*inverse_order(order))
 
 
 def _as_lines(tracer: Tracer, tensor: Tensor, kept: int) -> Tensor:
@@ -112,12 +112,6 @@ def _neutral(operation: Fold | Search, dtype: DataType) -> Any:
     return lowest if operation == "Max" else highest
 
 
-def _chosen_axes(node: Node, x: Term, axes: Array | None) -> list[int]:
-    if axes is not None and axes.size:
-        return normalized_axes(axes.ravel(), len(x.shape))
-    return [] if node.attributes.get("noop_with_empty_axes") else list(range(len(x.shape)))
-
-
 def _squeezed(tracer: Tracer, node: Node, result: Term, axes: Sequence[int]) -> Term:
     if node.attributes["keepdims"]:
         return result
@@ -128,7 +122,7 @@ def _squeezed(tracer: Tracer, node: Node, result: Term, axes: Sequence[int]) -> 
 @lowers(*_REDUCTIONS, on_host=(1,))
 def _reduction(tracer: Tracer, node: Node, x: Term, axes: Array | None = None) -> Term:
     before, fold, after = (_REDUCTIONS | _REAL_REDUCTIONS)[node.op]
-    chosen, dtype = _chosen_axes(node, x, axes), x.dtype
+    chosen, dtype = reduced_axes(node, len(x.shape), axes), x.dtype
     if before:
         x = tracer.apply(before, x, dtype=wide(dtype))
     result: Term = reduce(tracer, fold, x, chosen, wide(dtype) if after else dtype)
@@ -138,7 +132,7 @@ def _reduction(tracer: Tracer, node: Node, x: Term, axes: Array | None = None) -
 
 @lowers("ReduceLogSumExp", types=_REALS, on_host=(1,))
 def _log_sum_exp(tracer: Tracer, node: Node, x: Term, axes: Array | None = None) -> Term:
-    chosen, x = _chosen_axes(node, x, axes), tracer.realize(x)
+    chosen, x = reduced_axes(node, len(x.shape), axes), tracer.realize(x)
     origin = tracer.apply("isfinite({0}) ? {0} : 0", reduce(tracer, "Max", x, chosen))
     terms = tracer.apply("exp({0} - {1})", x, origin, dtype=wide(x.dtype))
     result = tracer.apply("{0} + log({1})", origin, reduce(tracer, "Sum", terms, chosen))

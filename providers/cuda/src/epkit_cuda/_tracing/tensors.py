@@ -168,10 +168,6 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     return tuple(strides)
 
 
-def channels_last(rank: int) -> Sizes:
-    return (0, *range(2, rank), 1)
-
-
 def merge_axes(
     shape: Sequence[int], layouts: Sequence[Sequence[int]]
 ) -> tuple[list[int], list[list[int]]]:
