@@ -225,7 +225,7 @@ def test_patterns_become_one_operation(body, fused):
     [
         ("y = Relu(x)", np.zeros((0, 3), np.float32), "a tensor with no elements"),
         ("y = Relu(x)", np.zeros(3), "QNN has no double tensors"),
-        ("y = Det(x)", normal(2, 2), "QNN has no such operator"),
+        ("y = Det(x)", normal(2, 2), "no kernel for Det"),
         ("y = Mul(x, large)", normal(3), "beyond 65504"),
         ("y = Tile(x, twos)", normal(*[2] * 7), r"HTP refuses Tile\(float32\[2, 2,"),
     ],

@@ -6,19 +6,27 @@ operators move past a pending one, so between two convolutions none is left.
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from epkit.sdk import Array
+from epkit.sdk.toolkit import (
+    broadcast_shape,
+    channels_first,
+    channels_last,
+    inverse_order,
+    permuted,
+)
+from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, simplify_transpose
 from epkit_qnn._program import (
     BOOL,
     FLOAT,
     INT,
+    Guard,
     Operation,
     Parameter,
     Quantization,
@@ -29,9 +37,6 @@ from epkit_qnn._program import (
 )
 
 Operand: TypeAlias = Tensor | float
-
-MAX_RANK = 4
-"""Most of HTP's operators stop here. Above it, neighbouring axes are merged where they can be."""
 
 _KEEP_CODES = frozenset({"Gather", "PoolMax2d", "Reshape", "StridedSlice", "Tile", "Transpose"})
 _PREDICATES: dict[str, Callable[..., Any]] = {
@@ -56,41 +61,6 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "Subtract": np.subtract,
     **_PREDICATES,
 }
-
-
-@dataclass(frozen=True)
-class Guard:
-    """A range that the host checks an integer tensor against, in each run.
-
-    Attributes:
-        of_indices: Leaving it is the caller's mistake, rather than a limit of the device.
-    """
-
-    low: int
-    high: int
-    node: str
-    of_indices: bool
-
-
-def channels_last(rank: int) -> Sizes:
-    return (0, *range(2, rank), 1)
-
-
-def channels_first(rank: int) -> Sizes:
-    return (0, rank - 1, *range(1, rank - 1))
-
-
-def inverse(order: Sequence[int]) -> Sizes:
-    return tuple(order.index(axis) for axis in range(len(order)))
-
-
-def with_size(shape: Sizes, axis: int, size: int) -> Sizes:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def around(shape: Sizes, axis: int) -> Sizes:
-    """The shape as three axes, of which the given one is the middle."""
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 def origin(x: Tensor) -> Tensor:
@@ -190,24 +160,24 @@ class Builder:
         order = tuple(axes)
         if earlier := x.made_by("Transpose"):
             x, first = earlier.inputs[0], _order_of(earlier)
-            order = tuple(first[axis] for axis in order)
+            order = permuted(first, order)
         if (x, order) not in self._transposed:
             self._transposed[x, order] = self._transpose(x, order)
         return self._transposed[x, order]
 
     def _transpose(self, x: Tensor, order: Sizes) -> Tensor:
-        shape = tuple(x.shape[axis] for axis in order)
+        shape = permuted(x.shape, order)
         if x.contents is not None:
             quantization = x.quantization
             if quantization and quantization.axis is not None:
                 quantization = replace(quantization, axis=order.index(quantization.axis))
             return Tensor(shape, x.dtype, quantization, x.contents.transpose(order))
-        sizes, simpler = _simplify_transpose(x.shape, order)
+        sizes, simpler = simplify_transpose(x.shape, order)
         if len(sizes) <= 1:
             return self.reshape(x, shape)
         if x.rank > MAX_RANK and order not in (channels_first(5), channels_last(5)):
             x, order = self.reshape(x, sizes), simpler
-        result = self.op("Transpose", [x], [x.shape[axis] for axis in order], perm=order)
+        result = self.op("Transpose", [x], permuted(x.shape, order), perm=order)
         return self.reshape(result, shape)
 
     def last(self, x: Tensor) -> Tensor:
@@ -250,20 +220,16 @@ class Builder:
     def _broadcast(
         self, kind: str, tensors: Sequence[Tensor], dtype: Type, parameters: dict[str, Parameter]
     ) -> Tensor:
-        try:
-            np.broadcast_shapes(*(x.shape for x in tensors))
-        except ValueError:
-            raise Unsupported("the shapes of its inputs do not broadcast") from None
         order = self.layout(*tensors)
         tensors = [self.transpose(self.with_rank(x, len(order)), order) for x in tensors]
-        shape = merged = np.broadcast_shapes(*(x.shape for x in tensors))
+        shape = merged = broadcast_shape(*(x.shape for x in tensors))
         if len(shape) > MAX_RANK:
             wide = [axis for axis, size in enumerate(shape) if size != 1]
             runs = runs_of(wide, lambda axis: tuple(x.shape[axis] == 1 for x in tensors))
             tensors = [self.reshape(x, merge(x.shape, runs)) for x in tensors]
             merged = merge(shape, runs)
         result = self.op(kind, tensors, merged, dtype, **parameters)
-        return self.transpose(self.reshape(result, shape), inverse(order))
+        return self.transpose(self.reshape(result, shape), inverse_order(order))
 
     def add(self, left: Operand, right: Operand) -> Tensor:
         return self.elementwise("Add", left, right)
@@ -297,25 +263,7 @@ class Builder:
         return self._broadcast("Cast", [x], dtype, {})
 
 
-def runs_of(axes: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
-    """The axes, grouped with those of their neighbours that have the same key."""
-    return [list(run) for _, run in itertools.groupby(axes, key)]
-
-
-def merge(shape: Sizes, runs: Sequence[Sequence[int]]) -> Sizes:
-    return tuple(math.prod(shape[axis] for axis in run) for run in runs)
-
-
 def _order_of(transpose: Operation) -> Sizes:
     order = transpose.parameters["perm"]
     assert isinstance(order, tuple)
     return order
-
-
-def _simplify_transpose(shape: Sizes, order: Sizes) -> tuple[Sizes, Sizes]:
-    """The same movement on the fewest axes: an input shape, and an order for it."""
-    wide = [axis for axis, size in enumerate(shape) if size != 1]
-    moved = [axis for axis in order if axis in wide]
-    runs = runs_of(wide, lambda axis: moved.index(axis) - wide.index(axis))
-    simpler = sorted(range(len(runs)), key=lambda index: moved.index(runs[index][0]))
-    return merge(shape, runs), tuple(simpler)

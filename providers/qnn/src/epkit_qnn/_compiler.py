@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from epkit.sdk import CompileError, Partition, Value
-from epkit_qnn._builder import MAX_RANK, Builder
+from epkit_qnn._axes import MAX_RANK
+from epkit_qnn._builder import Builder
 from epkit_qnn._encoding import Encoder
 from epkit_qnn._executable import QnnExecutable
 from epkit_qnn._fusions import find_fusions

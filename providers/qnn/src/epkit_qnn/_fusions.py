@@ -15,14 +15,15 @@ from epkit.sdk.toolkit import (
     QuantizedGroup,
     find_patterns,
     find_quantized_groups,
+    normalized_axes,
 )
 from epkit_qnn._builder import Builder
-from epkit_qnn._lowering import LOWERINGS
 from epkit_qnn._lowering.activations import gelu
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.normalization import layer_norm
 from epkit_qnn._lowering.quantization import convert, quantization_of
-from epkit_qnn._lowering.registry import Call, axis_of, require
-from epkit_qnn._program import Quantization, Tensor, Type
+from epkit_qnn._lowering.registry import lowerings
+from epkit_qnn._program import Quantization, Tensor, Type, require
 from epkit_qnn._values import Values, storage_of, unsigned_codes
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -36,7 +37,7 @@ def find_fusions(graph: Graph, *, quantized: bool) -> Iterator[Match]:
             taken.update(match.nodes)
             yield match
     for group in find_quantized_groups(graph) if quantized else ():
-        lowering = LOWERINGS.get(group.operator.op)
+        lowering = lowerings.entries.get(group.operator.op)
         if group.result and lowering and lowering.on_codes and taken.isdisjoint(group.nodes):
             yield group
 
@@ -55,7 +56,7 @@ def lower_fusion(b: Builder, values: Values, match: Match) -> Tensor:
     assert isinstance(match, LayerNormMatch)
     x = values.plain(match.x)
     scale, bias = (values.plain(value) if value else None for value in (match.scale, match.bias))
-    axis = axis_of(match.axis, x.rank)
+    (axis,) = normalized_axes([match.axis], x.rank)
     return layer_norm(b, x, axis, match.epsilon, scale, bias, centered=match.centered)
 
 
@@ -83,7 +84,7 @@ def _lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tenso
 
     b.quantized_result = dtype, target
     try:
-        results = LOWERINGS[operator.op].lower(b, Call(operator, values, codes))
+        results = lowerings.entries[operator.op].lower(b, Call(operator, values, codes))
     finally:
         b.quantized_result = None
     result = results if isinstance(results, Tensor) else results[0]

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from epkit.sdk import Array
-from epkit_qnn._builder import Guard
-from epkit_qnn._program import Quantization, Sizes
+from epkit_qnn._program import Guard, Quantization, Sizes
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ class Unsupported(Exception):
     """Why a node cannot go to QNN, in words that a user can act on."""
 
 
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
 @dataclass(frozen=True)
 class Quantization:
     """A tensor's codes stand for `(code - zero_point) * scale`, with one pair or one per index."""
@@ -70,6 +75,20 @@ class Operation:
     outputs: tuple[Tensor, ...]
     parameters: Mapping[str, Parameter]
     nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A range that the host checks an integer tensor against, in each run.
+
+    Attributes:
+        of_indices: Leaving it is the caller's mistake, rather than a limit of the device.
+    """
+
+    low: int
+    high: int
+    node: str
+    of_indices: bool
 
 
 def needed_for(results: Iterable[Tensor], operations: Sequence[Operation]) -> list[Operation]:

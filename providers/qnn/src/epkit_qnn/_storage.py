@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import CompileError
-from epkit_qnn._builder import Guard
 from epkit_qnn._interface import Check, Interface, Port, Result
-from epkit_qnn._program import Quantization
+from epkit_qnn._program import Guard, Quantization
 
 FORMAT_VERSION = 1
 

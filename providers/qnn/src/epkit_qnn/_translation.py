@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from epkit.sdk import DataType, Node, Value
+from epkit.sdk import DataType, InvalidInput, Node, Value
 from epkit.sdk.toolkit import Match, operands
+from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._backend import Backend
-from epkit_qnn._builder import MAX_RANK, Builder
+from epkit_qnn._builder import Builder
 from epkit_qnn._fusions import lower_fusion
-from epkit_qnn._lowering import LOWERINGS
-from epkit_qnn._lowering.registry import Call, Lowering, require
-from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for
+from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.registry import Lowering, lowerings
+from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for, require
 from epkit_qnn._values import Values, for_float16, storage_of
 
 # These only name a type, or read a shape.
@@ -21,9 +22,9 @@ _MOVE_CODES = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose"
 
 def lowering_of(node: Node) -> Lowering:
     """Raises `Unsupported` for all that can be told without knowing shapes."""
-    lowering = LOWERINGS.get(node.op)
-    if lowering is None:
-        raise Unsupported("QNN has no such operator")
+    lowering = lowerings.find(node)
+    if isinstance(lowering, str):
+        raise Unsupported(lowering)
     require(node.version >= lowering.since, f"QNN needs opset {lowering.since} or later for it")
     unread = (*lowering.constants, _IGNORED_INPUTS.get(node.op))
     data = [value for index, value in enumerate(operands(node)) if value and index not in unread]
@@ -37,7 +38,7 @@ def lowering_of(node: Node) -> Lowering:
 
 def needed_constants(node: Node) -> list[Value]:
     """The inputs whose contents the node's lowering needs."""
-    wanted = LOWERINGS[node.op].constants
+    wanted = lowerings.entries[node.op].constants
     return [value for index, value in enumerate(operands(node)) if value and index in wanted]
 
 
@@ -80,9 +81,9 @@ class Translation:
             wanted += (tensor for tensor, _ in builder.guards[known_guards:])
             self._approve(wanted, known_operations)
             self.values.define(outputs, results)
-        except Unsupported:
+        except (Unsupported, InvalidInput) as reason:  # The second is the toolkit's.
             del builder.guards[known_guards:]
-            raise
+            raise Unsupported(str(reason)) from None
 
     def _approve(self, results: Sequence[Tensor], start: int) -> None:
         for operation in needed_for(results, self.builder.operations[start:]):

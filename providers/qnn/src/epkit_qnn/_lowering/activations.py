@@ -6,7 +6,8 @@ import math
 
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import absolute, exp, log
-from epkit_qnn._lowering.registry import Call, lowers
+from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import INT, Tensor
 
 # Abramowitz and Stegun, formula 7.1.26, from the highest power down. It is good to 1.5e-7.

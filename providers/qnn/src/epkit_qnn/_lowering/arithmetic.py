@@ -9,8 +9,9 @@ import numpy as np
 
 from epkit.sdk import DataType
 from epkit_qnn._builder import Builder, Operand
-from epkit_qnn._lowering.registry import Call, lowers, require
-from epkit_qnn._program import BOOL, FLOAT, INT, Tensor
+from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 from epkit_qnn._values import FLOAT16_MAX, storage_of
 
 # HTP saturates, so a result strictly between int32's limits is exact.

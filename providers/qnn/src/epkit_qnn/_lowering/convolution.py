@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
+from epkit.sdk.toolkit import transposed_windows
 from epkit_qnn._builder import Builder, origin
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import concat, pad, take
-from epkit_qnn._lowering.registry import Call, lowers, require
+from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._lowering.windows import as_plane, from_image, to_image, windows_of
-from epkit_qnn._program import Parameter, Tensor
+from epkit_qnn._program import Parameter, Tensor, require
 
 
 def _filter(b: Builder, weights: Tensor, *channel_axes: int) -> Tensor:
@@ -35,10 +35,10 @@ def _conv(b: Builder, call: Call) -> Tensor:
     image, kernel, row = to_image(b, x), _filter(b, weights, 1, 0), windows[-1]
     # HTP folds an image of one row into eight, and is wrong if the padding outgrows one of those.
     # So such a row is padded first, and stood on end to keep HTP from merging the two again.
-    if b.on_htp and x.rank < 5 and windows[0].size == windows[0].count == 1:
+    if b.on_htp and x.rank < 5 and windows[0].size == windows[0].stops == 1:
         if max(row.before, row.after) > row.size // 8:
             image = pad(b, image, [(0, 0), (0, 0), (row.before, row.after), (0, 0)], 0)
-            windows[1] = replace(row, before=0, after=0)
+            windows[1] = row._replace(before=0, after=0)
         if origin(image).made_by("Pad", "Concat"):
             image, kernel = b.transpose(image, (0, 2, 1, 3)), b.transpose(kernel, (1, 0, 2, 3))
             windows.reverse()
@@ -53,7 +53,7 @@ def _conv(b: Builder, call: Call) -> Tensor:
         kind, parameters["group"] = f"Conv{len(windows)}d", group
     bias, addend = _bias(call)
     inputs = [image, kernel, *bias]
-    sizes = (shape[0], *(window.count for window in windows), shape[1])
+    sizes = (shape[0], *(window.stops for window in windows), shape[1])
     result = b.op(kind, inputs, sizes, **parameters)
     return from_image(b, b.add(result, addend) if addend else result, shape)
 
@@ -64,16 +64,16 @@ def _conv_transpose(b: Builder, call: Call) -> Tensor:
     require(3 <= x.rank == weights.rank <= 4, "QNN's transposed convolution has one or two axes")
     require(x.shape[1] == weights.shape[0], "its weights do not fit its input")
     require(group <= 64, "QNN takes a transposed convolution with at most 64 groups")
-    windows = as_plane(windows_of(call, weights.shape[2:], transposed=True))
+    windows = as_plane(transposed_windows(call.node.attributes, x.shape[2:], weights.shape[2:]))
     image, kernel = to_image(b, x), _filter(b, weights, 0, 1)
     for axis, window in enumerate(windows):
         if window.dilation > 1:  # Spread the taps out, with zeros between them.
             kernel = pad(b, kernel, [(0, int(each == axis)) for each in range(4)], 0)
-            taps, gaps = np.divmod(np.arange(window.span), window.dilation)
-            kernel = take(b, kernel, axis, np.where(gaps, window.kernel, taps).tolist())
+            taps, gaps = np.divmod(np.arange(window.extent), window.dilation)
+            kernel = take(b, kernel, axis, np.where(gaps, window.width, taps).tolist())
 
     # What lies beyond the last window's reach is the bias alone, and is padded on afterwards.
-    reaches = [(w.count - 1) * w.stride + w.span - w.before for w in windows]
+    reaches = [(w.stops - 1) * w.stride + w.extent - w.before for w in windows]
     sizes = [min(reach, window.size) for reach, window in zip(reaches, windows, strict=True)]
     tails = [(0, window.size - size) for window, size in zip(windows, sizes, strict=True)]
     bias, addend = _bias(call)

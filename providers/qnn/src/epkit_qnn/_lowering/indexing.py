@@ -6,10 +6,12 @@ import math
 
 import numpy as np
 
-from epkit_qnn._builder import Builder, around, origin, with_size
+from epkit_qnn._axes import around, with_size
+from epkit_qnn._builder import Builder, origin
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import take
-from epkit_qnn._lowering.registry import Call, axis_of, lowers, require
-from epkit_qnn._program import BOOL, FLOAT, INT, Tensor
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 
 _REDUCTIONS = {"none": 0, "add": 1, "mul": 2}
 
@@ -125,7 +127,7 @@ def _scatter_nd(b: Builder, call: Call) -> Tensor:
 def _one_hot(b: Builder, call: Call) -> Tensor:
     indices, choices, shape = b.cast(call[0], INT), call[2], call.shape
     require(choices.shape == (2,) and choices.dtype != BOOL, "it needs a pair of numbers to write")
-    axis = axis_of(call.attribute("axis"), len(shape))
+    axis = call.axis(len(shape))
     depth = shape[axis]
     wrapped = b.select(b.elementwise("Less", indices, 0), b.add(indices, depth), indices)
     classes = np.arange(depth, dtype=INT).reshape(with_size((1,) * len(shape), axis, depth))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import string
 
-import numpy as np
-
-from epkit_qnn._builder import MAX_RANK, Builder
+from epkit.sdk.toolkit import broadcast_shape
+from epkit_qnn._axes import MAX_RANK
+from epkit_qnn._builder import Builder
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import as_matrix, expand
 from epkit_qnn._lowering.reductions import reduce
-from epkit_qnn._lowering.registry import Call, lowers, require
-from epkit_qnn._program import Tensor, Unsupported
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import Tensor, require
 
 
 def linear(b: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,10 +32,7 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     if right.rank == 2:
         product = linear(b, as_matrix(b, left, left.rank - 1), b.transpose(right, (1, 0)))
         return b.reshape(product, (*left.shape[:-1], columns))
-    try:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    except ValueError:
-        raise Unsupported("the shapes of its inputs do not broadcast") from None
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     merged = batch if len(batch) + 2 <= MAX_RANK else (math.prod(batch),)
     stacks = [
         b.reshape(expand(b, x, (*batch, *x.shape[-2:])), (*merged, *x.shape[-2:]))

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from epkit_qnn._builder import MAX_RANK, Builder, around, inverse, merge, runs_of, with_size
-from epkit_qnn._lowering.registry import Call, axis_of, lowers, require
-from epkit_qnn._program import BOOL, FLOAT, INT, Sizes, Tensor
+from epkit.sdk.toolkit import inverse_order, pad_margins, sliced
+from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, with_size
+from epkit_qnn._builder import Builder
+from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import BOOL, FLOAT, INT, Sizes, Tensor, require
 from epkit_qnn._values import FLOAT16_MAX, fixed_shape
 
 
@@ -32,12 +35,13 @@ def take(b: Builder, x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
     taken = with_size(x.shape, axis, len(indices))
     if isinstance(indices, range) and indices.step > 0:
         ranges = np.array([(0, size, 1) for size in x.shape], INT)
-        ranges[axis] = indices.start, min(indices.stop, x.shape[axis]), indices.step
+        size = x.shape[axis]
+        ranges[axis] = indices.start, min(indices.stop, size), min(indices.step, size)
         result = b.op("StridedSlice", [x], taken, ranges=ranges)
     else:
         picks = b.constant(np.array(indices, INT))
         result = b.op("Gather", [x, picks], taken, axis=np.int32(axis))
-    return b.transpose(b.reshape(result, shape), inverse(order))
+    return b.transpose(b.reshape(result, shape), inverse_order(order))
 
 
 def concat(b: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
@@ -54,7 +58,7 @@ def concat(b: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     if len(shape) > MAX_RANK:
         parts, axis = [b.reshape(part, around(part.shape, axis)) for part in parts], 1
     result = b.op("Concat", parts, with_size(parts[0].shape, axis, length), axis=axis)
-    return b.transpose(b.reshape(result, shape), inverse(order))
+    return b.transpose(b.reshape(result, shape), inverse_order(order))
 
 
 def expand(b: Builder, x: Tensor, shape: Sizes) -> Tensor:
@@ -83,7 +87,7 @@ def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[int, int]], value: float)
         padded = b.op(
             "Pad", [x], shape, scheme=0, pad_amount=amounts, pad_constant_value=float(value)
         )
-        return b.transpose(padded, inverse(order))
+        return b.transpose(padded, inverse_order(order))
     for axis, pair in enumerate(amounts):
         shapes = (with_size(x.shape, axis, amount) for amount in pair)
         before, after = (b.constant(np.full(shape, value, x.dtype)) for shape in shapes)
@@ -132,15 +136,9 @@ def _split(b: Builder, call: Call) -> Sequence[Tensor]:
 
 @lowers("Slice", constants=(1, 2, 3, 4), on_codes=True)
 def _slice(b: Builder, call: Call) -> Tensor:
-    x, starts, ends = call[0], call.numbers(1), call.numbers(2)
-    axes, steps = call.numbers(3) or range(len(starts)), call.numbers(4) or [1] * len(starts)
-    require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
-    require(all(steps), "a step is 0")
-    for listed, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        axis = axis_of(listed, x.rank)
-        size = x.shape[axis]
-        # Going backwards from before the start, ONNX takes the first element and Python none.
-        indices = range(size)[max(start, -size) : end : max(-size, min(step, size)) or 1]
+    x = call[0]
+    starts, ends = np.array(call.numbers(1)), np.array(call.numbers(2))
+    for axis, indices in enumerate(sliced(x.shape, starts, ends, call.array(3), call.array(4))):
         x = take(b, x, axis, indices)
     return x
 
@@ -158,12 +156,10 @@ def _tile(b: Builder, call: Call) -> Tensor:
 @lowers("Pad", constants=(1, 2, 3), since=2)
 def _pad(b: Builder, call: Call) -> Tensor:
     x, pads, mode = call[0], call.numbers(1), call.attribute("mode")
-    axes = [axis_of(axis, x.rank) for axis in call.numbers(3) or range(x.rank)]
-    require(len(pads) == 2 * len(axes), "it needs two pads for each axis")
     require(mode in ("constant", "edge", "reflect", "wrap", "symmetric"), f"unknown mode {mode!r}")
     require(mode == "constant" or min(pads, default=0) >= 0, "only constant padding may crop")
     amounts = [(0, 0)] * x.rank
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+    for axis, (before, after) in enumerate(pad_margins(x.rank, np.array(pads), call.array(3))):
         size = x.shape[axis]
         if mode == "constant":
             x = take(b, x, axis, range(max(-before, 0), size - max(-after, 0)))
@@ -207,8 +203,3 @@ def _trilu(b: Builder, call: Call) -> Tensor:
 def as_matrix(b: Builder, x: Tensor, axis: int) -> Tensor:
     """With the axes before `axis` as rows, and the rest as columns."""
     return b.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-
-
-def to_end(rank: int, axis: int) -> Sizes:
-    """The order that makes `axis` the last."""
-    return (*range(axis), *range(axis + 1, rank), axis)

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from epkit_qnn._builder import Builder, inverse
+from epkit.sdk.toolkit import inverse_order
+from epkit_qnn._axes import to_end
+from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import divide
-from epkit_qnn._lowering.movement import as_matrix, expand, to_end
+from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.movement import as_matrix, expand
 from epkit_qnn._lowering.reductions import log_sum_exp, norm, reduce
-from epkit_qnn._lowering.registry import Call, lowers, require
-from epkit_qnn._program import FLOAT, Tensor
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import FLOAT, Tensor, require
 
 
 def layer_norm(
@@ -76,7 +79,7 @@ def _softmax(b: Builder, call: Call) -> Tensor:
     moved = b.transpose(x, order)
     lines = moved if 2 <= x.rank <= 4 else as_matrix(b, moved, x.rank - 1)
     result = b.op("Softmax", [lines], axis=lines.rank - 1)
-    return b.transpose(b.reshape(result, moved.shape), inverse(order))
+    return b.transpose(b.reshape(result, moved.shape), inverse_order(order))
 
 
 @lowers("LogSoftmax", floats_only=True)

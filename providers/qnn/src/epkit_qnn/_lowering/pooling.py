@@ -9,20 +9,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import Array
-from epkit_qnn._builder import Builder, around, with_size
+from epkit.sdk.toolkit import Window
+from epkit_qnn._axes import around, with_size
+from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import absolute
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import pad, take
 from epkit_qnn._lowering.reductions import norm, reduce
-from epkit_qnn._lowering.registry import Call, lowers, require
-from epkit_qnn._lowering.windows import Window, as_plane, from_image, to_image, windows_of
-from epkit_qnn._program import FLOAT, Tensor
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._lowering.windows import as_plane, from_image, to_image, windows_of
+from epkit_qnn._program import FLOAT, Tensor, require
 
 _MAX_TAPS = 32
 
 
 def _is_native(windows: Sequence[Window]) -> bool:
     return len(windows) <= 2 and all(
-        window.dilation == 1 and max(window.before, window.overhang) < window.kernel
+        window.dilation == 1 and max(window.before, window.overhang) < window.width
         for window in windows
     )
 
@@ -33,25 +36,25 @@ def _native(b: Builder, kind: str, x: Tensor, windows: list[Window]) -> Tensor:
     pooled = b.op(
         kind,
         [to_image(b, x)],
-        (x.shape[0], *(window.count for window in plane), x.shape[1]),
-        filter_size=[window.kernel for window in plane],
+        (x.shape[0], *(window.stops for window in plane), x.shape[1]),
+        filter_size=[window.width for window in plane],
         stride=[window.stride for window in plane],
         pad_amount=[(window.before, window.overhang) for window in plane],
     )
-    return from_image(b, pooled, (*x.shape[:2], *(window.count for window in windows)))
+    return from_image(b, pooled, (*x.shape[:2], *(window.stops for window in windows)))
 
 
 def _slide(b: Builder, combine: str, x: Tensor, axis: int, window: Window) -> Tensor:
     """Pool along one axis by combining a slice for each tap of the window."""
-    require(window.kernel <= _MAX_TAPS, f"such a pool may be at most {_MAX_TAPS} wide on QNN")
+    require(window.width <= _MAX_TAPS, f"such a pool may be at most {_MAX_TAPS} wide on QNN")
     lines = b.reshape(x, around(x.shape, axis))
     neutral = 0 if combine == "Add" else -math.inf
     lines = pad(b, lines, [(0, 0), (window.before, window.overhang), (0, 0)], neutral)
-    reach = (window.count - 1) * window.stride + 1
-    starts = range(0, window.span, window.dilation)
+    reach = (window.stops - 1) * window.stride + 1
+    starts = range(0, window.extent, window.dilation)
     taps = (take(b, lines, 1, range(start, start + reach, window.stride)) for start in starts)
     pooled = functools.reduce(functools.partial(b.elementwise, combine), taps)
-    return b.reshape(pooled, with_size(x.shape, axis, window.count))
+    return b.reshape(pooled, with_size(x.shape, axis, window.stops))
 
 
 def _slide_all(b: Builder, combine: str, x: Tensor, windows: list[Window]) -> Tensor:
@@ -64,8 +67,8 @@ def _counts(windows: Sequence[Window], *, with_pads: bool) -> Array:
     """How many elements each window averages."""
     counts = np.ones((), FLOAT)
     for window in windows:
-        starts = np.arange(window.count) * window.stride - window.before
-        taps = starts[:, None] + np.arange(0, window.span, window.dilation)
+        starts = np.arange(window.stops) * window.stride - window.before
+        taps = starts[:, None] + np.arange(0, window.extent, window.dilation)
         low, high = (-window.before, window.size + window.after) if with_pads else (0, window.size)
         counts = np.multiply.outer(counts, ((low <= taps) & (taps < high)).sum(1, dtype=FLOAT))
     return counts
@@ -91,26 +94,26 @@ def _average_pool(b: Builder, call: Call) -> Tensor:
     require(not disputed, "runtimes disagree on the divisor of a dilated window that overhangs")
     counts = _counts(windows, with_pads=with_pads)
     require(counts.all(), "one of its windows lies wholly in the padding")
-    means, whole = _window_means(b, x, windows), math.prod(window.kernel for window in windows)
+    means, whole = _window_means(b, x, windows), math.prod(window.width for window in windows)
     return means if counts.min() == whole else b.mul(means, b.constant(whole / counts))
 
 
 def _window_means(b: Builder, x: Tensor, windows: list[Window]) -> Tensor:
     """With padding counted as zeros."""
-    share = 1 / math.prod(window.kernel for window in windows)
+    share = 1 / math.prod(window.width for window in windows)
     if len(windows) > 2:
         return b.mul(_slide_all(b, "Add", x, windows), share)
     plane, (batch, channels) = as_plane(windows), x.shape[:2]
-    weights = np.full((*(window.kernel for window in plane), 1, channels), share, FLOAT)
+    weights = np.full((*(window.width for window in plane), 1, channels), share, FLOAT)
     means = b.op(
         "DepthWiseConv2d",
         [to_image(b, x), b.constant(weights)],
-        (batch, *(window.count for window in plane), channels),
+        (batch, *(window.stops for window in plane), channels),
         stride=[window.stride for window in plane],
         pad_amount=[(window.before, window.overhang) for window in plane],
         dilation=[window.dilation for window in plane],
     )
-    return from_image(b, means, (batch, channels, *(window.count for window in windows)))
+    return from_image(b, means, (batch, channels, *(window.stops for window in windows)))
 
 
 @lowers("LpPool", floats_only=True, since=2)

@@ -7,10 +7,13 @@ import contextlib
 import numpy as np
 
 from epkit.sdk import DataType, Value
-from epkit_qnn._builder import Builder, inverse, with_size
+from epkit.sdk.toolkit import inverse_order
+from epkit_qnn._axes import with_size
+from epkit_qnn._builder import Builder
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import take
-from epkit_qnn._lowering.registry import Call, lowers, require
-from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Unsupported
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Unsupported, require
 from epkit_qnn._values import unsigned_codes
 
 _CODE_TYPES = (DataType.UINT8, DataType.INT8, DataType.UINT16, DataType.INT16)
@@ -30,7 +33,7 @@ def convert(b: Builder, kind: str, x: Tensor, result: Tensor) -> Tensor:
     order = b.layout(x)
     x = b.transpose(x, order)
     result.shape = x.shape
-    return b.transpose(b.emit(kind, [x], [result])[0], inverse(order))
+    return b.transpose(b.emit(kind, [x], [result])[0], inverse_order(order))
 
 
 def _for_whole_tensor(b: Builder, call: Call, codes: Value) -> Quantization | None:

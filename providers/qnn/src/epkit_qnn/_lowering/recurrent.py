@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from epkit_qnn._builder import Builder
+from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.matmul import linear
 from epkit_qnn._lowering.movement import as_matrix, concat, take
-from epkit_qnn._lowering.registry import Call, lowers, require
-from epkit_qnn._program import FLOAT, Tensor
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import FLOAT, Tensor, require
 
 MAX_STEPS = 128
 

@@ -7,11 +7,14 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from epkit_qnn._builder import MAX_RANK, Builder, around, inverse, merge, runs_of, with_size
+from epkit.sdk.toolkit import inverse_order, normalized_axes, reduced_axes
+from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, to_end, with_size
+from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import absolute, as_type, divide, exp, log, sqrt
-from epkit_qnn._lowering.movement import as_matrix, pad, take, to_end
-from epkit_qnn._lowering.registry import Call, axis_of, lowers, require
-from epkit_qnn._program import BOOL, FLOAT, INT, Tensor
+from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.movement import as_matrix, pad, take
+from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 
 # QNN sums and sorts integers as float32, which holds them exactly up to here.
 _EXACT_IN_FLOAT = 2**24
@@ -32,7 +35,7 @@ def reduce(b: Builder, kind: str, x: Tensor, axes: Collection[int]) -> Tensor:
         axes = [index for index, run in enumerate(runs) if run[0] in axes]
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     result = b.op(f"Reduce{kind}", [x], kept, axes=axes, keep_dims=True)
-    return b.transpose(b.reshape(result, shape), inverse(order))
+    return b.transpose(b.reshape(result, shape), inverse_order(order))
 
 
 def _exact(b: Builder, x: Tensor, terms: int = 1) -> Tensor:
@@ -41,11 +44,8 @@ def _exact(b: Builder, x: Tensor, terms: int = 1) -> Tensor:
     return b.guard(x, -limit, limit) if x.dtype == INT else x
 
 
-def _axes(call: Call) -> set[int]:
-    rank, listed = call[0].rank, call.numbers(1)
-    if not listed and not call.attribute("noop_with_empty_axes"):
-        return set(range(rank))
-    return {axis_of(axis, rank) for axis in listed}
+def _axes(call: Call) -> list[int]:
+    return reduced_axes(call.node, call[0].rank, call.array(1))
 
 
 def _shaped(b: Builder, call: Call, kept: Tensor, axes: Collection[int]) -> Tensor:
@@ -138,7 +138,7 @@ def _log_sum_exp(b: Builder, call: Call) -> Tensor:
 def _running_sum(b: Builder, call: Call) -> Tensor:
     x = call[0]
     require(len(call.numbers(1)) == 1, "it needs exactly one axis")
-    axis = axis_of(call.numbers(1)[0], x.rank)
+    (axis,) = normalized_axes(call.numbers(1), x.rank)
     lines = b.reshape(_exact(b, x, x.shape[axis]), around(x.shape, axis))
     exclusive, reverse = bool(call.attribute("exclusive")), bool(call.attribute("reverse"))
     sums = b.op("CumulativeSum", [lines], axis=1, exclusive=exclusive, reverse=reverse)
@@ -181,7 +181,7 @@ def _top_k(b: Builder, call: Call) -> Sequence[Tensor]:
     lines = as_matrix(b, moved, x.rank - 1)
     results = [Tensor((lines.shape[0], count), dtype) for dtype in (FLOAT, INT)]
     values, indices = (
-        b.transpose(b.reshape(result, (*moved.shape[:-1], count)), inverse(order))
+        b.transpose(b.reshape(result, (*moved.shape[:-1], count)), inverse_order(order))
         for result in b.emit("TopK", [lines], results, k=count)
     )
     return b.scale(values, sign), indices
