@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from epkit.sdk import InvalidInput
+from epkit.sdk.toolkit import sliding_windows, transposed_windows
 from epkit_vitisai import _native
 from epkit_vitisai._layers import Layer, Unsupported, item_shape
 
@@ -30,40 +32,28 @@ def _image_size(layer: Layer) -> tuple[int, ...]:
 
 def _window(layer: Layer, kernel: Sequence[int]) -> dict[str, Any]:
     """The window, with the padding spelt out so that rounding down gives the output's size."""
-    sizes, results = _image_size(layer), item_shape(layer.output.codes)[2:]
-    given = layer.operator.attributes
-    strides, dilations = given.get("strides", (1, 1)), given.get("dilations", (1, 1))
-    pads, mode = given.get("pads", (0, 0, 0, 0)), given.get("auto_pad", "NOTSET")
-    _require(
-        [*map(len, (results, kernel, strides, dilations, pads))] == [2, 2, 2, 2, 4]
-        and min(*kernel, *strides, *dilations) > 0,
-        "its window is malformed",
-    )
+    given, sizes = layer.operator.attributes, _image_size(layer)
     transposed = layer.operator.op == "ConvTranspose"
     _require(
-        not transposed or (mode in ("NOTSET", "VALID") and "output_shape" not in given),
+        not transposed
+        or (given["auto_pad"] in ("NOTSET", "VALID") and "output_shape" not in given),
         "a transposed convolution needs explicit pads",
     )
-    pad = []
-    for axis in (1, 0):
-        reach = (kernel[axis] - 1) * dilations[axis] + 1
-        fewer, more = (sizes, results) if transposed else (results, sizes)
-        total = (fewer[axis] - 1) * strides[axis] + reach - more[axis]
-        before = {
-            "SAME_UPPER": max(total, 0) // 2,
-            "SAME_LOWER": (max(total, 0) + 1) // 2,
-            "VALID": 0,
-        }.get(mode, pads[axis])
-        after = total - before
-        _require(before >= 0, "its padding is negative")
-        _require(after >= 0 or not transposed, "its output_padding exceeds its padding")
-        _require(after > -strides[axis], "its output's size does not fit its window")
-        pad += [before, max(after, 0)]
+    try:
+        windows = (transposed_windows if transposed else sliding_windows)(given, sizes, kernel)
+    except InvalidInput as error:
+        raise Unsupported(f"its window is malformed: {error}") from None
+    results = tuple(each.size if transposed else each.stops for each in windows)
+    _require(
+        results == item_shape(layer.output.codes)[2:], "its output's size does not fit its window"
+    )
+    _require(min(each.after for each in windows) >= 0, "its output_padding exceeds its padding")
+    windows.reverse()
     return {
-        "kernel": list(kernel)[::-1],
-        "stride": list(strides)[::-1],
-        "dilation": list(dilations)[::-1],
-        "pad": pad,
+        "kernel": [each.width for each in windows],
+        "stride": [each.stride for each in windows],
+        "dilation": [each.dilation for each in windows],
+        "pad": [amount for each in windows for amount in (each.before, each.overhang)],
         "pad_mode": "FLOOR",
     }
 
