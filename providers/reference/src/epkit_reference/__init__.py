@@ -9,7 +9,7 @@ from epkit_reference._faults import known_fault
 from epkit_reference._kernels import NotImplementedHere, make_kernel
 from epkit_reference._program import Program
 
-__all__ = ["epkit_capability", "epkit_compile", "epkit_describe"]
+__all__: list[str] = []
 
 
 @hookimpl

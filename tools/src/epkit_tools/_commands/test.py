@@ -71,7 +71,7 @@ def test(
         report = runner.report(cases)
 
     if as_json:
-        _terminal.print_json(report.as_json())
+        _terminal.print_json(report.to_dict())
     else:
         _show(report, verbose)
     if table:

@@ -21,7 +21,7 @@ class Tolerance:
     relative: float
     steps: int = 0
 
-    def at_least(self, other: Tolerance) -> Tolerance:
+    def _at_least(self, other: Tolerance) -> Tolerance:
         return Tolerance(
             max(self.absolute, other.absolute),
             max(self.relative, other.relative),
@@ -47,7 +47,7 @@ _TWO_BFLOAT16_STEPS = Tolerance(0, 2**-6)
 def widened(tolerance: Tolerance, precisions: Iterable[Precision]) -> Tolerance:
     """`tolerance`, with room for each reduced precision among `precisions`."""
     for precision in set(precisions) - {"model"}:
-        tolerance = tolerance.at_least(TOLERANCES[precision])
+        tolerance = tolerance._at_least(TOLERANCES[precision])
     return tolerance
 
 
@@ -80,7 +80,7 @@ def _array_mismatch(actual: Array, expected: Array, tolerance: Tolerance) -> str
     errors = None
     if is_inexact(expected):
         if expected.dtype.name == "bfloat16":
-            tolerance = tolerance.at_least(_TWO_BFLOAT16_STEPS)
+            tolerance = tolerance._at_least(_TWO_BFLOAT16_STEPS)
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64
         with np.errstate(all="ignore"):
             actual, expected = actual.astype(wide), expected.astype(wide)

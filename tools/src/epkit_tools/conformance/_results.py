@@ -100,7 +100,7 @@ class Report:
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.verdict == "failed"]
 
-    def as_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         outcomes = Counter(result.outcome for result in self.results)
         return {
             "provider": self.provider,
