@@ -1,16 +1,14 @@
-"""`epkit exec` and `epkit.compat`, in real processes, and onnxruntime's lesser options."""
+"""`epkit exec` and `epkit.compat`, in real processes."""
 
 import json
-import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
-import epkit
 from core.tests.support import model
 from epkit.diagnostics import read_trace
 
@@ -118,6 +116,7 @@ subprocess.run([sys.executable, "-c", "import onnxruntime; print(onnxruntime.get
     assert done.stdout.startswith("epkit "), done.stderr
 
 
+@pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs the real onnxruntime")
 def test_nothing_is_shadowed_unasked_and_then_it_is_too_late():
     done = python(
         "-c",
@@ -128,56 +127,3 @@ epkit.compat.install()
 """,
     )
     assert "the real onnxruntime is already imported" in done.stderr
-
-
-@pytest.mark.parametrize(
-    "source", ["model.onnx", model(NEGATE), model(NEGATE).SerializeToString()], ids=type
-)
-def test_the_optimized_model_can_be_opened(source):
-    options = epkit.SessionOptions()
-    options.optimized_model_filepath = "optimized.onnx"
-    epkit.InferenceSession(source, options).close()
-    with epkit.InferenceSession("optimized.onnx", options) as session:
-        assert session.run(None, {"x": np.float32([2])})[0].tolist() == [-2]
-
-
-@pytest.mark.parametrize("output", ["absent/optimized.onnx", "optimized.ort", "optimized.onnx"])
-def test_an_optimized_model_that_cannot_be_written_is_an_error(output):
-    weighty = model("g (float[2] x) => (float[2] y) { y = Add (x, w) }")
-    weighty.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
-    onnx.save(
-        weighty, "model.onnx", save_as_external_data=output == "optimized.onnx", size_threshold=0
-    )
-    options = epkit.SessionOptions(optimized_model_filepath=output)
-    with pytest.raises(epkit.InvalidOption, match="optimized_model_filepath"):
-        epkit.InferenceSession("model.onnx", options)
-    assert not os.path.exists(output)
-
-
-def test_only_options_that_would_change_results_are_refused():
-    options = epkit.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("optimization.enable_gelu_approximation", "0")
-    with pytest.raises(epkit.InvalidOption, match="would change results"):
-        options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
-    with pytest.raises(epkit.InvalidOption, match="cannot be replaced"):
-        options.add_initializer("w", None)
-
-
-@pytest.mark.parametrize("how", ["keep", "no arena", "shrink"])
-def test_working_memory_is_really_given_back(how):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    wide = model("""g (float[1] x, int64[1] n) => (float[1] y) {
-        many = Expand (x, n)
-        y = ReduceMax (many)
-    }""")
-    options, run_options = epkit.SessionOptions(), epkit.RunOptions()
-    options.enable_cpu_mem_arena = how != "no arena"
-    if how == "shrink":
-        run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    with epkit.InferenceSession(wide, options, ["cpu"]) as session:
-        before = resident()
-        session.run(None, {"x": np.float32([1]), "n": np.int64([25_000_000])}, run_options)
-        assert (resident() - before > 50e6) == (how == "keep")

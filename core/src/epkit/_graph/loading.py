@@ -52,12 +52,14 @@ class Model:
     Attributes:
         graph: Its inputs include the overridable initializers.
         defaults: The constant that stands for each such input when it is not fed.
+        denotations: For each input that has any, those of its dimensions by axis.
         declared_outputs: The types that the model gives its outputs. Their shapes may be stale.
         external_files: The files that hold its external data.
     """
 
     graph: Graph
     defaults: Mapping[str, Value]
+    denotations: Mapping[str, Mapping[int, str]]
     declared_outputs: tuple[ValueType | None, ...]
     functions: Functions
     metadata: Metadata
@@ -126,6 +128,7 @@ def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: st
     return Model(
         graph=graph,
         defaults=defaults,
+        denotations=_denotations(proto.graph),
         declared_outputs=tuple(read_type(info.type) for info in proto.graph.output),
         functions=functions,
         metadata=_metadata(proto),
@@ -197,6 +200,15 @@ def _main_graph(model: onnx.ModelProto, builder: GraphBuilder) -> tuple[Graph, d
     nodes = builder.nodes(proto.node, scope, [*proto.value_info, *proto.output])
     outputs = tuple(scope.require(info.name) for info in proto.output)
     return Graph(text(proto.name), tuple(inputs), outputs, nodes, builder.opsets), defaults
+
+
+def _denotations(graph: onnx.GraphProto) -> dict[str, dict[int, str]]:
+    found: dict[str, dict[int, str]] = {}
+    for info in graph.input:
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            if dim.denotation:
+                found.setdefault(text(info.name), {})[axis] = text(dim.denotation)
+    return found
 
 
 def _overridable_type(declared: ValueType | None, default: Value) -> ValueType | None:

@@ -90,11 +90,7 @@ def compile(
             origin, earlier, requests = file.origin, file.sizes, file.complete(requests)
         loaded = origin.load()
         target = _checked_output(output, () if again else (origin.path, *loaded.external_files))
-        given = _read_shapes(shapes or {}, loaded.graph)
-        sizes = Sizes(
-            {**earlier.dimensions, **options._dimensions, **given.dimensions},
-            {**earlier.shapes, **given.shapes},
-        )
+        sizes = earlier | Sizes.of(options) | _read_shapes(shapes or {}, loaded.graph)
 
         nobody = _NoSession()
         diagnostics = SessionDiagnostics(describe=nobody.describe, on_profile=nobody.on_profile)

@@ -32,7 +32,7 @@ class CachedSource(StoredSource):
     """The key is what is known before any provider is opened. The entry vouches for the rest."""
 
     def __init__(self, origin: Origin, context: Context, store: Store, requests: Requests) -> None:
-        sizes, settings = Sizes(context.options._dimensions), settings_of(context.options)
+        sizes, settings = Sizes.of(context.options), settings_of(context.options)
         self._store = store
         self._key: str | None = key_of(
             _KIND,

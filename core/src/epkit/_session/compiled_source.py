@@ -76,7 +76,7 @@ class CompiledSource(StoredSource):
     def __init__(self, model: str | bytes, context: Context) -> None:
         self._file = file = CompiledFile(model)
         self._shelf = _EmbeddedPartitions(file)
-        sizes = Sizes({**file.sizes.dimensions, **context.options._dimensions}, file.sizes.shapes)
+        sizes = file.sizes | Sizes.of(context.options)
         interface = file.snapshot.interface if sizes == file.sizes else None
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(file.container.close)

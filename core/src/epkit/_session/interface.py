@@ -10,6 +10,7 @@ from epkit._frozen import frozen
 from epkit._planning.plan import Slot
 from epkit._planning.saving import decode_slots, decode_type, encode_slots, encode_type
 from epkit._session.feeds import InputCheck
+from epkit._session.options import SessionOptions
 from epkit._session.signature import ModelMetadata, Signature
 
 
@@ -20,19 +21,37 @@ class Sizes:
     Attributes:
         dimensions: By the name of a dimension.
         shapes: By the name of an input.
+        denotations: By the denotation of a dimension, in upper case.
     """
 
     dimensions: Mapping[str, int]
     shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    denotations: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(options: SessionOptions) -> Sizes:
+        return Sizes(options._dimensions, {}, options._denotations)
+
+    def __or__(self, later: Sizes) -> Sizes:
+        return Sizes(
+            {**self.dimensions, **later.dimensions},
+            {**self.shapes, **later.shapes},
+            {**self.denotations, **later.denotations},
+        )
 
     def encode(self) -> dict[str, Any]:
-        return {"dimensions": dict(self.dimensions), "shapes": dict(self.shapes)}
+        return {
+            "dimensions": dict(self.dimensions),
+            "shapes": dict(self.shapes),
+            "denotations": dict(self.denotations),
+        }
 
     @staticmethod
     def decode(stored: Any) -> Sizes:
         return Sizes(
             {name: int(size) for name, size in stored["dimensions"].items()},
             {name: tuple(map(int, shape)) for name, shape in stored["shapes"].items()},
+            {name: int(size) for name, size in stored.get("denotations", {}).items()},
         )
 
 

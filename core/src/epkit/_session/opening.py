@@ -67,4 +67,4 @@ def _load(model: ModelSource | Origin, context: Context) -> Source:
     from epkit._session.source import Source
 
     loaded = model.load() if isinstance(model, Origin) else load_model(model)
-    return Source(loaded, context, Sizes(context.options._dimensions))
+    return Source(loaded, context, Sizes.of(context.options))

@@ -29,6 +29,10 @@ _REFUSED_ENTRIES = {
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
 
+class _NoEntry(InvalidOption, RuntimeError):
+    """Programs for onnxruntime ask whether an entry is set by catching `RuntimeError`."""
+
+
 class GraphOptimizationLevel(enum.IntEnum):
     """`ORT_DISABLE_ALL` turns folding and fusion off. All the other levels are alike."""
 
@@ -63,7 +67,7 @@ class SessionOptions:
             provider that needs static shapes.
         retry_delay: Seconds until a device that failed is first tried again. The delay doubles
             with each failure, up to `max_retry_delay`.
-        optimized_model_filepath: Where to write a copy of the model.
+        optimized_model_filepath: Where to write a copy of the model, and of its external data.
 
     The fields from `inter_op_num_threads` on are onnxruntime's, and change nothing here.
     """
@@ -92,6 +96,7 @@ class SessionOptions:
 
     _config: dict[str, str] = field(default_factory=dict, repr=False)
     _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
+    _denotations: dict[str, int] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Set an entry that providers see in `Settings.config`."""
@@ -101,17 +106,18 @@ class SessionOptions:
 
     def get_session_config_entry(self, key: str) -> str:
         if key not in self._config:
-            raise InvalidOption(f"there is no session config entry {key!r}")
+            raise _NoEntry(f"there is no session config entry {key!r}")
         return self._config[key]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Fix the size of every input dimension of that name."""
-        _check_number(f"dimension {name!r}", size, numbers.Integral, 0, 2**62)
+        _check_dimension(name, size)
         self._dimensions[name] = int(size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Accepted, but the dimension stays free: epkit reads no denotations."""
-        _check_number(f"dimension {denotation!r}", size, numbers.Integral, 0, 2**62)
+        """Fix the size of every input dimension with that denotation, in any letter case."""
+        _check_dimension(denotation, size)
+        self._denotations[denotation.upper()] = int(size)
 
     def add_initializer(self, *_: object) -> NoReturn:
         raise InvalidOption("a model's weights cannot be replaced; feed overridable initializers")
@@ -143,7 +149,18 @@ def checked_copy(options: SessionOptions | None) -> SessionOptions:
     config = dict(options._config)
     if os.environ.get("EPKIT_STRICT") == "1":
         config["session.disable_cpu_ep_fallback"] = "1"
-    return replace(options, _config=config, _dimensions=dict(options._dimensions))
+    return replace(
+        options,
+        _config=config,
+        _dimensions=dict(options._dimensions),
+        _denotations=dict(options._denotations),
+    )
+
+
+def _check_dimension(name: str, size: int) -> None:
+    if not (isinstance(name, str) and name):
+        raise InvalidOption(f"a dimension's name or denotation must be some text, not {name!r}")
+    _check_number(f"dimension {name!r}", size, numbers.Integral, 0, 2**62)
 
 
 def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:
@@ -213,7 +230,7 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         if key not in self._config:
-            raise InvalidOption(f"there is no run config entry {key!r}")
+            raise _NoEntry(f"there is no run config entry {key!r}")
         return self._config[key]
 
 

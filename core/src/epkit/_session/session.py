@@ -83,9 +83,9 @@ class InferenceSession:
             self._release_source = _when_collected(self, source.lease.retire)
             try:
                 if options.optimized_model_filepath:
-                    from epkit._session.model_copy import write_model_copy  # Slow to import.
+                    from epkit._session.model_copy import write_model_copy  # Slow: it imports onnx.
 
-                    write_model_copy(path_or_bytes, options.optimized_model_filepath)
+                    write_model_copy(self._model, options)
                 self._start_engine(requests)
             except BaseException:
                 self._release_source()

@@ -6,7 +6,7 @@ This is the only part of a session that needs the graph, and importing it import
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from epkit._cache.partitions import PartitionCache, Shelf
 from epkit._collector import full_collections_postponed
@@ -22,7 +22,7 @@ from epkit._session.feeds import InputCheck
 from epkit._session.interface import Sizes
 from epkit._session.signature import ModelMetadata, Signature, Variant
 from epkit._session.stored_source import Context
-from epkit.errors import InvalidInput
+from epkit.errors import InvalidInput, InvalidOption
 from epkit.sdk import TensorType, Value, ValueType
 
 
@@ -53,7 +53,7 @@ class Source:
             shelves = (*shelves, PartitionCache(context.store, self.subject))
         self._compiler = Compiler(context.diagnostics, shelves)
         self._input_types = {
-            value: _with_sizes(value.name, value.type, sizes)
+            value: _with_sizes(value.name, value.type, model.denotations.get(value.name, {}), sizes)
             for value in graph.inputs
             if value.type is not None
         }
@@ -119,10 +119,22 @@ class Source:
         del self._model, self._input_types
 
 
-def _with_sizes(name: str, declared: ValueType, sizes: Sizes) -> ValueType:
+def _with_sizes(
+    name: str, declared: ValueType, denotations: Mapping[int, str], sizes: Sizes
+) -> ValueType:
     if isinstance(declared, TensorType) and name in sizes.shapes:
         return TensorType(declared.dtype, sizes.shapes[name])
     if not isinstance(declared, TensorType) or declared.shape is None:
         return declared
-    shape = (sizes.dimensions.get(d, d) if isinstance(d, str) else d for d in declared.shape)
+    shape = [sizes.dimensions.get(d, d) if isinstance(d, str) else d for d in declared.shape]
+    for axis, dim in enumerate(shape):
+        size = sizes.denotations.get(denotations.get(axis, "").upper())
+        if size is None:
+            continue
+        if isinstance(dim, int) and dim != size:
+            raise InvalidOption(
+                f"axis {axis} of input {name!r} has the size {dim}, so the override of its "
+                f"denotation {denotations[axis]!r} cannot make it {size}"
+            )
+        shape[axis] = size
     return TensorType(declared.dtype, tuple(shape))
