@@ -241,8 +241,7 @@ def test_fields_have_onnxruntimes_names_and_types_and_its_traces_are_read(
     session, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "theirs")
     model = chain()

@@ -4,13 +4,13 @@ import os
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import HealthCheck, settings
 from onnx import helper, numpy_helper
 
 import epkit
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import onnxruntime
 
 IR_VERSION = 10
 OPSETS = {"": 22, "ai.onnx.ml": 5, "com.microsoft": 1}
@@ -88,6 +88,7 @@ def run_cpu(model, feeds, **settings):
 
 
 def run_onnxruntime(model, feeds):
+    onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
