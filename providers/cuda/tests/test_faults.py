@@ -70,6 +70,19 @@ def test_the_limit_trims_the_pool_and_then_fails_over():
             assert served_by(session, 13_000) == ("cpu",)
 
 
+def test_shrinking_the_arena_gives_the_free_blocks_back(stand_in):
+    shrinking = epkit.RunOptions()
+    shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+    with session_with_fallback() as session:
+        before = stand_in.bytes_in_use()
+        for _ in range(2):
+            for _ in range(3):  # Enough for a graph, which must not outlive its blocks.
+                assert served_by(session, 8_000) == ("cuda",)
+            assert stand_in.bytes_in_use() - before >= 64_000
+            session.run(None, {"x": normal(8_000)}, shrinking)
+            assert stand_in.bytes_in_use() - before < 512  # The pool's smallest block.
+
+
 def test_a_full_device_trims_the_pool_and_then_fails_over(stand_in):
     with session_with_fallback() as session:
         assert served_by(session, 8_000) == ("cuda",)
@@ -108,10 +121,17 @@ def test_a_sticky_error_fails_over_for_good(stand_in):
         ctypes.CDLL("libcuda.so.1").stand_in_inject(b"cuStreamSynchronize", 700, 1, 1)
         report(session)
         report(epkit.InferenceSession(model, providers=["cuda", "cpu"]))
-        print("CUDAExecutionProvider" in epkit.get_available_providers())
+        print("CUDAExecutionProvider" in epkit.get_available_providers(), epkit.get_device())
     """)
-    assert lines == ["cuda -2.0", "cpu -2.0", "cpu -2.0", "False"]
+    assert lines == ["cuda -2.0", "cpu -2.0", "cpu -2.0", "False CPU"]
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in warnings
+
+
+def test_the_device_and_the_options_are_told_as_by_onnxruntime():
+    assert epkit.get_device() == "GPU"
+    with session_with_fallback(gpu_mem_limit=100_000) as session:
+        options = session.get_provider_options()["CUDAExecutionProvider"]
+    assert (options["device_id"], options["gpu_mem_limit"]) == ("0", "100000")
 
 
 def test_asking_for_devices_leaves_fork_safe():

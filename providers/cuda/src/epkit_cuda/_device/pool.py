@@ -71,10 +71,14 @@ class Pool:
             self._gpu.release(driver.cuMemFree, block.address)
             self._returned.append((block.size, None))
 
-    def close(self) -> None:
-        self._keeps = False
+    def trim(self) -> None:
+        """Give the free blocks back to the driver."""
         with self._lock:
             self._trim()
+
+    def close(self) -> None:
+        self._keeps = False
+        self.trim()
 
     def _from_driver(self, size: int) -> int:
         if self._limit is not None and self._held + size > self._limit:

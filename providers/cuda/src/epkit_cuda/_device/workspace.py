@@ -61,6 +61,9 @@ class Workspace:
                 lane.wait()
                 self._idle.append(lane)
 
+    def trim(self) -> None:
+        self.pool.trim()
+
     def close(self) -> None:
         self._idle.clear()
         self.pool.close()
