@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "kernels/primitives/epilogue.h"
+#include "kernels/primitives/float_kernel.h"
 #include "kernels/primitives/strided_copy.h"
 #include "kernels/primitives/walk.h"
 
@@ -75,18 +76,13 @@ class RowOperand {
 };
 
 // Over all axes from `axis` on. Outputs 1 and 2 are the mean and the inverse standard deviation.
-class LayerNormalization final : public Kernel {
+class LayerNormalization final : public FloatKernel<LayerNormalization> {
  public:
   explicit LayerNormalization(const Setup& setup)
       : centered_(setup.kernel() == "LayerNormalization"),
         axis_(setup.integer("axis", -1)),
         epsilon_(setup.real("epsilon", 1e-5f)) {}
 
-  void run(Call& call) const override {
-    dispatch(Floats{}, call.input(0).dtype(), [&]<class T>() { run_as<T>(call); });
-  }
-
- private:
   template <class T>
   void run_as(Call& call) const {
     const Shape shape = call.input(0).shape();
@@ -121,21 +117,17 @@ class LayerNormalization final : public Kernel {
     });
   }
 
+ private:
   bool centered_;
   int64_t axis_;
   double epsilon_;
 };
 
 // y = x * scale + bias, with one scale and bias per entry of `axis`.
-class ChannelAffine final : public Kernel {
+class ChannelAffine final : public FloatKernel<ChannelAffine> {
  public:
   explicit ChannelAffine(const Setup& setup) : axis_(setup.integer("axis")) {}
 
-  void run(Call& call) const override {
-    dispatch(Floats{}, call.input(0).dtype(), [&]<class T>() { run_as<T>(call); });
-  }
-
- private:
   template <class T>
   void run_as(Call& call) const {
     const Shape given = call.input(0).shape();
@@ -161,12 +153,13 @@ class ChannelAffine final : public Kernel {
     });
   }
 
+ private:
   int64_t axis_;
 };
 
 // Scale and bias have one entry per channel, or before opset 21 one per group. Without `num_groups`
 // each channel is a group, which is instance normalisation.
-class GroupNormalization final : public Kernel {
+class GroupNormalization final : public FloatKernel<GroupNormalization> {
  public:
   explicit GroupNormalization(const Setup& setup)
       : per_instance_(setup.kernel() == "InstanceNormalization"),
@@ -174,11 +167,6 @@ class GroupNormalization final : public Kernel {
         groups_(per_instance_ ? 0 : setup.integer("num_groups")),
         epsilon_(setup.real("epsilon", 1e-5f)) {}
 
-  void run(Call& call) const override {
-    dispatch(Floats{}, call.input(0).dtype(), [&]<class T>() { run_as<T>(call); });
-  }
-
- private:
   template <class T>
   void run_as(Call& call) const {
     const Shape shape = call.input(0).shape();
@@ -213,6 +201,7 @@ class GroupNormalization final : public Kernel {
     });
   }
 
+ private:
   bool per_instance_, per_group_;
   int64_t groups_;
   double epsilon_;

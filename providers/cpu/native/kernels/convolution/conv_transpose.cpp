@@ -2,6 +2,7 @@
 // contribution through every tap, and each output pixel then sums those that land on it.
 #include "kernels/convolution/filter.h"
 #include "kernels/primitives/epilogue.h"
+#include "kernels/primitives/float_kernel.h"
 
 namespace epkit {
 namespace {
@@ -70,7 +71,7 @@ Matrix<T> group_weights(const Sizes& sizes, const HeapArray<T>& reordered, int64
           columns};
 }
 
-class ConvTranspose final : public Kernel {
+class ConvTranspose final : public FloatKernel<ConvTranspose> {
  public:
   explicit ConvTranspose(Setup& setup)
       : options_(setup),
@@ -91,11 +92,6 @@ class ConvTranspose final : public Kernel {
     }
   }
 
-  void run(Call& call) const override {
-    dispatch(Floats{}, call.input(kX).dtype(), [&]<class T>() { run_as<T>(call); });
-  }
-
- private:
   template <class T>
   void run_as(Call& call) const {
     const Tensor& x = call.input(kX);
@@ -123,6 +119,7 @@ class ConvTranspose final : public Kernel {
     sum_contributions(call.run, window, sizes, contributions.data<T>(), bias, y);
   }
 
+ private:
   template <class T>
   void contribute(Call& call, const Sizes& sizes, const Tensor& contributions) const {
     const int64_t pixels = contributions.dim(0);
