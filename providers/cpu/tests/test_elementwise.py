@@ -1,8 +1,4 @@
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +17,6 @@ from hypothesis import strategies as st
 from tensor_strategies import INTEGERS, MOVABLE, NUMBERS, broadcastable, filled, ints
 
 import epkit
-from epkit_cpu import _native
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -278,13 +273,3 @@ def test_dropout():
 def test_bad_input_is_named(op, inputs, cause):
     with pytest.raises(epkit.Error, match=cause):
         run_node(op, *inputs)
-
-
-@pytest.mark.parametrize("isa", _native.instruction_sets()[1:])
-def test_vector_functions_on_lesser_instruction_sets(isa):
-    chosen = "(relative_error and float32) or sign_of_zero or every_float16 or extremes_pass"
-    files = [
-        Path(__file__).with_name(f"test_{name}.py") for name in ("elementwise", "cast", "reduce")
-    ]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
-    subprocess.run(command, env=os.environ | {"EPKIT_CPU_ISA": isa}, check=True)

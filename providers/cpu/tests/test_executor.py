@@ -47,12 +47,11 @@ def in_child(script, **environment):
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets()[1:])
-def test_the_other_instruction_sets_pass_the_kernel_tests(isa):
-    names = ["products", "pooling", "normalization", "patterns", "elementwise", "cast"]
-    names += ["quantization", "quantized_passes", "microsoft"]
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
+def test_the_other_instruction_sets_pass_the_kernel_tests(isa, pytestconfig):
+    tests = Path(__file__).with_name("kernel_tests.txt")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files],
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"@{tests}"],
+        cwd=pytestconfig.rootpath,
         env=os.environ | {"EPKIT_CPU_ISA": isa},
         capture_output=True,
         text=True,
