@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 SANITIZED ?= .venv-sanitized
+EMULATED ?= .venv-avx512
 WERROR ?= OFF
 CUDA ?= cuda
 ARGS ?=
@@ -19,7 +20,7 @@ endif
 PURE_PACKAGES := core tools providers/reference
 EXAMPLES := $(wildcard plugins_example/*)
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
-	$(shell find providers/cpu/native)
+	$(shell find providers/cpu/native) $(if $(EMULATE_AVX512),providers/cpu/tests/emulated/avx512.h)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 
 # Python is not built with ASan, so GCC's runtime is preloaded, and with it the C++ library whose
@@ -37,10 +38,11 @@ UNDER_SANITIZERS = \
 .PHONY: vitisai models-vitisai
 .PHONY: qnn check-qnn models-qnn bench-qnn
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
+.PHONY: neon avx512
 .PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 build: $(VENV)/.native ## Install every package, editable, into the virtual environment
 	@# As an installed package has it, also where Python is told to write no bytecode.
@@ -94,6 +96,13 @@ sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
 	$(MAKE) VENV=$(SANITIZED) SANITIZE=address,undefined build $(SANITIZED)/.group-test
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m tests.fuzz --memory 0 --seconds 60
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys providers/cpu/tests $(ARGS)
+
+neon: $(VENV)/.group-build ## Build the CPU provider for Arm, and run the kernel tests under qemu-user
+	providers/cpu/tests/emulated/neon.sh $(ARGS)
+
+avx512: ## Run the kernel tests on the AVX-512 loops, with their intrinsics emulated on AVX2
+	$(MAKE) VENV=$(EMULATED) EMULATE_AVX512=ON build $(EMULATED)/.group-test
+	EPKIT_CPU_ISA=avx512 $(EMULATED)/bin/pytest $(or $(ARGS),@providers/cpu/tests/kernel_tests.txt)
 
 minilm: build $(VENV)/.group-test $(VENV)/.examples ## Check the one real model that needs only a download
 	$(BIN)/pytest tests/real_models/test_published.py::test_minilm_at_any_batch_and_length
@@ -157,7 +166,7 @@ install-check: $(VENV)/.group-test ## Install the last commit from wheels and fr
 	$(BIN)/pytest tests/installs $(ARGS)
 
 clean: ## Remove the virtual environments and all that was built
-	rm -rf $(VENV) $(PEERS) $(SANITIZED) .venv-nvrtc-* .venv-quark build dist
+	rm -rf $(VENV) $(PEERS) $(SANITIZED) $(EMULATED) .venv-nvrtc-* .venv-quark build dist
 
 define create_venv
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to 3.11 or newer.")'
@@ -196,7 +205,8 @@ $(VENV)/.cuda: providers/cuda/pyproject.toml $(VENV)/.pure $(VENV)/.group-test $
 $(VENV)/.native: $(NATIVE_INPUTS) $(VENV)/.pure
 	@echo "Compiling the CPU provider, which takes a few minutes the first time."
 	$(PIP) --no-build-isolation --editable ./providers/cpu \
-		-C "build-dir=$(CURDIR)/build/cpu$(if $(SANITIZE),-sanitized)" \
+		-C "build-dir=$(CURDIR)/build/cpu$(if $(SANITIZE),-sanitized)$(if $(EMULATE_AVX512),-avx512)" \
+		-C cmake.define.EPKIT_EMULATE_AVX512=$(or $(EMULATE_AVX512),OFF) \
 		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE)
 	@touch $@
 

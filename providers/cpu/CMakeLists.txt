@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(epkit_cpu LANGUAGES CXX)
 
 option(EPKIT_WERROR "Treat warnings as errors" OFF)
+option(EPKIT_EMULATE_AVX512 "For tests: build the AVX-512 loops to run on AVX2" OFF)
 set(EPKIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,6 +15,10 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(on_arm ON)
+endif()
 
 include_directories(native)
 # Integer tensors wrap around, as in numpy; and nothing reads errno after a maths function.
@@ -46,6 +51,10 @@ function(add_instruction_set name)
   add_library(simd_${name} OBJECT native/simd/table.cpp native/simd/quantized_table.cpp)
   target_compile_definitions(simd_${name} PRIVATE EPKIT_ISA=${name})
   target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  if(on_arm AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Scheduling before register allocation hoists a tile's loads until its sums are spilled.
+    target_compile_options(simd_${name} PRIVATE -fno-schedule-insns)
+  endif()
   target_link_libraries(_native PRIVATE simd_${name})
 endfunction()
 
@@ -53,7 +62,17 @@ add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi2)
   add_instruction_set(avx2 ${avx2_flags})
-  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  if(EPKIT_EMULATE_AVX512)
+    set(avx512_flags -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/emulated/avx512.h)
+    set_source_files_properties(native/simd/dispatch.cpp
+      PROPERTIES COMPILE_OPTIONS "-D__builtin_cpu_supports(feature)=true")
+  endif()
+  add_instruction_set(avx512 ${avx2_flags} ${avx512_flags})
+elseif(on_arm)
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+  # Every Arm has fused multiply-add, with which GCC would make kernels round unlike on x86-64.
+  target_compile_options(executor PRIVATE -ffp-contract=off)
 endif()
 
 install(TARGETS _native DESTINATION epkit_cpu)

@@ -2,12 +2,18 @@
 
 #include "simd/table.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace epkit::simd {
 
 extern const Table baseline_table;
 #ifdef __x86_64__
 extern const Table avx2_table;
 extern const Table avx512_table;
+#elif defined(__aarch64__)
+extern const Table neon_table;
 #endif
 
 namespace {
@@ -24,6 +30,10 @@ std::vector<const Table*> usable_tables() {
   }
   if (avx2) {
     tables.push_back(&avx2_table);
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    tables.push_back(&neon_table);
   }
 #endif
   tables.push_back(&baseline_table);

@@ -28,6 +28,16 @@ EPKIT_INLINE HalfVec narrow(Vec x) {
   return reinterpret_cast<HalfVec>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#elif defined(__aarch64__)
+
+EPKIT_INLINE Vec widen(HalfVec x) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(x));
+}
+
+EPKIT_INLINE HalfVec narrow(Vec x) {
+  return vreinterpret_u16_f16(vcvt_f16_f32(x));
+}
+
 #else
 
 constexpr int32_t kHalfInfinity = 0x7c00;

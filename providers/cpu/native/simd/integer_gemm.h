@@ -1,74 +1,13 @@
 // The register-blocked heart of every product and convolution of 8-bit integers.
 #pragma once
 
-#include "simd/integer_vector.h"
-#include "simd/quantized_table.h"
+#include "simd/integer_dots.h"
+#include "simd/integer_tile.h"
 
 namespace epkit::simd {
 namespace {
 
-constexpr int kIntegerVectors = 2;
-constexpr int kIntegerPanel = kIntegerVectors * kLanes;
-constexpr int kWordTileRows = 6;
-constexpr int kVectorBytes = sizeof(IntVec);
-constexpr int kGroupBytes = kIntegerPanel * kGroupDepth;
-
-// Some of a block's stretches: as many as keep their part of B in the first-level cache.
-struct Slab {
-  const IntegerStretch* stretches;
-  const IntegerStretch* end;
-  const int8_t* b;
-  int64_t bytes;
-  bool accumulates;
-  // The tiles take turns to fetch as many bytes from behind the slab, so many for each group.
-  const int8_t* upcoming;
-  int64_t upcoming_step;
-};
-
-template <int Rows>
-struct IntegerTile {
-  IntVec sums[Rows][kIntegerVectors];
-  const uint8_t* a[Rows];
-  int32_t* const target;
-  const int64_t stride;
-
-  EPKIT_INLINE IntegerTile(const IntegerBlock& block, const Slab& slab, int64_t first_row)
-      : target(block.sums + first_row * block.sums_stride), stride(block.sums_stride) {
-    EPKIT_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      a[row] = block.a + block.row_offsets[first_row + row];
-      sums[row][0] = slab.accumulates ? load_as(target + row * stride) : IntVec{};
-      sums[row][1] = slab.accumulates ? load_as(target + row * stride + kLanes) : IntVec{};
-    }
-  }
-
-  // Calls step(offset) with the place of each step's elements within a row of A.
-  template <int Groups, int ElementBytes, class Step>
-  EPKIT_INLINE static void for_each_step(const IntegerBlock& block, Slab& slab, Step step) {
-    const int8_t* upcoming = slab.upcoming;
-    const int64_t upcoming_step = Groups * slab.upcoming_step;
-    for (const IntegerStretch* stretch = slab.stretches; stretch != slab.end; ++stretch) {
-      int64_t at = block.segment_offsets[stretch->segment] + int64_t{stretch->start} * ElementBytes;
-      const int64_t end = at + stretch->depth * ElementBytes;
-      do {
-        __builtin_prefetch(upcoming, 0, 2);
-        upcoming += upcoming_step;
-        step(at);
-        at += Groups * kGroupDepth * ElementBytes;
-      } while (at < end);
-    }
-    slab.upcoming = upcoming;
-  }
-
-  EPKIT_INLINE void write() const {
-    EPKIT_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      store_as(target + row * stride, sums[row][0]);
-      store_as(target + row * stride + kLanes, sums[row][1]);
-    }
-  }
-};
-
+#if !EPKIT_DOTS
 // The first tile widens the weights, and leaves them in `widened` for the others.
 template <int Rows, bool First>
 [[gnu::noinline]] void word_tile(const IntegerBlock& block, Slab& slab, int64_t first_row,
@@ -101,7 +40,7 @@ template <int Rows, bool First>
   tile.write();
 }
 
-template <bool First, int Rows = kWordTileRows>
+template <bool First, int Rows = kGeneralTileRows>
 void word_tile_from(const IntegerBlock& block, Slab& slab, int64_t first_row, WordVec* widened) {
   if (first_row + Rows <= block.rows) {
     word_tile<Rows, First>(block, slab, first_row, widened);
@@ -113,13 +52,14 @@ void word_tile_from(const IntegerBlock& block, Slab& slab, int64_t first_row, Wo
 void word_tiles(const IntegerBlock& block, Slab& slab) {
   WordVec widened[kMaxStretchDepth / 2 * kIntegerVectors];
   word_tile_from<true>(block, slab, 0, widened);
-  for (int64_t row = kWordTileRows; row < block.rows; row += kWordTileRows) {
+  for (int64_t row = kGeneralTileRows; row < block.rows; row += kGeneralTileRows) {
     word_tile_from<false>(block, slab, row, widened);
   }
 }
+#endif
 
-#if defined(__AVX2__)
-constexpr int kByteTileRows = kRegisters == 16 ? 3 : 6;
+#if EPKIT_BYTE_FORMS
+constexpr int kByteTileRows = 3;
 
 // sums += factor * a * b, for a step of bytes.
 template <int Groups, int Rows>
@@ -163,23 +103,27 @@ void byte_tiles(const IntegerBlock& block, Slab& slab, int64_t first_row = 0) {
   }
 }
 #else
-constexpr int kByteTileRows = kWordTileRows;
+constexpr int kByteTileRows = kGeneralTileRows;
 #endif
 
 void multiply_slab(const IntegerBlock& block, Slab& slab) {
-#if defined(__AVX2__)
+#if EPKIT_BYTE_FORMS
   if (block.form != IntegerForm::kWords) {
     return block.form == IntegerForm::kTinyInputs ? byte_tiles<4>(block, slab)
                                                   : byte_tiles<2>(block, slab);
   }
 #endif
+#if EPKIT_DOTS
+  dot_tiles(block, slab);
+#else
   word_tiles(block, slab);
+#endif
 }
 
 void integer_gemm(const IntegerBlock& block) {
-  const bool words = block.form == IntegerForm::kWords;
-  const int64_t max_bytes = (words ? 1 : 2) * kMaxStretchDepth * kIntegerPanel;
-  const int64_t tiles = block.rows / (words ? kWordTileRows : kByteTileRows);
+  const bool general = block.form == kGeneralForm;
+  const int64_t max_bytes = (general ? 1 : 2) * kMaxStretchDepth * kIntegerPanel;
+  const int64_t tiles = block.rows / (general ? kGeneralTileRows : kByteTileRows);
   const IntegerStretch* const end = block.stretches + block.stretch_count;
   Slab slab = {};
   slab.end = block.stretches;
@@ -209,9 +153,7 @@ EPKIT_INLINE void depthwise_vectors(const IntegerDepthwise& block, const uint8_t
       const int32_t* const weights = block.weights + tap * block.weight_stride + channel;
       EPKIT_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        // The inputs' high words are zero, so those of the weights do not count.
-        sums[v] +=
-            dot_words(load_bytes(inputs + v * kLanes), load_as<WordVec>(weights + v * kLanes));
+        sums[v] += short_product(load_bytes(inputs + v * kLanes), load_as(weights + v * kLanes));
       }
     }
     EPKIT_UNROLL

@@ -8,7 +8,7 @@
 namespace epkit::simd {
 namespace {
 
-#if defined(__AVX2__)
+#if EPKIT_BYTE_FORMS
 constexpr int kLowBits = 3;  // Eight inputs of five bits stay below kMaxInputSum.
 
 int64_t split_outliers(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t* y,

@@ -3,8 +3,18 @@
 
 #include "simd/vector.h"
 
-#if defined(__aarch64__)
-#include <arm_neon.h>
+// Whether one instruction adds four products of bytes to a 32-bit sum.
+#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#define EPKIT_DOTS true
+#else
+#define EPKIT_DOTS false
+#endif
+
+// Whether, for want of that, products of bytes are summed in 16 bits where they are small enough.
+#if defined(__AVX2__) && !EPKIT_DOTS
+#define EPKIT_BYTE_FORMS true
+#else
+#define EPKIT_BYTE_FORMS false
 #endif
 
 namespace epkit::simd {
@@ -40,8 +50,13 @@ EPKIT_INLINE Vec to_floats(Vector x) {
 
 // A uint8 to each lane.
 EPKIT_INLINE IntVec load_bytes(const uint8_t* source) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return IntVec(_mm512_maskz_cvtepu8_epi32(0xffff, load_as<__m128i>(source)));
+#elif defined(__AVX2__)
   return reinterpret_cast<IntVec>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+#elif defined(__aarch64__)
+  const int32x2_t bytes = {load_as<int32_t>(source), 0};
+  return IntVec(vmovl_u16(vget_low_u16(vmovl_u8(uint8x8_t(bytes)))));
 #else
   return __builtin_convertvector(load_as<BytePerLane>(source), IntVec);
 #endif
@@ -63,6 +78,9 @@ EPKIT_INLINE void store_bytes(uint8_t* target, IntVec x, int64_t count) {
   const __m256i halves = _mm256_shuffle_epi8(reinterpret_cast<__m256i>(x), low_bytes);
   const int64_t bytes = _mm_cvtsi128_si64(
       _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#elif defined(__aarch64__)
+  const int16x4_t words = vmovn_s32(x);
+  const int32_t bytes = int32x2_t(vmovn_s16(vcombine_s16(words, words)))[0];
 #else
   const BytePerLane bytes = __builtin_convertvector(x, BytePerLane);
 #endif
@@ -91,25 +109,28 @@ EPKIT_INLINE IntVec dot_words(IntVec a, WordVec b) {
 #endif
 }
 
-#if defined(__AVX2__)
-constexpr bool kHasByteForms = true;
+// The product of lanes that hold a uint8 with lanes that are within 16 bits.
+EPKIT_INLINE IntVec short_product(IntVec bytes, IntVec words) {
+#if defined(__x86_64__)
+  // The high words on the left are zero, so those on the right do not count.
+  return dot_words(bytes, WordVec(words));
+#else
+  return bytes * words;
+#endif
+}
 
+#if EPKIT_BYTE_FORMS
 // In each word, the dot product of the two uint8 of `a` with the two int8 of `b`. It saturates.
 EPKIT_INLINE WordVec dot_bytes(IntVec a, IntVec b) {
-#if defined(__AVX512F__)
-  return WordVec(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
-#else
   return WordVec(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
-#endif
 }
 
 EPKIT_INLINE void add_in_place(WordVec& sum, WordVec term) {
   asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(term));
 }
-#else
-constexpr bool kHasByteForms = false;
 #endif
 
+#if !EPKIT_DOTS
 // sum += term, here and now. Left alone, compilers reorder a tile's integer sums and spill them.
 EPKIT_INLINE void add_in_place(IntVec& sum, IntVec term) {
 #if defined(__AVX2__)
@@ -120,6 +141,7 @@ EPKIT_INLINE void add_in_place(IntVec& sum, IntVec term) {
   sum += term;
 #endif
 }
+#endif
 
 }  // namespace
 }  // namespace epkit::simd

@@ -1,6 +1,7 @@
 // Products of floats with weights of a few bits each.
 #pragma once
 
+#include "simd/dot_products.h"
 #include "simd/integer_vector.h"
 #include "simd/quantized_table.h"
 
@@ -82,27 +83,55 @@ void low_bit_expand_of(const LowBitPanel& panel, int64_t first, int64_t count, f
   }
 }
 
-#if defined(__AVX2__)
+#if EPKIT_DOTS
+using NibbleSum = IntVec;
+
+EPKIT_INLINE void add_products(NibbleSum& sum, const int8_t* inputs, IntVec weights, bool first) {
+  sum = first ? IntVec{} : sum;
+  add_dots(sum, inputs, weights);
+}
+
+EPKIT_INLINE IntVec total_of(NibbleSum sum) {
+  return sum;
+}
+#elif EPKIT_BYTE_FORMS
 // A step's sixteen products of at most 15 * 127 fit in a 16-bit sum.
+using NibbleSum = WordVec;
+
+EPKIT_INLINE void add_products(NibbleSum& sum, const int8_t* inputs, IntVec weights, bool first) {
+  if (first) {
+    sum = dot_bytes(weights, splat_bytes(inputs));
+  } else {
+    add_in_place(sum, dot_bytes(weights, splat_bytes(inputs)));
+  }
+}
+
+EPKIT_INLINE IntVec total_of(NibbleSum sum) {
+  return dot_words(IntVec{} + 0x10001, sum);
+}
+#endif
+
+#if EPKIT_DOTS || EPKIT_BYTE_FORMS
+constexpr int kNibbleVectors = kRegisters / 8;
+
 template <int Rows>
 EPKIT_INLINE void nibble_step(const uint32_t* words, const NibbleStep* a, int64_t a_stride,
-                              WordVec (&sums)[Rows][2]) {
+                              NibbleSum (&sums)[Rows][kNibbleVectors]) {
   EPKIT_UNROLL
   for (int word = 0; word < NibbleStep::kDepth / 8; ++word, words += kLowBitPanel) {
     EPKIT_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
-      const IntVec weights[] = {(load_as(words) >> 4 * odd) & 0x0f0f0f0f,
-                                (load_as(words + kLanes) >> 4 * odd) & 0x0f0f0f0f};
+      IntVec weights[kNibbleVectors];
+      EPKIT_UNROLL
+      for (int v = 0; v < kNibbleVectors; ++v) {
+        weights[v] = (load_as(words + v * kLanes) >> 4 * odd) & 0x0f0f0f0f;
+      }
       EPKIT_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const IntVec inputs = splat_bytes(a[row * a_stride].inputs + 8 * word + 4 * odd);
+        const int8_t* const inputs = a[row * a_stride].inputs + 8 * word + 4 * odd;
         EPKIT_UNROLL
-        for (int v = 0; v < 2; ++v) {
-          if (word == 0 && odd == 0) {
-            sums[row][v] = dot_bytes(weights[v], inputs);
-          } else {
-            add_in_place(sums[row][v], dot_bytes(weights[v], inputs));
-          }
+        for (int v = 0; v < kNibbleVectors; ++v) {
+          add_products(sums[row][v], inputs, weights[v], word == 0 && odd == 0);
         }
       }
     }
@@ -123,17 +152,17 @@ void nibble_gemm_tiles(const LowBitPanel& given, const NibbleStep* a, int64_t ro
       for (int line = 0; line < kStepWords && Rows < 3; line += 16) {
         __builtin_prefetch(words + line + kWordLookahead);
       }
-      for (int column = 0; column < kLowBitPanel; column += 2 * kLanes) {
-        WordVec sums[Rows][2];
+      for (int column = 0; column < kLowBitPanel; column += kNibbleVectors * kLanes) {
+        NibbleSum sums[Rows][kNibbleVectors];
         nibble_step(words + column, a + step, steps, sums);
         EPKIT_UNROLL
-        for (int v = 0; v < 2; ++v) {
+        for (int v = 0; v < kNibbleVectors; ++v) {
           const int64_t at = (step >> block_shift) * kLowBitPanel + column + v * kLanes;
           const Vec scale = load(panel.scales + at), zero = zeros_at<4>(panel, at);
           EPKIT_UNROLL
           for (int row = 0; row < Rows; ++row) {
             const NibbleStep& inputs = a[row * steps + step];
-            const Vec sum = to_floats(dot_words(IntVec{} + 0x10001, sums[row][v]));
+            const Vec sum = to_floats(total_of(sums[row][v]));
             float* const target = y + row * kLowBitPanel + column + v * kLanes;
             store(target, load(target) + (sum * inputs.scale - zero * inputs.sum) * scale);
           }

@@ -10,8 +10,9 @@ namespace epkit::simd::EPKIT_ISA {
 
 extern constinit const QuantizedTable quantized_loops = {
     .integer_panel_width = kIntegerPanel,
-    .integer_tile_rows = kWordTileRows,
-    .has_byte_forms = kHasByteForms,
+    .integer_tile_rows = kGeneralTileRows,
+    .general_form = kGeneralForm,
+    .has_byte_forms = EPKIT_BYTE_FORMS,
     .low_bit_panel_width = kLowBitPanel,
     .integer_gemm = integer_gemm,
     .integer_outliers = integer_outliers,

@@ -36,6 +36,9 @@ enum class IntegerForm {
   // inputs of a 16-bit sum add up to no more than kMaxInputSum.
   kSmallInputs,
   kTinyInputs,
+  // Products of bytes go straight into 32 bits, so nothing need be small. B and the steps are as
+  // for kWords, and A has its bytes in order.
+  kDots,
 };
 constexpr int kMaxWeightSum = 128;  // Times 255 is below 2^15.
 constexpr int kMaxInputSum = 256;   // Times -128 is -2^15.
@@ -66,7 +69,7 @@ struct IntegerBlock {
   const IntegerStretch* stretches;
   int64_t stretch_count;
   const int8_t* b;         // The groups of the stretches, in turn.
-  const int16_t* b_zeros;  // kWords: [column][2], to subtract from B.
+  const int16_t* b_zeros;  // kWords and kDots: [column][2], to subtract from B.
   int32_t* sums;
   int64_t sums_stride;
 };
@@ -124,7 +127,8 @@ constexpr int kMaxLowBitPanelWidth = 64;
 struct QuantizedTable {
   int64_t integer_panel_width;
   int64_t integer_tile_rows;  // An IntegerBlock is fastest with a multiple of this many rows.
-  bool has_byte_forms;        // Whether there is any form but kWords.
+  IntegerForm general_form;   // What suits any operands: kDots where there is that, else kWords.
+  bool has_byte_forms;        // Whether there are the forms that sum bytes in 16 bits.
   int64_t low_bit_panel_width;
 
   void (*integer_gemm)(const IntegerBlock& block);
@@ -132,7 +136,7 @@ struct QuantizedTable {
   void (*integer_outliers)(const IntegerBlock& block, const Outliers& outliers, int64_t panels);
   void (*integer_depthwise)(const IntegerDepthwise& block);
   void (*integer_finish)(const IntegerFinish& finish);
-  // y = x ^ flip, as words for kWords and as bytes for kSmallWeights.
+  // y = x ^ flip, as words for kWords and as bytes for kSmallWeights and kDots.
   void (*integer_operand)(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t* y,
                           int64_t count);
   // The same for the forms with small inputs, in whole chunks. Gives the number of outliers.
@@ -150,7 +154,7 @@ struct QuantizedTable {
   // y = a * panel, for one row. Depth k of `a` comes divided by 2^(k * bits % 16), which saves
   // shifting the weights, and `block_sums` holds the sum of each block before that division.
   void (*low_bit_gemv)(const LowBitPanel& panel, const float* a, const float* block_sums, float* y);
-  // y[row][column] = a * panel, where `a` is [row][step]. Only where there are byte forms.
+  // y[row][column] = a * panel, where `a` is [row][step]. Null for the baseline.
   void (*nibble_gemm)(const LowBitPanel& panel, const NibbleStep* a, int64_t rows, float* y);
   // Columns [first, first + count) as floats, in rows of `count`. Both are whole vectors.
   void (*low_bit_expand)(const LowBitPanel& panel, int64_t first, int64_t count, float* y);

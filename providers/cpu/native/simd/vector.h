@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace epkit::simd {
@@ -76,6 +78,18 @@ EPKIT_INLINE Vec load(const float* source, int64_t count) {
   return _mm512_maskz_loadu_ps((1u << count) - 1, source);
 #elif defined(__AVX2__)
   return _mm256_maskload_ps(source, reinterpret_cast<__m256i>(first_lanes(count)));
+#elif defined(__aarch64__)
+  // Lane by lane, since a call of memcpy would spill every vector register.
+  Vec vector = {};
+  EPKIT_UNROLL
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane < count) {
+      float element;
+      __builtin_memcpy(&element, source + lane, sizeof element);
+      vector[lane] = element;
+    }
+  }
+  return vector;
 #else
   Vec vector = {};
   __builtin_memcpy(&vector, source, count * sizeof(float));
@@ -91,6 +105,13 @@ EPKIT_INLINE void store(float* target, Vec vector, int64_t count) {
   _mm512_mask_storeu_ps(target, (1u << count) - 1, vector);
 #elif defined(__AVX2__)
   _mm256_maskstore_ps(target, reinterpret_cast<__m256i>(first_lanes(count)), vector);
+#elif defined(__aarch64__)
+  EPKIT_UNROLL
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane < count) {
+      target[lane] = vector[lane];
+    }
+  }
 #else
   __builtin_memcpy(target, &vector, count * sizeof(float));
 #endif

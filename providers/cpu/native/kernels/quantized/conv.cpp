@@ -78,7 +78,7 @@ class GemmFilter final : public IntegerFilter {
   void convolve(Run& run, const Tensor& x, uint8_t zero, const Window& window,
                 IntegerResult& result) const override {
     const bool may_be_small = groups_.size() == 1 && groups_[0].suits_small_inputs() && zero == 0;
-    const simd::IntegerForm form = may_be_small ? form_for_inputs(x) : groups_[0].form();
+    const simd::IntegerForm form = may_be_small ? form_for_inputs(x) : operand_form(groups_[0]);
     PaddedImage image(run, x, zero, window, form, merged_taps_ > 1);
     image.merge_taps(merged_taps_);
     for (int64_t group = 0; group < std::ssize(groups_); ++group) {

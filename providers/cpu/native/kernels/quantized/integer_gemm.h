@@ -13,6 +13,11 @@ inline int64_t element_bytes(simd::IntegerForm form) {
   return form == simd::IntegerForm::kWords ? 2 : 1;
 }
 
+// The form of a left-hand side about whose values nothing is known.
+inline simd::IntegerForm operand_form(const IntegerWeights& b) {
+  return b.form() == simd::IntegerForm::kWords ? simd::quantized_table().general_form : b.form();
+}
+
 // The distance at which to keep rows of `bytes`. Rows a large power of two apart would evict each
 // other from the first-level cache.
 inline int64_t cache_friendly_pitch(int64_t bytes) {

@@ -178,7 +178,7 @@ class LowBitMatMul final : public Kernel {
     constexpr int64_t kInt8Accuracy = 4;
     in_bytes_ = setup.integer("accuracy_level", 0) == kInt8Accuracy && layout_.bits == 4 &&
                 layout_.block_size >= simd::NibbleStep::kDepth &&
-                simd::quantized_table().has_byte_forms;
+                simd::quantized_table().nibble_gemm;
     const Tensor* b = setup.constant(kB);
     const Tensor* scales = setup.constant(kScales);
     if (b && !b->empty() && scales && !setup.flag("variable_zeros")) {

@@ -52,7 +52,7 @@ class IntegerProjection final : public Projection<float> {
   // form, and then each thread's sums.
   struct Layout {
     Layout(const IntegerWeights& weights, int64_t rows, int threads)
-        : pitch(cache_friendly_pitch(weights.depth() * element_bytes(weights.form()))),
+        : pitch(cache_friendly_pitch(weights.depth() * element_bytes(operand_form(weights)))),
           operand(kBytes + round_up(weights.depth(), kAlignment)),
           first_thread(operand + round_up(checked_mul(rows, pitch) + kOperandSlack, kAlignment)),
           per_thread(sums_bytes()),
@@ -112,7 +112,7 @@ class IntegerProjection final : public Projection<float> {
     for (int64_t row = 0; row < rows.count; ++row) {
       offsets[row % kBlockRows] = row % kBlockRows * layout.pitch;
       table.quantize(rows.x + row * depth, scale, byte_rounding(DType::kUint8, zero), bytes, depth);
-      table.integer_operand(weights_.form(), bytes, 0, operand + row * layout.pitch, depth);
+      table.integer_operand(operand_form(weights_), bytes, 0, operand + row * layout.pitch, depth);
     }
     return {operand, layout.pitch, offsets, scale, zero};
   }
@@ -123,6 +123,7 @@ class IntegerProjection final : public Projection<float> {
     const simd::QuantizedTable& table = simd::quantized_table();
     simd::IntegerBlock block = {};
     weights_.select_panel(panel, block);
+    block.form = operand_form(weights_);
     block.rows = std::min(kBlockRows, rows.count - first_row);
     block.a = x.data + first_row * x.pitch;
     block.row_offsets = x.row_offsets;
