@@ -18,16 +18,22 @@ struct GivenWeights {
     check_zero_point(weights, zero_points);
   }
 
-  uint8_t at(int64_t output, int64_t input, int64_t tap, int64_t taps) const {
-    return data[(output * shape.group_inputs + input) * taps + tap];
-  }
-
   FilterShape shape;
   const uint8_t* data;
   uint8_t flip;
   const uint8_t* zeros;
   int64_t zero_step;
 };
+
+// One output's weights, from [input][tap] to [tap][input].
+void put_taps_first(const uint8_t* weights, int64_t inputs, int64_t taps, uint8_t* reordered) {
+  for (int64_t tap = 0; tap < taps; ++tap) {
+#pragma GCC unroll 4
+    for (int64_t input = 0; input < inputs; ++input) {
+      *reordered++ = weights[input * taps + tap];
+    }
+  }
+}
 
 class IntegerFilter {
  public:
@@ -48,20 +54,17 @@ class GemmFilter final : public IntegerFilter {
       merged_taps_ = shape.kernel.back();
     }
     packing::replaces(given.data);
-    const bool reorders = depth > 0 && !packing::replaying();
-    const HeapArray<uint8_t> reordered(shape.group_outputs * depth);
+    const bool reorders = taps > 1 && depth > 0 && !packing::replaying();
+    const HeapArray<uint8_t> reordered(reorders ? shape.group_outputs * depth : 0);
     for (int64_t group = 0; group < shape.groups; ++group) {
       const int64_t first = group * shape.group_outputs;
-      uint8_t* next = reordered.data();
-      for (int64_t output = first; output < first + shape.group_outputs && reorders; ++output) {
-        for (int64_t tap = 0; tap < taps; ++tap) {
-          for (int64_t input = 0; input < group_inputs_; ++input) {
-            *next++ = given.at(output, input, tap, taps);
-          }
-        }
+      const uint8_t* const weights = given.data + first * depth;
+      for (int64_t output = 0; output < shape.group_outputs && reorders; ++output) {
+        put_taps_first(weights + output * depth, group_inputs_, taps,
+                       reordered.data() + output * depth);
       }
       const IntegerMatrix matrix = {
-          .data = reordered.data(),
+          .data = reorders ? reordered.data() : weights,
           .is_signed = given.flip != 0,
           .columns = shape.group_outputs,
           .segments = taps / merged_taps_,
@@ -106,7 +109,7 @@ class DepthwiseFilter final : public IntegerFilter {
     for (int64_t channel = 0; channel < channels_; ++channel) {
       const int zero = (given.zeros ? given.zeros[channel * given.zero_step] : 0) ^ given.flip;
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        const int weight = (given.at(channel, 0, tap, taps_) ^ given.flip) - zero;
+        const int weight = (given.data[channel * taps_ + tap] ^ given.flip) - zero;
         weights_[tap * stride_ + channel] = weight;
         sums_[channel] += weight;
       }

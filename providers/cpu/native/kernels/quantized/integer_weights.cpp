@@ -1,7 +1,7 @@
 #include "kernels/quantized/integer_weights.h"
 
 #include <algorithm>
-#include <array>
+#include <cstring>
 
 #include "runtime/shape.h"
 
@@ -9,6 +9,7 @@ namespace epkit {
 namespace {
 
 constexpr int64_t kWordDepth = simd::kGroupDepth;
+constexpr int kGroupOrder[] = {0, 2, 1, 3};
 constexpr int64_t kByteDepth = 2 * simd::kGroupDepth;
 // With more extra steps than one in so many, the byte form is no faster than the word form.
 constexpr int64_t kStepsPerExtraStep = 6;
@@ -17,33 +18,120 @@ int64_t panel_width() {
   return simd::quantized_table().integer_panel_width;
 }
 
-// Both as int8, which keeps their difference.
-int weight_at(const IntegerMatrix& source, int64_t k, int64_t column) {
-  const uint8_t byte = source.data[k * source.depth_stride + column * source.column_stride];
-  return static_cast<int8_t>(source.is_signed ? byte : byte ^ simd::kSignFlip);
+// What makes weights and zero points int8, which keeps their difference.
+uint8_t flip_to_signed(const IntegerMatrix& source) {
+  return source.is_signed ? 0 : simd::kSignFlip;
 }
 
-int zero_at(const IntegerMatrix& source, int64_t column) {
-  const uint8_t byte = source.zeros ? source.zeros[column * source.zero_step] : 0;
-  return static_cast<int8_t>(source.is_signed ? byte : byte ^ simd::kSignFlip);
-}
-
-// Writes a column's place in each group of kWords, and gives its sum.
-int32_t pack_column(IntegerMatrix source, int64_t column, int8_t* group, int64_t width) {
-  const int zero = zero_at(source, column);
-  int32_t sum = 0;
-  for (int64_t start = 0; start < source.depth(); start += source.segment_length) {
-    const int64_t end = start + source.segment_length;
-    for (int64_t k = start; k < end; k += kWordDepth, group += width * kWordDepth) {
-      const auto take = [&](int64_t depth) {
-        const int weight = depth < end ? weight_at(source, depth, column) : zero;
-        sum += weight - zero;
-        return static_cast<int8_t>(weight);
-      };
-      std::ranges::copy(std::array{take(k), take(k + 2), take(k + 1), take(k + 3)}, group);
+// These two fill a group of kWords, from a matrix whose rows or whose columns are contiguous.
+void interleave_rows(const uint8_t* __restrict rows, int64_t stride, uint8_t flip, int64_t columns,
+                     int8_t* __restrict group) {
+  for (int64_t column = 0; column < columns; ++column) {
+#pragma GCC unroll 4
+    for (int place = 0; place < kWordDepth; ++place) {
+      group[column * kWordDepth + place] = rows[kGroupOrder[place] * stride + column] ^ flip;
     }
   }
-  return sum;
+}
+
+void gather_columns(const uint8_t* first, int64_t stride, uint8_t flip, int64_t columns,
+                    int8_t* __restrict group) {
+  for (int64_t column = 0; column < columns; ++column) {
+    std::memcpy(group + column * kWordDepth, first + column * stride, kWordDepth);
+  }
+  // A pass of its own, so that columns go in vectors.
+  for (int64_t column = 0; column < columns; ++column) {
+    uint32_t four;
+    std::memcpy(&four, group + column * kWordDepth, sizeof four);
+    const uint32_t middle = (four >> 8 & 0xff00) | (four << 8 & 0xff0000);
+    four = ((four & 0xff0000ff) | middle) ^ flip * 0x01010101u;
+    std::memcpy(group + column * kWordDepth, &four, sizeof four);
+  }
+}
+
+void add_group(const int8_t* __restrict group, int64_t columns, int32_t* __restrict sums) {
+  for (int64_t column = 0; column < columns; ++column) {
+    int32_t four;
+    std::memcpy(&four, group + column * kWordDepth, sizeof four);
+    sums[column] += (four << 24 >> 24) + (four << 16 >> 24) + (four << 8 >> 24) + (four >> 24);
+  }
+}
+
+// Reads a matrix a panel at a time, into the groups of kWords.
+class PanelReader {
+ public:
+  explicit PanelReader(const IntegerMatrix& source)
+      : source_(source), flip_(flip_to_signed(source)), zeros_(width_) {}
+
+  int64_t panel_size() const {
+    return source_.segments * round_up(source_.segment_length, kWordDepth) * width_;
+  }
+
+  // Of the panel that was read last. Beyond the last column, they and the weights are zero.
+  const int16_t* zeros() const { return zeros_.data(); }
+
+  // Also gives the sums of the panel's columns, less their zero points.
+  void read(int64_t first_column, int8_t* panel, int32_t* sums) {
+    const int64_t columns = std::min(width_, source_.columns - first_column);
+    read_zeros(first_column, columns);
+    if (columns < width_) {
+      std::fill_n(panel, panel_size(), 0);
+    }
+    const int64_t length = source_.segment_length;
+    for (int64_t column = 0; column < columns; ++column) {
+      sums[column] = -zeros_[column] * (panel_size() / width_);
+    }
+    for (int64_t segment = 0; segment < source_.segments; ++segment) {
+      for (int64_t k = 0; k < length; k += kWordDepth, panel += width_ * kWordDepth) {
+        const uint8_t* const corner = source_.data + first_column * source_.column_stride +
+                                      (segment * length + k) * source_.depth_stride;
+        read_group(corner, std::min(kWordDepth, length - k), columns, panel);
+        add_group(panel, columns, sums);
+      }
+    }
+  }
+
+ private:
+  void read_zeros(int64_t first_column, int64_t columns) {
+    std::ranges::fill(zeros_, 0);
+    for (int64_t column = 0; column < columns; ++column) {
+      const int64_t at = (first_column + column) * source_.zero_step;
+      zeros_[column] = static_cast<int8_t>((source_.zeros ? source_.zeros[at] : 0) ^ flip_);
+    }
+  }
+
+  void read_group(const uint8_t* corner, int64_t depth, int64_t columns, int8_t* group) const {
+    if (depth == kWordDepth && source_.column_stride == 1) {
+      return interleave_rows(corner, source_.depth_stride, flip_, columns, group);
+    }
+    if (depth == kWordDepth && source_.depth_stride == 1) {
+      return gather_columns(corner, source_.column_stride, flip_, columns, group);
+    }
+    // Past the end of a segment a weight is its zero point, and so counts for nothing.
+    for (int64_t column = 0; column < columns; ++column, corner += source_.column_stride) {
+      for (const int k : kGroupOrder) {
+        *group++ = k < depth ? corner[k * source_.depth_stride] ^ flip_ : zeros_[column];
+      }
+    }
+  }
+
+  const IntegerMatrix source_;
+  const int64_t width_ = panel_width();
+  const uint8_t flip_;
+  std::vector<int16_t> zeros_;
+};
+
+// A group of kWords as weights[depth][column], less their zero points.
+void widen_group(const int8_t* __restrict group, const int16_t* __restrict zeros, int64_t width,
+                 int16_t* __restrict weights) {
+#pragma GCC ivdep
+  for (int64_t column = 0; column < width; ++column) {
+#pragma GCC unroll 4
+    for (int place = 0; place < kWordDepth; ++place) {
+      weights[kGroupOrder[place] * width + column] =
+          group[column * kWordDepth + place] - zeros[column];
+    }
+  }
 }
 
 // Moves as much of the weights, which are [depth][column], into a step as cannot overflow.
@@ -98,8 +186,8 @@ void IntegerWeights::add_stretches(const IntegerMatrix& source, int64_t step_dep
 
 void IntegerWeights::pack_words(const IntegerMatrix& source) {
   const int64_t width = panel_width();
-  const int64_t length = source.segment_length;
-  const int64_t panel_size = source.segments * round_up(length, kWordDepth) * width;
+  PanelReader reader(source);
+  const int64_t panel_size = reader.panel_size();
   const int64_t panel_count = ceil_div(source.columns, width);
   form_ = simd::IntegerForm::kWords;
   suits_small_inputs_ = simd::quantized_table().has_byte_forms;
@@ -110,16 +198,10 @@ void IntegerWeights::pack_words(const IntegerMatrix& source) {
   add_stretches(source, kWordDepth);
   for (int64_t panel = 0; panel < panel_count; ++panel) {
     panels_.push_back({panel * panel_size, 0, std::ssize(stretches_)});
-    int8_t* const bytes = bytes_.data() + panel * panel_size;
-    if ((panel + 1) * width > source.columns) {
-      std::fill_n(bytes, panel_size, 0);
-    }
-    for (int64_t lane = 0; lane < std::min(width, source.columns - panel * width); ++lane) {
-      const int64_t column = panel * width + lane;
-      const int zero = zero_at(source, column);
-      std::fill_n(&zeros_[2 * column], 2, zero);
-      suits_small_inputs_ &= zero == 0;
-      column_sums_[column] = pack_column(source, column, bytes + lane * kWordDepth, width);
+    reader.read(panel * width, bytes_.data() + panel * panel_size, &column_sums_[panel * width]);
+    for (int64_t lane = 0; lane < width; ++lane) {
+      std::fill_n(&zeros_[2 * (panel * width + lane)], 2, reader.zeros()[lane]);
+      suits_small_inputs_ &= reader.zeros()[lane] == 0;
     }
   }
 }
@@ -140,20 +222,20 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
   bytes_ = packing::Array<int8_t>(checked_mul(panel_count * panel_steps + spare_steps, step_size));
   int8_t* next = bytes_.data();
   std::vector<int16_t> weights(step_size);  // All zero between steps.
+  PanelReader reader(source);
+  const HeapArray<int8_t> groups(reader.panel_size());
   for (int64_t first = 0; first < source.columns; first += width) {
     Panel panel = {next - bytes_.data(), std::ssize(stretches_), 0};
     int8_t* step = next;
     next += panel_steps * step_size;
     add_stretches(source, kByteDepth);
+    reader.read(first, groups.data(), &column_sums_[first]);
+    const int8_t* group = groups.data();
     for (int32_t segment = 0; segment < source.segments; ++segment) {
       for (int64_t start = 0; start < length; start += kByteDepth, step += step_size) {
-        for (int64_t column = first; column < std::min(first + width, source.columns); ++column) {
-          const int zero = zero_at(source, column);
-          for (int64_t k = 0; k < std::min(kByteDepth, length - start); ++k) {
-            const int weight = weight_at(source, segment * length + start + k, column) - zero;
-            weights[k * width + column - first] = static_cast<int16_t>(weight);
-            column_sums_[column] += weight;
-          }
+        for (int64_t k = 0; k < std::min(kByteDepth, length - start); k += kWordDepth) {
+          widen_group(group, reader.zeros(), width, &weights[k * width]);
+          group += width * kWordDepth;
         }
         for (bool left = fill_byte_step(weights.data(), width, step); left; next += step_size) {
           if (--spare_steps < 0) {
