@@ -43,7 +43,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
   float* const c = block.c + first_row * stride;
   const float* const residual = block.residual ? block.residual + first_row * stride : nullptr;
   const int64_t last_lanes = Ragged ? block.columns - (Vectors - 1) * kLanes : kLanes;
-  const auto for_each_sum = [&](auto body) __attribute__((always_inline)) {
+  const auto for_each_sum = [&](auto body) EPKIT_INLINE_LAMBDA {
     EPKIT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       EPKIT_UNROLL
@@ -64,7 +64,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
     }
   }
   const float* const bias = block.accumulate ? nullptr : block.bias;
-  for_each_sum([&](int row, int v, int64_t, int64_t n) {
+  for_each_sum([&](int row, int v, int64_t, int64_t n) EPKIT_INLINE_LAMBDA {
     sums[row][v] = bias ? load(bias + v * kLanes, n) : Vec{};
   });
 
@@ -96,21 +96,24 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
   prefetcher.next = upcoming;
 
   if constexpr (kTwoSets) {
-    for_each_sum([&](int row, int v, int64_t, int64_t) { sums[row][v] += other_sums[row][v]; });
+    for_each_sum([&](int row, int v, int64_t, int64_t)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += other_sums[row][v]; });
   }
   if (block.accumulate) {
-    for_each_sum([&](int row, int v, int64_t at, int64_t n) { sums[row][v] += load(c + at, n); });
+    for_each_sum([&](int row, int v, int64_t at, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(c + at, n); });
   }
   if (residual) {
-    for_each_sum(
-        [&](int row, int v, int64_t at, int64_t n) { sums[row][v] += load(residual + at, n); });
+    for_each_sum([&](int row, int v, int64_t at, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(residual + at, n); });
   }
   if (const Finish finish(block.activation); finish.clips) {
-    for_each_sum([&](int row, int v, int64_t, int64_t) {
+    for_each_sum([&](int row, int v, int64_t, int64_t) EPKIT_INLINE_LAMBDA {
       sums[row][v] = clip(sums[row][v], finish.low, finish.high);
     });
   }
-  for_each_sum([&](int row, int v, int64_t at, int64_t n) { store(c + at, sums[row][v], n); });
+  for_each_sum([&](int row, int v, int64_t at, int64_t n)
+                   EPKIT_INLINE_LAMBDA { store(c + at, sums[row][v], n); });
 }
 
 // Covers `count` tiles of the same height, and gives the row after them.

@@ -20,8 +20,6 @@
 namespace epkit::simd {
 namespace {
 
-#define EPKIT_INLINE_LAMBDA __attribute__((always_inline))
-
 using WordVec = int16_t __attribute__((vector_size(4 * kLanes)));
 using UintVec = uint32_t __attribute__((vector_size(4 * kLanes)));
 using BytePerLane = uint8_t __attribute__((vector_size(kLanes)));

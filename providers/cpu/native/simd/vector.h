@@ -34,6 +34,8 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 
 #define EPKIT_INLINE [[gnu::always_inline]] inline
+// For a lambda that captures a tile's sums: inlined any later, it may leave them in memory.
+#define EPKIT_INLINE_LAMBDA __attribute__((always_inline))
 #define EPKIT_UNROLL _Pragma("GCC unroll 32")
 
 constexpr float kInfinity = __builtin_inff();

@@ -100,7 +100,7 @@ EPKIT_INLINE void transform_square(void (*transform)(const Vec (&)[In], Vec (&)[
 
 template <int In, int Out, void (*transform)(const Vec (&)[In], Vec (&)[Out])>
 void winograd_forward(const float* const* places, int64_t channels, float* points, int64_t stride) {
-  for_each_vector(channels, [=](int64_t at, int64_t lanes) __attribute__((always_inline)) {
+  for_each_vector(channels, [=](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
     transform_square<In, Out>(
         transform, [=](int place) { return load(places[place] + at, lanes); },
         [=](int point, Vec value) { store(points + point * stride + at, value, lanes); });
@@ -111,7 +111,7 @@ template <int M>
 void winograd_output(const WinogradOutput& tile) {
   const Finish finish(tile.activation);
   const WinogradOutput t = tile;
-  for_each_vector(t.channels, [&](int64_t at, int64_t lanes) __attribute__((always_inline)) {
+  for_each_vector(t.channels, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
     const Vec bias = t.bias ? load(t.bias + at, lanes) : Vec{};
     const auto read = [&](int point) { return load(t.points + point * t.stride + at, lanes); };
     const auto write = [&](int place, Vec value) {
