@@ -205,9 +205,9 @@ def test_matmul_nbits_at_int8_accuracy(rows, depth, block_size, with_zeros):
     zeros = codes(75, -(-blocks // 2)) if with_zeros else None
     inputs = (a, b, scales(75, blocks), zeros, None, normal(75))
     options = {"K": depth, "N": 75, "block_size": block_size, "constant": (1, 2, 3, 5)}
-    check("MatMulNBits", *inputs, accuracy_level=4, tolerance=1e-4, **options)
     op = "com.microsoft.MatMulNBits"
-    expected = run_node(op, *inputs, **options)
+    # In float, since at int8 accuracy onnxruntime on Arm cuts the scales down to bfloat16.
+    expected = run_onnxruntime(*node_model(op, *inputs, **options))
     assert_same(run_node(op, *inputs, accuracy_level=4, **options), expected, 1e-4)
 
 
