@@ -9,9 +9,17 @@ namespace {
 
 enum Input { kX, kWeights, kBias };
 
-// The taps, of the forward window's output pixels, that read its input pixel at `position`.
+// A piece of a line stays in the first-level cache while every tap is added to it.
+constexpr int64_t kPieceElements = 2048;
+
+// Lines run along the last axis. Finds those of the forward window's output that read its input
+// line at `position`, each with its tap on the other axes.
 void collect_sources(const Window& window, const Shape& position, int axis, Tap outer,
                      std::vector<Tap>& sources) {
+  if (axis + 1 == window.rank()) {
+    sources.push_back(outer);
+    return;
+  }
   const int64_t stride = window.strides[axis];
   const int64_t dilation = window.dilations[axis];
   const int64_t padded = position[axis] + window.pads_before[axis];
@@ -23,11 +31,7 @@ void collect_sources(const Window& window, const Shape& position, int axis, Tap 
     }
     const Tap tap{outer.index * window.kernel[axis] + gap / dilation,
                   outer.pixel * window.output[axis] + pixel};
-    if (axis + 1 == window.rank()) {
-      sources.push_back(tap);
-    } else {
-      collect_sources(window, position, axis + 1, tap, sources);
-    }
+    collect_sources(window, position, axis + 1, tap, sources);
   }
 }
 
@@ -70,6 +74,88 @@ Matrix<T> group_weights(const Sizes& sizes, const HeapArray<T>& reordered, int64
   return {reordered.data() + group * sizes.group_inputs * columns, sizes.group_inputs, columns,
           columns};
 }
+
+template <class T>
+void add_rows(const T* terms, int64_t terms_stride, T* __restrict sums, int64_t sums_stride,
+              int64_t rows, int64_t columns) {
+  if (columns == 1) {  // As for a mask or a waveform, where a loop per row would dominate.
+    for (int64_t row = 0; row < rows; ++row) {
+      sums[row * sums_stride] += terms[row * terms_stride];
+    }
+    return;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      sums[row * sums_stride + column] += terms[row * terms_stride + column];
+    }
+  }
+}
+
+// Sums the contributions into the result, a piece of a line at a time.
+template <class T>
+struct Summation {
+  const Window& window;
+  const Sizes& sizes;
+  const T* contributions;
+  const T* bias;
+  T* y;
+
+  void sum_pixels(int64_t begin, int64_t end) const {
+    const int64_t width = window.input.back();
+    const int64_t most = ceil_div(kPieceElements, sizes.outputs());
+    std::vector<Tap> sources;
+    while (begin < end) {
+      const int64_t first = begin % width;
+      const int64_t count = std::min({end - begin, width - first, most});
+      T* const piece = y + begin * sizes.outputs();
+      std::fill_n(piece, count * sizes.outputs(), T{});
+      if (bias) {
+        add_rows(bias, 0, piece, sizes.outputs(), count, sizes.outputs());
+      }
+      find_sources(begin / width, sources);
+      for (const Tap& source : sources) {
+        for (int64_t tap = 0; tap < window.kernel.back(); ++tap) {
+          add_tap(source, tap, first, count, piece);
+        }
+      }
+      begin += count;
+    }
+  }
+
+ private:
+  void find_sources(int64_t line, std::vector<Tap>& sources) const {
+    Shape position = window.input;
+    for (int axis = window.rank() - 2; axis >= 0; --axis) {
+      position[axis] = line % window.input[axis];
+      line /= window.input[axis];
+    }
+    sources.clear();
+    collect_sources(window, position, 0, {0, line}, sources);
+  }
+
+  // Through one tap of the last axis, the source's pixels land a stride apart.
+  void add_tap(const Tap& source, int64_t tap, int64_t first, int64_t count, T* piece) const {
+    const int64_t stride = window.strides.back();
+    const int64_t origin = tap * window.dilations.back() - window.pads_before.back() - first;
+    const auto pixels_before = [&](int64_t place) {
+      return std::min(ceil_div(std::max<int64_t>(place - origin, 0), stride), window.output.back());
+    };
+    const int64_t pixel = pixels_before(0);
+    const int64_t pixels = pixels_before(count) - pixel;
+    if (pixels == 0) {
+      return;
+    }
+    const int64_t terms_stride = sizes.groups * sizes.group_columns();
+    const T* terms = contributions + (source.pixel * window.output.back() + pixel) * terms_stride +
+                     (source.index * window.kernel.back() + tap) * sizes.group_outputs;
+    T* sums = piece + (origin + pixel * stride) * sizes.outputs();
+    for (int64_t group = 0; group < sizes.groups; ++group) {
+      add_rows(terms + group * sizes.group_columns(), terms_stride,
+               sums + group * sizes.group_outputs, std::min(stride, count) * sizes.outputs(),
+               pixels, sizes.group_outputs);
+    }
+  }
+};
 
 class ConvTranspose final : public FloatKernel<ConvTranspose> {
  public:
@@ -116,7 +202,9 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
                                     sizes.group_columns()};
     const Tensor contributions = call.run.temporary(x.dtype(), contributions_shape);
     contribute<T>(call, sizes, contributions);
-    sum_contributions(call.run, window, sizes, contributions.data<T>(), bias, y);
+    const Summation<T> summation{window, sizes, contributions.data<T>(), bias, y.raw<T>()};
+    call.run.parallel_ranges(y.count() / sizes.outputs(), sizes.outputs() + 2,
+                             [&](int64_t begin, int64_t end) { summation.sum_pixels(begin, end); });
   }
 
  private:
@@ -137,35 +225,6 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
         gemm(call.run, MatrixRows(x), pixels, packed_[group], {target, stride});
       }
     }
-  }
-
-  template <class T>
-  static void sum_contributions(Run& run, const Window& window, const Sizes& sizes,
-                                const T* contributions, const T* bias, const Tensor& y) {
-    const int64_t outputs = sizes.outputs();
-    run.parallel_ranges(y.count() / outputs, outputs + 16, [&](int64_t begin, int64_t end) {
-      std::vector<Tap> sources;
-      Shape position = window.input;
-      for (int64_t pixel = begin; pixel < end; ++pixel) {
-        int64_t image = pixel;
-        for (int axis = window.rank() - 1; axis >= 0; --axis) {
-          position[axis] = image % window.input[axis];
-          image /= window.input[axis];
-        }
-        sources.clear();
-        collect_sources(window, position, 0, {0, image}, sources);
-        T* const result = y.raw<T>() + pixel * outputs;
-        bias ? std::copy_n(bias, outputs, result) : std::fill_n(result, outputs, T{});
-        for (const Tap& source : sources) {
-          const T* terms = contributions + source.pixel * sizes.groups * sizes.group_columns() +
-                           source.index * sizes.group_outputs;
-          for (T* sums = result; sums < result + outputs; sums += sizes.group_outputs) {
-            std::transform(sums, sums + sizes.group_outputs, terms, sums, std::plus());
-            terms += sizes.group_columns();
-          }
-        }
-      }
-    });
   }
 
   WindowOptions options_;
