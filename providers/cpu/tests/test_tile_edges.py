@@ -15,6 +15,8 @@ import pytest
 from cpu_testing import assert_same, cpu_session, graph_model, normal
 from quantized_testing import codes
 
+from epkit_cpu._native import pool_size
+
 
 def around(*sizes):
     return sorted({size + step for size in sizes for step in (-1, 0, 1)})
@@ -165,14 +167,54 @@ def test_winograd(inputs, outputs, sides):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 2), (3, 5), (8, 8), (47, 17)])
+def test_convolution_in_many_groups(inputs, outputs, stride):
+    groups = 2 * min(pool_size(), 16) + 1  # With fewer, the threads share each group's product.
+    w = whole(groups * outputs, inputs, 3, 3, seed=1)
+
+    def expected(x):
+        parts = zip(np.split(x, groups, 3), np.split(w, groups), strict=True)
+        return np.concatenate([dense(*part, stride=stride, pad=1) for part in parts], 3)
+
+    sweep(
+        channels_last(f"u = Conv <group = {groups}, {window_attributes(stride, 1)}> (t, w)"),
+        ({"x": whole(2, *image, groups * inputs)} for image in product([1, 4], HEIGHTS)),
+        expected,
+        kernel="Conv",
+        w=w,
+    )
+
+
+@pytest.mark.parametrize("outputs", [1, 5, 700])
+def test_transposed_convolution(outputs):
+    w, bias = whole(2, outputs, 2, 5, seed=1), whole(outputs, seed=2)
+
+    def expected(x):
+        _, height, width, _ = x.shape
+        y = np.zeros((1, 2 * height, 3 * width + 2, outputs))
+        for row, column in np.ndindex(2, 5):
+            y[:, row::2, column : column + 3 * width : 3] += x @ w[:, :, row, column]
+        return y[:, :, 1:-2] + bias
+
+    sweep(
+        channels_last("u = ConvTranspose <strides = [2, 3], pads = [0, 1, 0, 2]> (t, w, bias)"),
+        ({"x": whole(1, 2, width, 2)} for width in (1, 2, 3, *around(137, 683))),
+        expected,
+        kernel="ConvTranspose",
+        w=w,
+        bias=bias,
+    )
+
+
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (7, 1)])
 @pytest.mark.parametrize("channels", [3, 4, 9, 16, 31, 32, 49, 64, 85])
-def test_depthwise_convolution(channels, stride):
-    w, bias = whole(channels, 1, 3, 3, seed=1), whole(channels, seed=2)
-    attributes = f"group = {channels}, {window_attributes(stride, 1)}"
+def test_depthwise_convolution(channels, side, stride):
+    w, bias = whole(channels, 1, side, side, seed=1), whole(channels, seed=2)
+    attributes = f"group = {channels}, {window_attributes(stride, side // 2)}"
     sweep(
         channels_last(f"c = Conv <{attributes}> (t, w, bias)", "u = Relu (c)"),
-        ({"x": whole(1, 3, width, channels)} for width in range(1, 10 * stride)),
-        lambda x: (depthwise(x, w, stride=stride, pad=1) + bias).clip(0),
+        ({"x": whole(1, 3, width, channels)} for width in range(1, side + 8 * stride)),
+        lambda x: (depthwise(x, w, stride=stride, pad=side // 2) + bias).clip(0),
         kernel="Conv",
         w=w,
         bias=bias,

@@ -6,6 +6,9 @@ namespace {
 
 // Shorter pieces of a row would cost the tile more than gathering them does.
 constexpr int64_t kMinChannelsInPlace = 16;
+// A plane, and a group's weights, which every row of pixels reads again, must stay in the cache.
+constexpr int64_t kMaxPlaneFloats = 256 << 10;
+constexpr int64_t kMaxPlaneWeights = 16 << 10;
 
 class PatchRows final : public RowSource {
  public:
@@ -54,6 +57,58 @@ class PatchRows final : public RowSource {
   bool gathers_;
 };
 
+// One group's channels of one image, copied side by side within their padding. Each line of a patch
+// is then one piece, so the patches of a row of pixels can be read where they lie. For narrow
+// groups, gathering them would take longer than the product.
+class Plane final : public RowSource {
+ public:
+  static bool suits(const Window& window, int64_t channels) {
+    return window.rank() == 2 && window.kernel[1] > 1 && window.dilations[1] == 1 &&
+           1.0 * padded(window, 0) * padded(window, 1) * channels <= kMaxPlaneFloats;
+  }
+  static int64_t size(const Window& window, int64_t channels) {
+    return padded(window, 0) * padded(window, 1) * channels;
+  }
+
+  Plane(const Patches<float>& image, float* storage)
+      : window_(image.window),
+        channels_(image.channels),
+        line_(padded(window_, 1) * channels_),
+        data_(storage) {
+    std::fill_n(storage, size(window_, channels_), 0.0f);
+    float* const inside =
+        storage + window_.pads_before[0] * line_ + window_.pads_before[1] * channels_;
+    const int64_t width = window_.input[1];
+    for (int64_t row = 0; row < window_.input[0]; ++row) {
+      simd::table().copy_rows(image.x + row * width * image.pixel_stride, image.pixel_stride,
+                              inside + row * line_, channels_, width, channels_);
+    }
+  }
+
+  void go_to_row(int64_t row) { top_ = row * window_.strides[0]; }
+
+  Block fetch(int64_t pixel, int64_t, int64_t k, int64_t, float*) const override {
+    const int64_t piece = window_.kernel[1] * channels_;
+    const int64_t step = window_.strides[1] * channels_;
+    const int64_t line = top_ + k / piece * window_.dilations[0];
+    return {data_ + line * line_ + pixel * step + k % piece,
+            step,
+            {piece - k % piece, piece, window_.dilations[0] * line_ - piece}};
+  }
+
+  bool gathers() const override { return false; }
+
+ private:
+  static int64_t padded(const Window& window, int axis) {
+    return window.pads_before[axis] + window.input[axis] + window.pads_after[axis];
+  }
+
+  const Window& window_;
+  int64_t channels_, line_;
+  const float* data_;
+  int64_t top_ = 0;
+};
+
 class GemmFilter final : public Filter {
  public:
   GemmFilter(const FilterShape& shape, const float* weights, const float* scale) : shape_(shape) {
@@ -85,6 +140,10 @@ class GemmFilter final : public Filter {
       return;
     }
     const int threads = run.threads_for(1.0 * c.pixels() * shape_.inputs() * shape_.kernel.count());
+    const int64_t weights = groups_[0].depth() * groups_[0].columns();
+    if (0 < weights && weights <= kMaxPlaneWeights && Plane::suits(c.window, shape_.group_inputs)) {
+      return convolve_planes(run, threads, c);
+    }
     const auto scratch = run.per_thread<float>(threads, scratch_size());
     run.parallel(shape_.groups, threads, [&](int64_t group, int thread) {
       gemm_serial(rows_of(c, group), c.pixels(), groups_[group], output_of(c, group),
@@ -102,6 +161,24 @@ class GemmFilter final : public Filter {
   int64_t scratch_size() const override { return gemm_scratch_size(groups_[0]); }
 
  private:
+  void convolve_planes(Run& run, int threads, const Convolution& c) const {
+    const int64_t channels = shape_.group_inputs;
+    const int64_t height = c.window.output[0];
+    const int64_t width = c.window.output[1];
+    const auto storage = run.per_thread<float>(threads, Plane::size(c.window, channels));
+    run.parallel(c.batch * shape_.groups, threads, [&](int64_t task, int thread) {
+      const int64_t image = task / shape_.groups;
+      const int64_t group = task % shape_.groups;
+      const float* x = c.x + image * c.window.input.count() * shape_.inputs() + group * channels;
+      Plane plane({c.window, x, channels, shape_.inputs(), 0}, storage[thread]);
+      for (int64_t row = 0; row < height; ++row) {
+        plane.go_to_row(row);
+        const GemmOutput out = output_of(c, group).at((image * height + row) * width, 0);
+        gemm_serial(plane, width, groups_[group], out);
+      }
+    });
+  }
+
   PatchRows rows_of(const Convolution& c, int64_t group, int64_t first = 0) const {
     const float* x = c.x + group * shape_.group_inputs;
     return {{c.window, x, shape_.group_inputs, shape_.inputs(), 0}, first};
