@@ -80,6 +80,55 @@ def test_only_a_swap_of_the_matrix_axes_goes_into_a_product(perm, kernels, opera
     assert found == (kernels or ["Transpose", "MatMul"])
 
 
+def _constant(name, values, dtype="int64"):
+    shape = f"[{len(values)}]" if isinstance(values, list) else ""
+    return f"{name} = Constant <value = {dtype}{shape} {{{str(values).strip('[]')}}}> ()  "
+
+
+@pytest.mark.parametrize(
+    ("pads", "pad", "conv", "absorbed"),
+    [
+        ([0, 0, 0, 1, 0, 0, 2, 3], "Pad (a, p)", "<strides = [2, 2]>", True),
+        ([0, 0, 1, 0, 0, 0, 0, 2], "Pad (a, p, zero)", "<pads = [1, 2, 0, 1]>", True),
+        ([0, 0, 0, 0, 0, 0, 0, 0], "Pad (a, p)", "", True),
+        ([0, 0, 0, 0, 0, 0, 1, 1], "Pad (a, p)", '<auto_pad = "VALID">', True),
+        ([0, 0, 1, 1, 0, 0, 1, 1], "Pad (a, p, one)", "", False),
+        ([0, 0, 1, 1, 0, 0, 1, 1], 'Pad <mode = "edge"> (a, p)', "", False),
+        ([0, 0, 1, 1, 0, 0, 1, 1], "Pad (a, p)", '<auto_pad = "SAME_UPPER">', False),
+        ([0, 0, -1, 1, 0, 0, 1, 1], "Pad (a, p)", "", False),
+        ([1, 0, 1, 1, 0, 0, 1, 1], "Pad (a, p)", "", False),
+        ([0, 1, 1, 1, 0, -1, 1, 1], "Pad (a, p)", "", False),
+    ],
+)
+def test_only_zeros_around_an_image_go_into_a_convolution(pads, pad, conv, absorbed):
+    body = _constant("p", pads) + _constant("zero", 0, "float") + _constant("one", 1, "float")
+    body += f"a = Conv (x, f)  b = {pad}  y = Conv {conv} (b, f)"
+    assert ("Pad" not in kernels_for(body, x=(2, 4, 7, 8))) == absorbed
+
+
+@pytest.mark.parametrize(
+    ("body", "fused"),
+    [
+        ("g = HardSigmoid <alpha = 0.1666667, beta = 0.5> (a)  y = Mul (g, a)", True),
+        ("s = Add (a, three)  g = Clip (s, zero, six)  m = Mul (a, g)  y = Div (m, six)", True),
+        ("s = Add (three, a)  g = Clip (s, zero, six)  m = Div (g, six)  y = Mul (a, m)", True),
+        ("s = Add (a, three)  g = Clip (s, zero, six)  m = Mul (g, a)  y = Mul (sixth, m)", True),
+        ("g = HardSigmoid (a)  y = Mul (g, a)", False),
+        ("g = HardSigmoid <alpha = 0.1666667, beta = 0.5> (x)  y = Mul (g, a)", False),
+        ("s = Add (a, three)  g = Clip (s, zero, six)  y = Mul (a, g)", False),
+        ("s = Add (x, three)  g = Clip (s, zero, six)  m = Mul (a, g)  y = Div (m, six)", False),
+        ("s = Add (a, row)  g = Clip (s, zero, six)  m = Mul (a, g)  y = Div (m, six)", False),
+        ("s = Add (a, three)  g = Clip (s, zero, three)  m = Mul (a, g)  y = Div (m, six)", False),
+        ("s = Add (a, three)  g = Clip (s, zero, six)  m = Mul (a, g)  y = Div (six, m)", False),
+        ("s = Add (a, three)  g = Clip (s, zero, six)  m = Mul (a, g)  y = Div (m, zero)", False),
+    ],
+)
+def test_hard_swish_that_is_spelt_out(body, fused):
+    numbers = {"zero": 0, "three": 3, "six": 6, "sixth": 0.16666667}
+    constants = "".join(_constant(name, number, "float") for name, number in numbers.items())
+    assert (kernels_for(f"{constants} a = MatMul (x, w)  {body}") == ["MatMul"]) == fused
+
+
 def test_a_residual_block_is_two_steps_between_two_transposes():
     body = """
         a = Conv <pads = [1, 1, 1, 1]> (x, f)  b = BatchNormalization (a, row, row, row, positive)
