@@ -142,6 +142,25 @@ def test_memory_follows_what_is_live():
     assert int(in_child(script)) < 60  # MB, where each of the 100 values takes 8
 
 
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has replaced malloc")
+def test_weights_are_given_back_whichever_thread_packed_them():
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        layers = "".join(f"v{n + 1} = MatMul (v{n}, w{n})  " for n in range(16))
+        graph = f"g (float[N, 512] v0) => (float v16) {{ {layers} }}"
+        model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 18]>' + graph)
+        for n in range(16):
+            weights = np.full((512, 512), n, "f")
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{n}"))
+        moving, sizes = epkit.InferenceSession(model, providers=["cpu"]), []
+        for thread in [ThreadPoolExecutor(1) for _ in range(8)]:
+            thread.submit(moving.set_providers, ["cpu"]).result()
+            moving.run(None, {"v0": np.zeros((1, 512), "f")})
+            sizes.append(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+        print((sizes[-1] - sizes[1]) >> 20)"""
+    assert int(in_child(script)) < 32  # MiB. A copy for each thread would be 96.
+
+
 def test_concurrent_runs_of_different_shapes_keep_their_outputs():
     inputs = [normal(size, size) for size in range(1, 200, 3)] * 2
     with cpu_session(text_model(SQUARE)) as session, ThreadPoolExecutor(6) as threads:

@@ -1,11 +1,22 @@
 #include "runtime/packing.h"
 
+#include <sys/mman.h>
+
 #include <stdexcept>
 
 namespace epkit::packing {
 namespace {
 
 thread_local Tape* current_tape = nullptr;
+
+// malloc has a heap for each thread, and keeps most of what is freed there. A program that compiles
+// on many threads would end up holding a model's weights once for each, so they get their own
+// pages.
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kMinMappedBytes = INT64_MAX;  // It only sees overruns of malloc's blocks.
+#else
+constexpr int64_t kMinMappedBytes = 128 << 10;
+#endif
 
 }  // namespace
 
@@ -37,6 +48,14 @@ const Bytes& Tape::take() {
 }
 
 Bytes allocate(int64_t size) {
+  check_allocation(size);
+  if (size >= kMinMappedBytes) {
+    void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages != MAP_FAILED) {
+      madvise(pages, size, MADV_HUGEPAGE);
+      return {std::shared_ptr<void>(pages, [size](void* block) { munmap(block, size); }), size};
+    }
+  }
   return {std::shared_ptr<void>(heap_allocate(size), std::free), size};
 }
 
