@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from epkit.sdk import hookspecs
@@ -21,6 +22,18 @@ def test_the_tutorial_runs_in_an_empty_folder(tmp_path):
     (tmp_path / "doubler.py").write_text(provider)
     (tmp_path / "usage.py").write_text("\n".join(usage))
     subprocess.run([sys.executable, "usage.py"], cwd=tmp_path, check=True)
+
+
+def test_the_provider_in_the_readme_takes_its_nodes(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (provider,) = [block for block in blocks if "hookimpl" in block]
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        g (float[2] x) => (float[2] y) { n = Neg (x)  y = Relu (n) }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    usage = "print(session.run(None, {'x': np.float32([1, -2])})[0], session.last_run.providers)"
+    printed = subprocess.check_output([sys.executable, "-c", provider + usage], cwd=tmp_path)
+    assert printed.decode().strip() == "[0. 2.] ('rectifier', 'cpu')"
 
 
 def test_the_reference_has_every_hook_with_its_arguments():
