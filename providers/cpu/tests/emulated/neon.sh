@@ -9,6 +9,7 @@ ROOT=$BUILD/root
 SITE=$ROOT/usr/lib/python3/dist-packages
 ARM_PYTHON=$BUILD/bin/python
 PACKAGES=(./core ./providers/reference ./providers/cpu)
+DEBIAN_PACKAGES=(python3 libpython3-dev libstdc++6)
 KERNEL_TESTS=@providers/cpu/tests/kernel_tests.txt
 
 require() {
@@ -25,7 +26,7 @@ unpack_python() {
     -o "Dir::State::Lists=$state/lists" -o "Dir::State::status=$state/status"
     -o "Dir::Cache=$state" -o Debug::NoLocking=1)
   if ! { "${apt[@]}" update &&
-    "${apt[@]}" install --download-only --no-install-recommends python3 libpython3-dev libstdc++6; }; then
+    "${apt[@]}" install --download-only --no-install-recommends "${DEBIAN_PACKAGES[@]}"; }; then
     echo "make neon needs an apt source that has packages for arm64." >&2
     exit 1
   fi
@@ -43,8 +44,8 @@ SCRIPT
   chmod +x "$ARM_PYTHON"
 }
 
-# onnxruntime, the tests' oracle, crashes if an Arm process is shown an x86 /proc/cpuinfo, as it is
-# before qemu 8.1. qemu looks for every file under $ROOT first.
+# onnxruntime, the tests' oracle, crashes if an Arm process reads the host's x86 /proc/cpuinfo.
+# qemu looks for every file under $ROOT first.
 describe_processors() {
   mkdir -p "$ROOT/proc"
   for number in $(seq 0 $(($(nproc --all) - 1))); do
@@ -55,7 +56,7 @@ describe_processors() {
 }
 
 # The native module is left out here, for CMake to add.
-install() {
+install_for_arm() {
   python -m pip install --quiet --target "$SITE" --upgrade --no-build-isolation \
     -C wheel.cmake=false "$@"
 }
@@ -63,7 +64,7 @@ install() {
 install_dependencies() {
   local version
   version=$("$ARM_PYTHON" -c 'import sysconfig; print(sysconfig.get_python_version())')
-  install --python-version "$version" --only-binary :all: --no-warn-conflicts \
+  install_for_arm --python-version "$version" --only-binary :all: --no-warn-conflicts \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --group test "${PACKAGES[@]}"
 }
 
@@ -96,13 +97,15 @@ require qemu-aarch64 qemu-user
 require apt-get apt
 unset EPKIT_CPU_ISA
 
-if [[ ! $BUILD/.ready -nt pyproject.toml ]]; then
+requirements=$(cat pyproject.toml "${PACKAGES[@]/%//pyproject.toml}" | cksum)
+if [[ ! -e $BUILD/.ready || $(<"$BUILD/.ready") != "$requirements" ]]; then
+  rm -f "$BUILD/.ready"
   unpack_python
   describe_processors
   install_dependencies
-  touch "$BUILD/.ready"
+  echo "$requirements" >"$BUILD/.ready"
 fi
-install --no-deps "${PACKAGES[@]}"
+install_for_arm --no-deps "${PACKAGES[@]}"
 build_module
 test_on neoverse-n1 neon "${@:-$KERNEL_TESTS}"
 test_on cortex-a72 baseline "${@:-$KERNEL_TESTS}"
