@@ -44,6 +44,9 @@ file(GLOB_RECURSE executor_sources CONFIGURE_DEPENDS native/runtime/*.cpp native
 add_library(executor OBJECT ${executor_sources})
 # No result changes, but GCC may then vectorise loops that choose between floats.
 target_compile_options(executor PRIVATE -fno-trapping-math)
+if(EPKIT_SANITIZE STREQUAL "thread")
+  target_compile_options(executor PRIVATE -O0)  # Few tests run under it, so compiling takes longest.
+endif()
 target_link_libraries(_native PRIVATE executor Threads::Threads)
 
 # The hot loops are built once per instruction set, and chosen at run time.

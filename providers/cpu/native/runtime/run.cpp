@@ -7,8 +7,13 @@
 namespace epkit {
 namespace {
 
+#ifdef __SANITIZE_THREAD__
+// So that the small tensors of the kernel tests are shared out too.
+constexpr double kWorkPerThread = 1;
+#else
 // Handing work to a spinning thread costs about as much as this many simple operations.
 constexpr double kWorkPerThread = 16 << 10;
+#endif
 // Tasks stay short enough for a cancellation to be prompt.
 constexpr double kMaxWorkPerTask = 64 << 20;
 constexpr int kTasksPerThread = 4;

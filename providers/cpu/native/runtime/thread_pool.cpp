@@ -18,6 +18,13 @@ namespace {
 // Long enough to bridge the serial steps within a run, short enough to be asleep between runs.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 
+// ThreadSanitizer can only see a race between workers if there are several, whatever the machine.
+#ifdef __SANITIZE_THREAD__
+constexpr int kMinPoolSize = 4;
+#else
+constexpr int kMinPoolSize = 1;
+#endif
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -178,7 +185,7 @@ Pool& pool() {
   if (existing) {
     return *existing;
   }
-  auto fresh = std::make_unique<Pool>(usable_cores());
+  auto fresh = std::make_unique<Pool>(std::max(usable_cores(), kMinPoolSize));
   return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
 }
 
