@@ -5,6 +5,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 SANITIZED ?= .venv-sanitized
 EMULATED ?= .venv-avx512
+RACES ?= .venv-races
 WERROR ?= OFF
 CUDA ?= cuda
 ARGS ?=
@@ -31,6 +32,11 @@ UNDER_SANITIZERS = \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048:quarantine_size_mb=16 \
 	UBSAN_OPTIONS=print_stacktrace=1
 
+# TSan cannot follow OpenBLAS's threads, nor one that a forked child starts, as the channel's is.
+UNDER_THREAD_SANITIZER = \
+	TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 EPKIT_DIAGNOSTICS=0 \
+	env LD_PRELOAD="$$($(CXX) -print-file-name=libtsan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
@@ -39,6 +45,7 @@ UNDER_SANITIZERS = \
 .PHONY: qnn check-qnn models-qnn bench-qnn
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
 .PHONY: neon avx512
+.PHONY: races soak cluster fuzz-parsers
 .PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
 
 help: ## List the targets
@@ -92,6 +99,9 @@ models: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-converters $(
 fuzz: build ## Run 5,000 damaged node cases under caps on memory and time (ARGS=--help)
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
+fuzz-parsers: build ## Give damaged input to each of our parsers, under the same caps (ARGS=--help)
+	$(BIN)/python -m tests.fuzz.parsers $(ARGS)
+
 sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
 	$(MAKE) VENV=$(SANITIZED) SANITIZE=address,undefined build $(SANITIZED)/.group-test
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m tests.fuzz --memory 0 --seconds 60
@@ -103,6 +113,17 @@ neon: $(VENV)/.group-build ## Build the CPU provider for Arm, and run the kernel
 avx512: ## Run the kernel tests on the AVX-512 loops, with their intrinsics emulated on AVX2
 	$(MAKE) VENV=$(EMULATED) EMULATE_AVX512=ON build $(EMULATED)/.group-test
 	EPKIT_CPU_ISA=avx512 $(EMULATED)/bin/pytest $(or $(ARGS),@providers/cpu/tests/kernel_tests.txt)
+
+races: ## Run the executor and its thread pool under ThreadSanitizer
+	$(MAKE) VENV=$(RACES) SANITIZE=thread build $(RACES)/.group-test
+	$(UNDER_THREAD_SANITIZER) $(RACES)/bin/python -m pytest --capture=sys \
+		providers/cpu/tests/test_concurrency.py $(ARGS)
+
+soak: build $(VENV)/.group-test ## Look for wrong answers, deadlocks and leaks under long and mixed load
+	$(BIN)/pytest tests/soak --capture=no --timeout=1800 --timeout-method=thread $(ARGS)
+
+cluster: build $(VENV)/.group-test $(VENV)/.group-cluster ## Run the Ray example on a local cluster, killing parts of it
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 minilm: build $(VENV)/.group-test $(VENV)/.examples ## Check the one real model that needs only a download
 	$(BIN)/pytest tests/real_models/test_published.py::test_minilm_at_any_batch_and_length
@@ -166,7 +187,7 @@ install-check: $(VENV)/.group-test ## Install the last commit from wheels and fr
 	$(BIN)/pytest tests/installs $(ARGS)
 
 clean: ## Remove the virtual environments and all that was built
-	rm -rf $(VENV) $(PEERS) $(SANITIZED) $(EMULATED) .venv-nvrtc-* .venv-quark build dist
+	rm -rf $(VENV) $(PEERS) $(SANITIZED) $(EMULATED) $(RACES) .venv-nvrtc-* .venv-quark build dist
 
 define create_venv
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to 3.11 or newer.")'
@@ -202,12 +223,14 @@ $(VENV)/.cuda: providers/cuda/pyproject.toml $(VENV)/.pure $(VENV)/.group-test $
 	@touch $@
 
 # The build folder is kept, so only what changed is compiled again.
+SANITIZED_SUFFIX = $(if $(SANITIZE),$(if $(filter thread,$(SANITIZE)),-races,-sanitized))
 $(VENV)/.native: $(NATIVE_INPUTS) $(VENV)/.pure
 	@echo "Compiling the CPU provider, which takes a few minutes the first time."
 	$(PIP) --no-build-isolation --editable ./providers/cpu \
-		-C "build-dir=$(CURDIR)/build/cpu$(if $(SANITIZE),-sanitized)$(if $(EMULATE_AVX512),-avx512)" \
+		-C "build-dir=$(CURDIR)/build/cpu$(SANITIZED_SUFFIX)$(if $(EMULATE_AVX512),-avx512)" \
 		-C cmake.define.EPKIT_EMULATE_AVX512=$(or $(EMULATE_AVX512),OFF) \
-		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE)
+		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE) \
+		$(if $(SANITIZE),-C install.strip=false)
 	@touch $@
 
 $(VENV)/.qnn: providers/qnn/pyproject.toml providers/qnn/CMakeLists.txt \

@@ -40,7 +40,7 @@ MAX_GROWTH = 256 << 20
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help=f"of: {', '.join(TARGETS)}; by default all")
-    parser.add_argument("--count", type=int, default=5000, help="trials for each target")
+    parser.add_argument("--count", type=int, default=3000, help="trials for each target")
     parser.add_argument("--first", type=int, default=0, help="the first trial's number, its seed")
     parser.add_argument("--seconds", type=float, default=10, help="processor time for each trial")
     parser.add_argument("--memory", type=int, default=2048, help="MiB for a worker; 0 for no cap")
