@@ -51,7 +51,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     ray.init(address=arguments.address)
-    scored = ray.data.read_parquet(arguments.source).map_batches(
+    rows = ray.data.read_parquet(arguments.source)
+    # Ray hands out whole blocks, and would read small files into one for a single worker.
+    scored = rows.repartition(target_num_rows_per_block=arguments.batch).map_batches(
         Scorer,
         fn_constructor_args=(arguments.model.read_bytes(), arguments.provider, arguments.cpus),
         compute=ray.data.ActorPoolStrategy(size=arguments.workers),

@@ -66,5 +66,7 @@ def test_workers_choose_by_their_hardware_and_every_row_is_scored_once(machines,
     scored = parquet.read_table(job / "scores").sort_by("id").to_pydict()
     assert scored["id"] == list(range(len(FEATURES)))
     np.testing.assert_allclose(scored["score"], np.tanh(FEATURES @ WEIGHTS), atol=1e-5)
-    assert set(scored["providers"]) == {"chip+cpu", "cpu"}
+    # What the chip had finished may be lost with its machine, and be scored again elsewhere.
+    served = set(scored["providers"])
+    assert served == {"chip+cpu", "cpu"} or (killed == "machine" and served == {"cpu"})
     assert "this machine has no chip" in log.read_text()
