@@ -139,10 +139,13 @@ def test_a_damaged_plan_is_rebuilt(chip, path):
         entry.write_bytes(intact)
 
 
-def test_an_entry_whose_inputs_do_not_fit_its_plan_leaves_no_trace_in_the_session(chip, path):
+@pytest.mark.parametrize("has_plan", [True, False])
+def test_an_entry_that_is_passed_over_leaves_no_trace_in_the_session(chip, path, has_plan):
     answer(path)
     entry = epkit.cache.folder() / f"{plans()[0].key}.entry"
     index = index_of(entry.read_bytes())
     index["contents"]["interface"]["inputs"][0][0] = "renamed"
+    if not has_plan:
+        index["contents"]["plan"] = None
     entry.write_bytes(resealed(entry.read_bytes(), index))
     assert answer(path) == [3, 5]

@@ -58,6 +58,7 @@ class CachedSource(StoredSource):
                 self._store.pass_over(key, error)
             finally:
                 snapshot.container.close()
+            self._adopt(None)  # The session is still opening, and keeps nothing of such an entry.
         plan = self._loaded().plan(lineup, frozenset(), PLAIN)
         try:
             if key is not None and self._is_worth_keeping(plan, lineup):

@@ -44,12 +44,10 @@ class StoredSource(abc.ABC):
         self._origin = origin
         self._context = context
         self._sizes = sizes
-        self._interface = interface
         self._source: Source | None = None
         self._lock = Lock()
         self.path = origin.path
-        known = interface or self._loaded()
-        self.signature, self.metadata = known.signature, known.metadata
+        self._adopt(interface)
         self.lease = Lease(self._close)
 
     def complete(self, requests: Requests) -> Requests:
@@ -72,6 +70,12 @@ class StoredSource(abc.ABC):
     @abc.abstractmethod
     def _first_plan(self, lineup: Lineup) -> Plan:
         """The plan for the model as it stands, on all the providers."""
+
+    def _adopt(self, interface: Interface | None) -> None:
+        """Describe the model as it was stored, or else by loading it."""
+        self._interface = interface
+        known = interface or self._loaded()
+        self.signature, self.metadata = known.signature, known.metadata
 
     def _shelves(self) -> Sequence[Shelf]:
         """Where to look for partitions before the cache."""
