@@ -183,7 +183,7 @@ wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
 		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/cuda ./providers/qnn ./providers/vitisai
 
-install-check: $(VENV)/.group-test ## Install the last commit from wheels and from a git URL
+install-check: $(VENV)/.group-test ## Install the last commit with each extra, from wheels and from a git URL
 	$(BIN)/pytest tests/installs $(ARGS)
 
 clean: ## Remove the virtual environments and all that was built

@@ -1,17 +1,33 @@
-"""The last commit installs outside its checkout by each documented route, and the demo runs.
-
-Every route compiles the CPU provider, so this takes a while without ccache.
-"""
+"""The last commit installs outside its checkout by each documented route, and then works."""
 
 import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+
+ALWAYS = {"cpu", "reference"}
+OPTIONAL = {"cuda", "qnn", "vitisai"}
+EXTRAS = {
+    "": set(),
+    "cuda": {"cuda"},
+    "cuda12": {"cuda"},
+    "qnn": {"qnn"},
+    "vitisai": {"vitisai"},
+    "all": OPTIONAL,
+}
+
+# With no GPU, this is what shows that the package holds its kernels and finds the right headers.
+COMPILE_FOR_CUDA = """
+from epkit_cuda._compiler import kernels, nvrtc
+source = next(each.source for each in kernels.catalog() if each.name == "gemm")
+assert nvrtc.compile_all([source], 80)[source].image.startswith(b"\\x7fELF")
+"""
 
 
 def run(*command, cwd):
@@ -20,43 +36,125 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.fixture
-def clone(tmp_path):
-    run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
-    return tmp_path / "clone"
+class Environment:
+    """A virtual environment that starts empty."""
+
+    def __init__(self, folder):
+        run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
+        self.folder = folder
+        self.python = folder / "bin" / "python"
+
+    def run(self, program, *arguments):
+        return run(self.folder / "bin" / program, *arguments, cwd=self.folder)
+
+    def pip(self, *arguments):
+        run(sys.executable, "-m", "pip", "--python", self.python, *arguments, cwd=self.folder)
+
+    def diagnose(self, *arguments):
+        report = json.loads(self.run("epkit", "doctor", "--json", *arguments))
+        return {provider["name"]: provider for provider in report["providers"]}
+
+    def assert_has(self, wanted):
+        """These providers and no others are installed, and each works as far as it can here."""
+        found = self.diagnose()
+        assert {name for name in found if found[name]["installed"]} == wanted
+        assert all(found[name]["loads"] for name in wanted)
+        assert all(found[name]["computes"] for name in wanted & ALWAYS)
+        assert all(f"[{name}]" in found[name]["remedy"] for name in OPTIONAL - wanted)
+        for name in wanted & {"qnn", "vitisai"}:
+            assert self.diagnose("-p", f"{name}:emulate=true")[name]["computes"]
+        if "cuda" in wanted:
+            self.run("python", "-c", COMPILE_FOR_CUDA)
+        assert " are right (9" in self.run("epkit", "demo")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compile_once(tmp_path_factory):
+    """Every build gets the same relative paths, so that ccache knows its files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        patch.setenv("SKBUILD_BUILD_DIR", "../../build/{name}")
+        patch.setenv("CCACHE_BASEDIR", tempfile.gettempdir())
+        patch.setenv("CCACHE_NOHASHDIR", "1")
+        patch.setenv("UV_CACHE_DIR", str(cache := tmp_path_factory.mktemp("uv-cache")))
+        yield
+    shutil.rmtree(cache)
 
 
 @pytest.fixture
-def scripts(tmp_path):
-    """The `bin` folder of an empty virtual environment."""
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    return tmp_path / "venv" / "bin"
+def environment(tmp_path):
+    yield Environment(tmp_path / "venv")
+    shutil.rmtree(tmp_path)  # They take up to a gigabyte each.
 
 
-def assert_works_without(clone, scripts):
-    shutil.rmtree(clone)
-    assert " are right (9" in run(scripts / "epkit", "demo", cwd=clone.parent)
-    report = json.loads(run(scripts / "epkit", "doctor", "--json", cwd=clone.parent))
-    computing = {provider["name"] for provider in report["providers"] if provider["computes"]}
-    assert computing >= {"cpu", "reference"}
+@pytest.fixture(scope="module")
+def uv(tmp_path_factory):
+    tools = Environment(tmp_path_factory.mktemp("uv") / "venv")
+    tools.pip("install", "uv")
+    return tools.folder / "bin" / "uv"
 
 
-def test_wheels(clone, scripts):
+@pytest.fixture(params=["pip", "uv"])
+def install(request, environment):
+    def with_pip(*arguments):
+        environment.pip("install", "--no-compile", *arguments)
+
+    def with_uv(*arguments):
+        program, python = request.getfixturevalue("uv"), environment.python
+        run(program, "pip", "install", "--python", python, *arguments, cwd=environment.folder)
+
+    return with_pip if request.param == "pip" else with_uv
+
+
+def clone_into(folder):
+    run("git", "clone", "--quiet", ROOT, "clone", cwd=folder)
+    return folder / "clone"
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """One for all the tests, so that uv builds it once. It is bare, so nothing runs from it."""
+    folder = tmp_path_factory.mktemp("repository")
+    run("git", "clone", "--quiet", "--bare", ROOT, "epkit.git", cwd=folder)
+    return folder / "epkit.git"
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    clone = clone_into(tmp_path_factory.mktemp("wheels"))
     run("make", "wheels", f"PYTHON={sys.executable}", "VENV=.venv", cwd=clone)
-    wheels = shutil.move(clone / "dist", clone.parent)
+    built = shutil.move(clone / "dist", clone.parent)
     shutil.rmtree(clone)
-    clone.mkdir()
-    run(scripts / "pip", "install", "--find-links", wheels, "epkit[all]", cwd=clone.parent)
-    assert_works_without(clone, scripts)
+    return built
 
 
-def test_git_url(clone, scripts):
-    requirement = f"epkit[all] @ git+file://localhost{clone}"
-    run(scripts / "pip", "install", requirement, cwd=clone.parent)
-    assert_works_without(clone, scripts)
+def epkit_with(extra):
+    return f"epkit[{extra}]" if extra else "epkit"
 
 
-def test_checkout_with_uv(clone, scripts):
-    run(scripts / "pip", "install", "uv", cwd=clone.parent)
-    run(scripts / "uv", "pip", "install", "--python", scripts / "python", ".[all]", cwd=clone)
-    assert_works_without(clone, scripts)
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_from_wheels(environment, install, wheels, extra):
+    install("--find-links", wheels, epkit_with(extra))
+    environment.pip("check")
+    environment.assert_has(ALWAYS | EXTRAS[extra])
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_from_a_git_url(environment, install, repository, extra):
+    install(f"{epkit_with(extra)} @ git+file://localhost{repository}")
+    environment.assert_has(ALWAYS | EXTRAS[extra])
+
+
+def test_from_a_checkout(environment, install, tmp_path):
+    clone = clone_into(tmp_path)
+    install(clone)
+    shutil.rmtree(clone)
+    environment.assert_has(ALWAYS)
+
+
+def test_removing_one_provider_leaves_the_rest_working(environment, wheels):
+    environment.pip("install", "--no-compile", "--find-links", wheels, "epkit[all]")
+    for name in sorted(ALWAYS | OPTIONAL):
+        environment.pip("uninstall", "--yes", f"epkit-{name}")
+        environment.assert_has((ALWAYS | OPTIONAL) - {name})
+        environment.pip("install", "--no-index", "--find-links", wheels, f"epkit-{name}")
