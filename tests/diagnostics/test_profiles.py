@@ -226,7 +226,7 @@ def test_a_trace_cut_at_any_byte_gives_the_events_that_are_whole(tmp_path):
         ("[1]", "other than trace events"),
         ('[{"name":\n,\n{}]', "damaged"),
         ('[{"ph":"X","dur":"long"}]', "damaged"),
-        ("[" * 100_000, "recursion"),
+        ("[" * 1_000_000, "nested too deeply"),
         ('[{"cat":"Trace","name":"epkit_trace","args":{"version":2}}]', "version 2"),
     ],
     ids=range(7),

@@ -105,6 +105,8 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
                 yield event
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or error
+        if isinstance(error, RecursionError):
+            reason = "it is nested too deeply"
         raise ProfileError(f"The trace {os.fspath(path)!r} cannot be read: {reason}.") from error
 
 
