@@ -1,3 +1,4 @@
+import collections
 import os
 import threading
 
@@ -18,6 +19,8 @@ from hypothesis import strategies as st
 from tensor_strategies import ints
 
 import epkit
+import epkit.diagnostics
+from epkit.sdk import events
 
 # The body reads `x` both as a capture and as the first carried value, which it may overwrite.
 LOOP = text_model("""
@@ -97,6 +100,32 @@ def test_memory_stays_flat_in_a_long_loop():
         (y,) = session.run(None, {"trips": np.array(30_000), "x": x})
         assert resident_megabytes() - before < 50  # The rounds write 1,400 MB in all.
     assert_same(y, x * 30_001, 0)
+
+
+def test_a_long_loop_does_not_fill_memory_with_its_profile(caplog):
+    model = text_model("""g (int64 trips, float[1] x) => (float[1] y) {
+        y = Loop(trips, , x) <body = b (int64 i, bool c, float[1] v) => (bool c, float[1] next) {
+            next = Add(v, x)
+        }>
+    }""")
+    x = np.ones(1, np.float32)
+    kernels = collections.Counter()
+
+    class Counter:
+        @epkit.sdk.hookimpl
+        def epkit_listen(self, control):
+            control.set_interest(events.Interest(profile=epkit.sdk.ProfileLevel.KERNELS))
+
+        @epkit.sdk.hookimpl
+        def epkit_event(self, event):
+            if isinstance(event, events.KernelsFinished):
+                kernels.update(span.name for span in event.spans)
+
+    with cpu_session(model) as session, epkit.diagnostics.listen(Counter()):
+        (y,) = session.run(None, {"trips": np.array(200_007), "x": x})
+    assert_same(y, x * 200_008, 0)
+    assert kernels == {"Add": 200_000, "Loop": 1}
+    assert "7 kernel events were past a run's limit" in caplog.text
 
 
 def test_an_endless_loop_can_be_terminated():

@@ -4,7 +4,7 @@
 #include "python/convert.h"
 #include "python/gil.h"
 #include "python/saving.h"
-#include "python/signatures.h"
+#include "python/spans.h"
 #include "runtime/machine.h"
 #include "runtime/program.h"
 #include "simd/dispatch.h"
@@ -17,7 +17,7 @@ struct Workspace {
 
   int threads;
   ArenaPool arenas;
-  SignatureCache signatures;
+  SpanMaker spans;
 };
 
 // Runs `body`, turning a fault into the SDK's exception. `invalid` names the one for bad values.
@@ -102,16 +102,6 @@ void finish(Program& program, const py::list& outputs, bool nested) {
   });
 }
 
-void report(Run& run, SignatureCache& signatures, py::handle recorder) {
-  py::list records;
-  for (const StepRecord& record : *run.records()) {
-    const auto [inputs, outputs] = signatures.tuples_of(record);
-    records.append(py::make_tuple(held(record.step->label), record.start_ns, record.duration_ns,
-                                  inputs, outputs));
-  }
-  recorder(records, run.dropped_records());
-}
-
 py::list execute(const Program& program, Run& run, const py::tuple& inputs) {
   std::vector<Value> values;
   values.reserve(program.slot_count());
@@ -149,11 +139,13 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
   return translating_faults("InvalidInput", [&] {
     // After a failure the arena is not given back, which frees whatever the run had asked for.
     std::unique_ptr<Arena> arena = workspace.arenas.borrow();
-    Run run(*arena, {workspace.threads, flag, &interrupted, !recorder.is_none()});
+    Recording recording;
+    Run run(*arena,
+            {workspace.threads, flag, &interrupted, recorder.is_none() ? nullptr : &recording});
     try {
       py::list outputs = execute(program, run, inputs);
-      if (run.records()) {
-        report(run, workspace.signatures, recorder);
+      if (run.recording()) {
+        recorder(workspace.spans.spans_of(recording), recording.dropped());
       }
       workspace.arenas.give_back(std::move(arena));
       return outputs;

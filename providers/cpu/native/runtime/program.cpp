@@ -7,37 +7,25 @@
 namespace epkit {
 namespace {
 
-// A long loop must not fill memory with its own profile.
-constexpr size_t kMaxRecords = 200'000;
-
 int64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-void describe(StepRecord::Signature& signature, const Value& value) {
-  if (const Tensor* tensor = std::get_if<Tensor>(&value)) {
-    signature.emplace_back(tensor->dtype(), tensor->shape());
+void run_recorded(const Step& step, Call& call, const Value* registers, Recording& recording) {
+  if (recording.full()) {
+    recording.count_dropped();
+    step.kernel->run(call);
+    return;
   }
-}
-
-void run_recorded(const Step& step, Call& call, const Value* registers,
-                  std::vector<StepRecord>& records) {
-  StepRecord record{.step = &step, .start_ns = 0, .duration_ns = 0, .inputs = {}, .outputs = {}};
-  record.inputs.reserve(call.input_count());
-  for (int index = 0; index < call.input_count(); ++index) {
-    describe(record.inputs, call.value(index));
-  }
-  record.start_ns = now_ns();
+  const Recording::Extent inputs = recording.describe(
+      call.input_count(), [&](size_t index) -> const Value& { return call.value(index); });
+  const int64_t start_ns = now_ns();
   step.kernel->run(call);
-  record.duration_ns = now_ns() - record.start_ns;
-  for (const Result& result : step.outputs) {
-    describe(record.outputs, registers[result.slot]);
-  }
-  if (records.size() < kMaxRecords) {
-    records.push_back(std::move(record));
-  } else {
-    call.run.count_dropped_record();
-  }
+  const int64_t duration_ns = now_ns() - start_ns;
+  const Recording::Extent outputs = recording.describe(
+      step.outputs.size(),
+      [&](size_t index) -> const Value& { return registers[step.outputs[index].slot]; });
+  recording.add({&step, start_ns, duration_ns, inputs, outputs});
 }
 
 void run_step(const Step& step, Run& run, Value* registers) {
@@ -45,8 +33,8 @@ void run_step(const Step& step, Run& run, Value* registers) {
     run.poll();
     Call call(run, step, registers);
     // A view computes nothing, and recording it would take many times longer than it does.
-    if (std::vector<StepRecord>* records = run.records(); records && !step.kernel->is_view()) {
-      run_recorded(step, call, registers, *records);
+    if (run.recording() && !step.kernel->is_view()) {
+      run_recorded(step, call, registers, *run.recording());
     } else {
       step.kernel->run(call);
     }

@@ -6,23 +6,11 @@
 #include <vector>
 
 #include "runtime/function_ref.h"
+#include "runtime/recording.h"
 #include "runtime/thread_pool.h"
 #include "runtime/value.h"
 
 namespace epkit {
-
-struct Step;
-
-// One execution of a step, for the profiler.
-struct StepRecord {
-  using Signature = std::vector<std::pair<DType, Shape>>;
-
-  const Step* step;
-  int64_t start_ns;
-  int64_t duration_ns;
-  Signature inputs;
-  Signature outputs;
-};
 
 // Uninitialised working memory that returns to the arena at the end of its scope.
 template <class T>
@@ -62,7 +50,7 @@ class Run {
     int threads = 0;  // At most; 0 is the whole pool.
     const char* cancel_flag = nullptr;
     const FunctionRef<bool()>* interrupted = nullptr;  // Asked a few times a second.
-    bool profile = false;
+    Recording* recording = nullptr;
   };
 
   Run(Arena& arena, const Options& options);
@@ -95,9 +83,8 @@ class Run {
   void poll();
 
   // Null unless kernels are being profiled.
-  std::vector<StepRecord>* records() { return options_.profile ? &records_ : nullptr; }
-  void count_dropped_record() { ++dropped_records_; }
-  int64_t dropped_records() const { return dropped_records_; }
+  Recording* recording() const { return recording_; }
+  Recording* exchange_recording(Recording* other) { return std::exchange(recording_, other); }
 
  private:
   Arena& arena_;
@@ -105,8 +92,7 @@ class Run {
   const int threads_;
   int64_t next_interrupt_check_ns_;
   StringPool strings_;
-  std::vector<StepRecord> records_;
-  int64_t dropped_records_ = 0;
+  Recording* recording_ = options_.recording;
 };
 
 }  // namespace epkit

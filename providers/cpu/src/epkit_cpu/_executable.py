@@ -11,9 +11,6 @@ from epkit_cpu import _native
 
 _log = get_logger("cpu")
 _KERNELS = ProfileLevel.KERNELS
-_NO_DETAILS = Span("", 0, 0).details
-# Calling Span itself runs Python code, which adds up over hundreds of steps a run.
-_new_span = functools.partial(tuple.__new__, Span)
 
 
 class CpuExecutable:
@@ -46,12 +43,7 @@ class CpuExecutable:
         del self._program
 
 
-def _record(context: RunContext, records: list[_native.Record], dropped: int) -> None:
-    context.record(
-        *[
-            _new_span((kernel, start, duration, nodes, inputs, outputs, _NO_DETAILS))
-            for (kernel, nodes), start, duration, inputs, outputs in records
-        ]
-    )
+def _record(context: RunContext, spans: list[Span], dropped: int) -> None:
+    context.record(*spans)
     if dropped:
         _log.warning("run %d: %d kernel events were past a run's limit", context.run_id, dropped)

@@ -1,11 +1,9 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from epkit.sdk import Array
+from epkit.sdk import Array, Span
 
 _Operand: TypeAlias = int | Array | None
-_Signature: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]
-Record: TypeAlias = tuple[Any, int, int, _Signature, _Signature]
 
 MAX_RANK: int
 
@@ -27,7 +25,7 @@ class Program:
         inputs: list[_Operand],
         output_count: int,
         node: bytes,
-        label: object,
+        label: Span,
         packed: list[Array] | None,
         /,
     ) -> tuple[list[Array], list[int]] | None:
@@ -42,10 +40,10 @@ class Program:
         workspace: Workspace,
         inputs: tuple[Any, ...],
         cancel_flag: bytes | bytearray,
-        recorder: Callable[[list[Record], int], None] | None,
+        recorder: Callable[[list[Span], int], None] | None,
         /,
     ) -> list[Any]:
-        """`recorder` gets (label, start, duration, inputs, outputs) per step, and a drop count."""
+        """`recorder` gets each step's label with its times and shapes, and how many it dropped."""
 
 def build_id() -> bytes: ...
 def pool_size() -> int: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from epkit.sdk import Array, TensorType, Value
+from epkit.sdk import Array, Span, TensorType, Value
 from epkit_cpu import _native
 from epkit_cpu._python_steps import PythonStep
 
@@ -51,5 +51,6 @@ def add_step(
     if isinstance(python := attributes.get("function"), PythonStep):
         attributes = {"function": python.make_function()}
     node = nodes[0].encode(errors="backslashreplace")
-    recorded = program.add(kernel, attributes, inputs, output_count, node, (kernel, nodes), packed)
+    label = Span(kernel, 0, 0, nodes)
+    recorded = program.add(kernel, attributes, inputs, output_count, node, label, packed)
     return recorded or ((), ())

@@ -154,13 +154,10 @@ class SeparableBlock final : public Kernel {
     for (int index = 0; index < call.input_count(); ++index) {
       inputs.push_back(call.take(index));
     }
-    std::vector<StepRecord>* records = call.run.records();
-    const size_t recorded = records ? records->size() : 0;
-    call.set_output(0, std::move(program_->execute(call.run, std::move(inputs)).at(0)));
     // A profile shows the block as one step either way, so its time counts once.
-    if (records) {
-      records->resize(recorded);
-    }
+    Recording* recording = call.run.exchange_recording(nullptr);
+    call.set_output(0, std::move(program_->execute(call.run, std::move(inputs)).at(0)));
+    call.run.exchange_recording(recording);
   }
 
   std::shared_ptr<const Program> program_;
