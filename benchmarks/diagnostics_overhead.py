@@ -28,7 +28,9 @@ OFF, OFF_AGAIN, IDLE, PROFILING = "off", "off again", "nobody listening", "kerne
 COMPARISONS = ((OFF_AGAIN, OFF, None), (IDLE, OFF, 0.01), (PROFILING, IDLE, 0.03))
 """A mode, its baseline, and the most that it may cost. The first shows the machine's noise."""
 
-WARMUP_RUNS = 3
+WARMUP_SECONDS = 0.25
+"""A forked child copies each page that it first writes to. That is the cost of this benchmark's
+fork, so the warm-up lasts until the trace's writer has had a turn too."""
 
 
 def time_runs(session: epkit.InferenceSession, feeds: Feeds, runs: int) -> float:
@@ -38,20 +40,28 @@ def time_runs(session: epkit.InferenceSession, feeds: Feeds, runs: int) -> float
     return time.perf_counter() - start
 
 
+def warm_up(session: epkit.InferenceSession, feeds: Feeds) -> int:
+    """Gives the number of runs."""
+    seconds, runs = 0.0, 0
+    while seconds < WARMUP_SECONDS:
+        seconds, runs = seconds + time_runs(session, feeds, 1), runs + 1
+    return runs
+
+
 def time_mode(session: epkit.InferenceSession, feeds: Feeds, runs: int, mode: str) -> float:
     if bool(processes()) != (mode in (IDLE, PROFILING)):
         raise RuntimeError(f"the attach channel is not as {mode!r} needs it")
     if mode != PROFILING:
-        time_runs(session, feeds, WARMUP_RUNS)
+        warm_up(session, feeds)
         return time_runs(session, feeds, runs)
     with tempfile.TemporaryDirectory() as folder:
         with session.profile(Path(folder) / "trace.json") as profile:
-            time_runs(session, feeds, WARMUP_RUNS)
-            profile.summary()  # Empties the queue, so that the warm-up's events are not timed.
+            warm_up_runs = warm_up(session, feeds)
+            _ = profile.dropped  # Empties the queue, so that the warm-up's events are not timed.
             start = time.perf_counter()
             time_runs(session, feeds, runs)
         seconds = time.perf_counter() - start
-        summary = profile.summary(skip_runs=WARMUP_RUNS)
+        summary = profile.summary(skip_runs=warm_up_runs)
     if summary.runs != runs or summary.dropped or not summary.operators:
         raise RuntimeError("the profile is incomplete, so its cost means nothing")
     return seconds
@@ -96,7 +106,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as sockets:
         os.environ.update(EPKIT_DIAGNOSTICS="0", EPKIT_DIAGNOSTICS_DIR=sockets)
         with epkit.InferenceSession(model.path, options, ["cpu"], strict=True) as session:
-            time_runs(session, feeds, WARMUP_RUNS)
+            warm_up(session, feeds)
             runs = math.ceil(arguments.seconds / time_runs(session, feeds, 1))
             for _ in range(arguments.rounds):
                 for mode in order.sample(list(times), len(times)):
