@@ -30,11 +30,11 @@ _VARIED: dict[str, tuple[Callable[[int], Feeds], range]] = {
 
 def extra_cost(name: str, sizes: Sequence[int]) -> float:
     """The time of all first runs over that of as many repeated ones, less 1."""
-    make_feeds, _ = _VARIED[name]
+    make_feeds, known = _VARIED[name]
     first = repeated = 0.0
     with epkit.InferenceSession(MODELS[name].path, providers=["cpu"], strict=True) as session:
         for _ in range(_REPEATS):  # A session's first runs are slow at any shape.
-            session.run(None, make_feeds(min(sizes) - 1))
+            session.run(None, make_feeds(known.start - known.step))
         for size in sizes:
             times = [_time_run(session, make_feeds(size)) for _ in range(1 + _REPEATS)]
             first += times[0]
