@@ -161,6 +161,47 @@ def test_weights_are_given_back_whichever_thread_packed_them():
     assert int(in_child(script)) < 32  # MiB. A copy for each thread would be 96.
 
 
+NEGATION = "g (float[N] x) => (float y) { y = Neg (x) }"
+
+
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has replaced malloc")
+def test_a_growing_result_takes_the_pages_of_one_that_was_let_go():
+    script = f"""
+        negation, x = session({NEGATION!r}), np.ones(11 << 20, "f")
+        def faults(size):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            assert negation.run(None, {{"x": x[:size]}})[0][-1] == -1
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        print(*[faults((10 << 20) + step) for step in range(21)])"""
+    _, *later = map(int, in_child(script).split())
+    assert sum(later) < 100  # New memory would take 400 even in huge pages.
+
+
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has replaced malloc")
+def test_the_memory_of_one_runs_results_is_kept_and_no_more():
+    script = f"""
+        negation, x = session({NEGATION!r}), np.ones(10 << 20, "f")
+        def megabytes():
+            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
+        before = megabytes()
+        results = [negation.run(None, {{"x": x}})[0] for _ in range(6)]
+        del results[1:]
+        print(megabytes() - before)
+        negation.close()
+        assert (results.pop() == -1).all()
+        print(megabytes() - before)"""
+    while_open, closed = map(int, in_child(script).split())
+    assert 70 < while_open < 100  # One result of 40 MB that is held, and one spare.
+    assert closed < 10
+
+
+def test_a_view_keeps_its_result_from_being_reused():
+    x = normal(100_000)
+    with cpu_session(text_model(NEGATION)) as session:
+        views = [session.run(None, {"x": x * scale})[0][:5] for scale in range(4)]
+    assert_same(views, [-x[:5] * scale for scale in range(4)], 0)
+
+
 def test_concurrent_runs_of_different_shapes_keep_their_outputs():
     inputs = [normal(size, size) for size in range(1, 200, 3)] * 2
     with cpu_session(text_model(SQUARE)) as session, ThreadPoolExecutor(6) as threads:

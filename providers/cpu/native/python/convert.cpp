@@ -69,7 +69,23 @@ Tensor to_tensor(const py::array& array, StringPool& strings) {
   return tensor;
 }
 
-py::object to_array(Tensor tensor) {
+py::capsule owner_of(HeapBlock block, const std::shared_ptr<SpareBlocks>& spares) {
+  if (block.bytes < SpareBlocks::kSmallest) {
+    return py::capsule(block.start.release(), std::free);
+  }
+  struct Loan {
+    HeapBlock block;
+    std::weak_ptr<SpareBlocks> home;
+  };
+  return py::capsule(new Loan{std::move(block), spares}, [](void* pointer) {
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
+    if (const std::shared_ptr<SpareBlocks> home = loan->home.lock()) {
+      home->add(std::move(loan->block));
+    }
+  });
+}
+
+py::object to_array(Tensor tensor, const std::shared_ptr<SpareBlocks>& spares) {
   const py::dtype dtype = to_numpy(tensor.dtype());
   py::array::ShapeContainer shape(tensor.shape().begin(), tensor.shape().end());
   if (tensor.dtype() == DType::kString) {
@@ -83,7 +99,7 @@ py::object to_array(Tensor tensor) {
   }
   const std::byte* data = tensor.raw();
   if (tensor.buffer().on_heap() && tensor.buffer().unique()) {
-    const py::capsule owner(std::move(tensor).take_buffer().release(), std::free);
+    const py::capsule owner = owner_of(std::move(tensor).take_buffer().release(), spares);
     return py::array(dtype, std::move(shape), data, owner);
   }
   py::array array(dtype, std::move(shape));
@@ -176,14 +192,14 @@ Attribute to_attribute(py::handle object, StringPool& strings) {
   return hold(object);
 }
 
-py::object to_python(Value value) {
+py::object to_python(Value value, const std::shared_ptr<SpareBlocks>& spares) {
   if (Tensor* tensor = std::get_if<Tensor>(&value)) {
-    return to_array(std::move(*tensor));
+    return to_array(std::move(*tensor), spares);
   }
   if (Sequence* sequence = std::get_if<Sequence>(&value)) {
     py::list list;
     for (Tensor& element : *sequence) {
-      list.append(to_array(std::move(element)));
+      list.append(to_array(std::move(element), spares));
     }
     return list;
   }

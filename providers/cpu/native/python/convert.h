@@ -15,8 +15,8 @@ Value to_value(py::handle object, StringPool& strings);
 Attribute to_attribute(py::handle object, StringPool& strings);
 
 // The result owns its memory: a heap block that nothing else refers to is handed over, and any
-// other is copied.
-py::object to_python(Value value);
+// other is copied. Large blocks go to `spares` once Python lets go of them.
+py::object to_python(Value value, const std::shared_ptr<SpareBlocks>& spares = nullptr);
 
 // A reference that may be dropped without the GIL.
 Opaque hold(py::handle object);

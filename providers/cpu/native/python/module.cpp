@@ -13,10 +13,17 @@ namespace epkit {
 namespace {
 
 struct Workspace {
-  Workspace(int threads, bool keep_memory) : threads(threads), arenas(keep_memory) {}
+  Workspace(int threads, bool keep_memory) : threads(threads), keep_memory(keep_memory) {}
+
+  void free_idle_memory() {
+    arenas.clear();
+    *spares = {};
+  }
 
   int threads;
+  bool keep_memory;
   ArenaPool arenas;
+  const std::shared_ptr<SpareBlocks> spares = std::make_shared<SpareBlocks>();
   SpanMaker spans;
 };
 
@@ -102,7 +109,7 @@ void finish(Program& program, const py::list& outputs, bool nested) {
   });
 }
 
-py::list execute(const Program& program, Run& run, const py::tuple& inputs) {
+py::list execute(const Program& program, Workspace& workspace, Run& run, const py::tuple& inputs) {
   std::vector<Value> values;
   values.reserve(program.slot_count());
   for (py::handle input : inputs) {
@@ -114,7 +121,7 @@ py::list execute(const Program& program, Run& run, const py::tuple& inputs) {
   }
   py::list outputs(values.size());
   for (size_t index = 0; index < values.size(); ++index) {
-    outputs[index] = to_python(std::move(values[index]));
+    outputs[index] = to_python(std::move(values[index]), workspace.spares);
   }
   return outputs;
 }
@@ -139,15 +146,19 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
   return translating_faults("InvalidInput", [&] {
     // After a failure the arena is not given back, which frees whatever the run had asked for.
     std::unique_ptr<Arena> arena = workspace.arenas.borrow();
+    SpareBlocks spares = workspace.spares->lend();
     Recording recording;
-    Run run(*arena,
+    Run run(*arena, spares,
             {workspace.threads, flag, &interrupted, recorder.is_none() ? nullptr : &recording});
     try {
-      py::list outputs = execute(program, run, inputs);
+      py::list outputs = execute(program, workspace, run, inputs);
       if (run.recording()) {
         recorder(workspace.spans.spans_of(recording), recording.dropped());
       }
-      workspace.arenas.give_back(std::move(arena));
+      if (workspace.keep_memory) {
+        workspace.arenas.give_back(std::move(arena));
+        workspace.spares->take_back(std::move(spares));
+      }
       return outputs;
     } catch (const Fault&) {
       if (interruption) {
@@ -171,8 +182,8 @@ py::list to_list(const std::vector<std::string>& texts) {
 PYBIND11_MODULE(_native, module) {
   py::class_<Workspace>(module, "Workspace")
       .def(py::init<int, bool>())
-      .def("trim", [](Workspace& workspace) { workspace.arenas.clear(); })
-      .def("close", [](Workspace& workspace) { workspace.arenas.clear(); });
+      .def("trim", &Workspace::free_idle_memory)
+      .def("close", &Workspace::free_idle_memory);
 
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<int>())

@@ -82,8 +82,8 @@ Value& Call::output_register(int index) {
 
 const Tensor& Call::output(int index, DType dtype, const Shape& shape) {
   Value& target = output_register(index);
-  Tensor tensor(step_.outputs[index].leaves ? nullptr : &run.arena(), dtype, shape);
-  return target.emplace<Tensor>(std::move(tensor));
+  return target.emplace<Tensor>(step_.outputs[index].leaves ? run.result(dtype, shape)
+                                                            : run.temporary(dtype, shape));
 }
 
 const Tensor& Call::output_reusing(int index, DType dtype, const Shape& shape,

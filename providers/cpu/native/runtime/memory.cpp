@@ -145,9 +145,7 @@ std::unique_ptr<Arena> ArenaPool::borrow() {
 }
 
 void ArenaPool::give_back(std::unique_ptr<Arena> arena) {
-  if (keep_) {
-    idle_.push_back(std::move(arena));
-  }
+  idle_.push_back(std::move(arena));
 }
 
 void ArenaPool::clear() {
@@ -163,6 +161,14 @@ Buffer::Buffer(Arena* arena, int64_t bytes) {
   } else {
     header_ = new (heap_allocate(bytes)) Header{nullptr, bytes, 1};
   }
+}
+
+Buffer::Buffer(SpareBlocks& spares, int64_t bytes) {
+  check_allocation(bytes);
+  bytes += kAlignment;
+  HeapBlock block =
+      kBypassArena ? HeapBlock{{heap_allocate(bytes), {}}, bytes} : spares.take(bytes);
+  header_ = new (block.start.release()) Header{nullptr, block.bytes, 1};
 }
 
 void Buffer::drop() noexcept {

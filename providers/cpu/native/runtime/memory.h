@@ -3,12 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "runtime/fault.h"
+#include "runtime/spare_blocks.h"
 
 namespace epkit {
 
@@ -32,10 +32,7 @@ class HeapArray {
   T* data() const { return items_.get(); }
 
  private:
-  struct Free {
-    void operator()(T* items) const { std::free(items); }
-  };
-  std::unique_ptr<T, Free> items_;
+  std::unique_ptr<T, HeapBlock::Free> items_;
 };
 
 // Hands out the memory of one run at a time. A block is reused as soon as it is given back, so the
@@ -74,14 +71,11 @@ class Arena {
 // our own cannot be left locked in a forked child.
 class ArenaPool {
  public:
-  explicit ArenaPool(bool keep) : keep_(keep) {}
-
   std::unique_ptr<Arena> borrow();
   void give_back(std::unique_ptr<Arena> arena);
   void clear();
 
  private:
-  const bool keep_;
   std::vector<std::unique_ptr<Arena>> idle_;
 };
 
@@ -92,6 +86,7 @@ class Buffer {
   Buffer() = default;
   // From the heap if `arena` is null.
   Buffer(Arena* arena, int64_t bytes);
+  Buffer(SpareBlocks& spares, int64_t bytes);
   Buffer(const Buffer& other) : header_(other.header_) {
     if (header_) {
       ++header_->references;
@@ -112,8 +107,11 @@ class Buffer {
   bool unique() const { return header_ && header_->references == 1; }
   bool on_heap() const { return header_ && !header_->arena; }
 
-  // Gives up a unique heap block. The result is to be released with std::free.
-  void* release() { return std::exchange(header_, nullptr); }
+  // Gives up a unique heap block.
+  HeapBlock release() {
+    const int64_t bytes = header_->bytes;
+    return {{std::exchange(header_, nullptr), {}}, bytes};
+  }
 
  private:
   struct Header {

@@ -27,8 +27,9 @@ int64_t coarse_now_ns() {
 
 }  // namespace
 
-Run::Run(Arena& arena, const Options& options)
+Run::Run(Arena& arena, SpareBlocks& spares, const Options& options)
     : arena_(arena),
+      spares_(spares),
       options_(options),
       threads_(options.threads > 0 ? std::min(options.threads, pool_size()) : pool_size()),
       next_interrupt_check_ns_(coarse_now_ns() + kInterruptCheckIntervalNs) {}

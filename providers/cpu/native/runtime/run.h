@@ -53,11 +53,12 @@ class Run {
     Recording* recording = nullptr;
   };
 
-  Run(Arena& arena, const Options& options);
+  Run(Arena& arena, SpareBlocks& spares, const Options& options);
 
   Arena& arena() const { return arena_; }
   StringPool& strings() { return strings_; }
   Tensor temporary(DType dtype, const Shape& shape) const { return {&arena_, dtype, shape}; }
+  Tensor result(DType dtype, const Shape& shape) const { return {spares_, dtype, shape}; }
   template <class T>
   Scratch<T> scratch(int64_t count) const {
     return {arena_, count};
@@ -88,6 +89,7 @@ class Run {
 
  private:
   Arena& arena_;
+  SpareBlocks& spares_;
   const Options options_;
   const int threads_;
   int64_t next_interrupt_check_ns_;

@@ -9,6 +9,11 @@ Tensor::Tensor(Arena* arena, DType dtype, const Shape& shape)
   data_ = buffer_.data();
 }
 
+Tensor::Tensor(SpareBlocks& spares, DType dtype, const Shape& shape)
+    : dtype_(dtype), shape_(shape), count_(shape.count()), buffer_(spares, bytes()) {
+  data_ = buffer_.data();
+}
+
 Tensor Tensor::borrow(DType dtype, const Shape& shape, const void* data) {
   Tensor tensor;
   tensor.dtype_ = dtype;

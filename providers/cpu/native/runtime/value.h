@@ -20,6 +20,7 @@ class Tensor {
   Tensor() = default;
   // Uninitialised; from the heap if `arena` is null.
   Tensor(Arena* arena, DType dtype, const Shape& shape);
+  Tensor(SpareBlocks& spares, DType dtype, const Shape& shape);
   // Over memory that someone else keeps alive.
   static Tensor borrow(DType dtype, const Shape& shape, const void* data);
 

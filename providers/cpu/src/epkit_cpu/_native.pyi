@@ -8,7 +8,7 @@ _Operand: TypeAlias = int | Array | None
 MAX_RANK: int
 
 class Workspace:
-    """The thread limit and the idle arenas that a session's programs share."""
+    """The thread limit and the idle memory that a session's programs share."""
 
     def __init__(self, threads: int, keep_memory: bool, /) -> None: ...
     def trim(self) -> None: ...

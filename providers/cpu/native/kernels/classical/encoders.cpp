@@ -115,7 +115,8 @@ class TfIdfVectorizer final : public Kernel {
     starts.push_back(pool.count());
     require(starts[0] >= 0 && std::ranges::is_sorted(starts), "ngram_counts does not fit the pool");
     Arena arena;
-    Run lookup(arena, {.threads = 1});
+    SpareBlocks spares;
+    Run lookup(arena, spares, {.threads = 1});
     const Scratch<int64_t> words = words_.find(lookup, pool);
     std::vector<int64_t> ends;
     for (int64_t size = 1; size < std::ssize(starts); ++size) {
