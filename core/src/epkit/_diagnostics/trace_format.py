@@ -29,6 +29,8 @@ _MAX_OPS_IN_NAME = 3
 
 TraceEvent: TypeAlias = dict[str, Any]
 _Tensors: TypeAlias = Sequence[tuple[int, Sequence[int]]]
+_Work: TypeAlias = tuple[Sequence[str], Sequence[Any], Sequence[_Tensors], Sequence[_Tensors]]
+"""The names, nodes, inputs and outputs of a call's kernels."""
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -67,7 +69,7 @@ class TraceFormatter:
         self.dropped = 0
         self._start_unix_ns = time.time_ns()
         self._pid = os.getpid()
-        self._kernel_texts: dict[events.PartitionInfo, dict[int, tuple[object, str]]] = {}
+        self._last_work: dict[events.PartitionInfo, tuple[_Work, list[str]]] = {}
 
     def header(self) -> str:
         arguments = {
@@ -158,31 +160,39 @@ class TraceFormatter:
         )
 
     def _kernels(self, event: events.KernelsFinished) -> list[str]:
-        origin_ns, partition = self.start_ns, event.partition
-        # A partition mostly runs the same kernels on the same shapes as it did the last time.
-        previous = self._kernel_texts.get(partition)
-        if previous is None:
-            if len(self._kernel_texts) >= _MAX_CACHED:
-                self._kernel_texts.clear()
-            previous = self._kernel_texts[partition] = {}
+        names, starts, durations, nodes, inputs, outputs, details = zip(*event.spans, strict=True)
+        texts = self._describe_work(event.partition, (names, nodes, inputs, outputs))
+        if any(details):
+            texts = list(map(_with_details, texts, details))
         run = f',"session":{event.session},"run_id":{event.run_id}}},'
         run += f'"ph":"X","pid":{self._pid},"tid":{event.thread},"ts":'
-        lines = []
-        for position, span in enumerate(event.spans):
-            name, start_ns, duration_ns, nodes, inputs, outputs, details = span
-            known = previous.get(position)
-            if known is None or known[0] != (name, nodes, inputs, outputs):
-                work = (name, tuple(nodes), _hashable(inputs), _hashable(outputs))
-                known = work, f"{_label(partition, *work[:2])},{_shapes(*work[2:])}"
-                previous[position % _MAX_CACHED] = known
-            text = known[1]
-            if details:
-                text += f',"details":{_encode(to_json_value(details))}'
-            start_ns -= origin_ns
-            start = start_ns // 1000
-            duration = (start_ns + duration_ns) // 1000 - start
+        origin_ns, lines = self.start_ns, []
+        for text, start_ns, duration_ns in zip(texts, starts, durations, strict=True):
+            start, rest_ns = divmod(start_ns - origin_ns, 1000)
+            duration = (rest_ns + duration_ns) // 1000
             lines.append(f'{text},"duration_ns":{duration_ns}{run}{start},"dur":{duration}}}')
         return lines
+
+    def _describe_work(self, partition: events.PartitionInfo, work: _Work) -> list[str]:
+        """Each kernel's line, up to its times. A partition mostly repeats its last call's work."""
+        known = self._last_work.get(partition)
+        if known is not None and known[0] == work:
+            return known[1]
+        names, nodes, inputs, outputs = work
+        # Copies, since a provider may change the lists that it gave.
+        nodes = tuple(map(tuple, nodes))
+        inputs, outputs = tuple(map(_hashable, inputs)), tuple(map(_hashable, outputs))
+        labels = map(functools.partial(_label, partition), names, nodes)
+        texts = list(map("{},{}".format, labels, map(_shapes, inputs, outputs)))
+        if len(self._last_work) >= _MAX_CACHED:
+            self._last_work.clear()
+        if len(texts) <= _MAX_CACHED:
+            self._last_work[partition] = (names, nodes, inputs, outputs), texts
+        return texts
+
+
+def _with_details(text: str, details: Mapping[str, Any]) -> str:
+    return f'{text},"details":{_encode(to_json_value(details))}' if details else text
 
 
 @functools.lru_cache(maxsize=_MAX_CACHED)
@@ -238,8 +248,13 @@ def _node_indices(partition: events.PartitionInfo) -> dict[str, int]:
     return {name: index for index, name in enumerate(partition.ops)}
 
 
-def _hashable(tensors: _Tensors) -> tuple[tuple[int, tuple[int, ...]], ...]:
-    return tuple([(dtype, tuple(shape)) for dtype, shape in tensors])
+def _hashable(tensors: _Tensors) -> _Tensors:
+    """Tuples are kept as they are, since comparing one with itself takes no time."""
+    try:
+        hash(tensors)
+    except TypeError:
+        return tuple([(dtype, tuple(shape)) for dtype, shape in tensors])
+    return tensors
 
 
 @functools.lru_cache(maxsize=_MAX_CACHED)
