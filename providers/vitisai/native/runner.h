@@ -1,6 +1,9 @@
 // The one way in which a subgraph is run. Hardware and emulation differ only in `library`.
 #pragma once
 
+#include <cxxabi.h>
+#include <unistd.h>
+
 #include <array>
 #include <chrono>
 #include <cstring>
@@ -9,6 +12,25 @@
 #include "xmodel.h"
 
 namespace epkit::vitisai {
+
+// pybind11's guard aborts the process when Python, in shutting down, ends a daemon thread that asks
+// for the GIL. With this one the thread waits for the end of the process.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(thread_);
+    } catch (abi::__forced_unwind&) {
+      while (true)
+        pause();
+    }
+  }
+
+ private:
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
 
 class Runner {
  public:
@@ -39,7 +61,7 @@ class Runner {
     if (count < 1 || count > batch()) throw std::invalid_argument("the batch does not fit");
     const auto sources = views(inputs, inputs_, count, false);
     const auto targets = views(outputs, outputs_, count, true);
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
 
     const auto start = now();
     for (std::size_t i = 0; i < inputs_.size(); ++i) {

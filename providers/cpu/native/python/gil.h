@@ -5,14 +5,16 @@
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <utility>
+
 namespace epkit {
 
 // Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
 // would run our destructors without the GIL. Such a thread waits for the process to end instead.
-template <class Acquire>
-auto acquire_or_park(Acquire acquire) {
+template <class Body>
+auto parking_at_exit(Body body) {
   try {
-    return acquire();
+    return body();
   } catch (abi::__forced_unwind&) {
     while (true) {
       pause();
@@ -20,26 +22,42 @@ auto acquire_or_park(Acquire acquire) {
   }
 }
 
+// The thread's state while it has let go of the GIL. PyGILState_Ensure would look it up in the
+// interpreter, which is gone if a daemon thread's run outlives it.
+inline thread_local PyThreadState* released_state = nullptr;
+
+inline void release_gil() {
+  released_state = PyEval_SaveThread();
+}
+
+inline void retake_gil() {
+  parking_at_exit([] { PyEval_RestoreThread(std::exchange(released_state, nullptr)); });
+}
+
 class WithoutGil {
  public:
-  WithoutGil() : thread_(PyEval_SaveThread()) {}
+  WithoutGil() { release_gil(); }
   WithoutGil(const WithoutGil&) = delete;
-  ~WithoutGil() {
-    acquire_or_park([&] { PyEval_RestoreThread(thread_); });
+  ~WithoutGil() { retake_gil(); }
+};
+
+// For a thread that Python has called, whether or not it is within a WithoutGil.
+class WithGil {
+ public:
+  WithGil() : was_released_(released_state != nullptr) {
+    if (was_released_) {
+      retake_gil();
+    }
+  }
+  WithGil(const WithGil&) = delete;
+  ~WithGil() {
+    if (was_released_) {
+      release_gil();
+    }
   }
 
  private:
-  PyThreadState* thread_;
-};
-
-class WithGil {
- public:
-  WithGil() : state_(acquire_or_park(PyGILState_Ensure)) {}
-  WithGil(const WithGil&) = delete;
-  ~WithGil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_;
+  bool was_released_;
 };
 
 }  // namespace epkit

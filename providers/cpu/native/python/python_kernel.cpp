@@ -26,9 +26,14 @@ class PythonKernel final : public Kernel {
   }
 
  private:
-  py::list invoke(const py::list& arguments) const {
+  py::list invoke(const py::tuple& arguments) const {
     try {
-      return py::list(held(function_)(*arguments));
+      PyObject* results = parking_at_exit(
+          [&] { return PyObject_CallObject(held(function_).ptr(), arguments.ptr()); });
+      if (!results) {
+        throw py::error_already_set();
+      }
+      return py::list(py::reinterpret_steal<py::object>(results));
     } catch (py::error_already_set& error) {
       if (error.matches(PyExc_ValueError)) {
         fail(py::str(error.value()).cast<std::string>());
