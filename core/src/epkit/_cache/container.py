@@ -15,13 +15,13 @@ import json
 import mmap
 import os
 import struct
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
 from blake3 import blake3
 
 from epkit._graph.storage import aligned_bytes, fill
+from epkit._lifetime import when_collected
 from epkit.errors import Error
 
 MAGIC = b"\x89EPKIT\r\n"
@@ -90,8 +90,7 @@ class Container:
         """`source` is the bytes, or a descriptor that becomes the container's to close."""
         self._source = source
         if isinstance(source, int):
-            self._close = weakref.finalize(self, os.close, source)
-            self._close.atexit = False
+            self._close = when_collected(self, os.close, source)
         self.stamp = self.current_stamp()
         self.size = self.stamp[0]
         try:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import stat
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
 from epkit._graph.types import Array
+from epkit._lifetime import when_collected
 from epkit.errors import InvalidModel, ModelNotFound, SessionClosed
 
 _ALIGNMENT = 64
@@ -61,7 +61,7 @@ class FileStorage:
         self.path = path
         self._closed = False
         descriptor = _open_regular_file(path)
-        self._release = weakref.finalize(self, os.close, descriptor)
+        self._release = when_collected(self, os.close, descriptor)
         self._stamp = _stamp(descriptor)
         self.size = self._stamp[0]
         self._descriptor = descriptor if hold_open else None

@@ -6,12 +6,12 @@ import copy
 import dataclasses
 import os
 import threading
-import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from epkit._concurrency import Lock
 from epkit._diagnostics import Profile, SessionDiagnostics, core_logger
+from epkit._lifetime import when_collected
 from epkit._planning.placement import Placement
 from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
@@ -80,7 +80,7 @@ class InferenceSession:
                 context = Context(options, strict, diagnostics, store)
                 source = open_source(path_or_bytes, self._model, requests, context)
             self._shared = Shared(source, options, strict, enable_fallback, Ledger(), diagnostics)
-            self._release_source = _when_collected(self, source.lease.retire)
+            self._release_source = when_collected(self, source.lease.retire)
             try:
                 if options.optimized_model_filepath:
                     from epkit._session.model_copy import write_model_copy  # Slow: it imports onnx.
@@ -317,7 +317,7 @@ class InferenceSession:
         with self._diagnostics.phase("session_initialization"):
             engine = Engine(self._shared, self._shared.source.complete(requests))
         self._engine = engine
-        self._retire_engine = _when_collected(self, engine.lease.retire)
+        self._retire_engine = when_collected(self, engine.lease.retire)
         engine.lineup.set_profiling(self._diagnostics.profiling)  # It may have changed meanwhile.
         core_logger.info("placed %r: %s", self._model_name(), engine.placement.counts)
 
@@ -389,10 +389,3 @@ def _reopen(
         session, model, options, providers, strict=strict, enable_fallback=fails_over
     )
     return session
-
-
-def _when_collected(owner: object, action: Callable[[], None]) -> Callable[[], object]:
-    """Do `action` once: when the result is called, or when `owner` is collected."""
-    finalizer = weakref.finalize(owner, action)
-    finalizer.atexit = False  # Other exit handlers may still want to run the model.
-    return finalizer

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from epkit._concurrency import Lock
+from epkit._lifetime import when_collected
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider, open_provider
 from epkit._plugins.status import list_providers
@@ -171,7 +171,7 @@ class OrtValue:
             lease = value.provider.lease
             if not lease.acquire():
                 raise SessionClosed("the session that this device belongs to is closed")
-            weakref.finalize(self, lease.release).atexit = False
+            when_collected(self, lease.release)
         self._value = value
 
     @staticmethod

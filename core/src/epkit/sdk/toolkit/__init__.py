@@ -6,6 +6,8 @@ Each part is imported at its first use, so a provider's start pays only for what
 import importlib
 from typing import TYPE_CHECKING
 
+from epkit._lifetime import when_collected
+
 __all__ = [
     "AttentionMatch",
     "GeluMatch",
@@ -41,6 +43,7 @@ __all__ = [
     "to_onnx",
     "transposed_windows",
     "unknown_resizing",
+    "when_collected",
 ]
 
 _PARTS = {

@@ -7,13 +7,13 @@ each set of addresses that comes back, and no tensor is ever copied to suit a gr
 from __future__ import annotations
 
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from cuda.bindings import driver
 
+from epkit.sdk.toolkit import when_collected
 from epkit_cuda._device.gpu import Gpu, call
 from epkit_cuda._device.workspace import Lane
 
@@ -31,7 +31,7 @@ class _Graph:
                 recording = call(driver.cuStreamEndCapture, stream)
                 gpu.release(driver.cuGraphDestroy, recording)
             self.handle = call(driver.cuGraphInstantiate, recording, 0)
-        weakref.finalize(self, gpu.release, driver.cuGraphExecDestroy, self.handle).atexit = False
+        when_collected(self, gpu.release, driver.cuGraphExecDestroy, self.handle)
 
 
 class Replays:

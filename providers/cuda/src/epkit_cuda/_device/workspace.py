@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import weakref
 from collections import deque
 from collections.abc import Iterator
 
 from cuda.bindings import driver
 
+from epkit.sdk.toolkit import when_collected
 from epkit_cuda._device.gpu import Gpu, call, open_gpu
 from epkit_cuda._device.pool import Pool
 from epkit_cuda._options import Options
@@ -27,12 +27,12 @@ class Lane:
     def __init__(self, gpu: Gpu, user_stream: int | None) -> None:
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.own_stream = call(driver.cuStreamCreate, int(flags))
-        weakref.finalize(self, gpu.release, driver.cuStreamDestroy, self.own_stream).atexit = False
+        when_collected(self, gpu.release, driver.cuStreamDestroy, self.own_stream)
         self.stream = self.own_stream if user_stream is None else driver.CUstream(user_stream)
 
         size = ctypes.sizeof(ctypes.c_int32)
         word = int(call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
-        weakref.finalize(self, gpu.release, driver.cuMemFreeHost, word).atexit = False
+        when_collected(self, gpu.release, driver.cuMemFreeHost, word)
         self.fault = ctypes.c_int32.from_address(word)
         self.fault_address = int(call(driver.cuMemHostGetDevicePointer, word, 0))
 
