@@ -29,6 +29,22 @@ source = next(each.source for each in kernels.catalog() if each.name == "gemm")
 assert nvrtc.compile_all([source], 80)[source].image.startswith(b"\\x7fELF")
 """
 
+# The DPU takes only scales that are powers of two, which none of the doctor's cases has.
+POOL_ON_THE_DPU = """
+import epkit, numpy as np, onnx
+model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["" : 17]>
+g (float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y) <float scale = {0.25}, int8 zero = {0}> {
+    steps = QuantizeLinear (x, scale, zero)
+    values = DequantizeLinear (steps, scale, zero)
+    pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (values)
+    pooled_steps = QuantizeLinear (pooled, scale, zero)
+    y = DequantizeLinear (pooled_steps, scale, zero)
+}''')
+session = epkit.InferenceSession(model, providers=[("vitisai", {"emulate": True}), "cpu"])
+(y,) = session.run(None, {"x": np.arange(16, dtype="f").reshape(1, 1, 4, 4)})
+assert "vitisai" in session.last_run.providers and y.ravel().tolist() == [5, 7, 13, 15]
+"""
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
@@ -61,8 +77,10 @@ class Environment:
         assert all(found[name]["loads"] for name in wanted)
         assert all(found[name]["computes"] for name in wanted & ALWAYS)
         assert all(f"[{name}]" in found[name]["remedy"] for name in OPTIONAL - wanted)
-        for name in wanted & {"qnn", "vitisai"}:
-            assert self.diagnose("-p", f"{name}:emulate=true")[name]["computes"]
+        if "qnn" in wanted:
+            assert self.diagnose("-p", "qnn:emulate=true")["qnn"]["computes"]
+        if "vitisai" in wanted:
+            self.run("python", "-c", POOL_ON_THE_DPU)
         if "cuda" in wanted:
             self.run("python", "-c", COMPILE_FOR_CUDA)
         assert " are right (9" in self.run("epkit", "demo")
