@@ -40,7 +40,7 @@ g (float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y) <float scale = {0.25}, int8 zer
     pooled_steps = QuantizeLinear (pooled, scale, zero)
     y = DequantizeLinear (pooled_steps, scale, zero)
 }''')
-session = epkit.InferenceSession(model, providers=[("vitisai", {"emulate": True}), "cpu"])
+session = epkit.InferenceSession(model, providers=[("vitisai", {"emulate": True})])
 (y,) = session.run(None, {"x": np.arange(16, dtype="f").reshape(1, 1, 4, 4)})
 assert "vitisai" in session.last_run.providers and y.ravel().tolist() == [5, 7, 13, 15]
 """
