@@ -32,7 +32,7 @@ assert nvrtc.compile_all([source], 80)[source].image.startswith(b"\\x7fELF")
 # The DPU takes only scales that are powers of two, which none of the doctor's cases has.
 POOL_ON_THE_DPU = """
 import epkit, numpy as np, onnx
-model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["" : 17]>
+model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["" : 21]>
 g (float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y) <float scale = {0.25}, int8 zero = {0}> {
     steps = QuantizeLinear (x, scale, zero)
     values = DequantizeLinear (steps, scale, zero)
