@@ -3,8 +3,10 @@
 Start with `InferenceSession`. Providers are written against `epkit.sdk`.
 """
 
+from typing import TYPE_CHECKING
+
 from epkit import compat
-from epkit._diagnostics import Profile
+from epkit._on_demand import on_demand
 from epkit._planning.placement import (
     Copy,
     Declined,
@@ -23,7 +25,6 @@ from epkit._plugins.status import (
     list_providers,
     provider_status,
 )
-from epkit._session.ahead_of_time import compile
 from epkit._session.binding import IOBinding
 from epkit._session.formalities import (
     disable_telemetry_events,
@@ -65,6 +66,14 @@ from epkit.errors import (
     WriteError,
 )
 from epkit.sdk import ProfileLevel
+
+if TYPE_CHECKING:
+    from epkit._diagnostics.profile import Profile
+    from epkit._session.ahead_of_time import compile
+else:
+    __getattr__, __dir__ = on_demand(
+        globals(), {"_diagnostics.profile": ["Profile"], "_session.ahead_of_time": ["compile"]}
+    )
 
 __version__ = "0.1.0"
 

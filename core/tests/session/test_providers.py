@@ -42,11 +42,22 @@ def install(tmp_path, monkeypatch, request):
 
 
 def test_importing_epkit_is_silent_and_loads_nothing_slow():
-    code = (
-        "import epkit, sys; print({'onnx', 'importlib_metadata', 'epkit_cpu'} & set(sys.modules))"
-    )
+    slow = {"onnx", "importlib_metadata", "epkit_cpu", "socket", "queue"}
+    code = f"import epkit, sys; print({slow} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
+def test_names_that_are_imported_on_demand_are_listed_and_no_others_appear():
+    code = """
+import epkit
+assert set(epkit.__all__) <= set(dir(epkit))
+assert not hasattr(epkit, "Compile")
+from epkit import *
+print(compile.__module__, Profile.__name__)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["epkit._session.ahead_of_time", "Profile"]
 
 
 def test_a_plugin_is_imported_only_when_asked_for(install):

@@ -6,11 +6,11 @@ by closing its sending side. One thread serves all clients, and never blocks on 
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import json
 import os
 import select
-import socket
 import sys
 import time
 
@@ -33,7 +33,7 @@ _STOP_PATIENCE = 2.0
 class _Client:
     """One connection: awaiting a request, then subscribed, then leaving once all is sent."""
 
-    def __init__(self, connection: socket.socket, server: _Server) -> None:
+    def __init__(self, connection: _socket.socket, server: _Server) -> None:
         connection.setblocking(False)
         self.connection = connection
         self.unsent = memoryview(b"")
@@ -115,7 +115,7 @@ class _Client:
     def _send_unsent(self) -> None:
         if self.unsent:
             with contextlib.suppress(BlockingIOError):
-                sent = self.connection.send(self.unsent, socket.MSG_NOSIGNAL)
+                sent = self.connection.send(self.unsent, _socket.MSG_NOSIGNAL)
                 self.unsent = self.unsent[sent:]
                 self._deadline = time.monotonic() + _CLIENT_PATIENCE
 
@@ -138,7 +138,7 @@ class _Server:
     def __init__(self, directory: str) -> None:
         self._listener, self.path = sockets.listen_in(directory)
         try:
-            self._wake_sender, self._wake_receiver = socket.socketpair()
+            self._wake_sender, self._wake_receiver = _socket.socketpair()
         except OSError:
             self._listener.close()
             sockets.remove(self.path)
@@ -149,7 +149,7 @@ class _Server:
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._wake_sender.send(b"!", socket.MSG_NOSIGNAL)
+            self._wake_sender.send(b"!", _socket.MSG_NOSIGNAL)
 
     def close_descriptors(self) -> None:
         connections = [client.connection for client in self._clients]
@@ -182,7 +182,7 @@ class _Server:
 
     def _accept(self) -> None:
         try:
-            connection, _ = self._listener.accept()
+            connection = sockets.accept(self._listener)
         except OSError:  # Out of descriptors, most likely, and the listener stays readable.
             time.sleep(READ_INTERVAL)
             return

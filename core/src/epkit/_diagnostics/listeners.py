@@ -11,8 +11,9 @@ from typing import Self
 import pluggy
 
 from epkit._diagnostics.logs import core_logger
+from epkit._diagnostics.reader import Reader
 from epkit._diagnostics.rundown import rundown
-from epkit._diagnostics.workers import Reader
+from epkit._diagnostics.session import last_at_exit
 from epkit._events import Event, Interest, Subscription, bus
 from epkit.errors import InvalidOption
 from epkit.sdk import ProfileLevel, events
@@ -107,7 +108,7 @@ def start_from_environment() -> None:
                 core_logger.error("EPKIT_LISTENERS: %s", error)
 
 
-def close_all() -> None:
+def _close_all() -> None:
     for listener in _active.copy():
         listener.close()
 
@@ -137,3 +138,6 @@ def _bind_hooks(name: str, plugin: object) -> pluggy.HookRelay:
     if not manager.hook.epkit_event.get_hookimpls():
         raise InvalidOption(f"The listener {name!r} has no epkit_event marked with @hookimpl.")
     return manager.hook
+
+
+last_at_exit.append(_close_all)

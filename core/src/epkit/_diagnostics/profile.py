@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Self
 
+from epkit._concurrency import after_fork
 from epkit._diagnostics.logs import core_logger
+from epkit._diagnostics.reader import Reader
 from epkit._diagnostics.summary import Summary, summarize
 from epkit._diagnostics.trace_file import TraceFile, read_trace
 from epkit._diagnostics.trace_format import TraceEvent, TraceFormatter
-from epkit._diagnostics.workers import Reader
 from epkit._events import Event, Interest, Subscription
 from epkit.errors import InvalidOption, ProfileError
 from epkit.sdk import ProfileLevel
@@ -160,9 +161,12 @@ class Profile:
             self._file = None
 
 
-def reset_in_child() -> None:
+def _reset_in_child() -> None:
     """Leave the parent's recordings, and their files, to the parent."""
     for profile in list(_recording):
         profile._abandon_file()
         profile._error = None
         profile._ended = True
+
+
+after_fork(_reset_in_child)

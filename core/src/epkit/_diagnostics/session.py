@@ -10,19 +10,24 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from epkit._concurrency import Lock
-from epkit._diagnostics import channel, listeners, logs, profile, rundown, workers
+from epkit._diagnostics import channel, logs, rundown, workers
 from epkit._diagnostics.history import publish_and_keep
 from epkit._diagnostics.logs import core_logger
-from epkit._diagnostics.profile import Profile
 from epkit._diagnostics.trace_format import to_json_value
 from epkit._events import bus
 from epkit.errors import ProfileError, SessionClosed
 from epkit.sdk import ProfileLevel, RunContext, events
 
+if TYPE_CHECKING:
+    from epkit._diagnostics.profile import Profile
+
 _QUIET_CLOSE_PATIENCE = 10.0
+
+last_at_exit: list[Callable[[], None]] = []
+"""Called at exit, once every session has published its end."""
 
 _ids = itertools.count(1)
 _open: dict[int, SessionDiagnostics] = {}
@@ -58,7 +63,10 @@ class SessionDiagnostics:
         self._started: Profile | None = None
         self._level_lock = Lock()
         self._profiles_lock = Lock()
-        listeners.start_from_environment()
+        if "EPKIT_LISTENERS" in os.environ:
+            from epkit._diagnostics.listeners import start_from_environment
+
+            start_from_environment()
         _close_with_multiprocessing_child()
         _open[self.id] = self
         self._follow_level()
@@ -200,6 +208,8 @@ class SessionDiagnostics:
         level: ProfileLevel = ProfileLevel.KERNELS,
     ) -> Profile:
         """Start a recording, into `path` or else into memory. Several may overlap."""
+        from epkit._diagnostics.profile import Profile
+
         if self.id not in _open:
             raise SessionClosed("The session is closed, so it cannot be profiled.")
         _close_with_multiprocessing_child()
@@ -294,7 +304,8 @@ def _close_all() -> None:
     for session in list(_open.values()):
         session.close(quiet=True)
     channel.close_for_exit()
-    listeners.close_all()
+    for close in last_at_exit:
+        close()
 
 
 def _close_with_multiprocessing_child() -> None:
@@ -308,7 +319,6 @@ def _close_with_multiprocessing_child() -> None:
 def _reset_in_child() -> None:
     for session in list(_open.values()):
         session._started = None
-    profile.reset_in_child()
     workers.resume_in_child()
     channel.reset_in_child()
     logs.reset_in_child()

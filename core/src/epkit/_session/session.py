@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from epkit._concurrency import Lock
-from epkit._diagnostics import Profile, SessionDiagnostics, core_logger
+from epkit._diagnostics import SessionDiagnostics, core_logger
 from epkit._lifetime import when_collected
 from epkit._planning.placement import Placement
 from epkit._plugins import registry
@@ -29,6 +29,7 @@ from epkit.errors import DeviceError, InvalidInput, InvalidModel, InvalidOption,
 from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
+    from epkit._diagnostics.profile import Profile
     from epkit._graph.loading import ModelSource
 
 _IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")

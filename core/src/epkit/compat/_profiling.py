@@ -6,8 +6,6 @@ import atexit
 import functools
 import os
 
-from epkit._diagnostics import Profile
-from epkit._diagnostics.trace_file import TraceFile
 from epkit.sdk import ProfileLevel
 
 _VARIABLE = "_EPKIT_COMPAT_PROFILE"
@@ -15,6 +13,8 @@ _VARIABLE = "_EPKIT_COMPAT_PROFILE"
 
 def request(path: str | os.PathLike[str]) -> None:
     """This process gets the path itself, also after it has replaced its program."""
+    from epkit._diagnostics.trace_file import TraceFile
+
     TraceFile(path).close()  # A path that cannot be written should fail now.
     os.environ[_VARIABLE] = f"{os.getpid()}:{os.path.abspath(path)}"
 
@@ -28,5 +28,7 @@ def start_if_requested() -> None:
 
 @functools.cache
 def _start(path: str) -> None:
+    from epkit._diagnostics.profile import Profile
+
     # Leaving the block, unlike `end()`, raises nothing here: a failure has been logged already.
     atexit.register(Profile(None, path, ProfileLevel.KERNELS).__exit__, SystemExit)

@@ -3,10 +3,10 @@
 Each part is imported at its first use, so a provider's start pays only for what it takes.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
 from epkit._lifetime import when_collected
+from epkit._on_demand import on_demand
 
 __all__ = [
     "AttentionMatch",
@@ -100,13 +100,4 @@ if TYPE_CHECKING:
         transposed_windows,
     )
 else:
-
-    def __getattr__(name: str) -> object:
-        for part, names in _PARTS.items():
-            if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{part}"), name)
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    __getattr__, __dir__ = on_demand(globals(), _PARTS)
