@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+import zipapp
 from importlib.util import find_spec
 from pathlib import Path
 
 import onnx
 import pytest
 
+import epkit
 from core.tests.support import model
 from epkit.diagnostics import read_trace
 
@@ -76,6 +78,64 @@ def test_a_plain_exec_imports_little_and_prepares_what_the_full_one_does():
     assert plain.stdout == execute("--strict", "-p", "cpu", "-c", program).stdout != ""
     assert " epkit_tools._launcher" in plain.stderr
     assert not any(name in plain.stderr for name in (" numpy", " typer"))
+
+
+SELF_PORTRAIT = """
+import atexit, os, pickle, signal, sys
+
+class Mine:
+    pass
+
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Mine())))))
+print(sys.argv, sys.orig_argv, sys.path, __name__, __file__, __package__, type(__loader__))
+print(__spec__ and __spec__.name, __builtins__, vars(sys.modules["__main__"]) is globals())
+exec(sys.argv[1])
+"""
+ENDINGS = [
+    "pass",
+    "sys.exit(3)",
+    "sys.exit('no good')",
+    "Mine().absent",
+    "sys.excepthook = lambda kind, _, tb: print(kind, tb.tb_frame.f_code.co_name); 1 / 0",
+    "os.kill(os.getpid(), signal.SIGINT); signal.pause()",
+]
+
+
+@pytest.mark.parametrize("safe_path", ["", "1"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(["app/__main__.py", ending] for ending in ENDINGS),
+        *(["-m", "app", ending] for ending in ENDINGS[::3]),
+        *([name, "pass"] for name in ("./link", "app", "app.pyz", "faulty.py")),
+        ["-m", "absent"],
+        ["-m"],
+    ],
+    ids=" ".join,
+)
+def test_a_program_sees_and_ends_what_it_would_under_python(program, safe_path, monkeypatch):
+    Path("app").mkdir()
+    Path("app/__main__.py").write_text(SELF_PORTRAIT)
+    Path("link").symlink_to("app/__main__.py")
+    Path("faulty.py").write_text("def (")
+    zipapp.create_archive("app", interpreter="python3")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PYTHONSAFEPATH", safe_path)
+    ours = execute(*program)
+    monkeypatch.setenv("PYTHONPATH", str(Path(epkit.compat.__file__).with_name("on-path")))
+    plain = python(*program)
+    assert plain.stdout or plain.stderr
+    assert (ours.returncode, ours.stdout, ours.stderr) == (
+        plain.returncode,
+        plain.stdout,
+        plain.stderr,
+    )
+
+
+def test_a_plain_exec_starts_python_once():
+    Path("options.py").write_text("import sys; print(sys._xoptions)")
+    for program in (["options.py"], ["-m", "options"]):
+        assert "kept" in python("-X", "kept", "-m", "epkit_tools", "exec", *program).stdout
 
 
 def test_a_module_under_strict():

@@ -1,12 +1,14 @@
 """Where the `epkit` command starts.
 
 Importing the command line and epkit takes as long as a short-lived program does, and `exec` throws
-all of it away. So an `exec` with nothing to check or to prepare starts its program from here.
+all of it away. So an `exec` with nothing to check or to prepare runs its program from here.
 """
 
 import os
 import sys
 from importlib.machinery import PathFinder
+
+from epkit_tools._program import become
 
 
 def main() -> int:
@@ -27,7 +29,8 @@ def _exec_if_plain(arguments: list[str]) -> None:
         os.environ["EPKIT_STRICT"] = "1"
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = stand_in + os.pathsep + inherited if inherited else stand_in
-    os.execv(sys.executable, [sys.executable, *program])
+    sys.path.insert(0 if sys.flags.safe_path else 1, stand_in)
+    become(program)
 
 
 def _is_program(word: str) -> bool:

@@ -9,6 +9,7 @@ import typer
 
 from epkit_tools import _arguments as shared
 from epkit_tools._errors import UsageError
+from epkit_tools._program import start_anew
 
 PASS_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
@@ -38,5 +39,4 @@ def execute(
         os.environ["EPKIT_STRICT"] = "1"
     epkit.compat.install(profile=profile)
     sys.stdout.flush()
-    # Signals, the exit status and `__main__` are then exactly those of a plain start.
-    os.execv(sys.executable, [sys.executable, *program])
+    start_anew(program)  # The program may want its say before numpy, for one, is imported.
