@@ -33,6 +33,27 @@ def test_a_second_session_loads_what_the_first_compiled(chip):
     assert (entry.kind, entry.providers, entry.subject) == ("partition", ("chip",), "affine")
 
 
+def test_a_plan_is_cached_without_serializing_what_was_loaded(chip, monkeypatch, caplog):
+    answer()  # A ModelProto gets no entry for its plan.
+    monkeypatch.setattr(Program, "serialize", lambda self: 1 / 0)
+    for _ in range(2):
+        session = epkit.InferenceSession(model(affine()).SerializeToString(), providers=["chip"])
+        assert session.run(None, {"x": floats(1, 2)})[0].tolist() == [3, 5]
+    assert (chip.compiles, chip.capabilities, chip.loads) == (1, 2, 2)
+    assert caplog.messages == []
+
+
+def test_a_partition_that_leaves_the_cache_meanwhile_costs_only_the_plans_entry(
+    chip, monkeypatch, caplog
+):
+    answer()
+    monkeypatch.setattr(store.Store, "mark_used", lambda self, key: epkit.cache.clear())
+    session = epkit.InferenceSession(model(affine()).SerializeToString(), providers=["chip"])
+    assert session.run(None, {"x": floats(1, 2)})[0].tolist() == [3, 5]
+    assert "has left the cache" in caplog.text
+    assert list(epkit.cache.folder().iterdir()) == []
+
+
 def test_the_key_covers_graph_weights_shapes_options_and_device(chip):
     assert answer() == [3, 5]
     assert answer(affine(op="Mul")) == [2, 4]

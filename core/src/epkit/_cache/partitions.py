@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 from epkit._cache.container import Container, Damaged, Writer
 from epkit._cache.keys import key_of, local_target_of
 from epkit._cache.store import Store
 from epkit._diagnostics import core_logger
 from epkit._plugins.provider import Provider
-from epkit.errors import DeviceError, Error
+from epkit.errors import CompileError, DeviceError, Error
 from epkit.sdk import Executable
 
 _KIND = "partition"
+
+Loaded: TypeAlias = tuple[Executable, Callable[[], memoryview]]
+"""An executable, and what reads its bytes again. Not every vendor can save what it has loaded."""
 
 
 class Shelf(Protocol):
     """Somewhere to find executables, by their provider and the digest of their partition."""
 
-    def load(self, provider: Provider, digest: str) -> Executable | None: ...
+    def load(self, provider: Provider, digest: str) -> Loaded | None: ...
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None: ...
 
@@ -30,7 +35,7 @@ class PartitionCache:
         self._store = store
         self._subject = subject
 
-    def load(self, provider: Provider, digest: str) -> Executable | None:
+    def load(self, provider: Provider, digest: str) -> Loaded | None:
         key = _key(provider, digest)
         entry = self._store.open(key)
         if entry is None:
@@ -43,7 +48,7 @@ class PartitionCache:
         finally:
             entry.close()
         self._store.mark_used(key)
-        return executable
+        return executable, functools.partial(self._read, key)
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None:
         try:
@@ -59,6 +64,17 @@ class PartitionCache:
             return {"subject": self._subject, "providers": [provider.name]}
 
         self._store.save(_key(provider, digest), _KIND, write)
+
+    def _read(self, key: str) -> memoryview:
+        entry = self._store.open(key)
+        if entry is None:
+            raise CompileError("a partition has left the cache since it was loaded")
+        try:
+            return entry.section(0, may_map=False)
+        except (Damaged, OSError) as error:
+            raise CompileError(f"a partition's entry cannot be read again: {error}") from error
+        finally:
+            entry.close()
 
 
 class Stale(Damaged):

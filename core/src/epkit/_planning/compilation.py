@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from epkit._cache.keys import digest_of
@@ -20,6 +20,7 @@ class Compiled:
         call: The executable, behind a lock unless its provider is concurrent.
         device_inputs: For each input, whether it is wanted in the provider's device memory.
             Likewise `device_outputs`.
+        read_again: Gives the bytes that the executable was loaded from, if it came off a shelf.
     """
 
     def __init__(
@@ -30,11 +31,13 @@ class Compiled:
         info: PartitionInfo,
         input_count: int,
         output_types: Sequence[ValueType | None],
+        read_again: Callable[[], memoryview] | None = None,
     ) -> None:
         self.name = name
         self.provider = provider
         self.executable = executable
         self.info = info
+        self.read_again = read_again
         self.output_types = tuple(output_types)
         self.output_dtypes = tuple(
             each.dtype.numpy if isinstance(each, TensorType) else None for each in output_types
@@ -73,7 +76,7 @@ class Compiler:
 
     def compile(self, provider: Provider, partition: Partition) -> Compiled:
         with self._diagnostics.phase("compile", provider=provider.name, partition=partition.name):
-            executable = self._executable(provider, partition)
+            executable, read_again = self._executable(provider, partition)
         return Compiled(
             partition.name,
             provider,
@@ -81,21 +84,24 @@ class Compiler:
             PartitionInfo.of(partition.name, provider.name, partition.nodes),
             len(partition.inputs),
             [value.type for value in partition.outputs],
+            read_again,
         )
 
-    def _executable(self, provider: Provider, partition: Partition) -> Executable:
+    def _executable(
+        self, provider: Provider, partition: Partition
+    ) -> tuple[Executable, Callable[[], memoryview] | None]:
         is_slow = provider.plugin.has("epkit_load") and not provider.description.quick_compile
         if not (self._shelves and is_slow):
-            return _compile(provider, partition)
+            return _compile(provider, partition), None
         digest = digest_of(partition)
         for shelf in self._shelves:
-            if (executable := shelf.load(provider, digest)) is not None:
+            if (loaded := shelf.load(provider, digest)) is not None:
                 core_logger.info("%s is loaded, not compiled", partition.name)
-                return executable
+                return loaded
         executable = _compile(provider, partition)
         for shelf in self._shelves:
             shelf.save(provider, digest, executable)
-        return executable
+        return executable, None
 
 
 def _compile(provider: Provider, partition: Partition) -> Executable:

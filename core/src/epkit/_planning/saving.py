@@ -40,13 +40,21 @@ def partitions_of(plan: Plan) -> Iterator[Compiled | PerShape]:
 
 
 def has_bytes(action: Compiled | PerShape) -> bool:
-    return isinstance(action, Compiled) and action.provider.offers_bytes(action.executable)
+    return isinstance(action, Compiled) and (
+        action.read_again is not None or action.provider.offers_bytes(action.executable)
+    )
+
+
+def _bytes_of(compiled: Compiled) -> list[memoryview]:
+    if compiled.read_again is not None:
+        return [compiled.read_again()]
+    return compiled.provider.serialize(compiled.executable) or []
 
 
 def add_executables(plan: Plan, writer: Writer) -> dict[Compiled, int]:
     """Write each executable that offers bytes, and give its section."""
     return {
-        action: writer.add(action.provider.serialize(action.executable) or ())
+        action: writer.add(_bytes_of(action))
         for action in partitions_of(plan)
         if isinstance(action, Compiled) and has_bytes(action)
     }

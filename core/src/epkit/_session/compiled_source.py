@@ -9,7 +9,7 @@ from typing import Any
 from epkit._cache.container import Damaged, expecting_damage
 from epkit._cache.embedded import EmbeddedFiles, SectionStorage
 from epkit._cache.keys import target_of
-from epkit._cache.partitions import Shelf, Stale, load_executable
+from epkit._cache.partitions import Loaded, Shelf, Stale, load_executable
 from epkit._planning.compilation import Compiled
 from epkit._planning.plan import Plan
 from epkit._plugins.lineup import Lineup
@@ -146,7 +146,7 @@ class _EmbeddedPartitions:
         self.loaded: set[tuple[str, str]] = set()
         self.refusal: Stale | None = None
 
-    def load(self, provider: Provider, digest: str) -> Executable | None:
+    def load(self, provider: Provider, digest: str) -> Loaded | None:
         file = self._file
         section = file.partitions.get((provider.name, digest))
         if section is None or not file.snapshot.fits(provider):
@@ -159,7 +159,7 @@ class _EmbeddedPartitions:
         except Damaged as error:
             raise unusable_file(file.name, error) from None
         self.loaded.add((provider.name, digest))
-        return executable
+        return executable, lambda: file.container.section(section)
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None:
         """The file is never written."""

@@ -87,7 +87,8 @@ class Executable(Protocol):
 
     - `close()`: called once, when no run is using the executable.
     - `serialize() -> bytes`: what `epkit_load` needs; this turns the compile cache on. It may
-      give a list of buffers instead, which spares joining them. It is called before any run.
+      give a list of buffers instead, which spares joining them. It is called before any run,
+      and never on what `epkit_load` gave.
     - `host_inputs`, `host_outputs`: for a provider with device memory, the positions of the inputs
       and outputs that are host arrays all the same, such as shapes.
     """

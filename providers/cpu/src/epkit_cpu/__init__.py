@@ -90,4 +90,4 @@ def epkit_compile(
 
 @hookimpl
 def epkit_load(data: memoryview, device: Device, state: _native.Workspace) -> Executable:
-    return CpuExecutable(_saving.load(data, device.identity), state, lambda: [data])
+    return CpuExecutable(_saving.load(data, device.identity), state, save=None)

@@ -22,9 +22,9 @@ class CpuExecutable:
         self,
         program: _native.Program,
         workspace: _native.Workspace,
-        save: Callable[[], list[Any]],
+        save: Callable[[], list[Any]] | None,
     ) -> None:
-        self._save: Callable[[], list[Any]] | None = save
+        self._save = save
         self._program = program
         self._workspace = workspace
 
@@ -35,7 +35,7 @@ class CpuExecutable:
 
     def serialize(self) -> list[Any]:
         if self._save is None:
-            raise CompileError("a program can be saved only before its first run")
+            raise CompileError("a program can be saved only between compiling and its first run")
         return self._save()
 
     def close(self) -> None:
