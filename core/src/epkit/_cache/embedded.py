@@ -11,7 +11,8 @@ from epkit._graph.storage import ExternalFiles, Storage
 from epkit.errors import InvalidModel
 from epkit.sdk import Array
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
+"""Small enough to be still in the processor's cache when it is hashed."""
 
 
 def blocks_of(storage: Storage) -> Iterator[memoryview]:
