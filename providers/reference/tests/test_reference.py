@@ -53,6 +53,21 @@ def test_results_have_the_promised_types():
     assert (y.dtype, t.dtype, t.tolist()) == (np.float16, object, ["abab"])
 
 
+@pytest.mark.parametrize(
+    ("opset", "parameters", "expected"),
+    [
+        (10, "float s = {0.5}, uint8 z = {128}", [[-64, 63.5], [1, 0]]),
+        (13, "float[2] s = {0.5, 2}, uint8[2] z = {128, 1}", [[-64, 508], [1, 254]]),
+    ],
+)
+def test_the_first_versions_of_dequantize(opset, parameters, expected):
+    session = open_session(
+        f"g (uint8[2,2] x) => (float[2,2] y) <{parameters}> {{ y = DequantizeLinear (x, s, z) }}",
+        opset,
+    )
+    assert session.run(None, {"x": np.uint8([[0, 255], [130, 128]])})[0].tolist() == expected
+
+
 @pytest.mark.filterwarnings("error")
 def test_infinities_are_results_not_warnings():
     session = open_session("g (float[1] x) => (float[1] y) { y = Log (x) }")
