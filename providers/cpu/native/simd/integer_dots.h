@@ -36,15 +36,6 @@ template <int Rows, bool First>
   tile.write();
 }
 
-template <bool First, int Rows = kGeneralTileRows>
-void dot_tile_from(const IntegerBlock& block, Slab& slab, int64_t first_row, IntVec* arranged) {
-  if (first_row + Rows <= block.rows) {
-    dot_tile<Rows, First>(block, slab, first_row, arranged);
-  } else if constexpr (Rows > 1) {
-    dot_tile_from<First, Rows - 1>(block, slab, first_row, arranged);
-  }
-}
-
 // Of the very bytes that a tile reads, those past the end of a segment included. The weights there
 // equal their zero points, so whatever such bytes add is taken away again.
 EPKIT_INLINE int32_t sum_of_inputs(const IntegerBlock& block, const Slab& slab, int64_t row) {
@@ -83,10 +74,9 @@ void subtract_zero_points(const IntegerBlock& block, const Slab& slab) {
 
 void dot_tiles(const IntegerBlock& block, Slab& slab) {
   IntVec arranged[kMaxStretchDepth / kGroupDepth * kIntegerVectors];
-  dot_tile_from<true>(block, slab, 0, arranged);
-  for (int64_t row = kGeneralTileRows; row < block.rows; row += kGeneralTileRows) {
-    dot_tile_from<false>(block, slab, row, arranged);
-  }
+  for_each_tile(block.rows, [&]<int Rows, bool First>(int64_t first_row) {
+    dot_tile<Rows, First>(block, slab, first_row, arranged);
+  });
   subtract_zero_points(block, slab);
 }
 #endif

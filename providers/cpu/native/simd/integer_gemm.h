@@ -40,21 +40,11 @@ template <int Rows, bool First>
   tile.write();
 }
 
-template <bool First, int Rows = kGeneralTileRows>
-void word_tile_from(const IntegerBlock& block, Slab& slab, int64_t first_row, WordVec* widened) {
-  if (first_row + Rows <= block.rows) {
-    word_tile<Rows, First>(block, slab, first_row, widened);
-  } else if constexpr (Rows > 1) {
-    word_tile_from<First, Rows - 1>(block, slab, first_row, widened);
-  }
-}
-
 void word_tiles(const IntegerBlock& block, Slab& slab) {
   WordVec widened[kMaxStretchDepth / 2 * kIntegerVectors];
-  word_tile_from<true>(block, slab, 0, widened);
-  for (int64_t row = kGeneralTileRows; row < block.rows; row += kGeneralTileRows) {
-    word_tile_from<false>(block, slab, row, widened);
-  }
+  for_each_tile(block.rows, [&]<int Rows, bool First>(int64_t first_row) {
+    word_tile<Rows, First>(block, slab, first_row, widened);
+  });
 }
 #endif
 

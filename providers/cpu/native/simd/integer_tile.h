@@ -75,5 +75,23 @@ struct IntegerTile {
   }
 };
 
+template <bool First, int Rows = kGeneralTileRows, class Tile>
+void tallest_tile(int64_t rows, int64_t first_row, const Tile& tile) {
+  if (first_row + Rows <= rows) {
+    tile.template operator()<Rows, First>(first_row);
+  } else if constexpr (Rows > 1) {
+    tallest_tile<First, Rows - 1>(rows, first_row, tile);
+  }
+}
+
+// Covers the rows with calls of tile<Rows, First>(first_row).
+template <class Tile>
+void for_each_tile(int64_t rows, const Tile& tile) {
+  tallest_tile<true>(rows, 0, tile);
+  for (int64_t row = kGeneralTileRows; row < rows; row += kGeneralTileRows) {
+    tallest_tile<false>(rows, row, tile);
+  }
+}
+
 }  // namespace
 }  // namespace epkit::simd
