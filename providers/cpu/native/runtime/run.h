@@ -84,17 +84,18 @@ class Run {
   void poll();
 
   // Null unless kernels are being profiled.
-  Recording* recording() const { return recording_; }
-  Recording* exchange_recording(Recording* other) { return std::exchange(recording_, other); }
+  Recording* recording() const { return options_.recording; }
+  Recording* exchange_recording(Recording* other) {
+    return std::exchange(options_.recording, other);
+  }
 
  private:
   Arena& arena_;
   SpareBlocks& spares_;
-  const Options options_;
+  Options options_;
   const int threads_;
   int64_t next_interrupt_check_ns_;
   StringPool strings_;
-  Recording* recording_ = options_.recording;
 };
 
 }  // namespace epkit
