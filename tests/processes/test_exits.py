@@ -1,8 +1,11 @@
 import sys
 
+import numpy as np
 import pytest
 
-from tests.processes.children import check_exit, python
+import epkit
+from core.tests.support import model
+from tests.processes.children import check_exit, check_exit_under_runs, python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs the attach channel")
@@ -26,6 +29,19 @@ def test_a_native_run_may_outlive_the_interpreter():
         libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(1), None)
         print("ending")"""
     assert python("-c", script) == "ending\n"
+
+
+def test_a_python_step_may_outlive_the_interpreter(tmp_path):
+    words = model("g (string[n] x) => (string[n] y) { y = StringNormalizer (x) }")
+    words.graph.node[0].attribute.add(name="case_change_action", s=b"UPPER", type="STRING")
+    session = epkit.InferenceSession(words, providers=["cpu"], strict=True)
+    check_exit_under_runs(session, {"x": np.array(["word"] * 100_000, object)}, tmp_path)
+
+
+def test_a_kernel_of_the_example_provider_may_outlive_the_interpreter(tmp_path):
+    double = model("g (float[n] x) => (float[n] y) { y = Add (x, x) }")
+    session = epkit.InferenceSession(double, providers=["toychip"], strict=True)
+    check_exit_under_runs(session, {"x": np.ones(1 << 20, np.float32)}, tmp_path)
 
 
 def test_exit_handlers_can_run_compile_and_close():

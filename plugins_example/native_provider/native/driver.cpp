@@ -37,6 +37,21 @@ int64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+using Kernel = float (*)(float, float);
+
+Kernel kernel_named(const std::string& name) {
+  if (name == "Add") {
+    return [](float a, float b) { return a + b; };
+  }
+  if (name == "Relu") {
+    return [](float x, float) { return std::max(x, 0.0f); };
+  }
+  if (name == "Gelu") {
+    return [](float x, float) -> float { return x * std::erfc(-x * M_SQRT1_2) / 2; };
+  }
+  throw std::invalid_argument("no kernel named " + name);
+}
+
 // One session's line to the chip.
 class Queue {
  public:
@@ -46,30 +61,18 @@ class Queue {
   py::object launch(const std::string& kernel, const Buffer& a, const Buffer& b, Buffer& y) {
     check_size(a, y.floats.size());
     check_size(b, y.floats.size());
+    const Kernel compute = kernel_named(kernel);
     const bool timed = timing_;
     const int64_t start = timed ? now_ns() : 0;
-    {
-      py::gil_scoped_release released;
-      compute(kernel, a.floats, b.floats, y.floats);
-    }
+    // Not py::gil_scoped_release: at exit Python ends a daemon thread that asks for the GIL by
+    // unwinding its stack, and that aborts the process if it starts in a destructor.
+    PyThreadState* const thread = PyEval_SaveThread();
+    std::ranges::transform(a.floats, b.floats, y.floats.begin(), compute);
+    PyEval_RestoreThread(thread);
     return timed ? py::object(py::make_tuple(start, now_ns() - start)) : py::none();
   }
 
  private:
-  static void compute(const std::string& kernel, const std::vector<float>& a,
-                      const std::vector<float>& b, std::vector<float>& y) {
-    if (kernel == "Add") {
-      std::ranges::transform(a, b, y.begin(), std::plus());
-    } else if (kernel == "Relu") {
-      std::ranges::transform(a, y.begin(), [](float x) { return std::max(x, 0.0f); });
-    } else if (kernel == "Gelu") {
-      std::ranges::transform(a, y.begin(),
-                             [](float x) { return x * std::erfc(-x * M_SQRT1_2) / 2; });
-    } else {
-      throw std::invalid_argument("no kernel named " + kernel);
-    }
-  }
-
   std::atomic<bool> timing_ = false;
 };
 

@@ -14,6 +14,7 @@ from qnn_testing import SIMULATOR, model_of, normal, on_cpu, on_qnn
 
 import epkit
 from epkit.diagnostics import ProfileLevel, attach
+from tests.processes.children import check_exit_under_runs
 
 FEEDS = {"x": normal(1, 4, 8, 8)}
 MODEL = model_of(
@@ -241,3 +242,8 @@ def test_node_events_need_the_detailed_level(level):
     events = json.dumps(profile.events)
     assert ("graphExecute" in events) == (level == "basic")
     assert "Conv2d" not in events
+
+
+def test_a_run_may_outlive_the_interpreter(tmp_path):
+    session = epkit.InferenceSession(MODEL, providers=[("qnn", {"emulate": True})], strict=True)
+    check_exit_under_runs(session, FEEDS, tmp_path, chatter="# LIBNATIVE: ")

@@ -13,6 +13,7 @@ from epkit.errors import FallbackWarning
 from epkit_vitisai._backend import EMULATED_RUNNER
 from providers.vitisai.tests import qdq
 from providers.vitisai.tests.stand_in_compiler import compile_export
+from tests.processes.children import check_exit_under_runs
 
 HERE = Path(__file__).parent
 MODEL = qdq.branching_model(4)
@@ -58,6 +59,10 @@ def test_no_device():
     with pytest.warns(FallbackWarning, match="no real device.*emulate"):
         session = epkit.InferenceSession(MODEL, providers=["VitisAIExecutionProvider", "cpu"])
     assert qdq.dpu_partitions(session) == 0
+
+
+def test_a_run_may_outlive_the_interpreter(tmp_path):
+    check_exit_under_runs(qdq.emulated(MODEL), FEEDS, tmp_path)
 
 
 def test_precompiled_file_or_folder(tmp_path):
