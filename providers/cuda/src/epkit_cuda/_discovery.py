@@ -1,6 +1,7 @@
 """Whether there is a GPU to use.
 
 A process that has started CUDA cannot use it in a forked child, so another process does the asking.
+What that and the toolchain need is slow to import, and waits until a driver has been found.
 """
 
 from __future__ import annotations
@@ -9,13 +10,10 @@ import ctypes
 import functools
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 from epkit.sdk import Device, Unavailable
-from epkit_cuda._compiler.toolchain import INSTALL, find_toolchain
 
 _OLDEST_ARCHITECTURE = 80
 _NO_DEVICE = 100
@@ -27,6 +25,8 @@ def find_device(ordinal: int) -> Device | Unavailable:
     survey = _survey(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if isinstance(survey, Unavailable):
         return survey
+    from epkit_cuda._compiler.toolchain import INSTALL, find_toolchain
+
     toolchain = find_toolchain()
     if isinstance(toolchain, Unavailable):
         return toolchain
@@ -55,7 +55,9 @@ def _survey(visible_devices: str | None) -> dict[str, Any] | Unavailable:
             "there is no NVIDIA driver (libcuda.so.1 cannot be loaded)",
             "install the driver; in a container, also pass the GPU in",
         )
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_probe.py"))]
+    import subprocess
+
+    command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "_probe.py")]
     try:
         answer = subprocess.run(
             command,
