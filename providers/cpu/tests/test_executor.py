@@ -28,9 +28,15 @@ def session(graph, threads=0):
 def square(running):
     assert (running.run(None, {{"x": np.ones((300, 300), "f")}})[0] == 300).all()
 
+def name_of(task):
+    try:
+        return open(task + "/comm").read().strip()
+    except OSError:  # A thread that has just ended.
+        return None
+
 def workers():
     tasks = [f"/proc/self/task/{{task}}" for task in os.listdir("/proc/self/task")]
-    return [task for task in tasks if open(task + "/comm").read() == "epkit-cpu\\n"]
+    return [task for task in tasks if name_of(task) == "epkit-cpu"]
 
 SQUARE = {SQUARE!r}
 """
