@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import operator
 import statistics
 import subprocess
 import tempfile
@@ -30,15 +31,19 @@ def _run(name: str, output: Path, on_epkit: bool, calls: int) -> tuple[float, fl
 def _row(name: str, output: Path, turns: int) -> list[str]:
     calls: dict[bool, list[float]] = {False: [], True: []}
     processes: dict[bool, list[float]] = {False: [], True: []}
-    for _ in range(turns):
-        for on_epkit in (False, True):
-            # The first of these fills the compile cache, so the second is an ordinary later start.
+    for turn in range(turns):
+        order = (True, False) if turn % 2 else (False, True)
+        # The first pair fills the compile cache, so the second has an ordinary later start.
+        for on_epkit in order:
             calls[on_epkit].append(_run(name, output, on_epkit, _CALLS)[0])
+        for on_epkit in order:
             processes[on_epkit].append(_run(name, output, on_epkit, 0)[1])
     cells = [name]
     for times in (calls, processes):
         theirs, ours = map(statistics.median, times.values())
-        cells += [duration(theirs), duration(ours), f"{theirs / ours:.2f}x"]
+        # A shared host has slow spells, which two neighbouring processes mostly have in common.
+        speed = statistics.median(map(operator.truediv, times[False], times[True]))
+        cells += [duration(theirs), duration(ours), f"{speed:.2f}x"]
     return cells
 
 
