@@ -48,6 +48,13 @@ void read_folder(const std::string& folder, CgroupLimits& limits) {
   tighten(limits.memory, read_number(folder + "/memory.limit_in_bytes"));
 }
 
+// Version 2 has one hierarchy and names no controllers. Version 1 has a dozen, slow to search.
+bool sets_limits(const std::string& controllers) {
+  const std::string list = "," + controllers + ",";
+  return controllers.empty() || list.find(",cpu,") != std::string::npos ||
+         list.find(",memory,") != std::string::npos;
+}
+
 CgroupLimits own_limits() {
   return read_cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup");
 }
@@ -60,6 +67,9 @@ CgroupLimits read_cgroup_limits(const std::string& membership, const std::string
   std::string hierarchy, controllers, path;
   while (std::getline(file, hierarchy, ':') && std::getline(file, controllers, ':') &&
          std::getline(file, path)) {
+    if (!sets_limits(controllers)) {
+      continue;
+    }
     const std::string root = mount + "/" + controllers;
     for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/')) {
       path.resize(end);
