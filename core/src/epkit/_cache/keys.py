@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
+from epkit._graph.half_constants import unrounded
 from epkit._plugins import registry
 from epkit._plugins.options import EMULATE
 from epkit._plugins.provider import Provider
@@ -150,7 +151,7 @@ class _GraphDigest:
                 continue
             self._numbers[value] = len(self._numbers)
             self.note("value", value.name, value.type)
-            if (array := value.constant) is not None:
+            if (array := (unrounded(value) or value).constant) is not None:
                 self._array(array)
 
     def _array(self, array: Array) -> None:

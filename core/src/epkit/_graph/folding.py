@@ -10,10 +10,12 @@ import numpy as np
 
 from epkit._frozen import frozen
 from epkit._graph.facts import Fact
+from epkit._graph.half_constants import rounded
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.limits import MAX_FOLD_BYTES, MAX_TOTAL_FOLD_BYTES, SMALL_FOLD_BYTES
 from epkit._graph.tensors import contents
 from epkit._graph.types import Array, DataType
+from epkit._graph.widening import widen_halves
 from epkit.errors import Cancelled, Error, OutOfMemory
 
 Evaluate: TypeAlias = Callable[[Node, Graph], Sequence[Array] | None]
@@ -61,6 +63,14 @@ class Folder:
         """
         if node.op_type in _NEVER_FOLDED or not all(fact.dtype for fact in outputs):
             return None
+        # Halves are folded in float32, and keep those digits for whatever reads them next.
+        (wide,) = widen_halves(Graph(node.name, (), (), (node,), graph.opsets)).nodes
+        if wide is node:
+            return self._fold(node, outputs, graph)
+        constants = self._fold(wide, [Fact.of_type(value.type) for value in wide.writes()], graph)
+        return constants and list(map(_as_declared, constants, outputs))
+
+    def _fold(self, node: Node, outputs: Sequence[Fact], graph: Graph) -> list[Value] | None:
         input_bytes = sum(_bytes(Fact.of_type(value.type)) or 0 for value in set(node.reads()))
         if (alias := _rearranged(node, outputs[0], input_bytes)) is not None:
             return [alias]
@@ -92,6 +102,11 @@ class Folder:
 
     def _affords(self, output_bytes: int, input_bytes: int) -> bool:
         return output_bytes <= min(max(input_bytes, SMALL_FOLD_BYTES), self._bytes_left)
+
+
+def _as_declared(constant: Value, fact: Fact) -> Value:
+    assert fact.dtype is not None
+    return constant if constant.dtype is fact.dtype else rounded(constant, fact.dtype)
 
 
 def _bytes(fact: Fact) -> int | None:

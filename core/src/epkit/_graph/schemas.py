@@ -110,11 +110,19 @@ class Operator:
 
     def implied_type(self, index: int, inputs: Sequence[ValueType | None]) -> ValueType | None:
         """The type of an output, where the type constraints alone settle it."""
-        output = _at(self.outputs, index)
-        if len(output.types) == 1:
-            return _TENSOR_TYPES.get(next(iter(output.types)))
+        return self._implied(_at(self.outputs, index), inputs)
+
+    def implied_input_type(
+        self, index: int, inputs: Sequence[ValueType | None]
+    ) -> ValueType | None:
+        """The same for an input."""
+        return self._implied(_at(self.inputs, index), inputs)
+
+    def _implied(self, formal: Parameter, inputs: Sequence[ValueType | None]) -> ValueType | None:
+        if len(formal.types) == 1:
+            return _TENSOR_TYPES.get(next(iter(formal.types)))
         for position, value_type in enumerate(inputs):
-            shared = output.variable and _at(self.inputs, position).variable == output.variable
+            shared = formal.variable and _at(self.inputs, position).variable == formal.variable
             if shared and value_type is not None:
                 return value_type
         return None

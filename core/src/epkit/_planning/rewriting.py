@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
+from epkit._graph.half_constants import rounded, unrounded
 from epkit.sdk import Graph, Node, Value
 
 
@@ -50,8 +51,14 @@ def hold_constants(graph: Graph) -> Graph:
 
     def hold(value: Value) -> Value:
         if value not in held:
-            array = value.constant
-            held[value] = value if array is None else Value.of(value.name, array)
+            held[value] = _in_memory(value)
         return held[value]
 
     return substitute(graph, hold)
+
+
+def _in_memory(value: Value) -> Value:
+    if value.dtype and (exact := unrounded(value)):
+        return rounded(_in_memory(exact), value.dtype)
+    array = value.constant
+    return value if array is None else Value.of(value.name, array)

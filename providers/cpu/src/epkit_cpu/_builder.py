@@ -89,7 +89,7 @@ def required(node: Node, index: int) -> Value:
 
 
 def result_type(node: Node) -> DataType:
-    """The type of output 0. Unlike an attribute that names it, it follows widening."""
+    """The type of output 0, whether an attribute names it or an input implies it."""
     result = node.output()
     if result is None or result.dtype is None:
         raise InvalidModel(f"the output type of {node.op} is not valid", node=node.name)

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 
 from epkit.sdk import Array, DataType, Graph, TensorType, Value
+from epkit.sdk.toolkit import widen_halves
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder
 from epkit_cpu._passes import run_passes
@@ -22,6 +23,7 @@ def compile_graph(graph: Graph, *, optimize: bool) -> tuple[_native.Program, Rec
 
 
 def lower_graph(graph: Graph, *, optimize: bool) -> Routine:
+    graph = widen_halves(graph)
     builder = Builder(body=functools.partial(lower_graph, optimize=optimize))
     matches = fusable_patterns(graph) if optimize else ()
     match_of = {node: match for match in matches for node in match.nodes}

@@ -21,7 +21,7 @@ _IN_ORDER = (0, 1, 2, 3)
 
 
 def fusable_patterns(graph: Graph) -> Iterator[Match]:
-    """Only in float32: other types round, or compute, differently once fused."""
+    """Only in float32, which halves have been widened to."""
     matches = [match for match in find_patterns(graph) if match.output.dtype is DataType.FLOAT]
     taken = {node for match in matches for node in match.nodes}
     yield from matches

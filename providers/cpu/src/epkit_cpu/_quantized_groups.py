@@ -39,7 +39,7 @@ class _Rule(NamedTuple):
 
 
 def fusable_groups(graph: Graph) -> Iterator[QuantizedGroup]:
-    """Only those whose real numbers are float32: other types round differently."""
+    """Only those whose real numbers are float32, which halves have been widened to."""
     for group in find_quantized_groups(graph):
         result = group.operator.output()
         if result and result.dtype is DataType.FLOAT and _rule_for(group):

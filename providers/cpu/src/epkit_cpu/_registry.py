@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from epkit.sdk import DataType, Node, Value, ValueType
+from epkit.sdk import Node, ValueType
 from epkit.sdk.toolkit import OperatorTable, operands
 from epkit_cpu import _native
-from epkit_cpu._builder import Builder, constant, temporary
+from epkit_cpu._builder import Builder
 from epkit_cpu._python_steps import Maker, PythonStep, makers
 
 Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]
 Infer: TypeAlias = Callable[[Node], Sequence[ValueType | None]]
 
-_HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
-
 
 class _Operator(NamedTuple):
     lower: Lower
-    widen: bool
     refuse: Refuse | None
     infer: Infer | None
 
@@ -30,28 +26,27 @@ _table = OperatorTable[_Operator]("epkit_cpu._lowering", newest={"": 29, "ai.onn
 
 
 def lowers(
-    *ops: str, widen: bool = False, refuse: Refuse | None = None, infer: Infer | None = None
+    *ops: str, refuse: Refuse | None = None, infer: Infer | None = None
 ) -> Callable[[Lower], Lower]:
     """Register a function that lowers `ops`, which are named as by `Node.op`.
 
+    It meets float16 and bfloat16 only where `widen_halves` leaves them.
+
     Args:
-        widen: The kernels have no 16-bit floats, so convert those to float32 and back.
         refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
         infer: Gives the output types of an operator that onnx does not define.
     """
 
     def register(lower: Lower) -> Lower:
-        _table.add(ops, _Operator(lower, widen, refuse, infer))
+        _table.add(ops, _Operator(lower, refuse, infer))
         return lower
 
     return register
 
 
-def direct(
-    *ops: str, widen: bool = False, refuse: Refuse | None = None, infer: Infer | None = None
-) -> None:
+def direct(*ops: str, refuse: Refuse | None = None, infer: Infer | None = None) -> None:
     """Register operators that are one call of the kernel with the same name."""
-    lowers(*ops, widen=widen, refuse=refuse, infer=infer)(lower_directly)
+    lowers(*ops, refuse=refuse, infer=infer)(lower_directly)
 
 
 def in_python(op: str, *, infer: Infer | None = None) -> Callable[[Maker], Maker]:
@@ -95,29 +90,4 @@ def infer_types(node: Node) -> Sequence[ValueType | None] | None:
 
 def lower(builder: Builder, node: Node) -> None:
     """Add the steps of a node that was claimed."""
-    operator = _table.entries[node.op]
-    if operator.widen and any(value.dtype in _HALVES for value in (*node.reads(), *node.writes())):
-        _lower_widened(builder, node, operator.lower)
-    else:
-        operator.lower(builder, node)
-
-
-def _lower_widened(builder: Builder, node: Node, lower_wide: Lower) -> None:
-    def wide_input(value: Value | None) -> Value | None:
-        if value is None or value.dtype not in _HALVES:
-            return value
-        if value.is_constant:
-            return constant(value.constant, DataType.FLOAT)
-        return builder.cast(value, DataType.FLOAT)
-
-    def wide_output(value: Value | None) -> Value | None:
-        if value is None or value.dtype not in _HALVES:
-            return value
-        return temporary(DataType.FLOAT, value.shape)
-
-    inputs = tuple(map(wide_input, node.inputs))
-    outputs = tuple(map(wide_output, node.outputs))
-    lower_wide(builder, dataclasses.replace(node, inputs=inputs, outputs=outputs))
-    for wide, narrow in zip(outputs, node.outputs, strict=True):
-        if wide and narrow and narrow.dtype and wide is not narrow:
-            builder.cast(wide, narrow.dtype, into=narrow)
+    _table.entries[node.op].lower(builder, node)

@@ -24,7 +24,8 @@ from epkit.sdk import (
     Value,
     ValueType,
 )
-from epkit_reference._kernels import Kernel, summary
+from epkit.sdk.toolkit import widen_halves
+from epkit_reference._kernels import Kernel, make_kernel, summary
 
 
 class _Step(NamedTuple):
@@ -40,7 +41,10 @@ class Program:
         self._inputs = partition.inputs
         self._outputs = partition.outputs
         kernels = {claim.nodes[0]: cast(Kernel, claim.tag) for claim in partition.claims}
-        self._steps = [_Step(node, kernels[node], []) for node in partition.nodes]
+        self._steps = [
+            _Step(node, kernels.get(node) or make_kernel(node), [])
+            for node in widen_halves(partition).nodes
+        ]
         last_reader = {value: step for step in self._steps for value in step.node.reads()}
         for value, step in last_reader.items():
             if not partition.is_output(value):

@@ -44,12 +44,14 @@ __all__ = [
     "transposed_windows",
     "unknown_resizing",
     "when_collected",
+    "widen_halves",
 ]
 
 _PARTS = {
     "_attention": ("AttentionMatch",),
     "_export": ("to_onnx",),
     "_gates": ("GeluMatch", "SwishMatch"),
+    "_halves": ("widen_halves",),
     "_layer_norm": ("LayerNormMatch",),
     "_layout": ("channels_first", "channels_last", "inverse_order", "permuted"),
     "_matching": ("Match",),
@@ -75,6 +77,7 @@ if TYPE_CHECKING:
     from epkit.sdk.toolkit._attention import AttentionMatch
     from epkit.sdk.toolkit._export import to_onnx
     from epkit.sdk.toolkit._gates import GeluMatch, SwishMatch
+    from epkit.sdk.toolkit._halves import widen_halves
     from epkit.sdk.toolkit._layer_norm import LayerNormMatch
     from epkit.sdk.toolkit._layout import channels_first, channels_last, inverse_order, permuted
     from epkit.sdk.toolkit._matching import Match

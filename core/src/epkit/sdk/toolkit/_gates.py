@@ -8,6 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from epkit._frozen import frozen
+from epkit._graph.half_constants import WidenedConstant
 from epkit._graph.ir import Graph, Node, Value
 from epkit._graph.types import DataType
 from epkit.sdk.toolkit._matching import (
@@ -27,7 +28,11 @@ _GELU_ARGUMENTS = {
     "Tanh": (0.0, math.sqrt(2 / math.pi), 0.0, 0.044715 * math.sqrt(2 / math.pi)),
 }
 # How far an exporter's rounding may have moved a coefficient.
-_TOLERANCES = {DataType.DOUBLE: 1e-15, DataType.FLOAT16: 2e-3, DataType.BFLOAT16: 2e-2}
+_TOLERANCES: dict[DataType | None, float] = {
+    DataType.DOUBLE: 1e-15,
+    DataType.FLOAT16: 2e-3,
+    DataType.BFLOAT16: 2e-2,
+}
 _FLOAT_TOLERANCE = 1e-6
 _MAX_DEPTH = 6
 
@@ -74,12 +79,19 @@ def match_gelu(graph: Graph, function: Node) -> GeluMatch:
             last, x = first, halved[0]
 
     found = _polynomial(matcher, present(function.input(0)), x, _MAX_DEPTH)
-    tolerance = _TOLERANCES.get(x.dtype or DataType.FLOAT, _FLOAT_TOLERANCE)
+    output = present(last.output())
+    nodes = matcher.finish(output)
+    tolerance = _TOLERANCES.get(_declared_type(nodes) or x.dtype, _FLOAT_TOLERANCE)
     pairs = zip_longest(found, _GELU_ARGUMENTS[function.op], fillvalue=0.0)
     expect(all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs))
-    output = present(last.output())
     approximate = "tanh" if function.op == "Tanh" else "none"
-    return GeluMatch(nodes=matcher.finish(output), output=output, x=x, approximate=approximate)
+    return GeluMatch(nodes=nodes, output=output, x=x, approximate=approximate)
+
+
+def _declared_type(nodes: tuple[Node, ...]) -> DataType | None:
+    """The type in which the model wrote the constants of these nodes, if they were widened."""
+    values = (value for node in nodes for value in node.reads())
+    return next((value.declared for value in values if isinstance(value, WidenedConstant)), None)
 
 
 def match_swish(graph: Graph, sigmoid: Node) -> SwishMatch:

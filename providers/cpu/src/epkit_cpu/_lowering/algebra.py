@@ -28,7 +28,7 @@ def _refuse_einsum(node: Node) -> str | None:
     return None
 
 
-@lowers("Einsum", widen=True, refuse=_refuse_einsum)
+@lowers("Einsum", refuse=_refuse_einsum)
 def _einsum(builder: Builder, node: Node) -> None:
     dtype = required(node, 0).dtype
     if dtype in _SUMMED_AS:
@@ -76,4 +76,4 @@ def _fits(value: Value, term: str) -> bool:
     return (value.rank or 0) >= len(term) - 1 if "." in term else value.rank == len(term)
 
 
-direct("Det", widen=True)
+direct("Det")

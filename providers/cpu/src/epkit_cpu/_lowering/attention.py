@@ -21,7 +21,7 @@ def _refuse_attention(node: Node) -> str | None:
     return _refuse_double(node)
 
 
-@lowers("Attention", widen=True, refuse=_refuse_attention)
+@lowers("Attention", refuse=_refuse_attention)
 def _attention(builder: Builder, node: Node) -> None:
     inputs = list(node.inputs)
     if (mask := node.input(_MASK)) and mask.dtype is not DataType.BOOL:
@@ -29,4 +29,4 @@ def _attention(builder: Builder, node: Node) -> None:
     builder.emit("Attention", inputs, node.outputs, **node.attributes)
 
 
-direct("RotaryEmbedding", "LinearAttention", widen=True, refuse=_refuse_double)
+direct("RotaryEmbedding", "LinearAttention", refuse=_refuse_double)

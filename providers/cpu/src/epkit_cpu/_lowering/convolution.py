@@ -23,7 +23,7 @@ def _rank_of(values: Sequence[Value | None]) -> int | None:
     return next((value.rank for value in values if value and value.rank is not None), None)
 
 
-@lowers("Conv", "ConvTranspose", widen=True)
+@lowers("Conv", "ConvTranspose")
 def _convolution(builder: Builder, node: Node) -> None:
     rank = _rank_of(node.inputs[:2])
     emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **node.attributes)
@@ -32,7 +32,6 @@ def _convolution(builder: Builder, node: Node) -> None:
 @lowers(
     *("AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"),
     "LRN",
-    widen=True,
     refuse=contested_pooling,
 )
 def _pool(builder: Builder, node: Node) -> None:

@@ -37,17 +37,17 @@ def _legacy_slopes(node: Node) -> str | None:
     return "PRelu before opset 7 is not supported" if node.version < 7 else None
 
 
-direct("Add", "Sub", "Mul", "Div", "Pow", "Mod", widen=True, refuse=_legacy_broadcasting)
-direct("Equal", "Less", "Greater", widen=True, refuse=_legacy_broadcasting)
-direct("LessOrEqual", "GreaterOrEqual", widen=True)
+direct("Add", "Sub", "Mul", "Div", "Pow", "Mod", refuse=_legacy_broadcasting)
+direct("Equal", "Less", "Greater", refuse=_legacy_broadcasting)
+direct("LessOrEqual", "GreaterOrEqual")
 direct("And", "Or", "Xor", refuse=_legacy_broadcasting)
-direct("PRelu", widen=True, refuse=_legacy_slopes)
+direct("PRelu", refuse=_legacy_slopes)
 direct("Not", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift")
 direct("Where", "Cast", "BitCast")
-direct("Abs", "Neg", "Sign", "Reciprocal", "Floor", "Ceil", "Round", widen=True)
-direct("Log", "Log1p", "Expm1", "Softplus", "Softsign", "Mish", widen=True)
-direct("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", widen=True)
-direct("Sinh", "Cosh", "Asinh", "Acosh", "Atanh", widen=True)
+direct("Abs", "Neg", "Sign", "Reciprocal", "Floor", "Ceil", "Round")
+direct("Log", "Log1p", "Expm1", "Softplus", "Softsign", "Mish")
+direct("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
+direct("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 
 
 def activate(
@@ -74,7 +74,7 @@ def is_integer(value: Value) -> bool:
     return value.dtype in _SIGNED or value.dtype in _UNSIGNED
 
 
-@lowers(*_ACTIVATIONS, widen=True)
+@lowers(*_ACTIVATIONS)
 def _activation(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     activation, *parameters = _ACTIVATIONS[node.op](node.attributes)
@@ -86,7 +86,7 @@ def _activation(builder: Builder, node: Node) -> None:
         activate(builder, x, activation, alpha, beta, into=node.output())
 
 
-@lowers("Gelu", widen=True)
+@lowers("Gelu")
 def _gelu(builder: Builder, node: Node) -> None:
     approximate = node.attributes["approximate"]
     if approximate not in ("none", "tanh"):
@@ -95,7 +95,7 @@ def _gelu(builder: Builder, node: Node) -> None:
     activate(builder, required(node, 0), activation, into=node.output())
 
 
-@lowers("Relu", widen=True)
+@lowers("Relu")
 def _relu(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     if x.dtype and is_integer(x):
@@ -104,7 +104,7 @@ def _relu(builder: Builder, node: Node) -> None:
         activate(builder, x, "Clip", 0.0, math.inf, into=node.output())
 
 
-@lowers("Clip", widen=True)
+@lowers("Clip")
 def _clip(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     low, high = operand(node, 1), operand(node, 2)
@@ -121,7 +121,7 @@ def _clip(builder: Builder, node: Node) -> None:
     builder.op("Identity", x, into=node.output())
 
 
-@lowers("Elu", "Selu", "Celu", widen=True)
+@lowers("Elu", "Selu", "Celu")
 def _exponential_unit(builder: Builder, node: Node) -> None:
     alpha = node.attributes["alpha"]
     gamma = node.attributes.get("gamma", 1.0)
@@ -151,7 +151,7 @@ def _cast_like(builder: Builder, node: Node) -> None:
         builder.emit("Cast", [x], node.outputs, to=int(like.dtype), **attributes)
 
 
-@lowers("Sum", "Mean", "Max", "Min", widen=True)
+@lowers("Sum", "Mean", "Max", "Min")
 def _variadic(builder: Builder, node: Node) -> None:
     kernel = "Add" if node.op in ("Sum", "Mean") else node.op
     result = required(node, 0)
@@ -167,7 +167,7 @@ def _variadic(builder: Builder, node: Node) -> None:
         )
 
 
-@lowers("Shrink", widen=True)
+@lowers("Shrink")
 def _shrink(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     dtype = DataType.FLOAT if x.dtype is DataType.FLOAT else DataType.DOUBLE

@@ -2,5 +2,4 @@
 
 from epkit_cpu._registry import direct
 
-direct("ConstantOfShape", "EyeLike", "OneHot")
-direct("Range", widen=True)
+direct("ConstantOfShape", "EyeLike", "OneHot", "Range")

@@ -8,7 +8,7 @@ from epkit_cpu._registry import direct, lowers
 
 _ANY_RANK_SINCE = 29
 
-direct("MatMul", widen=True)
+direct("MatMul")
 
 
 def _refuse_gemm(node: Node) -> str | None:
@@ -23,7 +23,7 @@ def _refuse_gemm(node: Node) -> str | None:
     return None
 
 
-@lowers("Gemm", widen=True, refuse=_refuse_gemm)
+@lowers("Gemm", refuse=_refuse_gemm)
 def lower_gemm(builder: Builder, node: Node) -> None:
     """A product and an addition, which the epilogue pass puts together again."""
     a, b, c = required(node, 0), required(node, 1), node.input(2)

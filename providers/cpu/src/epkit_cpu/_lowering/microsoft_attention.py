@@ -48,7 +48,6 @@ def _attend_projected(
 
 @lowers(
     *microsoft("Attention"),
-    widen=True,
     refuse=refusing(_UNSUPPORTED),
     infer=lambda node: _types(node, dtype_of(node, 0), 5),
 )
@@ -61,7 +60,6 @@ def _attention(builder: Builder, node: Node) -> None:
 
 @lowers(
     *microsoft("QAttention"),
-    widen=True,
     refuse=refusing(_UNSUPPORTED),
     infer=lambda node: _types(node, real_type_of(node, 2), 5),
 )
@@ -75,7 +73,6 @@ def _quantized_attention(builder: Builder, node: Node) -> None:
 
 @lowers(
     *microsoft("MultiHeadAttention"),
-    widen=True,
     refuse=refusing(inputs={8: "past_sequence_length", 9: "cache_indirection"}),
     infer=_infer_heads,
 )
@@ -90,9 +87,7 @@ def _refuse_group_query(node: Node) -> str | None:
     return refusing(attributes, {14: "q_norm_weight", 15: "k_norm_weight"})(node)
 
 
-@lowers(
-    *microsoft("GroupQueryAttention"), widen=True, refuse=_refuse_group_query, infer=_infer_heads
-)
+@lowers(*microsoft("GroupQueryAttention"), refuse=_refuse_group_query, infer=_infer_heads)
 def _group_query_attention(builder: Builder, node: Node) -> None:
     options = given(node, num_heads=int, kv_num_heads=int, scale=float, softcap=float, causal=int)
     options |= given(node, local_window_size=int, smooth_softmax=int)
@@ -106,7 +101,7 @@ def _refuse_rotary(node: Node) -> str | None:
     return refusing(["is_packed_batching"])(node)
 
 
-@lowers(*microsoft("RotaryEmbedding"), widen=True, refuse=_refuse_rotary, infer=like_input)
+@lowers(*microsoft("RotaryEmbedding"), refuse=_refuse_rotary, infer=like_input)
 def _rotary_embedding(builder: Builder, node: Node) -> None:
     inputs = [required(node, index) for index in (0, 2, 3, 1)]
     options = given(node, num_heads=int, rotary_embedding_dim=int, interleaved=int)

@@ -46,13 +46,13 @@ def _add(builder: Builder, x: Value, addend: Value | None) -> Value:
     return x if addend is None else builder.op("Add", x, addend, shape=unknown_sizes(x, addend))
 
 
-@lowers(*microsoft("Gelu", "BiasGelu", "FastGelu"), widen=True, refuse=_TYPED, infer=like_input)
+@lowers(*microsoft("Gelu", "BiasGelu", "FastGelu"), refuse=_TYPED, infer=like_input)
 def _gelu(builder: Builder, node: Node) -> None:
     name = "GeluTanh" if node.op_type == "FastGelu" else "Gelu"
     activate(builder, _add(builder, required(node, 0), node.input(1)), name, into=result(node))
 
 
-@lowers(*microsoft("QuickGelu"), widen=True, refuse=_TYPED, infer=like_input)
+@lowers(*microsoft("QuickGelu"), refuse=_TYPED, infer=like_input)
 def _quick_gelu(builder: Builder, node: Node) -> None:
     alpha = attribute(node, "alpha", float, 1.702)
     activate(builder, required(node, 0), "Swish", alpha, into=result(node))
@@ -62,7 +62,7 @@ def _infer_simplified(node: Node) -> Types:
     return for_outputs(node, tensor(dtype_of(node, 1), shape_of(node, 0)), tensor(DataType.FLOAT))
 
 
-@lowers("SimplifiedLayerNormalization", widen=True, refuse=_TYPED, infer=_infer_simplified)
+@lowers("SimplifiedLayerNormalization", refuse=_TYPED, infer=_infer_simplified)
 def _simplified_layer_norm(builder: Builder, node: Node) -> None:
     scale = required(node, 1)
     inputs = (builder.cast(required(node, 0), scale.dtype or DataType.FLOAT), scale)
@@ -94,7 +94,6 @@ def _infer_skip(node: Node) -> Types:
 
 @lowers(
     *microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
-    widen=True,
     refuse=_TYPED,
     infer=_infer_skip,
 )
@@ -119,22 +118,24 @@ def _infer_embed(node: Node) -> Types:
     return for_outputs(node, embedded, tensor(DataType.INT32, ids and ids[:1]), embedded)
 
 
-@lowers(*microsoft("EmbedLayerNormalization"), widen=True, refuse=_TYPED, infer=_infer_embed)
+@lowers(*microsoft("EmbedLayerNormalization"), refuse=_TYPED, infer=_infer_embed)
 def _embed_layer_norm(builder: Builder, node: Node) -> None:
-    ids, positions = required(node, 0), required(node, 3)
+    def look_up(table_index: int, indices: Value) -> Value:
+        """Of a table of halves, only these rows are widened."""
+        rows = builder.op("Gather", required(node, table_index), indices)
+        return builder.cast(rows, required(node, 5).dtype or DataType.FLOAT)
+
+    ids = required(node, 0)
     zero, one = constant([0], DataType.INT64), constant([1], DataType.INT64)
-    if position_ids := node.input(8):
-        placed = builder.op("Gather", positions, position_ids)
-    else:
+    position_ids = node.input(8)
+    if position_ids is None:
         length = builder.op("Shape", ids, dtype=DataType.INT64, start=1, end=2)
         # Gather, unlike Slice, fails on a sequence that is longer than the table.
         ends = constant(0, DataType.INT64), builder.reshape(length, ())
-        placed = builder.op(
-            "Gather", positions, builder.op("Range", *ends, constant(1, DataType.INT64))
-        )
-    total = builder.op("Add", builder.op("Gather", required(node, 2), ids), placed)
+        position_ids = builder.op("Range", *ends, constant(1, DataType.INT64))
+    total = builder.op("Add", look_up(2, ids), look_up(3, position_ids))
     if segment_ids := node.input(1):
-        total = builder.op("Add", total, builder.op("Gather", required(node, 4), segment_ids))
+        total = builder.op("Add", total, look_up(4, segment_ids))
     total = builder.op("Identity", total, into=node.output(2))
     epsilon = attribute(node, "epsilon", float, 1e-12)
     inputs = (total, required(node, 5), required(node, 6))
@@ -158,7 +159,6 @@ def _refuse_matmul(node: Node) -> str | None:
 
 @lowers(
     *microsoft("FusedMatMul", "TransposeMatMul"),
-    widen=True,
     refuse=_refuse_matmul,
     infer=_infer_matmul,
 )
@@ -196,7 +196,7 @@ def _infer_gemm(node: Node) -> Types:
     return for_outputs(node, tensor(dtype_of(node, 0), (None, None)))
 
 
-@lowers(*microsoft("FusedGemm"), widen=True, refuse=_refuse_activation, infer=_infer_gemm)
+@lowers(*microsoft("FusedGemm"), refuse=_refuse_activation, infer=_infer_gemm)
 def _fused_gemm(builder: Builder, node: Node) -> None:
     product = temporary(dtype_of(node, 0), (None, None))
     options = given(node, alpha=float, beta=float, transA=int, transB=int)
@@ -212,7 +212,7 @@ def _infer_conv(node: Node) -> Types:
     return for_outputs(node, tensor(dtype_of(node, 0), shape))
 
 
-@lowers(*microsoft("FusedConv"), widen=True, refuse=_refuse_activation, infer=_infer_conv)
+@lowers(*microsoft("FusedConv"), refuse=_refuse_activation, infer=_infer_conv)
 def _fused_conv(builder: Builder, node: Node) -> None:
     convolved = temporary(dtype_of(node, 0), result(node).shape)
     inputs = (required(node, 0), required(node, 1), node.input(2))

@@ -46,7 +46,7 @@ def _infer_quantize(node: Node) -> Types:
     return for_outputs(node, tensor(dtype_of(node, 2) or DataType.UINT8, shape_of(node, 0)))
 
 
-@lowers(*microsoft("QuantizeLinear"), widen=True, refuse=_TYPED, infer=_infer_quantize)
+@lowers(*microsoft("QuantizeLinear"), refuse=_TYPED, infer=_infer_quantize)
 def _quantize_linear(builder: Builder, node: Node) -> None:
     y = Coded(result(node), required(node, 1), node.input(2))
     dtype = dtype_of(node, 2) or DataType.UINT8
@@ -57,7 +57,7 @@ def _infer_dequantize(node: Node) -> Types:
     return for_outputs(node, tensor(real_type_of(node, 1), shape_of(node, 0)))
 
 
-@lowers(*microsoft("DequantizeLinear"), widen=True, refuse=_TYPED, infer=_infer_dequantize)
+@lowers(*microsoft("DequantizeLinear"), refuse=_TYPED, infer=_infer_dequantize)
 def _dequantize_linear(builder: Builder, node: Node) -> None:
     dequantize(builder, coded(node, 0), result(node), **given(node, axis=int))
 
@@ -69,7 +69,6 @@ def _infer_product(node: Node) -> Types:
 
 @lowers(
     *microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
-    widen=True,
     refuse=_TYPED,
     infer=_infer_product,
 )
@@ -126,7 +125,6 @@ def _infer_nbits(node: Node) -> Types:
 
 @lowers(
     *microsoft("MatMulNBits"),
-    widen=True,
     refuse=refusing(["weight_prepacked"], {4: "g_idx"}),
     infer=_infer_nbits,
 )
@@ -151,7 +149,7 @@ def _infer_gather(node: Node) -> Types:
     return for_outputs(node, tensor(real_type_of(node, 2), shape))
 
 
-@lowers(*microsoft("GatherBlockQuantized"), widen=True, refuse=_TYPED, infer=_infer_gather)
+@lowers(*microsoft("GatherBlockQuantized"), refuse=_TYPED, infer=_infer_gather)
 def _gather_block_quantized(builder: Builder, node: Node) -> None:
     options = given(node, bits=int, block_size=int, gather_axis=int, quantize_axis=int)
     builder.emit("GatherBlockQuantized", node.inputs, node.outputs, **options)

@@ -8,8 +8,8 @@ from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._registry import direct, lowers
 
-direct("Softmax", "LogSoftmax", "Hardmax", widen=True)
-direct("InstanceNormalization", "GroupNormalization", widen=True)
+direct("Softmax", "LogSoftmax", "Hardmax")
+direct("InstanceNormalization", "GroupNormalization")
 
 
 def _refuse_unknown_type(node: Node) -> str | None:
@@ -20,7 +20,7 @@ def _element_type(node: Node) -> DataType:
     return required(node, 0).dtype or DataType.FLOAT
 
 
-@lowers("LayerNormalization", "RMSNormalization", widen=True, refuse=_refuse_unknown_type)
+@lowers("LayerNormalization", "RMSNormalization", refuse=_refuse_unknown_type)
 def _layer_normalization(builder: Builder, node: Node) -> None:
     """The scale and the statistics may each have a type of their own."""
     dtype = _element_type(node)
@@ -35,7 +35,7 @@ def _layer_normalization(builder: Builder, node: Node) -> None:
             builder.cast(result, output.dtype, into=output)
 
 
-@lowers("LpNormalization", widen=True, refuse=_refuse_unknown_type)
+@lowers("LpNormalization", refuse=_refuse_unknown_type)
 def _lp_normalization(builder: Builder, node: Node) -> None:
     x, dtype, p = required(node, 0), _element_type(node), node.attributes["p"]
     if p not in (1, 2):
@@ -57,7 +57,7 @@ def _refuse_batch_normalization(node: Node) -> str | None:
     return _refuse_unknown_type(node)
 
 
-@lowers("BatchNormalization", widen=True, refuse=_refuse_batch_normalization)
+@lowers("BatchNormalization", refuse=_refuse_batch_normalization)
 def _batch_normalization(builder: Builder, node: Node) -> None:
     x, dtype = required(node, 0), _element_type(node)
     parameters = [required(node, index) for index in range(1, 5)]

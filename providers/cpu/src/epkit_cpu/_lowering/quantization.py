@@ -57,7 +57,7 @@ def _refuse_quantize(node: Node) -> str | None:
 def _quantize_linear(builder: Builder, node: Node) -> None:
     x, scale, y = required(node, 0), required(node, 1), result(node)
     granularity = _granularity(node)
-    precision = DataType(node.attributes.get("precision") or scale.dtype or DataType.FLOAT)
+    precision = DataType(node.attributes.get("precision") or DataType.FLOAT)
     if precision in _HALVES:
         # A quotient of halves that is rounded to float first rounds to the same half.
         narrow = (as_float(builder, builder.cast(value, precision)) for value in (x, scale))
@@ -77,7 +77,7 @@ def _quantize_linear(builder: Builder, node: Node) -> None:
     )
 
 
-@lowers("DequantizeLinear", widen=True, refuse=refuse_unknown_types)
+@lowers("DequantizeLinear", refuse=refuse_unknown_types)
 def _dequantize_linear(builder: Builder, node: Node) -> None:
     if result(node).dtype not in (DataType.FLOAT, None):
         raise InvalidModel(f"cannot dequantize to {result(node).dtype}", node=node.name)
@@ -113,7 +113,7 @@ def _qlinear_conv(builder: Builder, node: Node) -> None:
     integer_conv(builder, coded(node, 0), coded(node, 3), y, node.input(8), node.attributes)
 
 
-@lowers("QLinearMatMul", widen=True, refuse=refuse_unknown_types)
+@lowers("QLinearMatMul", refuse=refuse_unknown_types)
 def _qlinear_matmul(builder: Builder, node: Node) -> None:
     a, b = coded(node, 0), coded(node, 3)
     y = Coded(result(node), required(node, 6), required(node, 7))

@@ -7,13 +7,13 @@ from epkit_cpu._builder import Builder, required, result_type
 from epkit_cpu._registry import direct, lowers
 
 
-@lowers("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", widen=True)
+@lowers("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 def _random_tensor(builder: Builder, node: Node) -> None:
     attributes = {**node.attributes, "dtype": int(result_type(node))}
     builder.emit(node.op_type, node.inputs, node.outputs, **attributes)
 
 
-@lowers("Bernoulli", widen=True)
+@lowers("Bernoulli")
 def _bernoulli(builder: Builder, node: Node) -> None:
     chance = required(node, 0)
     drawn = builder.op("RandomUniformLike", chance, seed=node.attributes.get("seed"))
@@ -21,4 +21,4 @@ def _bernoulli(builder: Builder, node: Node) -> None:
     builder.cast(hit, result_type(node), into=node.output())
 
 
-direct("Multinomial", widen=True)
+direct("Multinomial")

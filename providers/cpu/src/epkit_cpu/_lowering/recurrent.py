@@ -11,7 +11,7 @@ def _refuse_ancient(node: Node) -> str | None:
     return f"{node.op} had another meaning before opset 7" if node.version < 7 else None
 
 
-direct("RNN", "GRU", "LSTM", widen=True, refuse=_refuse_ancient)
+direct("RNN", "GRU", "LSTM", refuse=_refuse_ancient)
 
 
 def _infer_quantized_lstm(node: Node) -> list[TensorType]:

@@ -9,14 +9,14 @@ from epkit_cpu._lowering.elementwise import activate, is_integer
 from epkit_cpu._lowering.movement import complex_elements
 from epkit_cpu._registry import direct, lowers
 
-direct("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", widen=True)
-direct("ReduceL1", "ReduceSumSquare", widen=True)
-direct("CumSum", "CumProd", "LogCumSumExp", widen=True)
+direct("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
+direct("ReduceL1", "ReduceSumSquare")
+direct("CumSum", "CumProd", "LogCumSumExp")
 direct("ArgMax", "ArgMin", "TopK")
 direct("Unique", refuse=complex_elements)
 
 
-@lowers("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", widen=True)
+@lowers("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def _composite(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     if x.dtype and is_integer(x):
@@ -43,7 +43,7 @@ def _composite_of_reals(builder: Builder, node: Node, x: Value, into: Value | No
     return builder.op("Add", builder.op("Log", total), reduce("ReduceMax", shift), into=into)
 
 
-@lowers("MeanVarianceNormalization", widen=True)
+@lowers("MeanVarianceNormalization")
 def _standardize(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     axes = constant(node.attributes["axes"], DataType.INT64)

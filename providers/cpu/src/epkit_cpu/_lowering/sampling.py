@@ -56,7 +56,7 @@ def _interpolate(
     builder.cast(rounded, x.dtype, into=node.output())
 
 
-@lowers("Resize", "Upsample", widen=True, refuse=_refuse_resize)
+@lowers("Resize", "Upsample", refuse=_refuse_resize)
 def _resize(builder: Builder, node: Node) -> None:
     inputs = operands(node)
     if node.op == "Upsample":
@@ -68,12 +68,12 @@ def _resize(builder: Builder, node: Node) -> None:
         _interpolate(builder, "Resize", node, inputs, scales=None, **legacy)
 
 
-@lowers("GridSample", widen=True, refuse=_refuse_to_blend)
+@lowers("GridSample", refuse=_refuse_to_blend)
 def _grid_sample(builder: Builder, node: Node) -> None:
     _interpolate(builder, "GridSample", node, node.inputs)
 
 
-@lowers("RoiAlign", widen=True)
+@lowers("RoiAlign")
 def _roi_align(builder: Builder, node: Node) -> None:
     # Before opset 16 there was no half-pixel shift, and no attribute to say so.
     attributes = {"coordinate_transformation_mode": "output_half_pixel", **node.attributes}
@@ -84,8 +84,8 @@ def _refuse_deform_conv(node: Node) -> str | None:
     return "DeformConv has at most 3 spatial axes" if (required(node, 0).rank or 0) > 5 else None
 
 
-direct("AffineGrid", "MaxRoiPool", widen=True)
-direct("Col2Im", widen=True, refuse=_refuse_unreal)
-direct("DeformConv", widen=True, refuse=_refuse_deform_conv)
+direct("AffineGrid", "MaxRoiPool")
+direct("Col2Im", refuse=_refuse_unreal)
+direct("DeformConv", refuse=_refuse_deform_conv)
 direct("NonMaxSuppression")
 direct("ImageDecoder", refuse=lambda _: "it holds no image codecs: decode images before the model")

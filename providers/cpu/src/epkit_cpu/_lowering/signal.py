@@ -25,10 +25,10 @@ def _window(builder: Builder, node: Node) -> None:
     builder.cast(window, result_type(node), into=node.output())
 
 
-@lowers("MelWeightMatrix", widen=True)
+@lowers("MelWeightMatrix")
 def _mel_weight_matrix(builder: Builder, node: Node) -> None:
     filters = builder.op("MelFilters", *node.inputs, dtype=DataType.DOUBLE)
     builder.cast(filters, result_type(node), into=node.output())
 
 
-direct("DFT", "STFT", widen=True)
+direct("DFT", "STFT")

@@ -152,7 +152,7 @@ def _named(node: Node, attribute: str, names: tuple[str, ...]) -> str:
     return names[code]
 
 
-@lowers("ai.onnx.ml.TreeEnsemble", widen=True)
+@lowers("ai.onnx.ml.TreeEnsemble")
 def _ensemble(builder: Builder, node: Node) -> None:
     tests = _column(node, "nodes_modes", np.int64)
     targets = _column(node, "leaf_targetids", np.int64)
