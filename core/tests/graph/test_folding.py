@@ -95,7 +95,7 @@ def test_large_weights_fold_when_they_do_not_grow():
 
 
 def test_folding_stops_at_the_total_limit(monkeypatch):
-    monkeypatch.setattr(folding, "MAX_TOTAL_FOLD_BYTES", 2 * LARGE.nbytes)
+    monkeypatch.setattr(folding, "MAX_TOTAL_FOLD_BYTES", 2 * LARGE.astype(np.float32).nbytes)
     graph = refined("g () => (float y) { a = Neg (w)\n b = Abs (a)\n y = Sign (b) }", w=LARGE)
     assert operators(graph) == ["Sign"]
 

@@ -51,10 +51,19 @@ def test_quantize_and_dequantize(granularity, dtype, real):
     scale = scales(*parameters, around=0.1).astype(real)
     zero = (codes(*parameters) % (2 if dtype in INTEGER_CODES else 1)).astype(dtype)
     options = {"opset": 25, **attributes}
-    model, feeds = node_model("QuantizeLinear", normal(*shape, dtype=real), scale, zero, **options)
-    (quantized,) = run_cpu(model, feeds)
-    assert_same(quantized, run_reference(model, feeds)[0], 0)
+    x = normal(*shape, dtype=real)
+    (quantized,) = run_node("QuantizeLinear", x, scale, zero, **options)
+    # Halves are divided in float32, as by onnxruntime.
+    wide = node_model("QuantizeLinear", np.float32(x), np.float32(scale), zero, **options)
+    assert_same(quantized, run_reference(*wide)[0], 0)
     check_node("DequantizeLinear", quantized, scale, zero, oracle=run_reference, **options)
+
+
+@pytest.mark.parametrize(("options", "code"), [({}, 203), ({"precision": 10}, 202)])
+def test_quantizing_divides_in_float16_only_when_told_to(options, code):
+    """The quotient is 202.55, which is 202.5 in float16."""
+    (y,) = run_node("QuantizeLinear", np.float16([20.25]), np.float16(0.1), opset=25, **options)
+    assert y.tolist() == [code]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
