@@ -15,14 +15,14 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
 from blake3 import blake3
 
 from epkit._graph.storage import aligned_bytes, fill
 from epkit._lifetime import when_collected
-from epkit.errors import Error
+from epkit.errors import Error, InvalidModel
 
 MAGIC = b"\x89EPKIT\r\n"
 VERSION = 1
@@ -36,6 +36,13 @@ _BLOCK = 1 << 20
 
 Chunks: TypeAlias = Iterable[Any]
 """Contiguous buffers, which stand for their concatenation."""
+
+_Stamp: TypeAlias = tuple[int, int, int]
+"""A file's size, modification time and change time.
+
+A writer can put the first two back, as `cp -p` does. The third also moves with a rename, a link or
+a chmod, so it only says when to look at the checksums again.
+"""
 
 
 class Damaged(Exception):
@@ -86,13 +93,16 @@ class Container:
         contents: As given to `Writer.finish`. Read it within `expecting_damage`.
     """
 
-    def __init__(self, source: int | bytes) -> None:
+    def __init__(self, source: int | bytes, name: str = "the file") -> None:
         """`source` is the bytes, or a descriptor that becomes the container's to close."""
         self._source = source
+        self._name = name
         if isinstance(source, int):
             self._close = when_collected(self, os.close, source)
-        self.stamp = self.current_stamp()
-        self.size = self.stamp[0]
+        self._opened = self._stamp()
+        self._verified: dict[int, _Stamp] = {}
+        self._is_watched = False
+        self.size = self._opened[0]
         try:
             self._read_index()
         except BaseException:
@@ -102,41 +112,44 @@ class Container:
     def section(self, number: int, *, may_map: bool = True) -> memoryview:
         """A section's bytes: checked, read-only, aligned, and valid after `close`."""
         offset, length, digest = self._section(number)
-        fetch = self._map if may_map and self.maps(number) else self.read
+        fetch = self._map if may_map and self._maps(number) else self.read
+        stamp = self._stamp()
         data = fetch(offset, length)
         if blake3(data).hexdigest() != digest:
             raise Damaged(f"is damaged: section {number} does not match its checksum")
+        self._verified[number] = stamp
         return data
 
     def span(self, number: int) -> tuple[int, int]:
         """A section's offset and length."""
         return self._section(number)[:2]
 
+    def digest(self, number: int) -> str:
+        return self._section(number)[2]
+
     def check(self, number: int) -> None:
         """Check a section without keeping it in memory."""
-        if not self.is_intact(number):
+        if not self._is_intact(number):
             self._require_unchanged()
             raise Damaged(f"is damaged: section {number} does not match its checksum")
 
-    def is_intact(self, number: int) -> bool:
-        """Whether a section is as it was written, whatever has happened to the file."""
-        offset, length, digest = self._section(number)
-        found = blake3()
-        for start in range(0, length, _BLOCK):
-            if (block := self._copy(offset + start, min(_BLOCK, length - start))) is None:
-                return False
-            found.update(block)
-        return found.hexdigest() == digest
+    def watch(self, number: int) -> Callable[[], None] | None:
+        """What to call before each use of a section's mapping; `None` if it is too small for one.
 
-    def maps(self, number: int) -> bool:
-        return isinstance(self._source, int) and self._section(number)[1] >= MAP_THRESHOLD
+        A mapping follows its file: if that is overwritten, the bytes change or raise SIGBUS.
+        """
+        if not self._maps(number):
+            return None
+        self._is_watched = True
 
-    def current_stamp(self) -> tuple[int, int]:
-        """Changes when the file is written into, and not when it is renamed or deleted."""
-        if isinstance(self._source, bytes):
-            return len(self._source), 0
-        status = os.fstat(self._source)
-        return status.st_size, status.st_mtime_ns
+        def require_intact() -> None:
+            if not self._is_intact(number):
+                raise InvalidModel(
+                    f"{self._name} was overwritten while this session had its weights mapped. "
+                    "Create a new session; to replace a file that is in use, rename another to it."
+                )
+
+        return require_intact
 
     def read(self, offset: int, length: int) -> memoryview:
         """An aligned copy of some bytes, which no checksum vouches for."""
@@ -150,6 +163,36 @@ class Container:
         if isinstance(self._source, int):
             self._close()
 
+    def close_unless_watched(self) -> None:
+        """A watched file is closed when the last function from `watch` is dropped."""
+        if not self._is_watched:
+            self.close()
+
+    def _is_intact(self, number: int) -> bool:
+        """Whether a section is as it was written. It is read only if the file has been touched."""
+        stamp = self._stamp()
+        if self._verified.get(number) == stamp:
+            return True
+        offset, length, digest = self._section(number)
+        found = blake3()
+        for start in range(0, length, _BLOCK):
+            if (block := self._copy(offset + start, min(_BLOCK, length - start))) is None:
+                return False
+            found.update(block)
+        if found.hexdigest() != digest:
+            return False
+        self._verified[number] = stamp
+        return True
+
+    def _maps(self, number: int) -> bool:
+        return isinstance(self._source, int) and self._section(number)[1] >= MAP_THRESHOLD
+
+    def _stamp(self) -> _Stamp:
+        if isinstance(self._source, bytes):
+            return len(self._source), 0, 0
+        status = os.fstat(self._source)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
     def _copy(self, offset: int, length: int) -> memoryview | None:
         buffer = aligned_bytes(length)
         if isinstance(self._source, bytes):
@@ -159,7 +202,7 @@ class Container:
         return buffer.data.toreadonly()
 
     def _require_unchanged(self) -> None:
-        if self.current_stamp() != self.stamp:
+        if self._stamp()[:2] != self._opened[:2]:
             raise Damaged("has changed since it was opened")
 
     def _read_index(self) -> None:

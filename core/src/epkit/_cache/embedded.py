@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,36 +11,29 @@ from epkit._graph.storage import ExternalFiles, Storage
 from epkit.errors import InvalidModel
 from epkit.sdk import Array
 
-_BLOCK = 1 << 18
-"""Small enough to be still in the processor's cache when it is hashed."""
-
-
-def blocks_of(storage: Storage) -> Iterator[memoryview]:
-    for start in range(0, storage.size, _BLOCK):
-        yield storage.read(start, min(_BLOCK, storage.size - start)).data
-
 
 class SectionStorage:
-    """Checked against its checksum when it is first read, which most sessions never do."""
+    """Checked against its checksum only when it is read, which most sessions never do."""
 
     def __init__(self, container: Container, number: int, name: str) -> None:
         self._container = container
         self._number = number
         self._name = name
-        self._checked = False
         self._offset, self.size = container.span(number)
 
     def read(self, offset: int, length: int, alignment: int = 1) -> Array:
         try:
-            if not self._checked:
-                self._container.check(self._number)
-                self._checked = True
             length = max(0, min(length, self.size - offset))
-            return np.frombuffer(self._container.read(self._offset + offset, length), np.uint8)
+            data = self._container.read(self._offset + offset, length)
+            self._container.check(self._number)  # Afterwards, to catch a write in between.
+            return np.frombuffer(data, np.uint8)
         except Damaged as error:
             raise InvalidModel(f"{self._name} {error}") from None
         except OSError as error:
             raise InvalidModel(f"cannot read {self._name}: {error.strerror}") from error
+
+    def digest(self) -> str:
+        return self._container.digest(self._number)
 
     def close(self) -> None:
         """The container is its opener's to close."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from epkit._cache.container import Container, Damaged, Writer
 from epkit._cache.keys import key_of, local_target_of
@@ -16,8 +16,18 @@ from epkit.sdk import Executable
 
 _KIND = "partition"
 
-Loaded: TypeAlias = tuple[Executable, Callable[[], memoryview]]
-"""An executable, and what reads its bytes again. Not every vendor can save what it has loaded."""
+
+class Loaded(NamedTuple):
+    """An executable, and its ties to the file that it came from, if any.
+
+    Attributes:
+        read_again: Gives its bytes. Not every vendor can save what it has loaded.
+        require_intact: Raises if the file that it has mapped was overwritten.
+    """
+
+    executable: Executable
+    read_again: Callable[[], memoryview] | None = None
+    require_intact: Callable[[], None] | None = None
 
 
 class Shelf(Protocol):
@@ -42,13 +52,14 @@ class PartitionCache:
             return None
         try:
             executable = load_executable(provider, entry, 0)
+            loaded = Loaded(executable, functools.partial(self._read, key), entry.watch(0))
         except (Damaged, OSError) as error:
             self._store.pass_over(key, error)
             return None
         finally:
-            entry.close()
+            entry.close_unless_watched()
         self._store.mark_used(key)
-        return executable, functools.partial(self._read, key)
+        return loaded
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None:
         try:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from epkit._cache.container import Container, Damaged, Writer, open_for_reading, replacing
+from epkit._cache.container import MAP_THRESHOLD, Container, Damaged, Writer, open_for_reading, replacing
 from epkit._diagnostics import core_logger
 from epkit._frozen import frozen
 from epkit._graph.storage import absolute
@@ -30,6 +30,7 @@ _SUFFIX = ".entry"
 _ENTRY_NAME = r"[0-9a-f]{64}\.entry"
 _PARTIAL_NAME = r"\.[0-9a-f]{16}\.partial"
 _ABANDONED_AFTER_SECONDS = 3600
+_RECENT_SECONDS = 3600
 
 
 @frozen(kw_only=True)
@@ -83,10 +84,15 @@ class Store:
         core_logger.info("compiling again, because the cache entry %s %s", self._path(key), why)
 
     def mark_used(self, key: str) -> None:
-        """Sets the access time, since readers take a new modification time for a changed file."""
+        """Sets the access time, since readers take a new modification time for a changed file.
+
+        Even so, each session that has mapped the entry reads it again, so that is done rarely.
+        """
         path = self._path(key)
         with contextlib.suppress(OSError):
-            os.utime(path, ns=(time.time_ns(), os.stat(path).st_mtime_ns))
+            status = os.stat(path)
+            if status.st_size < MAP_THRESHOLD or time.time() - status.st_atime > _RECENT_SECONDS:
+                os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
 
     def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> None:
         """`write` adds the sections and gives the contents, `subject` and `providers` included."""
@@ -158,7 +164,8 @@ class Store:
                 contents = container.contents
                 providers, subject = list(contents["providers"]), str(contents["subject"])
                 kind = container.kind
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # Looking is not using.
+            if os.stat(path).st_atime_ns != status.st_atime_ns:  # Looking is not using.
+                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         return CacheEntry(
             key=name.removesuffix(_SUFFIX),
             kind=kind,
@@ -177,7 +184,7 @@ def _open_own(path: str) -> Container:
     if not stat.S_ISREG(status.st_mode) or not _is_own(status) or shared:
         os.close(descriptor)
         raise Damaged("is not a file that only this user can write")
-    return Container(descriptor)
+    return Container(descriptor, f"the cache entry {path}")
 
 
 def _is_own(status: os.stat_result) -> bool:

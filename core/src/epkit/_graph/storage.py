@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
+from blake3 import blake3
 
 from epkit._graph.types import Array
 from epkit._lifetime import when_collected
@@ -16,6 +18,9 @@ from epkit.errors import InvalidModel, ModelNotFound, SessionClosed
 
 _ALIGNMENT = 64
 _MAX_OPEN_FILES = 32
+_BLOCK = 1 << 18
+"""Small enough to be still in the processor's cache when it is hashed."""
+
 _seek_lock = threading.Lock()
 
 
@@ -27,8 +32,16 @@ class Storage(Protocol):
     def read(self, offset: int, length: int, alignment: int = 1) -> Array:
         """Some of the bytes, at an address that is a multiple of `alignment`."""
 
+    def digest(self) -> str:
+        """Of all the bytes."""
+
     def close(self) -> None:
         """Let go of the file, if there is one."""
+
+
+def blocks_of(storage: Storage) -> Iterator[memoryview]:
+    for start in range(0, storage.size, _BLOCK):
+        yield storage.read(start, min(_BLOCK, storage.size - start)).data
 
 
 class MemoryStorage:
@@ -46,6 +59,9 @@ class MemoryStorage:
         copy[:] = view
         return copy
 
+    def digest(self) -> str:
+        return blake3(self._data.data).hexdigest()
+
     def close(self) -> None:
         """Arrays that were read are views, and keep the bytes by themselves."""
 
@@ -55,6 +71,9 @@ class FileStorage:
 
     It is read, never mapped: a mapping turns a file that shrinks into SIGBUS. Holding it open keeps
     the weights within reach when the file is deleted or replaced by a rename.
+
+    A writer can put the size and the date back, as `cp -p` does. That moves the change time, but so
+    do a rename, a link and a chmod. The digests of what has been read tell them apart.
     """
 
     def __init__(self, path: str, *, hold_open: bool = True) -> None:
@@ -62,35 +81,80 @@ class FileStorage:
         self._closed = False
         descriptor = _open_regular_file(path)
         self._release = when_collected(self, os.close, descriptor)
-        self._stamp = _stamp(descriptor)
-        self.size = self._stamp[0]
+        status = os.fstat(descriptor)
+        self.size = status.st_size
+        self._identity = _identity(status)
+        self._change_time = status.st_ctime_ns
+        self._digests: dict[tuple[int, int], str] = {}
         self._descriptor = descriptor if hold_open else None
         if not hold_open:
             self._release()
 
     def read(self, offset: int, length: int, alignment: int = 1) -> Array:
+        buffer = aligned_bytes(length)
+        with self._reading() as descriptor:
+            if self._digests.keys().isdisjoint([(offset, length), (0, self.size)]):
+                starts = range(0, length, _BLOCK)
+                parts = (buffer[start : start + _BLOCK] for start in starts)
+                self._digests[offset, length] = self._read_into(parts, descriptor, offset)
+            elif not fill(descriptor, offset, buffer):
+                raise self._changed()
+        return buffer
+
+    def digest(self) -> str:
+        with self._reading() as descriptor:
+            if (0, self.size) not in self._digests:
+                self._digests[0, self.size] = self._digest_now(descriptor, 0, self.size)
+        return self._digests[0, self.size]
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[int]:
         if self._closed:
             raise SessionClosed(f"{self.path} was closed, so its weights cannot be read")
-        buffer = aligned_bytes(length)
         descriptor = _open_regular_file(self.path) if self._descriptor is None else self._descriptor
         try:
-            # Comparing after the read also catches a write that overlapped it.
-            intact = fill(descriptor, offset, buffer) and _stamp(descriptor) == self._stamp
+            yield descriptor
+            self._require_unchanged(descriptor)  # Afterwards, to catch a write that overlapped.
         except OSError as error:
             raise InvalidModel(f"cannot read {self.path}: {error.strerror}") from error
         finally:
             if self._descriptor is None:
                 os.close(descriptor)
-        if not intact:
-            raise InvalidModel(
-                f"{self.path} has changed since the model was loaded, so its weights cannot be "
-                "read any more. Create a new session."
-            )
-        return buffer
 
-    def close(self) -> None:
-        self._closed = True
-        self._release()
+    def _require_unchanged(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if _identity(status) != self._identity:
+            raise self._changed()
+        if status.st_ctime_ns != self._change_time:
+            for (offset, length), digest in self._digests.copy().items():
+                if self._digest_now(descriptor, offset, length) != digest:
+                    raise self._changed()
+            self._change_time = status.st_ctime_ns
+
+    def _digest_now(self, descriptor: int, offset: int, length: int) -> str:
+        block = aligned_bytes(min(_BLOCK, length))
+        parts = (block[: length - start] for start in range(0, length, _BLOCK))
+        return self._read_into(parts, descriptor, offset)
+
+    def _read_into(self, parts: Iterable[Array], descriptor: int, offset: int) -> str:
+        """Fill one part after another, and give the digest of them all."""
+        digest = blake3()
+        for part in parts:
+            if not fill(descriptor, offset, part):
+                raise self._changed()
+            digest.update(part.data)
+            offset += len(part)
+        return digest.hexdigest()
+
+    def _changed(self) -> InvalidModel:
+        return InvalidModel(
+            f"{self.path} has changed since the model was loaded, so its weights cannot be "
+            "read any more. Create a new session."
+        )
 
 
 class ExternalFiles:
@@ -177,8 +241,7 @@ def _open_regular_file(path: str) -> int:
     return descriptor
 
 
-def _stamp(descriptor: int) -> tuple[int, ...]:
-    status = os.fstat(descriptor)
+def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino, status.st_dev
 
 

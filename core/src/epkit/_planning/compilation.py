@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from epkit._cache.keys import digest_of
-from epkit._cache.partitions import Shelf
+from epkit._cache.partitions import Loaded, Shelf
 from epkit._concurrency import Lock
 from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._plugins.provider import Provider
@@ -17,7 +17,8 @@ class Compiled:
     """An executable, with all that core must know to call it. It holds nothing of the graph.
 
     Attributes:
-        call: The executable, behind a lock unless its provider is concurrent.
+        call: The executable, behind a lock unless its provider is concurrent, and behind a check
+            of the file that it has mapped.
         device_inputs: For each input, whether it is wanted in the provider's device memory.
             Likewise `device_outputs`.
         read_again: Gives the bytes that the executable was loaded from, if it came off a shelf.
@@ -27,22 +28,25 @@ class Compiled:
         self,
         name: str,
         provider: Provider,
-        executable: Executable,
+        loaded: Loaded,
         info: PartitionInfo,
         input_count: int,
         output_types: Sequence[ValueType | None],
-        read_again: Callable[[], memoryview] | None = None,
     ) -> None:
         self.name = name
         self.provider = provider
-        self.executable = executable
+        self.executable = loaded.executable
         self.info = info
-        self.read_again = read_again
+        self.read_again = loaded.read_again
         self.output_types = tuple(output_types)
         self.output_dtypes = tuple(
             each.dtype.numpy if isinstance(each, TensorType) else None for each in output_types
         )
-        self.call = executable if provider.description.concurrent else _locked(executable)
+        self.call = loaded.executable
+        if loaded.require_intact is not None:
+            self.call = _checked(self.call, loaded.require_intact)
+        if not provider.description.concurrent:
+            self.call = _locked(self.call)
         self.device_inputs = self._on_device("host_inputs", input_count)
         self.device_outputs = self._on_device("host_outputs", len(output_types))
 
@@ -55,6 +59,14 @@ class Compiled:
         with self.provider.guard(f"reading {exceptions}"):
             on_host = set(getattr(self.executable, exceptions, ()))
         return tuple(position not in on_host for position in range(count))
+
+
+def _checked(executable: Executable, check: Callable[[], None]) -> Executable:
+    def call(inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
+        check()
+        return executable(inputs, context)
+
+    return call
 
 
 def _locked(executable: Executable) -> Executable:
@@ -76,23 +88,20 @@ class Compiler:
 
     def compile(self, provider: Provider, partition: Partition) -> Compiled:
         with self._diagnostics.phase("compile", provider=provider.name, partition=partition.name):
-            executable, read_again = self._executable(provider, partition)
+            loaded = self._executable(provider, partition)
         return Compiled(
             partition.name,
             provider,
-            executable,
+            loaded,
             PartitionInfo.of(partition.name, provider.name, partition.nodes),
             len(partition.inputs),
             [value.type for value in partition.outputs],
-            read_again,
         )
 
-    def _executable(
-        self, provider: Provider, partition: Partition
-    ) -> tuple[Executable, Callable[[], memoryview] | None]:
+    def _executable(self, provider: Provider, partition: Partition) -> Loaded:
         is_slow = provider.plugin.has("epkit_load") and not provider.description.quick_compile
         if not (self._shelves and is_slow):
-            return _compile(provider, partition), None
+            return Loaded(_compile(provider, partition))
         digest = digest_of(partition)
         for shelf in self._shelves:
             if (loaded := shelf.load(provider, digest)) is not None:
@@ -101,7 +110,7 @@ class Compiler:
         executable = _compile(provider, partition)
         for shelf in self._shelves:
             shelf.save(provider, digest, executable)
-        return executable, None
+        return Loaded(executable)
 
 
 def _compile(provider: Provider, partition: Partition) -> Executable:

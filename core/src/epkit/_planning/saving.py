@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from epkit._cache.container import Container, Damaged, Writer, expecting_damage
-from epkit._cache.partitions import load_executable
+from epkit._cache.partitions import Loaded, load_executable
 from epkit._diagnostics import PartitionInfo, SessionDiagnostics
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement
@@ -145,23 +145,17 @@ def _encode_steps(plan: Plan, sections: Mapping[Compiled, int], writer: Writer) 
 
 
 class PlanReader:
-    """Restores one plan.
-
-    Args:
-        watch: Gets each partition that was loaded from a mapping, and its section.
-    """
+    """Restores one plan."""
 
     def __init__(
         self,
         container: Container,
         providers: Mapping[str, Provider],
         diagnostics: SessionDiagnostics,
-        watch: Callable[[Compiled, int], None],
     ) -> None:
         self._container = container
         self._providers = providers
         self._diagnostics = diagnostics
-        self._watch = watch
         self._cleanup = contextlib.ExitStack()
 
     def read(self, stored: Any) -> Plan:
@@ -220,10 +214,8 @@ class PlanReader:
         with self._diagnostics.phase("load", provider=provider.name, partition=name):
             executable = load_executable(provider, self._container, section)
         self._cleanup.callback(provider.close_quietly, executable)
-        compiled = Compiled(name, provider, executable, info, reads, types)
-        if self._container.maps(section):
-            self._watch(compiled, section)
-        return compiled
+        loaded = Loaded(executable, require_intact=self._container.watch(section))
+        return Compiled(name, provider, loaded, info, reads, types)
 
 
 def _positions(stored: Any, count: int) -> tuple[int, ...]:

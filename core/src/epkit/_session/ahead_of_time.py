@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from epkit._cache.container import Writer, replacing
-from epkit._cache.embedded import blocks_of
+from epkit._graph.storage import blocks_of
 from epkit._cache.keys import target_of
 from epkit._diagnostics import SessionDiagnostics
 from epkit._planning.compilation import Compiled

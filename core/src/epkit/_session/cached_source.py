@@ -16,7 +16,7 @@ from epkit._plugins.provider import Provider
 from epkit._plugins.requests import Requests
 from epkit._session.interface import Interface, Sizes
 from epkit._session.options import settings_of
-from epkit._session.origin import Origin, digest_of_bytes
+from epkit._session.origin import Origin
 from epkit._session.signature import PLAIN
 from epkit._session.snapshot import Snapshot, consulted, encode_snapshot
 from epkit._session.stored_source import Context, StoredSource
@@ -36,7 +36,7 @@ class CachedSource(StoredSource):
         self._store = store
         self._key: str | None = key_of(
             _KIND,
-            digest_of_bytes(origin.storage),
+            origin.storage.digest(),
             [[name, sorted(map(repr, options.items()))] for name, options in requests.items()],
             [sizes.encode(), settings.optimize, dict(settings.config)],
             [sys.prefix, stamp_of_code("epkit")],
@@ -57,7 +57,7 @@ class CachedSource(StoredSource):
             except (Damaged, OSError) as error:
                 self._store.pass_over(key, error)
             finally:
-                snapshot.container.close()
+                snapshot.container.close_unless_watched()
             self._adopt(None)  # The session is still opening, and keeps nothing of such an entry.
         plan = self._loaded().plan(lineup, frozenset(), PLAIN)
         try:
@@ -88,7 +88,7 @@ class CachedSource(StoredSource):
         return {
             "subject": self._loaded().subject,
             "providers": list(plan.placement.counts),
-            "external": {location: digest_of_bytes(each) for location, each in external.items()},
+            "external": {location: each.digest() for location, each in external.items()},
             **encode_snapshot(plan, interface, lineup, _target, sections, writer),
         }
 
@@ -111,7 +111,7 @@ def _find(store: Store, key: str, origin: Origin) -> Snapshot | None:
             external = dict(container.contents["external"])
         for location, digest in external.items():
             storage = origin.files.open(location)
-            if origin.size > MAX_MODEL_BYTES or digest_of_bytes(storage) != digest:
+            if origin.size > MAX_MODEL_BYTES or storage.digest() != digest:
                 raise Damaged(f"was made for other contents of {location!r}")
         return Snapshot(container, _target)
     except (Damaged, Error) as error:  # Loading the model will say what is wrong with its files.

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 from epkit._cache.container import Damaged, expecting_damage
 from epkit._cache.embedded import EmbeddedFiles, SectionStorage
 from epkit._cache.keys import target_of
 from epkit._cache.partitions import Loaded, Shelf, Stale, load_executable
-from epkit._planning.compilation import Compiled
 from epkit._planning.plan import Plan
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.options import EMULATE
@@ -23,7 +21,7 @@ from epkit._session.signature import PLAIN
 from epkit._session.snapshot import Snapshot
 from epkit._session.stored_source import Context, StoredSource
 from epkit.errors import CompileWarning, InvalidModel
-from epkit.sdk import Executable, RunContext
+from epkit.sdk import Executable
 
 KIND = "compiled model"
 
@@ -91,7 +89,7 @@ class CompiledSource(StoredSource):
         try:
             if self._sizes != file.sizes:
                 raise Stale("was compiled for other sizes of the free dimensions")
-            plan = file.snapshot.restore(lineup, self._context.diagnostics, self._watch)
+            plan = file.snapshot.restore(lineup, self._context.diagnostics)
         except Stale as error:
             self._warn(error)
             return self._loaded().plan(lineup, frozenset(), PLAIN)
@@ -121,9 +119,6 @@ class CompiledSource(StoredSource):
         )
         self._context.diagnostics.fallback(message)
         warn_user(message, CompileWarning)
-
-    def _watch(self, compiled: Compiled, section: int) -> None:
-        compiled.call = _watched(compiled.call, self._file, section)
 
     def _shelves(self) -> Sequence[Shelf]:
         return (self._shelf,)
@@ -159,26 +154,7 @@ class _EmbeddedPartitions:
         except Damaged as error:
             raise unusable_file(file.name, error) from None
         self.loaded.add((provider.name, digest))
-        return executable, lambda: file.container.section(section)
+        return Loaded(executable, lambda: file.container.section(section))
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None:
         """The file is never written."""
-
-
-def _watched(call: Executable, file: CompiledFile, section: int) -> Executable:
-    """Mapped weights follow their file: if it is overwritten they change, or raise SIGBUS."""
-    container, name = file.container, file.name
-    verified = container.stamp
-
-    def watched(inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
-        nonlocal verified
-        if (stamp := container.current_stamp()) != verified:
-            if not container.is_intact(section):
-                raise InvalidModel(
-                    f"{name} was overwritten while this session had its weights mapped. Create a "
-                    "new session; to replace a compiled file that is in use, rename another to it."
-                )
-            verified = stamp
-        return call(inputs, context)
-
-    return watched

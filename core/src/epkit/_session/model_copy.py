@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from epkit._cache.embedded import blocks_of
+from epkit._graph.storage import blocks_of
 from epkit._graph import wire
 from epkit._graph.storage import FileStorage, Storage
 from epkit._session.compiled_source import CompiledFile

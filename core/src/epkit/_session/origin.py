@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from blake3 import blake3
-
 from epkit._cache.container import MAGIC, Container, Damaged, OtherVersion, open_for_reading
-from epkit._cache.embedded import blocks_of
 from epkit._frozen import frozen
 from epkit._graph.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
 from epkit.errors import InvalidModel
@@ -49,16 +46,9 @@ class Origin:
         self.files.close()
 
 
-def digest_of_bytes(storage: Storage) -> str:
-    digest = blake3()
-    for block in blocks_of(storage):
-        digest.update(block)
-    return digest.hexdigest()
-
-
 def open_container(model: str | bytes, name: str) -> Container:
     try:
-        return Container(model if isinstance(model, bytes) else open_for_reading(model))
+        return Container(model if isinstance(model, bytes) else open_for_reading(model), name)
     except Damaged as error:
         raise unusable_file(name, error) from None
     except OSError as error:

@@ -77,17 +77,12 @@ class Snapshot:
         stored = self._lineup.get(provider.name)
         return stored is not None and stored[2] == self._target(provider)
 
-    def restore(
-        self,
-        lineup: Lineup,
-        diagnostics: SessionDiagnostics,
-        watch: Callable[[Compiled, int], None] = lambda compiled, section: None,
-    ) -> Plan | None:
+    def restore(self, lineup: Lineup, diagnostics: SessionDiagnostics) -> Plan | None:
         """The plan, if one was stored. Raises `Stale` if this lineup could have made another."""
         providers = self._match(lineup)
         if self._plan is None:
             return None
-        return PlanReader(self.container, providers, diagnostics, watch).read(self._plan)
+        return PlanReader(self.container, providers, diagnostics).read(self._plan)
 
     def _match(self, lineup: Lineup) -> dict[str, Provider]:
         providers, usable = {}, lineup.usable()
