@@ -89,3 +89,11 @@ def test_a_mistake_is_one_message(model, capsys, arguments, reason):
     (message,) = capsys.readouterr().err.splitlines()
     assert reason in message
     assert onnx.load(model).graph.name == "chain"
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.txt"])
+def test_a_trace_may_have_a_byte_order_mark(tmp_path, capsys, name):
+    run = {"cat": "Session", "name": "model_run", "ph": "X", "ts": 0, "dur": 5}
+    (tmp_path / name).write_text(json.dumps([run, run]), "utf-8-sig")
+    assert main(["profile", str(tmp_path / name), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["runs"] == 2

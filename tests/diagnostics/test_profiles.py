@@ -218,6 +218,23 @@ def test_a_trace_cut_at_any_byte_gives_the_events_that_are_whole(tmp_path):
         assert list(read_trace(path)) == events[: whole[:length].count('"}}')]
 
 
+def test_a_trace_may_be_cut_within_any_kind_of_value(tmp_path):
+    event = {"args": {"a": [True, False, None, -1.5e-30, 1e30, {}], "b": '\xe9\U0001f600"\\}]'}}
+    path, line = tmp_path / "trace.json", json.dumps(event)
+    for length in range(len(line)):
+        path.write_text(f"[\n{line},\n{line[:length]}")
+        assert list(read_trace(path)) == [event]
+
+
+def test_a_trace_may_grow_while_it_is_read(tmp_path):
+    with TraceFile(tmp_path / "trace.json") as file:
+        file.write([{"name": "first"}])
+        events = read_trace(file.path)
+        assert next(events) == {"name": "first"}
+        file.write([{"name": "second"}])
+        assert list(events) == []
+
+
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
@@ -228,8 +245,16 @@ def test_a_trace_cut_at_any_byte_gives_the_events_that_are_whole(tmp_path):
         ('[{"ph":"X","dur":"long"}]', "damaged"),
         ("[" * 1_000_000, "nested too deeply"),
         ('[{"cat":"Trace","name":"epkit_trace","args":{"version":2}}]', "version 2"),
+        ('[{"a":1},{"a" 1},{"a":1}]', "damaged"),
+        ('[{"a":1},{"a" 1},{"a":1},{"a', "damaged"),
+        ('[{"a":1},{"a":1,{"a":1}]', "damaged"),
+        ('[{"a":1},{"a":[1,{"a":1},{"a":1}]', "damaged"),
+        ('[{"a":1},{"a":"b}]', "damaged"),
+        ('[\n{"a":1},{"a" 1},{"a":1}]\n', "damaged"),
+        ('[{"a":1}]{"a":1}]', "after its closing bracket"),
+        ('[\n{"a":1}\n]\n[\n{"a":1}\n]\n', "after its closing bracket"),
     ],
-    ids=range(7),
+    ids=range(15),
 )
 def test_a_bad_trace_is_a_clear_error(tmp_path, text, reason):
     (tmp_path / "trace.json").write_text(text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TextIO
@@ -15,6 +16,8 @@ from epkit.errors import ProfileError
 _TRAILER = b"\n]\n"
 _READ_SIZE = 1 << 20
 _MAX_EVENT_SIZE = 16 << 20
+_UNFINISHED_TOKEN = r"|t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|[eE][+-]?|\\?u[0-9a-fA-F]{0,4}"
+"""What the JSON decoder stops at, in text that is sound but ends early."""
 
 
 class TraceFile:
@@ -96,10 +99,10 @@ class TraceFile:
 def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
     """The events of a trace written by epkit or onnxruntime, read a piece at a time.
 
-    A file whose writer was killed gives the events that are whole.
+    A file whose writer was killed gives the events that are whole. Other damage is an error.
     """
     try:
-        with open(path, encoding="utf-8") as file:
+        with open(path, encoding="utf-8-sig") as file:
             for event in _array_items(file):
                 _check(event)
                 yield event
@@ -121,24 +124,45 @@ def _check(event: Any) -> None:
 
 def _array_items(file: TextIO) -> Iterator[Any]:
     decode = json.JSONDecoder().raw_decode
+    size = os.fstat(file.fileno()).st_size
     text = file.read(_READ_SIZE).lstrip()
     if not text.startswith("["):
         raise ValueError("it is not a JSON array" if text else "it is empty")
-    position = 1
+    position, starts_line = 1, False
     while True:
         while position < len(text) and text[position] in ", \t\r\n":
+            starts_line |= text[position] == "\n"
             position += 1
         if text.startswith("]", position):
-            return
+            break
         try:
             item, position = decode(text, position)
         except json.JSONDecodeError as error:
             text, position = text[position:], 0
             more = file.read(_READ_SIZE)
-            if not more and "\n" not in text.strip():
-                return  # The last line was cut short.
+            if not more and _is_cut_short(text.strip(), starts_line):
+                return
             if not more or len(text) > _MAX_EVENT_SIZE:
                 raise ValueError(f"it is damaged at {text[:40]!r}") from error
             text += more
         else:
+            starts_line = False
             yield item
+
+    rest = (text[position + 1 :] + file.read(_READ_SIZE)).strip()
+    # A live trace grows past the bracket that was read a moment ago.
+    if rest and os.fstat(file.fileno()).st_size == size:
+        raise ValueError(f"it is damaged: it goes on after its closing bracket, at {rest[:40]!r}")
+
+
+def _is_cut_short(text: str, starts_line: bool) -> bool:
+    """Whether the end of a file is the sound beginning of one event, and nothing else."""
+    # Within a line, a lost quote or brace can make one event of all the rest, up to the bracket.
+    if "\n" in text or text[:1] not in "{" or (text.endswith("]") and not starts_line):
+        return False
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        within_string = error.msg.startswith("Unterminated string")
+        return within_string or re.fullmatch(_UNFINISHED_TOKEN, text[error.pos :]) is not None
+    return False

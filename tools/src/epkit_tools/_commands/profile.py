@@ -89,5 +89,5 @@ def _is_trace(path: Path) -> bool:
         return True
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        return file.read(1) == b"["
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(1) == "["

@@ -49,7 +49,7 @@ class KnownFailures:
 
 def _read(path: Path) -> list[_Entry]:
     try:
-        document = tomllib.loads(path.read_text("utf-8"))
+        document = tomllib.loads(path.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     tables = document.pop("failure", [])
