@@ -46,7 +46,9 @@ def test_a_crash_costs_one_case(flaw, words):
 
 
 def test_the_providers_own_list_excuses_only_what_it_names(cli, flawed_installed):
-    (flawed_installed / "known_failures.toml").write_text(listing(("test_add", "wrong")))
+    (flawed_installed / "known_failures.toml").write_text(
+        listing(("test_add", "wrong")), "utf-8-sig"
+    )
     done = cli("test", "flawed:flaw=off_by_one", "-k", "test_ad[d]", "-k", "test_rel[u]", "--json")
     assert done.status == 1
     assert [done.json[key] for key in ("passed", "known_failures", "failed")] == [0, 1, 1]

@@ -68,7 +68,12 @@ def opened(tmp_path):
     return open_session
 
 
-READ = [(model_file, None), (model_file, UNCACHED), (external_data, None), (external_data, UNCACHED)]
+READ = [
+    (model_file, None),
+    (model_file, UNCACHED),
+    (external_data, None),
+    (external_data, UNCACHED),
+]
 MAPPED = [(compiled_file, None), (cache_entry, None)]
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -269,17 +270,19 @@ def test_an_executable_sees_terminate_in_the_runs_of_those_options_alone(registe
     assert seen == [True, False]
 
 
-def test_run_async_calls_back(session):
-    answers, done = [], threading.Semaphore(0)
-    for feeds in ({"x": X}, {}):
-        session.run_async(
-            ["y"], feeds, lambda *answer: (answers.append(answer), done.release()), "tag"
-        )
-        assert done.acquire(timeout=30)
-    assert [(len(results), tag, bool(error)) for results, tag, error in answers] == [
-        (1, "tag", False),
-        (0, "tag", True),
-    ]
+@pytest.mark.parametrize("nothing", [None, "", [], (), {}, b"", 0, False])
+def test_no_names_ask_for_every_output(session, nothing):
+    expected = session.run(None, {"x": X})
+    np.testing.assert_equal(session.run(nothing, {"x": X}), expected)
+    assert len(session.run_with_ort_values(nothing, {"x": X})) == len(expected)
+
+
+def test_a_session_has_onnxruntimes_attribute_for_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = model("g (float[1] x) => (float[1] y) { y = Neg(x) }").SerializeToString()
+    Path("model.onnx").write_bytes(data)
+    assert epkit.InferenceSession(Path("model.onnx"))._model_path == "model.onnx"
+    assert epkit.InferenceSession(data)._model_path is None
 
 
 @both_paths

@@ -15,7 +15,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from epkit._cache.container import MAP_THRESHOLD, Container, Damaged, Writer, open_for_reading, replacing
+from epkit._cache.container import (
+    MAP_THRESHOLD,
+    Container,
+    Damaged,
+    Writer,
+    open_for_reading,
+    replacing,
+)
 from epkit._diagnostics import core_logger
 from epkit._frozen import frozen
 from epkit._graph.storage import absolute

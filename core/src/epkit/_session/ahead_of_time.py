@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from epkit._cache.container import Writer, replacing
-from epkit._graph.storage import blocks_of
 from epkit._cache.keys import target_of
 from epkit._diagnostics import SessionDiagnostics
+from epkit._graph.storage import blocks_of
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan

@@ -11,9 +11,8 @@ from typing import Any
 
 import onnx
 
-from epkit._graph.storage import blocks_of
 from epkit._graph import wire
-from epkit._graph.storage import FileStorage, Storage
+from epkit._graph.storage import FileStorage, Storage, blocks_of
 from epkit._session.compiled_source import CompiledFile
 from epkit._session.options import SessionOptions
 from epkit._session.origin import Origin

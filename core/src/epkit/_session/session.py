@@ -17,6 +17,7 @@ from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider import Provider
 from epkit._plugins.requests import ProviderList, Requests, read_requests
+from epkit._session.async_runs import Pool
 from epkit._session.binding import IOBinding
 from epkit._session.engine import Engine, Shared
 from epkit._session.opening import as_path_or_bytes, open_source
@@ -68,6 +69,7 @@ class InferenceSession:
         requests = read_requests(providers, provider_options)
         strict, store = is_strict(strict, options), store_of(options)
         self._lock = Lock()
+        self._pools: dict[bool, Pool] = {}
         self._diagnostics = diagnostics = SessionDiagnostics(
             describe=self._describe,
             on_profile=self._profile_changed,
@@ -75,7 +77,11 @@ class InferenceSession:
             enable_profiling=options.enable_profiling,
         )
         try:
-            is_path = isinstance(path_or_bytes, str | os.PathLike)
+            # Libraries read this on onnxruntime's sessions.
+            self._model_path = (
+                os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+            )
+            is_path = self._model_path is not None
             with diagnostics.phase("model_loading_uri" if is_path else "model_loading_array"):
                 self._model = as_path_or_bytes(path_or_bytes)
                 context = Context(options, strict, diagnostics, store)
@@ -142,17 +148,29 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Run on a new thread, which then calls `callback(results, user_data, error_message)`."""
-        feeds = copy.copy(input_feed)
+        """Queue a run. Its thread then calls `callback(results, user_data, error_message)`.
+
+        The run counts as under way from now on, so `close` and `set_providers` let it end.
+        """
+        names = list(output_names) if isinstance(output_names, list) else output_names
+        feeds, engine = copy.copy(input_feed), self._acquire_engine()
 
         def work() -> None:
             try:
-                results, message = self.run(output_names, feeds, run_options), ""
+                results, message = self._run_on(engine, names, feeds, run_options), ""
             except Exception as error:
                 results, message = [], str(error)
             callback(results, user_data, message)
 
-        threading.Thread(target=work, name="epkit-run").start()
+        # Threads take after the one that starts them, and a daemon's calls must not delay the exit.
+        is_daemon = threading.current_thread().daemon
+        pool = self._pools.get(is_daemon) or self._pools.setdefault(is_daemon, Pool())
+        try:
+            pool.submit(work)
+        except RuntimeError:
+            if engine is not None:
+                engine.lease.release()
+            raise
 
     @property
     def placement(self) -> Placement:
@@ -294,20 +312,38 @@ class InferenceSession:
         failure: tuple[Engine, DeviceError] | None = None,
     ) -> list[Any]:
         """With `may_stay`, the results are `OrtValue`s, and those named may be on a device."""
-        if options is not None and not isinstance(options, RunOptions):
-            raise InvalidOption(f"run_options must be an epkit.RunOptions, not {options!r}")
+        return self._run_on(self._acquire_engine(), output_names, feeds, options, may_stay, failure)
+
+    def _acquire_engine(self) -> Engine | None:
+        """The engine that serves now, with its lease held; `None` if the session is closed."""
         engine = self._engine
         while not engine.lease.acquire():
             if self._engine is engine:
-                raise SessionClosed("the session is closed")
+                return None
             engine = self._engine
+        return engine
+
+    def _run_on(
+        self,
+        engine: Engine | None,
+        output_names: Iterable[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        may_stay: Container[str] | None = None,
+        failure: tuple[Engine, DeviceError] | None = None,
+    ) -> list[Any]:
+        """Takes what `_acquire_engine` gave, and releases it."""
+        if engine is None:
+            raise SessionClosed("the session is closed")
         try:
+            if options is not None and not isinstance(options, RunOptions):
+                raise InvalidOption(f"run_options must be an epkit.RunOptions, not {options!r}")
             request = self._shared.source.signature.read(output_names, feeds, engine.adopt)
             error = failure[1] if failure is not None and failure[0] is engine else None
             results = engine.run(request, options, may_stay or (), error)
             return results if may_stay is None else list(map(OrtValue, results))
         finally:
-            if options is not None and options._shrinks:
+            if isinstance(options, RunOptions) and options._shrinks:
                 for provider in engine.lineup.opened():
                     provider.trim()
             engine.lease.release()

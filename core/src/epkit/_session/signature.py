@@ -103,12 +103,15 @@ class Signature:
         )
 
     def read_names(self, output_names: Iterable[str] | None) -> list[str]:
+        """As in onnxruntime, anything empty or false asks for all the outputs."""
         if output_names is None:
             return self.output_names
         if isinstance(output_names, Iterable) and not isinstance(output_names, str):
             names = list(output_names)
             if all(isinstance(name, str) for name in names):
                 return names or self.output_names
+        elif not output_names:
+            return self.output_names
         kind = type(output_names).__name__
         raise InvalidInput(f"output_names must be None or a list of names, not this {kind}")
 
