@@ -21,6 +21,7 @@ from typing import Any, BinaryIO, TypeAlias
 from blake3 import blake3
 
 from epkit._graph.storage import aligned_bytes, fill
+from epkit._interruptions import reraise_interruption
 from epkit._lifetime import when_collected
 from epkit.errors import Error, InvalidModel
 
@@ -246,6 +247,7 @@ class Container:
                 self._source, slack + length, access=mmap.ACCESS_READ, offset=offset - slack
             )
         except OSError:  # Not every file system can map.
+            reraise_interruption()
             return self.read(offset, length)
         return memoryview(mapping)[slack:]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import json
@@ -16,6 +15,7 @@ import numpy as np
 from blake3 import blake3
 
 from epkit._graph.half_constants import unrounded
+from epkit._interruptions import ignoring
 from epkit._plugins import registry
 from epkit._plugins.options import EMULATE
 from epkit._plugins.provider import Provider
@@ -68,7 +68,7 @@ def stamp_of_code(module: str) -> str:
     """The sizes and dates of a module's file, or of its whole package if it heads one."""
     found = sys.modules.get(module)
     stamps: list[tuple[str, int, int]] = []
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if folders := [*getattr(found, "__path__", ())]:
             stamps.extend(itertools.islice(_stamps_within(folders), _MAX_STAMPED_FILES))
         elif file := getattr(found, "__file__", None):

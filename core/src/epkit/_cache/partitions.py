@@ -10,6 +10,7 @@ from epkit._cache.container import Container, Damaged, Writer
 from epkit._cache.keys import key_of, local_target_of
 from epkit._cache.store import Store
 from epkit._diagnostics import core_logger
+from epkit._interruptions import reraise_interruption
 from epkit._plugins.provider import Provider
 from epkit.errors import CompileError, DeviceError, Error
 from epkit.sdk import Executable
@@ -65,6 +66,7 @@ class PartitionCache:
         try:
             chunks = provider.serialize(executable)
         except Error as error:  # A device that has failed will say so again in the first run.
+            reraise_interruption()
             core_logger.warning("a partition is not cached: %s", error)
             return
         if chunks is None:

@@ -26,6 +26,7 @@ from epkit._cache.container import (
 from epkit._diagnostics import core_logger
 from epkit._frozen import frozen
 from epkit._graph.storage import absolute
+from epkit._interruptions import ignoring, reraise_interruption
 from epkit.errors import InvalidOption
 
 FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
@@ -87,6 +88,8 @@ class Store:
         return None
 
     def pass_over(self, key: str, error: Exception) -> None:
+        """To be called while handling `error`, if that was raised."""
+        reraise_interruption()
         why = error if isinstance(error, Damaged) else f"cannot be used: {error}"
         core_logger.info("compiling again, because the cache entry %s %s", self._path(key), why)
 
@@ -96,7 +99,7 @@ class Store:
         Even so, each session that has mapped the entry reads it again, so that is done rarely.
         """
         path = self._path(key)
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             status = os.stat(path)
             if status.st_size < MAP_THRESHOLD or time.time() - status.st_atime > _RECENT_SECONDS:
                 os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
@@ -111,6 +114,7 @@ class Store:
                     raise OSError(errno.EFBIG, f"the entry is larger than {SIZE_VARIABLE} allows")
             self._trim(keep=key + _SUFFIX)
         except OSError as error:
+            reraise_interruption()
             core_logger.info("nothing is cached in %s: %s", self.folder, error.strerror or error)
 
     def entries(self) -> list[CacheEntry]:
@@ -166,7 +170,7 @@ class Store:
     def _describe(self, name: str, status: os.stat_result) -> CacheEntry:
         path = os.path.join(self.folder, name)
         kind, providers, subject = "unreadable", [], ""
-        with contextlib.suppress(Damaged, OSError, KeyError, TypeError):
+        with ignoring(Damaged, OSError, KeyError, TypeError):
             with contextlib.closing(_open_own(path)) as container:
                 contents = container.contents
                 providers, subject = list(contents["providers"]), str(contents["subject"])

@@ -15,6 +15,7 @@ from typing import Any, Self
 from epkit._diagnostics import sockets
 from epkit._diagnostics.trace_format import TraceEvent
 from epkit._diagnostics.trace_schema import fault_in_event, fault_in_greeting
+from epkit._interruptions import ignoring, interruptions_unwrapped, reraise_interruption
 from epkit.errors import AttachError
 from epkit.sdk import ProfileLevel
 
@@ -79,7 +80,7 @@ class Attachment:
     def events(self, seconds: float | None = None) -> Iterator[TraceEvent]:
         """What happens from now on, for so long or until the process closes its last session."""
         deadline = None if seconds is None else time.monotonic() + seconds
-        with contextlib.suppress(TimeoutError):
+        with ignoring(TimeoutError):
             while (event := self._next(deadline)) is not None:
                 yield self._checked(event)
 
@@ -145,6 +146,7 @@ class Attachment:
         raise AttachError(f"Process {self.pid} sent something other than a JSON object.")
 
 
+@interruptions_unwrapped()
 def attach(
     pid: int,
     *,
@@ -171,6 +173,7 @@ def processes(*, timeout: float = 2.0) -> list[Process]:
                 attachment.detach()
                 found.append(Process(pid, attachment.command, attachment.sessions))
         except AttachError as error:
+            reraise_interruption()
             found.append(Process(pid, problem=str(error)))
     return found
 

@@ -20,6 +20,7 @@ from epkit._diagnostics.logs import core_logger
 from epkit._diagnostics.trace_format import TraceFormatter, to_json_value
 from epkit._diagnostics.workers import READ_INTERVAL, Worker
 from epkit._events import Interest, Subscription, bus
+from epkit._interruptions import ignoring, reraise_interruption
 from epkit.sdk import ProfileLevel
 
 MAX_CLIENTS = 32
@@ -148,7 +149,7 @@ class _Server:
         self.worker = Worker("epkit-channel", step=self._step, wake=self.wake, finish=self._finish)
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._wake_sender.send(b"!", _socket.MSG_NOSIGNAL)
 
     def close_descriptors(self) -> None:
@@ -250,6 +251,7 @@ def _start_server() -> _Server | None:
         try:
             server = _Server(directory)
         except OSError as error:
+            reraise_interruption()
             failures.append(str(error))
         else:
             server.worker.start()

@@ -15,6 +15,7 @@ from epkit._diagnostics.reader import Reader
 from epkit._diagnostics.rundown import rundown
 from epkit._diagnostics.session import last_at_exit
 from epkit._events import Event, Interest, Subscription, bus
+from epkit._interruptions import reraise_interruption
 from epkit.errors import InvalidOption
 from epkit.sdk import ProfileLevel, events
 
@@ -40,6 +41,7 @@ class Listener:
         try:
             self._hooks.epkit_listen(control=self)
         except Exception as error:
+            reraise_interruption()
             raise InvalidOption(f"The listener {name!r} cannot start: {error}") from error
         _active.append(self)
         self._reader.start()
@@ -83,6 +85,7 @@ class Listener:
             self._report_failure()
 
     def _report_failure(self) -> None:
+        reraise_interruption()
         # Only once, since the report is itself an event that the plugin may fail on.
         if not self._has_failed:
             self._has_failed = True
@@ -124,6 +127,7 @@ def _load(name: str) -> object:
         plugin = installed[name].load()
         return plugin() if isinstance(plugin, type) else plugin
     except Exception as error:
+        reraise_interruption()
         raise InvalidOption(f"The listener {name!r} cannot be loaded: {error!r}") from error
 
 

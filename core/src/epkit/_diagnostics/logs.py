@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from epkit._diagnostics.history import publish_and_keep
 from epkit._events import bus
+from epkit._interruptions import reraise_interruption
 from epkit.sdk import get_logger
 from epkit.sdk.events import Log
 
@@ -50,6 +51,7 @@ class _Tap:
         try:
             self.on_change(level)
         except Exception as error:
+            reraise_interruption()
             core_logger.warning("%s cannot follow its log level: %s", self.logger.name, error)
 
     def _application_level(self) -> int:
@@ -76,6 +78,7 @@ def _to_event(record: logging.LogRecord) -> Log:
     try:
         message = record.getMessage()
     except Exception:  # A faulty format; the application's handlers report it.
+        reraise_interruption()
         message = str(record.msg)
     if record.exc_info and record.exc_info[1] is not None:
         message += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()

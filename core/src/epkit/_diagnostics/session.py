@@ -18,6 +18,7 @@ from epkit._diagnostics.history import publish_and_keep
 from epkit._diagnostics.logs import core_logger
 from epkit._diagnostics.trace_format import to_json_value
 from epkit._events import bus
+from epkit._interruptions import reraise_interruption
 from epkit.errors import ProfileError, SessionClosed
 from epkit.sdk import ProfileLevel, RunContext, events
 
@@ -255,6 +256,7 @@ class SessionDiagnostics:
         try:
             description = to_json_value(describe())
         except Exception:
+            reraise_interruption()
             core_logger.exception("Session %d cannot describe itself.", self.id)
             return None
         return events.SessionState(session=self.id, reason=reason, description=description)
@@ -275,6 +277,7 @@ class SessionDiagnostics:
             try:
                 on_profile(level)
             except Exception as error:
+                reraise_interruption()
                 core_logger.warning("Session %d cannot change profiling: %s", self.id, error)
 
 
@@ -291,6 +294,7 @@ def _new_path(prefix: str) -> str:
         except FileExistsError:
             path = f"{stem}_{attempt}.json"
         except (OSError, ValueError):  # The profile meets this again, and reports it.
+            reraise_interruption()
             break
     return path
 

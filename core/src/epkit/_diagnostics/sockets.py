@@ -15,6 +15,8 @@ import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from epkit._interruptions import ignoring
+
 if TYPE_CHECKING:
     import socket
 
@@ -64,7 +66,7 @@ def listen_in(directory: str) -> tuple[_socket.socket, str]:
     check_private(directory)
     for pid, other in sockets_in(directory):
         if not _is_running(pid):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 connect(other, timeout=0).close()
     # Containers that share the directory also share process ids, hence the random part.
     path = os.path.join(directory, f"{os.getpid()}-{os.urandom(4).hex()}.sock")
@@ -112,7 +114,7 @@ def connect(path: str, timeout: float) -> socket.socket:
 
 
 def remove(path: str) -> None:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         os.unlink(path)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TextIO
 
 from epkit._diagnostics.trace_format import HEADER_NAME, TRACE_VERSION, TraceEvent
+from epkit._interruptions import reraise_interruption
 from epkit.errors import ProfileError
 
 _TRAILER = b"\n]\n"
@@ -90,6 +91,7 @@ class TraceFile:
         try:
             yield
         except (OSError, ValueError) as error:
+            reraise_interruption()
             reason = getattr(error, "strerror", None) or error
             failure = ProfileError(f"The trace {self.path!r} cannot be written: {reason}.")
             failure.errno = getattr(error, "errno", None)
@@ -107,6 +109,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
                 _check(event)
                 yield event
     except (OSError, ValueError, RecursionError) as error:
+        reraise_interruption()
         reason = getattr(error, "strerror", None) or error
         if isinstance(error, RecursionError):
             reason = "it is nested too deeply"

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from epkit._graph.types import DataType
+from epkit._interruptions import reraise_interruption
 from epkit.sdk import events
 
 TRACE_VERSION = 1
@@ -85,6 +86,7 @@ class TraceFormatter:
             try:
                 self._add(event, lines)
             except Exception:  # A provider's malformed span must not end the trace.
+                reraise_interruption()
                 lines.append(self._report_dropped(event.weight))
         return lines
 

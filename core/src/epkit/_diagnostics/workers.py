@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from epkit._concurrency import Lock
 from epkit._diagnostics.logs import core_logger
+from epkit._interruptions import reraise_interruption
 
 READ_INTERVAL = 0.2
 """Seconds between two reads of a queue that is in no danger of filling up."""
@@ -96,6 +97,7 @@ class Worker:
             try:
                 thread.start()
             except RuntimeError as error:
+                reraise_interruption()
                 core_logger.warning("The thread %r cannot start: %s.", self._name, error)
             else:
                 self._thread = thread

@@ -21,6 +21,7 @@ from epkit._graph.limits import MAX_EXPANDED_NODES, MAX_NESTING
 from epkit._graph.protos import write_type
 from epkit._graph.schemas import find_operator
 from epkit._graph.tensors import TensorReader
+from epkit._interruptions import reraise_interruption
 from epkit.errors import InvalidModel
 
 
@@ -71,6 +72,7 @@ def schema_function(node: Node, opsets: Mapping[str, int]) -> Function | None:
         try:
             data = build(version, stub.SerializeToString(), types)
         except Exception:  # onnx throws a variety of C++ exceptions for uses it has no body for.
+            reraise_interruption()
             return None
     proto = onnx.FunctionProto.FromString(data)
     if not proto.node:

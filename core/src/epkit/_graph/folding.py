@@ -16,6 +16,7 @@ from epkit._graph.limits import MAX_FOLD_BYTES, MAX_TOTAL_FOLD_BYTES, SMALL_FOLD
 from epkit._graph.tensors import contents
 from epkit._graph.types import Array, DataType
 from epkit._graph.widening import widen_halves
+from epkit._interruptions import reraise_interruption
 from epkit.errors import Cancelled, Error, OutOfMemory
 
 Evaluate: TypeAlias = Callable[[Node, Graph], Sequence[Array] | None]
@@ -90,6 +91,7 @@ class Folder:
         except Cancelled:
             raise
         except Error:
+            reraise_interruption()
             return None  # It may be in a branch that is never taken. If not, the run reports it.
         if arrays is None or len(arrays) != len(outputs) or not all(map(_fits, arrays, outputs)):
             return None

@@ -10,6 +10,7 @@ from epkit._graph.calls import instantiate, schema_function
 from epkit._graph.folding import Evaluate
 from epkit._graph.ir import Graph, Node
 from epkit._graph.refine import Infer, Refiner
+from epkit._interruptions import reraise_interruption
 from epkit.errors import InvalidModel
 
 
@@ -34,6 +35,7 @@ def expand(
         body = instantiate(function, node, functions)
         nodes, outputs = Refiner(evaluate, infer, functions).run(body, tuple(node.writes()))
     except InvalidModel:
+        reraise_interruption()
         if own is not None:
             raise
         return None  # The specification's bodies do not cover every type that their operators do.

@@ -29,6 +29,7 @@ from epkit._graph.protos import (
 from epkit._graph.schemas import Operator
 from epkit._graph.tensors import contents
 from epkit._graph.types import Array, DataType, Shape, TensorType, ValueType
+from epkit._interruptions import reraise_interruption
 from epkit.errors import InvalidModel
 
 _MAX_DATA_ELEMENTS = 1024
@@ -240,6 +241,7 @@ def _through_onnx(
     try:
         found = onnx.shape_inference.infer_node_outputs(operator.schema, node, types, tensors)
     except Exception:  # Whatever C++ threw: InferenceError, ValidationError, IndexError and more.
+        reraise_interruption()
         return None
     try:
         return [read_type(found[name]) if name in found else None for name in node.output]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit._diagnostics import core_logger
+from epkit._interruptions import reraise_interruption
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.provider import Provider
 from epkit.errors import Error
@@ -27,6 +28,7 @@ def evaluate(lineup: Lineup, node: Node, graph: Graph) -> Sequence[Array] | None
                 if isinstance(answer, Claim) and answer.nodes == alone.nodes:
                     return _compute(provider, alone, answer)
         except Error as error:
+            reraise_interruption()
             core_logger.debug("not folding node %r: %s", node.name, error)
             return None
     return None

@@ -16,6 +16,7 @@ from epkit._frozen import frozen
 from epkit._graph.building import Functions
 from epkit._graph.functions import expand
 from epkit._graph.refine import refine
+from epkit._interruptions import reraise_interruption
 from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
@@ -138,6 +139,7 @@ class Planner:
                 try:
                     ready[_identity(piece)] = self._prepare(piece)
                 except CompileError as error:
+                    reraise_interruption()
                     failures.append(_compile_failure(piece, error))
                     if self.strict:
                         raise FallbackError(str(failures[-1]), node=error.node) from error

@@ -14,6 +14,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from epkit._interruptions import reraise_interruption
+
 _PREFIX = "epkit."
 
 
@@ -63,6 +65,7 @@ def _from_folders() -> Iterator[EntryPoint]:
         try:
             children = os.listdir(root or ".")
         except (OSError, ValueError):
+            reraise_interruption()
             continue
         for child in children:
             stem, _, extension = child.lower().rpartition(".")
@@ -98,4 +101,5 @@ def _read(folder: str, name: str) -> str:
         with open(os.path.join(folder, name), "rb", buffering=0) as file:
             return file.read().decode(errors="replace").replace("\r\n", "\n")
     except OSError:
+        reraise_interruption()
         return ""

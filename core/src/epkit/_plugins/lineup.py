@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from epkit._concurrency import Lock
 from epkit._diagnostics import core_logger
+from epkit._interruptions import reraise_interruption
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider, open_provider
 from epkit._plugins.requests import Requests
@@ -100,6 +101,7 @@ def _tell_profiling(provider: Provider, level: ProfileLevel) -> None:
     try:
         provider.call("epkit_profile", level=level)
     except Error as error:  # Profiling never fails an inference.
+        reraise_interruption()
         core_logger.warning("%s", error)
 
 

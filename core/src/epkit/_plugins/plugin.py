@@ -11,6 +11,7 @@ import pluggy
 
 from epkit._concurrency import after_fork
 from epkit._diagnostics import follow_log_level
+from epkit._interruptions import reraise_interruption
 from epkit.errors import DeviceError, Error, OutOfMemory, ProviderError
 from epkit.sdk import API_VERSION, Description, Device, Unavailable, hookspecs
 
@@ -51,6 +52,7 @@ def guard(provider: str, doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        reraise_interruption()
         raise blame(provider, doing, error)  # noqa: B904 - `blame` sets the cause
 
 

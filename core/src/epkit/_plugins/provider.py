@@ -9,6 +9,7 @@ from typing import Any
 
 from epkit._concurrency import Lease
 from epkit._diagnostics import core_logger
+from epkit._interruptions import reraise_interruption
 from epkit._plugins import registry
 from epkit._plugins.options import EMULATE, parse_options, wants_emulation
 from epkit._plugins.plugin import RESTART, Plugin, blame, guard
@@ -78,6 +79,7 @@ class Provider:
         try:
             yield
         except Exception as error:
+            reraise_interruption()
             raise self.blame(doing, error)  # noqa: B904 - `blame` sets the cause
 
     def infer(self, node: Node) -> Sequence[ValueType | None] | None:
@@ -149,6 +151,7 @@ class Provider:
             with guard(self.name, f"{name}()"):
                 method()
         except Error as error:
+            reraise_interruption()
             core_logger.warning("%s", error)
 
     def _executable(self, hook: str, **arguments: object) -> Executable:

@@ -8,6 +8,7 @@ import sys
 
 from epkit._concurrency import Lock
 from epkit._frozen import frozen
+from epkit._interruptions import reraise_interruption
 from epkit._plugins.entry_points import EntryPoint, find_entry_points
 from epkit._plugins.plugin import Plugin, suggest
 from epkit.errors import Error, InvalidOption
@@ -135,11 +136,13 @@ def _import(name: str, point: EntryPoint) -> Plugin | Unavailable:
     try:
         implementation = point.load()
     except (Exception, SystemExit) as error:
+        reraise_interruption()
         cause = f"importing {point.value} raised {type(error).__name__}: {error}"
         return Unavailable(cause, remedy)
     try:
         return Plugin(name, implementation)
     except Error as error:
+        reraise_interruption()
         return Unavailable(error.cause, remedy)
 
 

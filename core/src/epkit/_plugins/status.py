@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 
 from epkit._frozen import frozen
+from epkit._interruptions import reraise_interruption
 from epkit._plugins import registry
 from epkit._plugins.options import parse_options, wants_emulation
 from epkit._plugins.plugin import REPORT
@@ -68,6 +69,7 @@ def provider_status(name: str, options: Mapping[str, object] | None = None) -> P
     try:
         devices = plugin.devices(parse_options(plugin, options or {}))
     except Error as error:
+        reraise_interruption()
         if options and isinstance(error, InvalidOption):
             raise
         remedy = "set its options" if isinstance(error, InvalidOption) else REPORT

@@ -9,6 +9,7 @@ from epkit._cache.container import Damaged, Writer, expecting_damage
 from epkit._cache.keys import key_of, local_target_of, stamp_of_code
 from epkit._cache.store import Store
 from epkit._diagnostics import core_logger
+from epkit._interruptions import reraise_interruption
 from epkit._planning.plan import Plan
 from epkit._planning.saving import add_executables, has_bytes, partitions_of
 from epkit._plugins.lineup import Lineup
@@ -64,6 +65,7 @@ class CachedSource(StoredSource):
             if key is not None and self._is_worth_keeping(plan, lineup):
                 self._store.save(key, _KIND, lambda writer: self._write(plan, lineup, writer))
         except Error as error:  # A device that has failed will say so again in the first run.
+            reraise_interruption()
             core_logger.warning("the plan is not cached: %s", error)
         except BaseException:
             plan.close()

@@ -9,6 +9,7 @@ from epkit._cache.container import Damaged, expecting_damage
 from epkit._cache.embedded import EmbeddedFiles, SectionStorage
 from epkit._cache.keys import target_of
 from epkit._cache.partitions import Loaded, Shelf, Stale, load_executable
+from epkit._interruptions import reraise_interruption
 from epkit._planning.plan import Plan
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.options import EMULATE
@@ -91,6 +92,7 @@ class CompiledSource(StoredSource):
                 raise Stale("was compiled for other sizes of the free dimensions")
             plan = file.snapshot.restore(lineup, self._context.diagnostics)
         except Stale as error:
+            reraise_interruption()
             self._warn(error)
             return self._loaded().plan(lineup, frozenset(), PLAIN)
         except Damaged as error:
@@ -149,6 +151,7 @@ class _EmbeddedPartitions:
         try:
             executable = load_executable(provider, file.container, section, may_map=False)
         except Stale as error:
+            reraise_interruption()
             self.refusal = Stale(str(error))  # Without the traceback, which holds the bytes.
             return None
         except Damaged as error:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from epkit._concurrency import Lease, cached_property
 from epkit._diagnostics import SessionDiagnostics, core_logger
 from epkit._frozen import frozen
+from epkit._interruptions import reraise_interruption
 from epkit._planning.placement import Fallback, Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan, PlanCache
 from epkit._plugins.lineup import Lineup
@@ -121,6 +122,7 @@ class Engine:
                     results = self._attempt(run, route.excluded, request, may_stay)
                     break
                 except DeviceError as error:
+                    reraise_interruption()
                     self._fail_over(error, route.excluded, context.run_id)
         except BaseException as error:
             if context.profiling:
@@ -150,6 +152,7 @@ class Engine:
             try:
                 self._switch({})
             except DeviceError as error:
+                reraise_interruption()
                 self._reroute(error, run_id=None)
             self.outputs = self._shared.source.outputs(self._plan(self._route.excluded))
         self._notices.warn(self.placement.fallbacks)
@@ -238,6 +241,7 @@ class Engine:
                 self._switch(self._route.failovers | failovers)
                 break
             except DeviceError as another:
+                reraise_interruption()
                 error = another
             except Error as obstacle:
                 cause = f"{first.cause}; no other provider can take over ({obstacle})"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from epkit._diagnostics import SessionDiagnostics
+from epkit._interruptions import reraise_interruption
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import HOST, Placement
 from epkit._planning.plan import PerShape, Plan, Step
@@ -130,6 +131,7 @@ class Run:
         try:
             outputs = compiled.call(inputs, context)
         except Exception as error:
+            reraise_interruption()
             raise provider.blame(f"running {compiled.name}", error)  # noqa: B904 - it sets the cause
         finally:
             self._ledger.tallies[provider.name].nanoseconds += monotonic_ns() - start

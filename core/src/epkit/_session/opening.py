@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, TypeAlias
 
 from epkit._graph.storage import absolute
+from epkit._interruptions import reraise_interruption
 from epkit._plugins.requests import Requests
 from epkit._session.cached_source import MAX_MODEL_BYTES, CachedSource
 from epkit._session.compiled_source import CompiledSource
@@ -37,6 +38,7 @@ def as_path_or_bytes(model: ModelSource) -> str | bytes | None:
     try:
         data: bytes = model.SerializeToString()
     except (EncodeError, ValueError):  # Protobuf writes no message above 2 GiB.
+        reraise_interruption()
         return None
     return data if 0 < len(data) <= _MAX_MESSAGE_BYTES else None
 

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 
 from epkit._concurrency import Lock
+from epkit._interruptions import reraise_interruption
 
 _PATIENCE_AT_EXIT = 5.0
 
@@ -59,6 +60,7 @@ class Backoff:
             try:
                 self._thread.start()
             except RuntimeError:  # Out of threads, or shutting down.
+                reraise_interruption()
                 self.failed()
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from epkit._concurrency import Lock
 from epkit._diagnostics import SessionDiagnostics, core_logger
+from epkit._interruptions import interruptions_unwrapped, reraise_interruption
 from epkit._lifetime import when_collected
 from epkit._planning.placement import Placement
 from epkit._plugins import registry
@@ -26,7 +27,14 @@ from epkit._session.records import Ledger, ProviderStats, RunInfo
 from epkit._session.signature import ModelMetadata, NodeArg
 from epkit._session.stored_source import Context
 from epkit._session.values import OrtValue
-from epkit.errors import DeviceError, InvalidInput, InvalidModel, InvalidOption, SessionClosed
+from epkit.errors import (
+    DeviceError,
+    Error,
+    InvalidInput,
+    InvalidModel,
+    InvalidOption,
+    SessionClosed,
+)
 from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
@@ -52,6 +60,7 @@ class InferenceSession:
         enable_fallback: False raises a device's error rather than redo the run elsewhere.
     """
 
+    @interruptions_unwrapped()
     def __init__(
         self,
         path_or_bytes: ModelSource,
@@ -116,6 +125,7 @@ class InferenceSession:
         try:
             outputs = engine.shortcut(output_names, input_feed, run_options)
         except DeviceError as error:
+            reraise_interruption()
             return self._run(output_names, input_feed, run_options, failure=(engine, error))
         return self._run(output_names, input_feed, run_options) if outputs is None else outputs
 
@@ -220,6 +230,7 @@ class InferenceSession:
             for provider in self._providers()
         }
 
+    @interruptions_unwrapped()
     def set_providers(
         self,
         providers: ProviderList | None = None,
@@ -342,6 +353,9 @@ class InferenceSession:
             error = failure[1] if failure is not None and failure[0] is engine else None
             results = engine.run(request, options, may_stay or (), error)
             return results if may_stay is None else list(map(OrtValue, results))
+        except Error:
+            reraise_interruption()
+            raise
         finally:
             if isinstance(options, RunOptions) and options._shrinks:
                 for provider in engine.lineup.opened():

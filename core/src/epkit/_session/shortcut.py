@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from epkit._concurrency import Lease
 from epkit._diagnostics import SessionDiagnostics
+from epkit._interruptions import reraise_interruption
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Fallback
 from epkit._planning.plan import Plan
@@ -112,6 +113,7 @@ def make_shortcut(
             outputs = call(inputs, context)
             elapsed = monotonic_ns() - start
         except Exception as error:
+            reraise_interruption()
             raise provider.blame(f"running {compiled.name}", error)  # noqa: B904 - it sets the cause
         finally:
             users.pop()

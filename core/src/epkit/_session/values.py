@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from epkit._concurrency import Lock
+from epkit._interruptions import reraise_interruption
 from epkit._lifetime import when_collected
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider, open_provider
@@ -38,6 +39,7 @@ def is_foreign_device_tensor(value: Any) -> bool:
     try:
         return value.__dlpack_device__()[0] not in _DLPACK_HOST_KINDS
     except Exception as error:
+        reraise_interruption()
         raise InvalidInput(f"cannot tell where the {type(value).__name__} lives: {error}") from None
 
 
@@ -66,6 +68,7 @@ def to_array(value: Any, dtype: DataType | None = None) -> Array:
     except MemoryError as error:
         raise OutOfMemory(f"a contiguous copy of the tensor does not fit: {error}") from None
     except Exception as error:  # Any library's `__array__` may have been called.
+        reraise_interruption()
         raise InvalidInput(f"cannot make a tensor of the {type(value).__name__}: {error}") from None
 
 

@@ -12,6 +12,7 @@ from epkit._graph.types import (
     TensorType,
     ValueType,
 )
+from epkit._interruptions import reraise_interruption
 from epkit.errors import (
     Cancelled,
     CompileError,
@@ -82,4 +83,5 @@ __all__ = [
     "ValueType",
     "get_logger",
     "hookimpl",
+    "reraise_interruption",
 ]

@@ -13,7 +13,7 @@ import os
 import sys
 from typing import Any
 
-from epkit.sdk import Device, Unavailable
+from epkit.sdk import Device, Unavailable, reraise_interruption
 
 _OLDEST_ARCHITECTURE = 80
 _NO_DEVICE = 100
@@ -51,6 +51,7 @@ def _survey(visible_devices: str | None) -> dict[str, Any] | Unavailable:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
+        reraise_interruption()
         return Unavailable(
             "there is no NVIDIA driver (libcuda.so.1 cannot be loaded)",
             "install the driver; in a container, also pass the GPU in",
@@ -68,6 +69,7 @@ def _survey(visible_devices: str | None) -> dict[str, Any] | Unavailable:
         )
         survey: dict[str, Any] = json.loads(answer.stdout)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
+        reraise_interruption()
         return Unavailable(f"the driver could not be asked for its GPUs: {error}", _CHECK_DRIVER)
     if survey.get("code") == _NO_DEVICE:
         return Unavailable("the NVIDIA driver sees no GPU", _CHECK_DRIVER)

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from epkit.sdk import Claim, Description, Executable, Node, Partition, Refusal, hookimpl
+from epkit.sdk import (
+    Claim,
+    Description,
+    Executable,
+    Node,
+    Partition,
+    Refusal,
+    hookimpl,
+    reraise_interruption,
+)
 from epkit_reference._faults import known_fault
 from epkit_reference._kernels import NotImplementedHere, make_kernel
 from epkit_reference._program import Program
@@ -28,6 +37,7 @@ def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
             try:
                 yield Claim(node, tag=make_kernel(node))
             except NotImplementedHere as reason:
+                reraise_interruption()
                 yield Refusal(node, str(reason))
 
 

@@ -21,6 +21,7 @@ from epkit.sdk import (
     Refusal,
     Unavailable,
     hookimpl,
+    reraise_interruption,
 )
 from epkit_vitisai._options import IGNORED_OPTIONS, Options
 
@@ -41,6 +42,7 @@ def _missing_libraries() -> Unavailable | None:
     except ModuleNotFoundError:
         return Unavailable("it was built without AMD's XIR and VART libraries", _INSTALL)
     except ImportError as error:
+        reraise_interruption()
         return Unavailable(f"AMD's libraries cannot be loaded: {error}", _INSTALL)
     return None
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from epkit.sdk import reraise_interruption
 from epkit_vitisai import _native
 from epkit_vitisai._messages import logger
 
@@ -27,6 +28,7 @@ def in_child(command: str, *arguments: object, data: bytes = b"") -> Any:
     try:
         child = subprocess.run(line, input=data, capture_output=True, timeout=_TIME_LIMIT_S)
     except (OSError, subprocess.TimeoutExpired) as error:
+        reraise_interruption()
         raise ChildFailed(f"a helper process gave no answer: {error}") from error
     if child.returncode == 0:
         return json.loads(child.stdout.splitlines()[-1])

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from epkit.sdk import reraise_interruption
 from epkit_cuda._log import logger
 
 _HEADER = b"epkit-cubin 1"
@@ -37,6 +38,7 @@ def load(key: str) -> Cubin | None:
     try:
         header, digest, body = (folder() / f"{key}.cubin").read_bytes().split(b"\n", 2)
     except (OSError, ValueError):
+        reraise_interruption()
         return None
     if header != _HEADER or digest != _digest(body):
         return None
@@ -54,6 +56,7 @@ def store(key: str, cubin: Cubin) -> None:
             draft.write_bytes(b"\n".join([_HEADER, _digest(body), body]))
             draft.replace(folder() / f"{key}.cubin")
     except OSError as error:
+        reraise_interruption()
         logger.warning("a compiled kernel cannot be kept (set EPKIT_CUDA_CACHE): %s", error)
 
 

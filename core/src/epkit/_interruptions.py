@@ -1,0 +1,107 @@
+"""Letting through what the program's own signal handlers raise.
+
+Python calls a handler wherever the main thread happens to be. So its `TimeoutError` can come out of a
+provider or of reading a file, and look like their failure. Only the traceback tells.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+
+def reraise_interruption() -> None:
+    """Raise the exception being handled, or one that it wraps, if a signal handler raised that.
+
+    Call it first in each `except` block that would hide an exception that it did not expect.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return
+    for error in _chain(sys.exception()):
+        if _comes_from_handler(error):
+            context = error.__context__
+            try:
+                raise error
+            finally:
+                error.__context__ = context  # Raising has made its own wrapper its context.
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but not for what a signal handler raised."""
+    try:
+        yield
+    except kinds:
+        reraise_interruption()
+
+
+@contextlib.contextmanager
+def interruptions_unwrapped() -> Iterator[None]:
+    """For a call of the public API, within which a handler's exception may become another."""
+    try:
+        yield
+    except Exception:
+        reraise_interruption()
+        raise
+
+
+def _chain(latest: BaseException | None) -> Iterator[BaseException]:
+    """An exception and those that led to it, but not one that our callers are still handling."""
+    if latest is None:
+        return
+    yield latest
+    error, seen = latest, {id(latest)}
+    while (earlier := error.__context__ or error.__cause__) is not None and id(earlier) not in seen:
+        callers = set(_stack()).difference(_frames(latest))
+        if not callers.isdisjoint(_frames(earlier)[:1]):
+            return
+        seen.add(id(earlier))
+        yield (error := earlier)
+
+
+def _stack() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    """From the one that caught it to the one that raised it."""
+    frames, entry = [], error.__traceback__
+    while entry is not None:
+        frames.append(entry.tb_frame)
+        entry = entry.tb_next
+    return frames
+
+
+def _comes_from_handler(error: BaseException) -> bool:
+    """Either sign can be missing: a handler may have removed itself, or deleted its arguments."""
+    frames = _frames(error)[1:]
+    if not frames:
+        return False
+    installed = _installed_handlers()
+    return any(frame.f_code in installed or _has_handler_arguments(frame) for frame in frames)
+
+
+def _has_handler_arguments(frame: FrameType) -> bool:
+    """A handler is given a signal's number, and the very frame that it interrupts."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if rest is not None and isinstance(values.get(rest), tuple):
+        arguments += values[rest]
+    return frame.f_back is not None and any(
+        isinstance(first, int) and second is frame.f_back
+        for first, second in itertools.pairwise(arguments)
+    )
+
+
+def _installed_handlers() -> list[CodeType]:
+    import signal  # Only an error needs it.
+
+    handlers = map(signal.getsignal, range(1, signal.NSIG))
+    return [handler.__code__ for handler in handlers if hasattr(handler, "__code__")]
