@@ -70,9 +70,15 @@ from epkit.sdk import ProfileLevel
 if TYPE_CHECKING:
     from epkit._diagnostics.profile import Profile
     from epkit._session.ahead_of_time import compile
+    from epkit._session.model_files import model_files
 else:
     __getattr__, __dir__ = on_demand(
-        globals(), {"_diagnostics.profile": ["Profile"], "_session.ahead_of_time": ["compile"]}
+        globals(),
+        {
+            "_diagnostics.profile": ["Profile"],
+            "_session.ahead_of_time": ["compile"],
+            "_session.model_files": ["model_files"],
+        },
     )
 
 __version__ = "0.1.0"
@@ -128,6 +134,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "list_providers",
+    "model_files",
     "preload_dlls",
     "provider_status",
     "register_provider",

@@ -1,7 +1,7 @@
 """Letting through what the program's own signal handlers raise.
 
-Python calls a handler wherever the main thread happens to be. So its `TimeoutError` can come out of a
-provider or of reading a file, and look like their failure. Only the traceback tells.
+Python calls a handler wherever the main thread happens to be. So its `TimeoutError` can come out of
+a provider or of reading a file, and look like their failure. Only the traceback tells.
 """
 
 from __future__ import annotations

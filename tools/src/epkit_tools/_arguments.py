@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
@@ -108,6 +109,27 @@ def served_by(session: InferenceSession) -> list[str]:
     return list(session.last_run.providers) if session.last_run else []
 
 
-def refuse_to_overwrite(source: Path, output: Path) -> None:
-    if output.exists() and source.exists() and output.samefile(source):
-        raise UsageError(f"{output} is the input; name another file to write")
+def refuse_to_overwrite(output: Path | None, inputs: Iterable[str | Path | None]) -> None:
+    """Stop if `output` is one of `inputs`, by whatever link. They are listed only if it exists."""
+    if output is None or not os.path.isfile(output):
+        return
+    for source in inputs:
+        if source is not None and os.path.isfile(source) and output.samefile(source):
+            raise UsageError(f"{output} is the input {source}; name another file to write")
+
+
+def files_read(
+    model: str | Path | None,
+    providers: Iterable[str] | None = None,
+    archive: Path | None = None,
+    files: Iterable[str] | None = None,
+) -> Iterator[str | Path | None]:
+    """The files that these arguments may name, a model's external data included."""
+    import epkit
+
+    yield archive
+    yield from assignments(files or (), "--input", "NAME=FILE.npy").values()
+    for _, options in parse_providers(providers) or ():
+        yield from options.values()
+    if model is not None:
+        yield from epkit.model_files(model)

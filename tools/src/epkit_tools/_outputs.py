@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array
+from epkit.sdk.toolkit import whole_file
 from epkit_tools._errors import UsageError
 
 _PREVIEW_ITEMS = 8
@@ -54,7 +55,7 @@ def save(path: Path, results: Mapping[str, object]) -> None:
         if not isinstance(value, np.ndarray):
             raise UsageError(f"output {name!r} is no tensor, so an .npz cannot hold it; use --json")
         arrays[name] = value.astype(str) if value.dtype == object else _widened(value)
-    with zipfile.ZipFile(path, "w") as archive:
+    with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -263,25 +263,6 @@ def expecting_damage() -> Iterator[None]:
         raise Damaged(f"is damaged: its index makes no sense ({type(e).__name__}: {e})") from e
 
 
-@contextlib.contextmanager
-def replacing(path: str, *, mode: int, durable: bool) -> Iterator[Writer]:
-    """Write a file that appears whole or not at all, and leaves readers of the old one alone."""
-    temporary = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial")
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-    descriptor = os.open(temporary, flags, mode)
-    try:
-        with open(descriptor, "wb") as file:
-            yield Writer(file)
-            if durable:
-                file.flush()
-                os.fsync(descriptor)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
-
-
 def open_for_reading(path: str | os.PathLike[str]) -> int:
     # Without O_NONBLOCK, opening a named pipe would wait for a writer.
     return os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))

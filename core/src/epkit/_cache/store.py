@@ -21,12 +21,12 @@ from epkit._cache.container import (
     Damaged,
     Writer,
     open_for_reading,
-    replacing,
 )
 from epkit._diagnostics import core_logger
 from epkit._frozen import frozen
 from epkit._graph.storage import absolute
 from epkit._interruptions import ignoring, reraise_interruption
+from epkit._writing import DRAFT_NAME, replacing
 from epkit.errors import InvalidOption
 
 FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
@@ -36,7 +36,6 @@ MAX_ENTRIES = 2048
 
 _SUFFIX = ".entry"
 _ENTRY_NAME = r"[0-9a-f]{64}\.entry"
-_PARTIAL_NAME = r"\.[0-9a-f]{16}\.partial"
 _ABANDONED_AFTER_SECONDS = 3600
 _RECENT_SECONDS = 3600
 
@@ -108,7 +107,8 @@ class Store:
         """`write` adds the sections and gives the contents, `subject` and `providers` included."""
         try:
             self._make_folder()
-            with replacing(self._path(key), mode=0o600, durable=False) as writer:
+            with replacing(self._path(key), mode=0o600, durable=False) as file:
+                writer = Writer(file)
                 writer.finish(kind, {**write(writer), "key": key})
                 if writer.size > self.limit:
                     raise OSError(errno.EFBIG, f"the entry is larger than {SIZE_VARIABLE} allows")
@@ -125,7 +125,7 @@ class Store:
     def clear(self) -> list[CacheEntry]:
         """Remove epkit's own files, and give the entries that they were."""
         removed = self.entries()
-        for pattern in (_ENTRY_NAME, _PARTIAL_NAME):
+        for pattern in (_ENTRY_NAME, DRAFT_NAME):
             for name, _ in self._files(pattern):
                 self._remove(name)
         return removed
@@ -155,7 +155,7 @@ class Store:
                 yield name, os.lstat(os.path.join(self.folder, name))
 
     def _trim(self, keep: str) -> None:
-        for name, status in self._files(_PARTIAL_NAME):
+        for name, status in self._files(DRAFT_NAME):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
                 self._remove(name)
         newest_first = sorted(

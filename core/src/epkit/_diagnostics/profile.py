@@ -13,9 +13,10 @@ from epkit._concurrency import after_fork
 from epkit._diagnostics.logs import core_logger
 from epkit._diagnostics.reader import Reader
 from epkit._diagnostics.summary import Summary, summarize
-from epkit._diagnostics.trace_file import TraceFile, read_trace
+from epkit._diagnostics.trace_file import TraceFile, read_trace, save_trace, unwritable
 from epkit._diagnostics.trace_format import TraceEvent, TraceFormatter
 from epkit._events import Event, Interest, Subscription
+from epkit._writing import is_among
 from epkit.errors import InvalidOption, ProfileError
 from epkit.sdk import ProfileLevel
 
@@ -41,10 +42,13 @@ class Profile:
         path: str | os.PathLike[str] | None,
         level: ProfileLevel,
         first: Sequence[Event] = (),
+        inputs: Sequence[str] = (),
     ) -> None:
+        """`inputs` are the session's files, which no trace may replace."""
         if level not in (ProfileLevel.RUNS, ProfileLevel.KERNELS):
             raise InvalidOption(f"A profile's level is RUNS (1) or KERNELS (2), not {level!r}.")
         self.path = None if path is None else os.path.abspath(path)
+        self._inputs = inputs
         self._formatter = TraceFormatter()
         self.start_ns = self._formatter.start_ns
         self._lines: list[str] = []
@@ -62,6 +66,7 @@ class Profile:
         )
         if self.path is not None:
             try:
+                self._spare_inputs(self.path)
                 self._file = TraceFile(self.path)
             except ProfileError as error:
                 self._fail(error)
@@ -93,9 +98,10 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events so far as a trace file."""
+        self._spare_inputs(path)
         events = self.events
-        with TraceFile(path) as file:
-            file.write(events)
+        if self.path is None or not is_among(path, [self.path]):  # Else they are there already.
+            save_trace(path, events)
 
     def end(self) -> None:
         """Stop recording. Raises `ProfileError`, once, if the file could not be written."""
@@ -113,6 +119,10 @@ class Profile:
         else:  # The block's own exception matters more, and a failure to write has been logged.
             self._stop(None)
             self._error = None
+
+    def _spare_inputs(self, path: str | os.PathLike[str]) -> None:
+        if is_among(path, self._inputs):
+            raise unwritable(path, "it is one of the session's inputs")
 
     def _stop(self, timeout: float | None) -> None:
         self._reader.close(timeout)

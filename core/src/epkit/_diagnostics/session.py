@@ -44,6 +44,7 @@ class SessionDiagnostics:
     Attributes:
         profiling: The highest level that anyone wants. While it is `OFF`, reading it is all that
             a run has to do.
+        inputs: The files that the session was made from, which no trace may replace.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class SessionDiagnostics:
         self.id = next(_ids)
         self.profiling = ProfileLevel.OFF
         self.profiling_start_ns = 0
+        self.inputs: set[str] = set()
         self._describe = weakref.WeakMethod(describe, lambda _: self.close(quiet=True))
         self._on_profile: weakref.WeakMethod[Callable[[ProfileLevel], None]] | None = None
         self._profile_prefix = os.fspath(profile_prefix)
@@ -215,7 +217,9 @@ class SessionDiagnostics:
             raise SessionClosed("The session is closed, so it cannot be profiled.")
         _close_with_multiprocessing_child()
         state = self._state()
-        started = Profile(self.id, path, level, first=[] if state is None else [state])
+        started = Profile(
+            self.id, path, level, first=[] if state is None else [state], inputs=tuple(self.inputs)
+        )
         with self._profiles_lock:
             self._profiles = [*(each for each in self._profiles if not each._ended), started]
         if self.id not in _open:  # Another thread closed the session meanwhile.

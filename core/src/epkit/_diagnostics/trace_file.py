@@ -12,6 +12,7 @@ from typing import Any, Self, TextIO
 
 from epkit._diagnostics.trace_format import HEADER_NAME, TRACE_VERSION, TraceEvent
 from epkit._interruptions import reraise_interruption
+from epkit._writing import whole_file
 from epkit.errors import ProfileError
 
 _TRAILER = b"\n]\n"
@@ -31,7 +32,7 @@ class TraceFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self._length = 0
-        with self._explained():
+        with _explained(self.path):
             self._file = open(path, "wb", buffering=0)  # noqa: SIM115 - outlives this call
             self._regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
 
@@ -43,14 +44,14 @@ class TraceFile:
 
     def write(self, events: Iterable[TraceEvent]) -> None:
         """Append events. On failure the earlier ones survive."""
-        self.write_lines([json.dumps(event, separators=(",", ":")) for event in events])
+        self.write_lines(list(map(_encode, events)))
 
     def write_lines(self, lines: Sequence[str]) -> None:
         """Append events that are already encoded, each as one line of JSON."""
         if not lines:
             return
         data = ((",\n" if self._length else "[\n") + ",\n".join(lines)).encode()
-        with self._explained():
+        with _explained(self.path):
             if self._regular:
                 self._overwrite_trailer(data)
             else:
@@ -58,7 +59,7 @@ class TraceFile:
         self._length += len(data)
 
     def close(self) -> None:
-        with self._explained(), self._file:
+        with _explained(self.path), self._file:
             if not self._length:
                 self._write_all(b"[" + _TRAILER)
             elif not self._regular:
@@ -86,16 +87,30 @@ class TraceFile:
         while rest:
             rest = rest[self._file.write(rest) :]
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            reraise_interruption()
-            reason = getattr(error, "strerror", None) or error
-            failure = ProfileError(f"The trace {self.path!r} cannot be written: {reason}.")
-            failure.errno = getattr(error, "errno", None)
-            raise failure from error
+
+def save_trace(path: str | os.PathLike[str], events: Iterable[TraceEvent]) -> None:
+    """Write a finished trace, which appears whole or not at all."""
+    with _explained(path), whole_file(path) as file:
+        file.write(("[\n" + ",\n".join(map(_encode, events))).encode() + _TRAILER)
+
+
+def unwritable(path: str | os.PathLike[str], reason: object) -> ProfileError:
+    return ProfileError(f"The trace {os.fspath(path)!r} cannot be written: {reason}.")
+
+
+def _encode(event: TraceEvent) -> str:
+    return json.dumps(event, separators=(",", ":"))
+
+
+@contextlib.contextmanager
+def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reraise_interruption()
+        failure = unwritable(path, getattr(error, "strerror", None) or error)
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error
 
 
 def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:

@@ -72,3 +72,9 @@ def _resolve(pairs: Iterable[tuple[str, Mapping[str, object]]]) -> Requests:
         if options and first != options:
             raise InvalidOption(f"provider {name!r} is listed twice, with different options")
     return requests
+
+
+def files_named_in(requests: Requests) -> list[str]:
+    """The options' values that may be paths. A provider may read any of them."""
+    values = (value for options in requests.values() for value in options.values())
+    return [os.fsdecode(value) for value in values if isinstance(value, str | os.PathLike)]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from epkit._cache.container import Writer, replacing
+from epkit._cache.container import Writer
 from epkit._cache.keys import target_of
 from epkit._diagnostics import SessionDiagnostics
 from epkit._graph.storage import blocks_of
@@ -21,7 +21,7 @@ from epkit._planning.saving import add_executables, has_bytes, partitions_of
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider import Provider
-from epkit._plugins.requests import ProviderList, read_requests
+from epkit._plugins.requests import ProviderList, Requests, files_named_in, read_requests
 from epkit._session.compiled_source import KIND, CompiledFile
 from epkit._session.interface import Interface, Sizes
 from epkit._session.notices import warn_user
@@ -31,6 +31,7 @@ from epkit._session.origin import Origin
 from epkit._session.signature import PLAIN
 from epkit._session.snapshot import encode_snapshot
 from epkit._session.stored_source import Context
+from epkit._writing import is_among, replacing
 from epkit.errors import (
     CompileWarning,
     FallbackError,
@@ -71,7 +72,8 @@ def compile(
             needs static shapes can compile nothing ahead of time without them.
         strict: Raise `FallbackError` wherever there would be a `FallbackWarning`.
     """
-    from epkit._session.source import Source  # Slow: it imports onnx.
+    from epkit._session.model_files import model_files
+    from epkit._session.source import Source  # Slow: these import onnx.
 
     options, requests = checked_copy(sess_options), read_requests(providers, None)
     if not isinstance(output, str | os.PathLike):
@@ -91,7 +93,8 @@ def compile(
             cleanup.callback(file.container.close)
             origin, earlier, requests = file.origin, file.sizes, file.complete(requests)
         loaded = origin.load()
-        target = _checked_output(output, () if again else (origin.path, *loaded.external_files))
+        own = model_files(frozen) if isinstance(frozen, str) and not again else []
+        target = _checked_output(output, own, requests)
         sizes = earlier | Sizes.of(options) | _read_shapes(shapes or {}, loaded.graph)
 
         nobody = _NoSession()
@@ -117,7 +120,8 @@ def compile(
         if leftovers := _describe_leftovers(plan):
             warn_user(leftovers, CompileWarning)
         try:
-            with replacing(target, mode=0o666, durable=True) as writer:
+            with replacing(target, mode=0o666, durable=True) as written:
+                writer = Writer(written)
                 contents = _write(writer, origin, source, plan, lineup, digests)
                 writer.finish(KIND, {**contents, "sizes": sizes.encode()})
         except OSError as error:
@@ -182,17 +186,17 @@ def _plain(option: object) -> object:
     return option if option is None or type(option) in (bool, int, float, str) else str(option)
 
 
-def _checked_output(output: str | os.PathLike[str], sources: Iterable[str | None]) -> str:
+def _checked_output(output: str | os.PathLike[str], own: list[str], requests: Requests) -> str:
     try:
         target = os.path.realpath(os.fsdecode(output))
         if not os.path.isdir(os.path.dirname(target)):
             raise WriteError(f"cannot write {target}: its folder does not exist")
         if os.path.exists(target) and not os.path.isfile(target):
             raise WriteError(f"cannot write {target}: it is not a regular file")
-        if os.path.exists(target) and any(
-            path and os.path.samefile(target, path) for path in sources
-        ):
-            raise WriteError(f"{target} is part of the model; name another file to write")
+        if is_among(target, own):
+            raise WriteError(f"{output} is part of the model; name another file to write")
+        if is_among(target, files_named_in(requests)):
+            raise WriteError(f"{output} is a provider's input; name another file to write")
     except WriteError:
         raise
     except (OSError, ValueError) as error:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import onnx
 
-from epkit._graph import wire
-from epkit._graph.storage import FileStorage, Storage, blocks_of
+from epkit._graph.storage import blocks_of
 from epkit._session.compiled_source import CompiledFile
+from epkit._session.model_files import location_entries, locations_in
 from epkit._session.options import SessionOptions
 from epkit._session.origin import Origin
+from epkit._writing import is_among, replacing
 from epkit.errors import InvalidOption
 
 _DATA_NAME = "session.optimized_model_external_initializers_file_name"
+_MAX_OPEN_FILES = 128
+
+Blocks: TypeAlias = Iterable[bytes | memoryview]
 
 
 def write_model_copy(model: str | bytes | None, options: SessionOptions) -> None:
@@ -57,11 +59,9 @@ def _opened(model: str | bytes) -> Iterator[Origin]:
 
 def _copy(origin: Origin, target: Path, data_name: str) -> None:
     """Each file of external data is copied whole, so that its offsets stay right."""
-    skeleton = onnx.ModelProto.FromString(wire.skeleton(origin.storage))
-    locations = dict.fromkeys(entry.value for entry in _locations(skeleton))
-    data = {location: origin.files.open(location) for location in locations}
+    data = {location: origin.files.open(location) for location in locations_in(origin.storage)}
     if not data:
-        _write({target: blocks_of(origin.storage)})
+        _write(target, blocks_of(origin.storage), {})
         return
 
     if Path(data_name).name != data_name or data_name == target.name:
@@ -71,40 +71,25 @@ def _copy(origin: Origin, target: Path, data_name: str) -> None:
         for index, location in enumerate(data)
     }
     model = onnx.ModelProto.FromString(origin.storage.read(0, origin.storage.size).tobytes())
-    for entry in _locations(model):
+    for entry in location_entries(model):
         entry.value = names[entry.value]
-    files: dict[Path, Iterable[bytes | memoryview]] = {
+    files: dict[Path, Blocks] = {
         target.with_name(names[location]): blocks_of(storage) for location, storage in data.items()
     }
-    files[target] = [model.SerializeToString()]
-    _spare([origin.storage, *data.values()], files)
-    _write(files)
+    for path in (target, *files):
+        if is_among(path, origin.paths):
+            raise ValueError(f"{path} is part of the source model")
+    _write(target, [model.SerializeToString()], files)
 
 
-def _locations(message: Any) -> Iterator[onnx.StringStringEntryProto]:
-    """The entries that name a file, wherever in the message their tensors are."""
-    if isinstance(message, onnx.TensorProto):
-        if message.data_location == onnx.TensorProto.EXTERNAL:
-            yield from (entry for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "DESCRIPTOR") else value:
-                yield from _locations(child)
-
-
-def _spare(sources: Iterable[Storage], targets: Iterable[Path]) -> None:
-    own = {os.path.realpath(each.path) for each in sources if isinstance(each, FileStorage)}
-    for target in targets:
-        if os.path.realpath(target) in own:
-            raise ValueError(f"{target} is part of the source model")
-
-
-def _write(files: dict[Path, Iterable[bytes | memoryview]]) -> None:
-    """They are in one folder, and none appears until all are whole."""
-    with tempfile.TemporaryDirectory(dir=next(iter(files)).parent) as scratch:
-        for path, blocks in files.items():
-            with Path(scratch, path.name).open("wb") as file:
-                file.writelines(blocks)
-        for path in files:
-            os.replace(Path(scratch, path.name), path)
+def _write(target: Path, model: Blocks, data: dict[Path, Blocks]) -> None:
+    """No file appears until all are whole, unless they are too many. The model's is the last."""
+    with replacing(target, mode=0o666, durable=False) as file, contextlib.ExitStack() as finished:
+        file.writelines(model)
+        file.flush()
+        for count, (path, blocks) in enumerate(data.items(), 1):
+            data_file = finished.enter_context(replacing(path, mode=0o666, durable=False))
+            data_file.writelines(blocks)
+            data_file.flush()
+            if count % _MAX_OPEN_FILES == 0:
+                finished.close()

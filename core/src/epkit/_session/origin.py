@@ -33,6 +33,11 @@ class Origin:
         """Of the model, and of the external data that has been opened."""
         return sum(each.size for each in (self.storage, *self.files.opened.values()))
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Of the model, and of the external data that has been opened."""
+        return (*filter(None, [self.path]), *self.files.paths)
+
     def is_compiled_file(self) -> bool:
         return self.storage.read(0, min(self.storage.size, len(MAGIC))).tobytes() == MAGIC
 

@@ -17,7 +17,7 @@ from epkit._planning.placement import Placement
 from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider import Provider
-from epkit._plugins.requests import ProviderList, Requests, read_requests
+from epkit._plugins.requests import ProviderList, Requests, files_named_in, read_requests
 from epkit._session.async_runs import Pool
 from epkit._session.binding import IOBinding
 from epkit._session.engine import Engine, Shared
@@ -95,6 +95,7 @@ class InferenceSession:
                 self._model = as_path_or_bytes(path_or_bytes)
                 context = Context(options, strict, diagnostics, store)
                 source = open_source(path_or_bytes, self._model, requests, context)
+            diagnostics.inputs.update(source.files)
             self._shared = Shared(source, options, strict, enable_fallback, Ledger(), diagnostics)
             self._release_source = when_collected(self, source.lease.retire)
             try:
@@ -368,6 +369,7 @@ class InferenceSession:
         with self._diagnostics.phase("session_initialization"):
             engine = Engine(self._shared, self._shared.source.complete(requests))
         self._engine = engine
+        self._diagnostics.inputs.update(files_named_in(engine.lineup.requests))
         self._retire_engine = when_collected(self, engine.lease.retire)
         engine.lineup.set_profiling(self._diagnostics.profiling)  # It may have changed meanwhile.
         core_logger.info("placed %r: %s", self._model_name(), engine.placement.counts)

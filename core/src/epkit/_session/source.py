@@ -31,6 +31,7 @@ class Source:
 
     Attributes:
         lease: Keeps the model's files open for the plans that are yet to be made.
+        files: Their paths.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Source:
 
         graph, metadata = self._model.graph, self._model.metadata
         self.path = self._model.path
+        self.files = (*filter(None, [model.path]), *model.external_files)
         self.metadata = ModelMetadata(
             **{
                 each.name: getattr(metadata, each.name)

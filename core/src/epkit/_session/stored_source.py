@@ -48,6 +48,7 @@ class StoredSource(abc.ABC):
         self._lock = Lock()
         self.path = origin.path
         self._adopt(interface)
+        self.files = origin.paths
         self.lease = Lease(self._close)
 
     def complete(self, requests: Requests) -> Requests:

@@ -23,7 +23,8 @@ def install(*, profile: str | os.PathLike[str] | None = None) -> None:
 
     Args:
         profile: Trace every session into this file, from the first import of `onnxruntime`. Each
-            new interpreter writes a file of its own, with its process id in the name.
+            new interpreter writes a file of its own, with its process id in the name. A file
+            that exists must be an earlier trace.
     """
     imported = sys.modules.get("onnxruntime")
     if imported is not None and not (getattr(imported, "__file__", None) or "").startswith(_FOLDER):

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from epkit.sdk import CompileError
+from epkit.sdk.toolkit import whole_file
 from epkit_vitisai._messages import logger
 from epkit_vitisai._targets import Target
 
@@ -21,8 +22,10 @@ def write_compiler_inputs(
     model, architecture = folder / f"{name}.xmodel", folder / "arch.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        model.write_bytes(xmodel)
-        architecture.write_text(json.dumps({"fingerprint": hex(target.fingerprint)}))
+        with whole_file(model) as file:
+            file.write(xmodel)
+        with whole_file(architecture) as file:
+            file.write(json.dumps({"fingerprint": hex(target.fingerprint)}).encode())
     except OSError as error:
         raise CompileError(f"the export cannot be written: {error}") from error
     return model, architecture

@@ -31,6 +31,8 @@ def execute(
     if program[0] not in ("-m", "-c") and not os.path.exists(program[0]):
         kind = "option" if program[0].startswith("-") else "script"
         raise UsageError(f"there is no {kind} {program[0]!r}")
+    arguments = [*program, *(word.partition("=")[2] for word in program)]
+    shared.refuse_to_overwrite(profile, [*arguments, *shared.files_read(None, providers)])
     for name, options in shared.parse_providers(providers) or ():
         epkit.provider_status(name, options)  # A misspelling should not wait for the first session.
     if providers:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from epkit.errors import FallbackWarning
+from epkit.sdk.toolkit import whole_file
 from epkit_tools import _arguments as shared
 from epkit_tools import _terminal
 
@@ -26,15 +27,15 @@ def explain(
     """Show which provider runs each part of a model, and why."""
     from epkit_tools._explain import page, text
 
-    if html:
-        shared.refuse_to_overwrite(model, html)
+    shared.refuse_to_overwrite(html, shared.files_read(model, providers))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # The report lists them.
         with shared.open_session(model, providers, strict=strict) as session:
             placement = session.placement
 
     if html:
-        html.write_text(page.render(model.name, placement), encoding="utf-8")
+        with whole_file(html) as file:
+            file.write(page.render(model.name, placement).encode())
     if as_json:
         _terminal.print_json({"model": str(model), **placement.to_dict()})
     else:

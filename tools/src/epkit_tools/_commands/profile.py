@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from epkit.sdk.toolkit import whole_file
 from epkit_tools import _arguments as shared
 from epkit_tools import _terminal
 from epkit_tools._errors import UsageError
@@ -52,7 +53,7 @@ def profile(
         summary = summarize(read_trace(trace), skip_runs=warmup or 0)
     else:
         trace = output or Path(f"{source.stem}.trace.json")
-        shared.refuse_to_overwrite(source, trace)
+        shared.refuse_to_overwrite(trace, shared.files_read(source, providers, archive, files))
         if not trace.parent.is_dir():
             raise UsageError(f"{trace.parent}: no such folder")
         warmup = 1 if warmup is None else warmup
@@ -72,7 +73,8 @@ def profile(
                     advance(1)
                 recorded = session.end_profiling()
             summary = summarize(read_trace(recorded), skip_runs=warmup)
-            shutil.copyfile(recorded, trace)
+            with open(recorded, "rb") as original, whole_file(trace) as copy:
+                shutil.copyfileobj(original, copy)
 
     if as_json:
         _terminal.print_json({"trace": str(trace), **summary.to_dict()})

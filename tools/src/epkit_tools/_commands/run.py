@@ -30,6 +30,7 @@ def run(
     from epkit_tools import _outputs
     from epkit_tools._feeds import gather_feeds
 
+    shared.refuse_to_overwrite(output, shared.files_read(model, providers, archive, files))
     with shared.open_session(model, providers, strict=strict, threads=threads) as session:
         feeds = gather_feeds(session, archive, files, shapes)
         names = fetch or [arg.name for arg in session.get_outputs()]

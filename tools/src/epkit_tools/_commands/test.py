@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from epkit.sdk.toolkit import whole_file
 from epkit_tools import _arguments as shared
 from epkit_tools import _terminal
 from epkit_tools._errors import UsageError
@@ -65,6 +66,7 @@ def test(
         conformance.Runner(name, options, known_failures=known_failures, timeout=timeout) as runner,
         _terminal.progress(f"Testing {name}", len(cases)) as advance,
     ):
+        shared.refuse_to_overwrite(table, [name, runner.known_failures, *options.values()])
         for case in cases:
             runner.run(case)
             advance(1)
@@ -75,7 +77,8 @@ def test(
     else:
         _show(report, verbose)
     if table:
-        table.write_text(conformance.operator_table(report), encoding="utf-8")
+        with whole_file(table) as file:
+            file.write(conformance.operator_table(report).encode())
     if report.failures:
         raise typer.Exit(1)
 

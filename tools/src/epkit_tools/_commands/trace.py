@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from epkit_tools import _arguments as shared
 from epkit_tools import _terminal
 from epkit_tools._errors import UsageError
 
 if TYPE_CHECKING:
-    from epkit.diagnostics import Attachment, TraceEvent
+    from epkit.diagnostics import Attachment, TraceEvent, TraceFile
 
 _BATCH_SECONDS = 0.1
 
@@ -64,7 +65,7 @@ def trace(
     ] = False,
 ) -> None:
     """Follow the logs and the profile of a live process, then leave it as it was."""
-    from epkit.diagnostics import ProfileLevel, TraceFile, attach, summarize
+    from epkit.diagnostics import ProfileLevel, attach, summarize
     from epkit_tools._event_lines import event_lines
     from epkit_tools._summary import show_summary
 
@@ -73,7 +74,7 @@ def trace(
     depth = ProfileLevel.KERNELS if profile else ProfileLevel.OFF
     with (
         attach(pid, log_level=_LOG_LEVELS[level], profile=depth) as attachment,
-        TraceFile(output) if output else contextlib.nullcontext() as file,
+        _trace_file(output, attachment) as file,
         _interruptions() as interrupted,
     ):
 
@@ -99,6 +100,18 @@ def trace(
         show_summary(summary)
     if output:
         _terminal.say(f"wrote {output}", stderr=True)
+
+
+def _trace_file(
+    output: Path | None, attachment: "Attachment"
+) -> contextlib.AbstractContextManager["TraceFile | None"]:
+    from epkit.diagnostics import TraceFile
+
+    if output is None:
+        return contextlib.nullcontext()
+    for model in {str(session["model"]) for session in attachment.sessions}:
+        shared.refuse_to_overwrite(output, shared.files_read(model))
+    return TraceFile(output)
 
 
 def _batches(

@@ -13,7 +13,6 @@ import io
 import json
 import os
 import re
-import tempfile
 import warnings
 import zipfile
 import zlib
@@ -25,6 +24,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from epkit.sdk.toolkit import whole_file
 from epkit_tools.conformance._case import Case, Contents, Example, Suite
 from epkit_tools.conformance._comparison import Tolerance
 
@@ -72,9 +72,8 @@ def _open_cache() -> zipfile.ZipFile:
     data = _pack_cases()
     with contextlib.suppress(OSError):  # A read-only or full disk only costs the caching.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, path.name).write_bytes(data)
-            Path(scratch, path.name).replace(path)
+        with whole_file(path) as file:
+            file.write(data)
     return zipfile.ZipFile(io.BytesIO(data))
 
 

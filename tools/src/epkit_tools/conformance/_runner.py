@@ -28,6 +28,9 @@ class Runner:
         provider: An installed provider's name, or the path of a `.py` file with hooks.
         known_failures: By default `known_failures.toml` beside the provider's module, if any.
         timeout: The seconds that one case may take.
+
+    Attributes:
+        known_failures: The list that is in force, if any.
     """
 
     def __init__(
@@ -49,7 +52,8 @@ class Runner:
         try:
             introduction = self._start()
             path = known_failures or introduction["known_failures"]
-            self._known = KnownFailures(Path(path) if path else None, names)
+            self.known_failures = Path(path) if path else None
+            self._known = KnownFailures(self.known_failures, names)
         except BaseException:
             self.close()
             raise

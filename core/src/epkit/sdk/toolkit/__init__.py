@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from epkit._lifetime import when_collected
 from epkit._on_demand import on_demand
+from epkit._writing import whole_file
 
 __all__ = [
     "AttentionMatch",
@@ -44,6 +45,7 @@ __all__ = [
     "transposed_windows",
     "unknown_resizing",
     "when_collected",
+    "whole_file",
     "widen_halves",
 ]
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from epkit.sdk import reraise_interruption
+from epkit.sdk.toolkit import whole_file
 from epkit_cuda._log import logger
 
 _HEADER = b"epkit-cubin 1"
@@ -51,10 +51,8 @@ def store(key: str, cubin: Cubin) -> None:
     body = cubin.log.encode() + b"\0" + cubin.image
     try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder()) as private:
-            draft = Path(private, key)
-            draft.write_bytes(b"\n".join([_HEADER, _digest(body), body]))
-            draft.replace(folder() / f"{key}.cubin")
+        with whole_file(folder() / f"{key}.cubin") as file:
+            file.write(b"\n".join([_HEADER, _digest(body), body]))
     except OSError as error:
         reraise_interruption()
         logger.warning("a compiled kernel cannot be kept (set EPKIT_CUDA_CACHE): %s", error)
