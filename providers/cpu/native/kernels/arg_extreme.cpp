@@ -86,7 +86,7 @@ class ArgExtreme final : public Kernel {
         last_(setup.flag("select_last_index")) {}
 
   void run(Call& call) const override {
-    const Tensor x = widened(call.run, call.input(0));
+    const Tensor x = as_numbers(call.run, call.input(0));
     const int axis = normalize_axis(axis_, x.rank());
     const AroundAxis sizes(x.shape(), axis);
     Shape shape = with_size(x.shape(), axis, 1);
@@ -99,7 +99,7 @@ class ArgExtreme final : public Kernel {
     }
     require(sizes.length > 0, "axis ", axis, " of ", x.shape(), " has no element to choose");
     int64_t* y = call.output(0, DType::kInt64, shape).raw<int64_t>();
-    dispatch(WideTypes{}, x.dtype(), [&]<class T>() {
+    dispatch(Numbers{}, x.dtype(), [&]<class T>() {
       const auto search = largest_ ? Search<T, true>::all : Search<T, false>::all;
       search(call.run, x.raw<T>(), sizes, last_, y);
     });

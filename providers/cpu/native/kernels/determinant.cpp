@@ -5,8 +5,12 @@
 namespace epkit {
 namespace {
 
-// Gaussian elimination with partial pivoting, in place. `run` is null off the run's own thread.
-double eliminate(double* matrix, int64_t size, Run* run) {
+// Gaussian elimination with partial pivoting, on a copy.
+template <class T>
+double eliminate(Worker& worker, const T* x, int64_t size) {
+  const Scratch<double> copy = worker.scratch<double>(size * size);
+  double* const matrix = copy.data();
+  std::copy_n(x, copy.size(), matrix);
   double product = 1;
   for (int64_t k = 0; k < size; ++k) {
     double* top = matrix + k * size;
@@ -27,8 +31,8 @@ double eliminate(double* matrix, int64_t size, Run* run) {
         row[column] -= factor * top[column];
       }
     }
-    if (run && k % 16 == 15) {
-      run->poll();
+    if (k % 16 == 15) {
+      worker.poll();
     }
   }
   return product;
@@ -43,12 +47,9 @@ void determinant(Call& call) {
   }
   const int64_t size = x.dim(-1), area = size * size;
   const int threads = call.run.threads_for(0.3 * x.count() * size);
-  const Scratch<double> copies = call.run.scratch<double>(threads * area);
   dispatch(Floats{}, x.dtype(), [&]<class T>() {
-    call.run.parallel(y.count(), threads, [&](int64_t index, int thread) {
-      double* copy = copies.data() + thread * area;
-      std::copy_n(x.raw<T>() + index * area, area, copy);
-      y.raw<T>()[index] = static_cast<T>(eliminate(copy, size, thread == 0 ? &call.run : nullptr));
+    call.run.parallel(y.count(), threads, [&](int64_t index, Worker& worker) {
+      y.raw<T>()[index] = static_cast<T>(eliminate(worker, x.raw<T>() + index * area, size));
     });
   });
 }

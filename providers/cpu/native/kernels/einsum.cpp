@@ -212,14 +212,9 @@ struct Batch {
 
   // A product to a thread.
   void run_side_by_side(Run& run, float* c, int threads) const {
-    const int64_t packed_size = round_up(PackedMatrix::size(b.rows, b.columns), kAlignment);
-    const int64_t size = packed_size + gemm_scratch_size(PackedMatrix(nullptr, b.rows, b.columns));
-    const Scratch<float> scratch = run.scratch<float>(threads * size);
-    run.parallel(shape.count(), threads, [&](int64_t i, int thread) {
-      const PackedMatrix packed(&scratch[thread * size], b.rows, b.columns);
-      packed.pack(at(b, b_strides, i));
-      gemm_serial(MatrixRows(at(a, a_strides, i)), a.rows, packed,
-                  {c + i * a.rows * b.columns, b.columns}, &scratch[thread * size + packed_size]);
+    run.parallel(shape.count(), threads, [&](int64_t i, Worker& worker) {
+      multiply(worker, at(a, a_strides, i), at(b, b_strides, i), c + i * a.rows * b.columns,
+               b.columns);
     });
   }
 };

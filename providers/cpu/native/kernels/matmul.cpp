@@ -76,11 +76,7 @@ void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b,
   const int64_t depth = pairs.b.rows;
   const int64_t columns = pairs.b.columns;
   const double work = pairs.count() * (pairs.a.rows / 8.0 + 1) * depth * columns;
-  const int threads = run.threads_for(work);
-  const int64_t packed_size = round_up(PackedMatrix::size(depth, columns), kAlignment);
-  const int64_t gather_size = pairs.a.flipped ? gemm_scratch_size({nullptr, depth, columns}) : 0;
-  const auto scratch = run.per_thread<float>(threads, packed_size + gather_size);
-  run.parallel(pairs.count(), threads, [&](int64_t pair, int thread) {
+  run.parallel(pairs.count(), run.threads_for(work), [&](int64_t pair, Worker& worker) {
     const Matrix<float> left = pairs.matrix(pairs.a, a, pair);
     const Matrix<float> right = pairs.matrix(pairs.b, b, pair);
     float* const result = y + pair * pairs.result_size();
@@ -89,10 +85,7 @@ void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b,
     } else if (left.rows == 1) {
       simd::table().vector_times_matrix(right.data, columns, depth, columns, left.data, result);
     } else {
-      float* const storage = scratch[thread];
-      const PackedMatrix packed(storage, depth, columns);
-      packed.pack(right);
-      gemm_serial(MatrixRows(left), left.rows, packed, {result, columns}, storage + packed_size);
+      multiply(worker, left, right, result, columns);
     }
   });
 }

@@ -188,7 +188,7 @@ void reduce(Run& run, Reduction kind, Tensor x, uint32_t axes, const Tensor& y) 
     const AroundAxis sizes(outer, length, x.count() / outer / length);
     const bool last = outer * sizes.inner == y.count();
     Tensor next = last ? y : run.temporary(x.dtype(), {outer * sizes.inner});
-    dispatch(WideTypes{}, x.dtype(), [&]<class T>() {
+    dispatch(Numbers{}, x.dtype(), [&]<class T>() {
       fold_axis(run, kind, x.raw<T>(), sizes, last ? divisor : 1, next.raw<T>());
     });
     x = std::move(next);
@@ -229,13 +229,24 @@ class Reduce : public Kernel {
     if (x.empty()) {
       return fill_neutral(kind_, y);
     }
-    const Tensor wide = widened(call.run, x);
-    const Tensor totals = wide.dtype() == y.dtype() ? y : call.run.temporary(wide.dtype(), shape);
-    reduce(call.run, kind_, wide, axes, totals);
+    const Tensor terms = terms_of(call.run, x);
+    const Tensor totals = terms.dtype() == y.dtype() ? y : call.run.temporary(terms.dtype(), shape);
+    reduce(call.run, kind_, terms, axes, totals);
     convert(call.run, totals, y);
   }
 
  private:
+  Tensor terms_of(Run& run, const Tensor& x) const {
+    const bool picks = kind_ == Reduction::kMax || kind_ == Reduction::kMin;
+    if (x.dtype() == DType::kBool && picks) {
+      return x.reinterpreted(DType::kUint8);
+    }
+    // Other results wrap around, but a mean must be taken of the whole sum.
+    const bool short_integers = contains(Integers{}, x.dtype()) && size_of(x.dtype()) < 8;
+    return kind_ == Reduction::kMean && short_integers ? converted(run, x, DType::kInt64)
+                                                       : as_numbers(run, x);
+  }
+
   uint32_t reduced_axes(const Tensor* listed, int rank) const {
     if (!listed || listed->empty()) {
       return default_axes_;

@@ -23,24 +23,34 @@ Key key_of(T x) {
     const auto bits = std::bit_cast<int64_t>(x + 0.0);
     return std::isnan(x) ? ~Key{0} : bits ^ (bits >> 63 | kSign);
   } else {
-    return std::is_signed_v<T> ? x ^ kSign : x;
+    return std::is_signed_v<T> ? static_cast<Key>(x) ^ kSign : x;
   }
 }
 
 struct Entry {
   Key key;
   int64_t index;
-
-  bool operator<(const Entry& other) const {
-    return key != other.key ? key < other.key : index < other.index;
-  }
 };
 
-// Leaves the `k` least entries of a row in order at the front of `entries`, which holds `capacity`,
-// more than `k`. Whenever it fills up it is cut back, which lowers the bar for those to come.
+// One sort may take many seconds, so its comparisons look out for the signal to stop.
+auto entry_order(Worker& worker) {
+  return [&worker](const Entry& a, const Entry& b) {
+    worker.tick();
+    return a.key != b.key ? a.key < b.key : a.index < b.index;
+  };
+}
+
+void move_least_to_front(Worker& worker, std::span<Entry> entries, int64_t k) {
+  std::nth_element(entries.begin(), entries.begin() + k - 1, entries.end(), entry_order(worker));
+}
+
+// Gives the `k` least entries of a row, in order, at the front of a buffer. Whenever the buffer
+// fills up it is cut back, which lowers the bar for those to come.
 template <class T>
-void select_least(const T* x, int64_t length, int64_t stride, Key flip, int64_t k, Entry* entries,
-                  int64_t capacity) {
+Scratch<Entry> select_least(Worker& worker, const T* x, int64_t length, int64_t stride, Key flip,
+                            int64_t k) {
+  const int64_t capacity = std::min(2 * k + 8, length + 1);
+  const Scratch<Entry> entries = worker.scratch<Entry>(capacity);
   int64_t held = 0;
   T bar = {};
   for (int64_t index = 0; index < length; ++index) {
@@ -48,26 +58,31 @@ void select_least(const T* x, int64_t length, int64_t stride, Key flip, int64_t 
     if (index >= capacity && (flip ? element <= bar : element >= bar)) {
       continue;
     }
+    worker.tick();
     entries[held++] = {key_of(element) ^ flip, index};
     if (held == capacity) {
-      std::nth_element(entries, entries + k - 1, entries + held);
+      move_least_to_front(worker, entries.span(), k);
       bar = x[entries[k - 1].index * stride];
       held = k;
     }
   }
-  std::nth_element(entries, entries + k - 1, entries + held);
-  std::sort(entries, entries + k);
+  move_least_to_front(worker, entries.span().first(held), k);
+  std::sort(entries.data(), entries.data() + k, entry_order(worker));
+  return entries;
 }
 
 // The same for a small `k`, by keeping the entries in order all along.
 template <class T>
-void select_few(const T* x, int64_t length, int64_t stride, Key flip, int64_t k, Entry* entries) {
+Scratch<Entry> select_few(Worker& worker, const T* x, int64_t length, int64_t stride, Key flip,
+                          int64_t k) {
+  const Scratch<Entry> entries = worker.scratch<Entry>(k + 1);
   T bar = {};
   for (int64_t index = 0; index < length; ++index) {
     const T element = x[index * stride];
     if (index >= k && (flip ? element <= bar : element >= bar)) {
       continue;
     }
+    worker.tick();
     const Key key = key_of(element) ^ flip;
     int64_t place = std::min(index, k);
     for (; place > 0 && key < entries[place - 1].key; --place) {
@@ -76,6 +91,7 @@ void select_few(const T* x, int64_t length, int64_t stride, Key flip, int64_t k,
     entries[place] = {key, index};
     bar = x[entries[std::min(index, k - 1)].index * stride];
   }
+  return entries;
 }
 
 class TopK final : public Kernel {
@@ -84,7 +100,7 @@ class TopK final : public Kernel {
       : axis_(setup.integer("axis", -1)), flip_(setup.flag("largest", true) ? ~Key{0} : 0) {}
 
   void run(Call& call) const override {
-    const Tensor x = widened(call.run, call.input(0));
+    const Tensor x = as_numbers(call.run, call.input(0));
     const int axis = normalize_axis(axis_, x.rank());
     const AroundAxis sizes(x.shape(), axis);
     const int64_t k = call.input(1).to_integer();
@@ -96,7 +112,7 @@ class TopK final : public Kernel {
       return;
     }
     const Tensor values = x.dtype() == y.dtype() ? y : call.run.temporary(x.dtype(), shape);
-    dispatch(WideTypes{}, x.dtype(),
+    dispatch(Numbers{}, x.dtype(),
              [&]<class T>() { select(call.run, x.raw<T>(), sizes, k, values.raw<T>(), indices); });
     convert(call.run, values, y);
   }
@@ -106,24 +122,20 @@ class TopK final : public Kernel {
   void select(Run& run, const T* x, const AroundAxis& sizes, int64_t k, T* values,
               int64_t* indices) const {
     const int64_t rows = sizes.outer * sizes.inner;
-    const int64_t capacity = std::min(2 * k + 8, sizes.length + 1);
     const int64_t rows_per_task = ceil_div(4096, sizes.length);
     const int threads = run.threads_for(rows * (2.0 * sizes.length + 32.0 * k));
-    const Scratch<Entry> scratch = run.scratch<Entry>(threads * capacity);
-    run.parallel(ceil_div(rows, rows_per_task), threads, [&](int64_t task, int thread) {
-      Entry* entries = &scratch[thread * capacity];
+    const auto select_row = k <= kFew ? select_few<T> : select_least<T>;
+    run.parallel(ceil_div(rows, rows_per_task), threads, [&](int64_t task, Worker& worker) {
       const int64_t end = std::min(rows, (task + 1) * rows_per_task);
       for (int64_t row = task * rows_per_task; row < end; ++row) {
         const int64_t outer = row / sizes.inner;
         const int64_t inner = row % sizes.inner;
         const T* source = x + outer * sizes.length * sizes.inner + inner;
-        if (k <= kFew) {
-          select_few(source, sizes.length, sizes.inner, flip_, k, entries);
-        } else {
-          select_least(source, sizes.length, sizes.inner, flip_, k, entries, capacity);
-        }
+        const Scratch<Entry> entries =
+            select_row(worker, source, sizes.length, sizes.inner, flip_, k);
         for (int64_t place = 0; place < k; ++place) {
           const int64_t at = (outer * k + place) * sizes.inner + inner;
+          worker.tick();
           indices[at] = entries[place].index;
           values[at] = source[entries[place].index * sizes.inner];
         }
@@ -139,7 +151,10 @@ class TopK final : public Kernel {
 Scratch<int64_t> sorted_order(Run& run, int64_t count, FunctionRef<bool(int64_t, int64_t)> less) {
   Scratch<int64_t> order = run.scratch<int64_t>(count);
   std::iota(order.data(), order.data() + count, 0);
-  std::stable_sort(order.data(), order.data() + count, less);
+  std::stable_sort(order.data(), order.data() + count, [&](int64_t a, int64_t b) {
+    run.tick();
+    return less(a, b);
+  });
   return order;
 }
 
@@ -151,12 +166,13 @@ Tensor keys_of(Run& run, const Tensor& x) {
     const auto order = sorted_order(
         run, x.count(), [&](int64_t a, int64_t b) { return texts[a].view() < texts[b].view(); });
     for (int64_t i = 0; i < x.count(); ++i) {
+      run.tick();
       keys[order[i]] = i > 0 && texts[order[i]] == texts[order[i - 1]] ? keys[order[i - 1]] : i;
     }
   } else {
-    const Tensor wide = widened(run, x);
-    dispatch(WideTypes{}, wide.dtype(), [&]<class T>() {
-      std::transform(wide.raw<T>(), wide.raw<T>() + x.count(), keys, key_of<T>);
+    const Tensor numbers = as_numbers(run, x);
+    dispatch(Numbers{}, numbers.dtype(), [&]<class T>() {
+      std::transform(numbers.raw<T>(), numbers.raw<T>() + x.count(), keys, key_of<T>);
     });
   }
   return result;
@@ -189,6 +205,7 @@ class Unique final : public Kernel {
     const Scratch<int64_t> starts = run.scratch<int64_t>(length + 1);
     int64_t groups = 0;
     for (int64_t i = 0; i < length; ++i) {
+      run.tick();
       if (i == 0 || less(order[i - 1], order[i])) {
         starts[groups++] = i;
       }
@@ -207,6 +224,7 @@ class Unique final : public Kernel {
       firsts.raw<int64_t>()[place] = order[begin];
       counts.raw<int64_t>()[place] = end - begin;
       for (int64_t i = begin; i < end; ++i) {
+        run.tick();
         inverse.raw<int64_t>()[order[i]] = place;
       }
     }

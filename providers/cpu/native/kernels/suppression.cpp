@@ -55,13 +55,10 @@ class NonMaxSuppression final : public Kernel {
     const int threads = run.threads_for(4.0 * scores.count());
     const Scratch<int64_t> chosen = run.scratch<int64_t>(lists * rules.limit);
     const Scratch<int64_t> lengths = run.scratch<int64_t>(lists);
-    const Scratch<Candidate> heaps = run.scratch<Candidate>(threads * count);
-    const Scratch<Box> kept = run.scratch<Box>(threads * rules.limit);
-    run.parallel(lists, threads, [&](int64_t list, int thread) {
+    run.parallel(lists, threads, [&](int64_t list, Worker& worker) {
       lengths[list] =
-          select(rules, all_boxes + list / classes * count * 4, all_scores + list * count,
-                 &heaps[thread * count], &kept[thread * rules.limit], &chosen[list * rules.limit],
-                 thread == 0 ? &run : nullptr);
+          select(worker, rules, all_boxes + list / classes * count * 4, all_scores + list * count,
+                 chosen.span().subspan(list * rules.limit, rules.limit));
     });
 
     int64_t total = 0;
@@ -110,9 +107,11 @@ class NonMaxSuppression final : public Kernel {
   }
 
   // For one class of one image. A heap, since few of the candidates are usually needed.
-  // `run` is null off the run's own thread.
-  int64_t select(const Rules& rules, const float* boxes, const float* scores, Candidate* heap,
-                 Box* kept, int64_t* chosen, Run* run) const {
+  int64_t select(Worker& worker, const Rules& rules, const float* boxes, const float* scores,
+                 std::span<int64_t> chosen) const {
+    const Scratch<Candidate> candidates = worker.scratch<Candidate>(rules.boxes);
+    const Scratch<Box> kept = worker.scratch<Box>(rules.limit);
+    Candidate* const heap = candidates.data();
     Candidate* end = heap;
     for (int64_t i = 0; i < rules.boxes; ++i) {
       if (rules.score_floor ? scores[i] > *rules.score_floor : !std::isnan(scores[i])) {
@@ -122,13 +121,13 @@ class NonMaxSuppression final : public Kernel {
     std::make_heap(heap, end);
     int64_t count = 0;
     while (end != heap && count < rules.limit) {
-      if (run && (end - heap) % 256 == 0) {
-        run->poll();
+      if ((end - heap) % 256 == 0) {
+        worker.poll();
       }
       std::pop_heap(heap, end--);
       const Box box = read_box(boxes + 4 * end->index);
       const auto hides = [&](const Box& better) { return overlap(box, better, rules.max_overlap); };
-      if (std::none_of(kept, kept + count, hides)) {
+      if (std::none_of(kept.data(), kept.data() + count, hides)) {
         kept[count] = box;
         chosen[count++] = end->index;
       }

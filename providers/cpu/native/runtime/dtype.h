@@ -82,6 +82,11 @@ using Floats = Types<float, double>;
 using Integers = Types<int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t>;
 using Numbers = Integers::With<float, double>;
 
+template <class... Ts>
+constexpr bool contains(Types<Ts...>, DType dtype) {
+  return ((dtype == dtype_of<Ts>) || ...);
+}
+
 // Calls `body` with the C++ type of `dtype`: dispatch(Floats{}, dtype, [&]<class T>() { ... }).
 template <class... Ts, class Body>
 void dispatch(Types<Ts...>, DType dtype, Body&& body) {

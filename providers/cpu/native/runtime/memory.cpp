@@ -3,31 +3,43 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "runtime/machine.h"
+#include "runtime/poison.h"
 #include "runtime/shape.h"
 
 namespace epkit {
 namespace {
 
-// AddressSanitizer only sees overruns of blocks that malloc gave out.
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool kBypassArena = true;
-#else
-constexpr bool kBypassArena = false;
-#endif
+// Under AddressSanitizer, all of an arena is poisoned but the bytes that were asked for, and at
+// least this many follow each block.
+constexpr int64_t kGuardBytes = kAddressSanitizer ? 4 * kAlignment : 0;
 
 constexpr int64_t kFirstChunk = 256 << 10;
-constexpr int64_t kLargeChunk = 64 << 20;
+// Poisoning takes time even where pages are never touched.
+constexpr int64_t kLargeChunk = kAddressSanitizer ? 2 << 20 : 64 << 20;
 constexpr int64_t kHugePage = 2 << 20;
 
 [[noreturn]] void out_of_memory(int64_t bytes) {
   throw_fault(Fault::Kind::kOutOfMemory, message("cannot allocate ", bytes, " bytes"));
 }
 
-std::byte* map_pages(int64_t bytes) {
+// Null if there is no room. AddressSanitizer caps only what malloc gives out.
+std::byte* allocate_chunk(int64_t bytes) {
+  if constexpr (kAddressSanitizer) {
+    return static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes));
+  }
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return pages == MAP_FAILED ? nullptr : static_cast<std::byte*>(pages);
+}
+
+void free_chunk(std::byte* chunk, int64_t bytes) {
+  if constexpr (kAddressSanitizer) {
+    std::free(chunk);
+  } else {
+    munmap(chunk, bytes);
+  }
 }
 
 // Fewer page faults and TLB misses. Only advice, so failure does not matter.
@@ -60,7 +72,7 @@ void* heap_allocate(int64_t bytes) {
 
 Arena::~Arena() {
   for (const Range& chunk : chunks_) {
-    munmap(chunk.begin, chunk.bytes);
+    free_chunk(chunk.begin, chunk.bytes);
   }
 }
 
@@ -93,14 +105,14 @@ std::byte* Arena::take(int64_t bytes) {
 void Arena::give_back(std::byte* block, int64_t bytes) noexcept {
   live_bytes_ -= bytes;
   --live_blocks_;
+  poison(block, bytes);
   insert_free({block, bytes});
 }
 
-Arena& Arena::of_thread(int thread) {
-  while (std::ssize(of_threads_) <= thread) {
+void Arena::prepare_threads(int threads) {
+  while (std::ssize(of_threads_) < threads) {
     of_threads_.push_back(std::make_unique<Arena>());
   }
-  return *of_threads_[thread];
 }
 
 // Pages cost nothing until they are touched, so chunks are generous: ever longer inputs then fit
@@ -109,15 +121,16 @@ void Arena::grow(int64_t bytes) {
   const bool small = chunks_.empty() && bytes <= kFirstChunk;
   int64_t size = small ? kFirstChunk : round_up(std::max(4 * bytes, kLargeChunk), kHugePage);
   chunks_.reserve(chunks_.size() + 1);
-  std::byte* pages = map_pages(size);
+  std::byte* pages = allocate_chunk(size);
   if (!pages) {
     size = bytes;
-    pages = map_pages(size);
+    pages = allocate_chunk(size);
   }
   if (!pages) {
     out_of_memory(bytes);
   }
   prefer_huge_pages(pages, size);
+  poison(pages, size);
   chunks_.push_back({pages, size});
   insert_free({pages, size});
 }
@@ -154,20 +167,23 @@ void ArenaPool::clear() {
 
 Buffer::Buffer(Arena* arena, int64_t bytes) {
   check_allocation(bytes);
-  bytes += kAlignment;
-  if (arena && !kBypassArena) {
-    bytes = round_up(bytes, kAlignment);
-    header_ = new (arena->take(bytes)) Header{arena, bytes, 1};
-  } else {
-    header_ = new (heap_allocate(bytes)) Header{nullptr, bytes, 1};
+  if (!arena) {
+    header_ = new (heap_allocate(kAlignment + bytes)) Header{nullptr, kAlignment + bytes, 1};
+    return;
   }
+  const int64_t block_bytes = kAlignment + round_up(bytes, kAlignment) + kGuardBytes;
+  std::byte* block = arena->take(block_bytes);
+  unpoison(block, sizeof(Header));
+  header_ = new (block) Header{arena, block_bytes, 1};
+  unpoison(data(), bytes);
 }
 
 Buffer::Buffer(SpareBlocks& spares, int64_t bytes) {
   check_allocation(bytes);
   bytes += kAlignment;
+  // A spare block may be larger than what was asked for, which would hide an overrun.
   HeapBlock block =
-      kBypassArena ? HeapBlock{{heap_allocate(bytes), {}}, bytes} : spares.take(bytes);
+      kAddressSanitizer ? HeapBlock{{heap_allocate(bytes), {}}, bytes} : spares.take(bytes);
   header_ = new (block.start.release()) Header{nullptr, block.bytes, 1};
 }
 

@@ -36,20 +36,23 @@ class HeapArray {
 };
 
 // Hands out the memory of one run at a time. A block is reused as soon as it is given back, so the
-// footprint follows what is live, whatever the shapes turn out to be.
-class Arena {
+// footprint follows what is live, whatever the shapes turn out to be. Aligned, so that the arenas
+// of two threads share no cache line.
+class alignas(2 * kAlignment) Arena {
  public:
   Arena() = default;
   Arena(const Arena&) = delete;
   ~Arena();
 
-  // `bytes` must be a multiple of kAlignment.
+  // `bytes` must be a multiple of kAlignment. The block comes poisoned (see poison.h).
   std::byte* take(int64_t bytes);
   void give_back(std::byte* block, int64_t bytes) noexcept;
 
   // An arena whose memory only that thread touches. Writing to a line that another core has cached
   // is slow, the more so between cores that share no cache.
-  Arena& of_thread(int thread);
+  Arena& of_thread(int thread) const { return *of_threads_[thread]; }
+  // Makes those arenas, before the threads start.
+  void prepare_threads(int threads);
 
  private:
   struct Range {
@@ -79,8 +82,8 @@ class ArenaPool {
   std::vector<std::unique_ptr<Arena>> idle_;
 };
 
-// A counted reference to a block. The count is not atomic: only a run's own thread may copy or
-// drop buffers, and so tensors.
+// A counted reference to a block. The count is not atomic: only the thread that made a buffer may
+// copy or drop it. For a tensor, that is the run's own thread.
 class Buffer {
  public:
   Buffer() = default;

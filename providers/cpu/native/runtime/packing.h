@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <span>
 #include <type_traits>
 #include <vector>
 
@@ -57,6 +58,7 @@ class Array {
   explicit Array(int64_t count) : bytes_(allocate(checked_mul(count, sizeof(T)))) {}
 
   T* data() const { return static_cast<T*>(bytes_.data.get()); }
+  std::span<T> span() const { return {data(), bytes_.size / sizeof(T)}; }
   // Leaves the rest out of what is saved.
   void shorten(int64_t count) { bytes_.size = count * sizeof(T); }
 
@@ -87,16 +89,18 @@ void restore(Tape& tape, std::vector<T>& items) {
 }
 
 template <class T>
+using Stored = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
+
+template <class T>
   requires std::is_scalar_v<T>
 void record(Tape& tape, const T& value) {
-  record(tape, std::vector{static_cast<int64_t>(value)});
+  record(tape, std::vector{static_cast<Stored<T>>(value)});
 }
 
 template <class T>
   requires std::is_scalar_v<T>
 void restore(Tape& tape, T& value) {
-  static_assert(std::is_integral_v<T> || std::is_enum_v<T>);
-  std::vector<int64_t> stored;
+  std::vector<Stored<T>> stored;
   restore(tape, stored);
   value = static_cast<T>(stored.at(0));
 }

@@ -50,7 +50,7 @@ class Pool {
 
   int size() const { return static_cast<int>(seats_.size()); }
 
-  bool try_run(int64_t count, int threads, const Task& task) {
+  bool try_run(int64_t count, int threads, const PoolTask& task) {
     if (busy_.test_and_set(std::memory_order_acquire)) {
       return false;
     }
@@ -157,7 +157,7 @@ class Pool {
   std::atomic_flag busy_;
   std::vector<std::thread> workers_;
   int threads_ = 0;
-  const Task* task_ = nullptr;
+  const PoolTask* task_ = nullptr;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
 };
@@ -195,7 +195,7 @@ int pool_size() {
   return pool().size();
 }
 
-void run_in_parallel(int64_t count, int threads, Task task) {
+void run_in_parallel(int64_t count, int threads, PoolTask task) {
   threads = static_cast<int>(std::min<int64_t>(threads, count));
   if (threads > 1 && pool().try_run(count, threads, task)) {
     return;

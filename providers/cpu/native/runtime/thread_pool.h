@@ -7,7 +7,7 @@
 
 namespace epkit {
 
-using Task = FunctionRef<void(int64_t index, int thread)>;
+using PoolTask = FunctionRef<void(int64_t index, int thread)>;
 
 // How many threads can work on one job, the caller included. Starts no thread.
 int pool_size();
@@ -18,6 +18,6 @@ int pool_size();
 // Each thread starts on its own share of the indices, so that consecutive kernels find their rows
 // in the same core's cache, and then helps the others. The pool serves one job at a time: a caller
 // that finds it busy does its own work, since the cores are taken anyway.
-void run_in_parallel(int64_t count, int threads, Task task);
+void run_in_parallel(int64_t count, int threads, PoolTask task);
 
 }  // namespace epkit

@@ -37,6 +37,7 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .arithmetic = arithmetic,
     .sum = sum,
     .fold = fold,
+    .largest_magnitude = largest_magnitude,
     .softmax = softmax,
     .moments = moments,
     .normalize = normalize,

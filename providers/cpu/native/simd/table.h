@@ -91,9 +91,10 @@ struct WinogradOutput {
 };
 
 struct WinogradTransforms {
-  // From a square of places, each a vector of `channels`, to points that lie `stride` apart.
-  using Forward = void (*)(const float* const* places, int64_t channels, float* points,
-                           int64_t stride);
+  // From a square of places, each a vector of `channels`, to points that lie `stride` apart. Gives
+  // the largest magnitude that it read, or NaN if there is one.
+  using Forward = float (*)(const float* const* places, int64_t channels, float* points,
+                            int64_t stride);
   Forward weights, input;
   void (*output)(const WinogradOutput& tile);
 };
@@ -116,6 +117,8 @@ struct Table {
                      int64_t b_step, float* y, int64_t count);
   float (*sum)(const float* x, int64_t count);
   double (*fold)(RowFold kind, const float* x, int64_t count);
+  // NaN if there is one.
+  float (*largest_magnitude)(const float* x, int64_t count);
   // y = softmax(scale * x + mask), with `mask` optional. Gives the largest logit.
   float (*softmax)(const float* x, float scale, const float* mask, float* y, int64_t count);
   // Gives the mean, or zero without `centered`, and the mean square distance from it.

@@ -71,11 +71,22 @@ EPKIT_INLINE void store(float* target, Vec vector) {
   __builtin_memcpy(target, &vector, sizeof vector);
 }
 
+// AddressSanitizer cannot see masked loads and stores, so it is shown their last element.
+EPKIT_INLINE void show_to_sanitizer([[maybe_unused]] const float* first,
+                                    [[maybe_unused]] int64_t count) {
+#ifdef __SANITIZE_ADDRESS__
+  if (count > 0) {
+    [[maybe_unused]] const char last = reinterpret_cast<const volatile char*>(first + count)[-1];
+  }
+#endif
+}
+
 // The first `count` lanes; the others are zero.
 EPKIT_INLINE Vec load(const float* source, int64_t count) {
   if (count >= kLanes) [[likely]] {
     return load(source);
   }
+  show_to_sanitizer(source, count);
 #if defined(__AVX512F__)
   return _mm512_maskz_loadu_ps((1u << count) - 1, source);
 #elif defined(__AVX2__)
@@ -103,6 +114,7 @@ EPKIT_INLINE void store(float* target, Vec vector, int64_t count) {
   if (count >= kLanes) [[likely]] {
     return store(target, vector);
   }
+  show_to_sanitizer(target, count);
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(target, (1u << count) - 1, vector);
 #elif defined(__AVX2__)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "simd/elementwise.h"
+#include "simd/folds.h"
 
 namespace epkit::simd {
 namespace {
@@ -99,12 +100,21 @@ EPKIT_INLINE void transform_square(void (*transform)(const Vec (&)[In], Vec (&)[
 }
 
 template <int In, int Out, void (*transform)(const Vec (&)[In], Vec (&)[Out])>
-void winograd_forward(const float* const* places, int64_t channels, float* points, int64_t stride) {
-  for_each_vector(channels, [=](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
-    transform_square<In, Out>(
-        transform, [=](int place) { return load(places[place] + at, lanes); },
-        [=](int point, Vec value) { store(points + point * stride + at, value, lanes); });
+float winograd_forward(const float* const* places, int64_t channels, float* points,
+                       int64_t stride) {
+  Vec largest = {};
+  for_each_vector(channels, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
+    const auto read = [&](int place) EPKIT_INLINE_LAMBDA {
+      const Vec value = load(places[place] + at, lanes);
+      largest = larger_magnitude(largest, value);
+      return value;
+    };
+    const auto write = [=](int point, Vec value) {
+      store(points + point * stride + at, value, lanes);
+    };
+    transform_square<In, Out>(transform, read, write);
   });
+  return fold_lanes(largest, larger_magnitude);
 }
 
 template <int M>

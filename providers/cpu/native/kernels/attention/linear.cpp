@@ -36,11 +36,14 @@ struct Recurrence {
   float scale;
   float* states;  // After each token. May be null.
 
-  // Takes one head's state through all tokens. `update` holds a value.
-  void run(int64_t batch, int64_t head, float* state, float* __restrict update) const {
+  // Takes one head's state through all tokens.
+  void run(Worker& worker, int64_t batch, int64_t head, float* state) const {
+    const Scratch<float> one_value = worker.scratch<float>(v.size);
+    float* __restrict const update = one_value.data();
     const simd::Table& table = simd::table();
     const int64_t size = k.size * v.size;
     for (int64_t row = 0; row < v.rows; ++row) {
+      worker.poll();
       const int64_t token = batch * v.rows + row;
       const float* const key = k.view.row(batch, head / (v.heads / k.heads), row);
       const float* const value = v.view.row(batch, head, row);
@@ -123,11 +126,9 @@ class LinearAttention final : public Kernel {
         .states = call.wants(kStates) ? call.output(kStates, DType::kFloat, trajectory).raw<float>()
                                       : nullptr};
     const int threads = call.run.threads_for(1.0 * state.count() * v.rows);
-    const int64_t pitch = round_up(v.size, kAlignment);
-    const Scratch<float> updates = call.run.scratch<float>(threads * pitch);
-    call.run.parallel(v.batch * v.heads, threads, [&](int64_t index, int thread) {
-      recurrence.run(index / v.heads, index % v.heads, state.raw<float>() + index * k.size * v.size,
-                     updates.data() + thread * pitch);
+    call.run.parallel(v.batch * v.heads, threads, [&](int64_t index, Worker& worker) {
+      recurrence.run(worker, index / v.heads, index % v.heads,
+                     state.raw<float>() + index * k.size * v.size);
     });
   }
 

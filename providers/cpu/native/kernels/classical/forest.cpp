@@ -117,45 +117,45 @@ class Forest final : public Kernel {
     const int64_t groups = std::clamp<int64_t>(
         std::min(ceil_div(rows, kWalks * threads), kMaxBlockKeys / trees_.keys_per_group()), 1,
         kMaxBlockRows / kWalks);
-    const int64_t block = groups * kWalks, key_count = groups * trees_.keys_per_group();
-    const Scratch<Key> keys = call.run.scratch<Key>(threads * key_count);
-    const Scratch<double> scores = call.run.scratch<double>(threads * block * targets);
-    call.run.parallel(ceil_div(rows, block), threads, [&](int64_t task, int thread) {
+    const int64_t block = groups * kWalks;
+    call.run.parallel(ceil_div(rows, block), threads, [&](int64_t task, Worker& worker) {
       const int64_t first = task * block;
-      predict(features + first * width, std::min(block, rows - first), width,
-              &keys[thread * key_count], &scores[thread * block * targets], y + first * targets);
+      predict(worker, features + first * width, std::min(block, rows - first), width,
+              y + first * targets);
     });
   }
 
  private:
   // Trees vote in the same order on either path, so a row's result does not depend on its batch.
-  void predict(const Real* x, int64_t rows, int64_t width, Key* keys, double* scores,
-               Real* y) const {
+  void predict(Worker& worker, const Real* x, int64_t rows, int64_t width, Real* y) const {
     const int64_t targets = votes_.targets(), grouped = rows / kWalks * kWalks;
+    const Scratch<Key> keys = worker.scratch<Key>(ceil_div(rows, kWalks) * trees_.keys_per_group());
+    const Scratch<double> scores = worker.scratch<double>(rows * targets);
     const auto keys_of = [&](int64_t row) {
-      return keys + row / kWalks * trees_.keys_per_group() + row % kWalks;
+      return keys.data() + row / kWalks * trees_.keys_per_group() + row % kWalks;
     };
     for (int64_t row = 0; row < rows; ++row) {
       trees_.encode(x + row * width, keys_of(row));
     }
-    std::fill_n(scores, rows * targets, votes_.neutral());
+    std::ranges::fill(scores.span(), votes_.neutral());
     Key leaves[kMaxBlockRows];
     for (int64_t tree = 0; tree < trees_.count && grouped > 0; ++tree) {
       for (int64_t row = 0; row < grouped; row += kWalks) {
         walk<true>(tree, keys_of(row), leaves + row);
       }
-      votes_.add(leaves, grouped, scores, targets);
+      votes_.add(leaves, grouped, scores.data(), targets);
     }
     for (int64_t row = grouped; row < rows; ++row) {
       for (int64_t tree = 0; tree < trees_.count; tree += kWalks) {
         walk<false>(tree, keys_of(row), leaves);
-        votes_.add(leaves, std::min<int64_t>(kWalks, trees_.count - tree), scores + row * targets,
+        votes_.add(leaves, std::min<int64_t>(kWalks, trees_.count - tree), &scores[row * targets],
                    0);
       }
     }
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t target = 0; target < targets; ++target) {
-        *y++ = static_cast<Real>(votes_.finished(*scores++, target, trees_.count));
+        *y++ = static_cast<Real>(
+            votes_.finished(scores[row * targets + target], target, trees_.count));
       }
     }
   }

@@ -152,20 +152,17 @@ class PairProbabilities final : public Kernel {
     require(x.shape() == Shape{rows, pairs}, "expected a decision per pair of classes");
     float* y = call.output(0, DType::kFloat, {rows, classes_}).raw<float>();
     const int threads = call.run.threads_for(32.0 * rows * size);
-    const Scratch<double> scratch = call.run.scratch<double>(threads * size);
-    call.run.parallel(rows, threads, [&](int64_t row, int thread) {
-      double* p = &scratch[thread * size];
-      double* q = p + 2 * classes_;
-      fill_quadratic(x.data<float>() + row * pairs, q);
-      minimise(q, p, p + classes_);
-      std::copy_n(p, classes_, y + row * classes_);
+    call.run.parallel(rows, threads, [&](int64_t row, Worker& worker) {
+      const Scratch<double> q = quadratic(worker, x.data<float>() + row * pairs);
+      std::ranges::copy(minimum(worker, q.span()).span(), y + row * classes_);
     });
   }
 
  private:
-  void fill_quadratic(const float* decisions, double* q) const {
+  Scratch<double> quadratic(Worker& worker, const float* decisions) const {
     constexpr double kLeast = 1e-7;
-    std::fill_n(q, classes_ * classes_, 0.0);
+    const Scratch<double> q = worker.scratch<double>(classes_ * classes_);
+    std::ranges::fill(q.span(), 0.0);
     for (int64_t i = 0, pair = 0; i < classes_; ++i) {
       for (int64_t j = i + 1; j < classes_; ++j, ++pair) {
         const double odds = std::exp(decisions[pair] * slopes_[pair] + offsets_[pair]);
@@ -175,22 +172,27 @@ class PairProbabilities final : public Kernel {
         q[i * classes_ + j] = q[j * classes_ + i] = -wins * loses;
       }
     }
+    return q;
   }
 
   // Stops where libsvm does, since models were calibrated with that.
-  void minimise(const double* q, double* p, double* slope) const {
+  Scratch<double> minimum(Worker& worker, std::span<const double> q) const {
+    const Scratch<double> probabilities = worker.scratch<double>(classes_);
+    const Scratch<double> slopes = worker.scratch<double>(classes_);
+    double* const p = probabilities.data();
+    double* const slope = slopes.data();
     std::fill_n(p, classes_, 1.0 / classes_);
     for (int64_t round = 0; round < std::max<int64_t>(100, classes_); ++round) {
       for (int64_t i = 0; i < classes_; ++i) {
-        slope[i] = std::inner_product(p, p + classes_, q + i * classes_, 0.0);
+        slope[i] = std::inner_product(p, p + classes_, &q[i * classes_], 0.0);
       }
       double value = std::inner_product(p, p + classes_, slope, 0.0);
       const auto steep = [&](double s) { return std::abs(s - value) >= 0.005 / classes_; };
       if (std::none_of(slope, slope + classes_, steep)) {
-        return;
+        break;
       }
       for (int64_t i = 0; i < classes_; ++i) {
-        const double* row = q + i * classes_;
+        const double* row = &q[i * classes_];
         const double change = (value - slope[i]) / row[i], shrink = 1 / (1 + change);
         p[i] += change;
         value = (value + change * (change * row[i] + 2 * slope[i])) * shrink * shrink;
@@ -200,6 +202,7 @@ class PairProbabilities final : public Kernel {
         }
       }
     }
+    return probabilities;
   }
 
   std::vector<double> slopes_, offsets_;

@@ -18,11 +18,16 @@ class DepthwiseFilter final : public Filter {
 
   void convolve(Run& run, const Convolution& c) const override {
     run.parallel_ranges(c.pixels(), channels_ * taps_ / 4.0, [&](int64_t begin, int64_t end) {
-      convolve_part({c.window, c.batch, c.x, c.out.at(begin, 0)}, begin, end - begin, nullptr);
+      convolve_pixels({c.window, c.batch, c.x, c.out.at(begin, 0)}, begin, end - begin);
     });
   }
 
-  void convolve_part(const Convolution& c, int64_t first, int64_t count, float*) const override {
+  void convolve_part(Worker&, const Convolution& c, int64_t first, int64_t count) const override {
+    convolve_pixels(c, first, count);
+  }
+
+ private:
+  void convolve_pixels(const Convolution& c, int64_t first, int64_t count) const {
     std::vector<const float*> pointers;
     for_each_stretch(c.window, first, first + count, [&](const Stretch& stretch) {
       const int64_t taps = std::ssize(stretch.taps);
@@ -45,7 +50,6 @@ class DepthwiseFilter final : public Filter {
     });
   }
 
- private:
   int64_t channels_, taps_;
   HeapArray<float> weights_;  // [tap, channel]
 };

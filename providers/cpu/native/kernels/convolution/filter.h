@@ -36,13 +36,11 @@ class Filter {
   virtual ~Filter() = default;
   virtual void convolve(Run& run, const Convolution& convolution) const = 0;
 
-  // Computes `count` pixels on the calling thread, into the first rows of `out`.
-  virtual void convolve_part(const Convolution&, int64_t /*first*/, int64_t /*count*/,
-                             float* /*scratch*/) const {
+  // Computes `count` pixels into the first rows of `out`. For use inside a parallel task.
+  virtual void convolve_part(Worker&, const Convolution&, int64_t /*first*/,
+                             int64_t /*count*/) const {
     throw std::logic_error("this filter cannot work in parts");
   }
-  // The floats that `convolve_part` needs, unless the window is pointwise.
-  virtual int64_t scratch_size() const { return 0; }
 };
 
 // `scale` has a factor per output channel, or is null.

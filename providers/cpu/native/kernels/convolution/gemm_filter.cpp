@@ -15,16 +15,17 @@ class PatchRows final : public RowSource {
   PatchRows(const Patches<float>& patches, int64_t first)
       : patches_(patches), first_(first), gathers_(!patches.window.is_pointwise()) {}
 
-  Block fetch(int64_t row, int64_t rows, int64_t k, int64_t depth, float* scratch) const override {
+  Block fetch(Worker& worker, int64_t row, int64_t rows, int64_t k, int64_t depth) const override {
     row += first_;
     if (!gathers_) {
       return {patches_.x + row * patches_.pixel_stride + k, patches_.pixel_stride};
     }
-    if (const std::optional<Block> block = in_place(row, rows, k)) {
-      return *block;
+    if (std::optional<Block> block = in_place(row, rows, k)) {
+      return std::move(*block);
     }
-    patches_.gather(row, rows, k, depth, scratch, depth);
-    return {scratch, depth};
+    Block block = Block::allocate(worker, rows, depth);
+    patches_.gather(row, rows, k, depth, block.copy.data(), block.stride);
+    return block;
   }
 
   bool gathers() const override { return gathers_; }
@@ -66,18 +67,15 @@ class Plane final : public RowSource {
     return window.rank() == 2 && window.kernel[1] > 1 && window.dilations[1] == 1 &&
            1.0 * padded(window, 0) * padded(window, 1) * channels <= kMaxPlaneFloats;
   }
-  static int64_t size(const Window& window, int64_t channels) {
-    return padded(window, 0) * padded(window, 1) * channels;
-  }
 
-  Plane(const Patches<float>& image, float* storage)
+  Plane(Worker& worker, const Patches<float>& image)
       : window_(image.window),
         channels_(image.channels),
         line_(padded(window_, 1) * channels_),
-        data_(storage) {
-    std::fill_n(storage, size(window_, channels_), 0.0f);
+        pixels_(worker.scratch<float>(padded(window_, 0) * line_)) {
+    std::ranges::fill(pixels_.span(), 0.0f);
     float* const inside =
-        storage + window_.pads_before[0] * line_ + window_.pads_before[1] * channels_;
+        pixels_.data() + window_.pads_before[0] * line_ + window_.pads_before[1] * channels_;
     const int64_t width = window_.input[1];
     for (int64_t row = 0; row < window_.input[0]; ++row) {
       simd::table().copy_rows(image.x + row * width * image.pixel_stride, image.pixel_stride,
@@ -87,11 +85,11 @@ class Plane final : public RowSource {
 
   void go_to_row(int64_t row) { top_ = row * window_.strides[0]; }
 
-  Block fetch(int64_t pixel, int64_t, int64_t k, int64_t, float*) const override {
+  Block fetch(Worker&, int64_t pixel, int64_t, int64_t k, int64_t) const override {
     const int64_t piece = window_.kernel[1] * channels_;
     const int64_t step = window_.strides[1] * channels_;
     const int64_t line = top_ + k / piece * window_.dilations[0];
-    return {data_ + line * line_ + pixel * step + k % piece,
+    return {pixels_.data() + line * line_ + pixel * step + k % piece,
             step,
             {piece - k % piece, piece, window_.dilations[0] * line_ - piece}};
   }
@@ -105,7 +103,7 @@ class Plane final : public RowSource {
 
   const Window& window_;
   int64_t channels_, line_;
-  const float* data_;
+  Scratch<float> pixels_;
   int64_t top_ = 0;
 };
 
@@ -144,37 +142,32 @@ class GemmFilter final : public Filter {
     if (0 < weights && weights <= kMaxPlaneWeights && Plane::suits(c.window, shape_.group_inputs)) {
       return convolve_planes(run, threads, c);
     }
-    const auto scratch = run.per_thread<float>(threads, scratch_size());
-    run.parallel(shape_.groups, threads, [&](int64_t group, int thread) {
-      gemm_serial(rows_of(c, group), c.pixels(), groups_[group], output_of(c, group),
-                  scratch[thread]);
+    run.parallel(shape_.groups, threads, [&](int64_t group, Worker& worker) {
+      gemm(worker, rows_of(c, group), c.pixels(), groups_[group], output_of(c, group));
     });
   }
 
-  void convolve_part(const Convolution& c, int64_t first, int64_t count,
-                     float* scratch) const override {
+  void convolve_part(Worker& worker, const Convolution& c, int64_t first,
+                     int64_t count) const override {
     for (int64_t group = 0; group < shape_.groups; ++group) {
-      gemm_serial(rows_of(c, group, first), count, groups_[group], output_of(c, group), scratch);
+      gemm(worker, rows_of(c, group, first), count, groups_[group], output_of(c, group));
     }
   }
-
-  int64_t scratch_size() const override { return gemm_scratch_size(groups_[0]); }
 
  private:
   void convolve_planes(Run& run, int threads, const Convolution& c) const {
     const int64_t channels = shape_.group_inputs;
     const int64_t height = c.window.output[0];
     const int64_t width = c.window.output[1];
-    const auto storage = run.per_thread<float>(threads, Plane::size(c.window, channels));
-    run.parallel(c.batch * shape_.groups, threads, [&](int64_t task, int thread) {
+    run.parallel(c.batch * shape_.groups, threads, [&](int64_t task, Worker& worker) {
       const int64_t image = task / shape_.groups;
       const int64_t group = task % shape_.groups;
       const float* x = c.x + image * c.window.input.count() * shape_.inputs() + group * channels;
-      Plane plane({c.window, x, channels, shape_.inputs(), 0}, storage[thread]);
+      Plane plane(worker, {c.window, x, channels, shape_.inputs(), 0});
       for (int64_t row = 0; row < height; ++row) {
         plane.go_to_row(row);
         const GemmOutput out = output_of(c, group).at((image * height + row) * width, 0);
-        gemm_serial(plane, width, groups_[group], out);
+        gemm(worker, plane, width, groups_[group], out);
       }
     });
   }

@@ -45,28 +45,28 @@ class Bands {
   }
 
   double work() const { return 1.0 * rows() * row_ * channels() * (outputs() / 8.0 + 2); }
-  int64_t scratch_size() const { return ring_size() + band_size() + expand_scratch_size(); }
 
-  void compute(int64_t first, int64_t end, const GemmOutput& out, float* scratch) const {
-    float* const ring = scratch;
-    float* const band = ring + ring_size();
+  void compute(Worker& worker, int64_t first, int64_t end, const GemmOutput& out) const {
+    const Scratch<float> ring =
+        worker.scratch<float>(stages_.expand ? ring_rows() * wide_row_ * channels() : 0);
+    const Scratch<float> band = worker.scratch<float>(band_rows() * row_ * channels());
     const int64_t height = window_.output[0];
     int64_t expanded = 0;  // The wide rows before this one are in the ring, or no longer needed.
     while (first < end) {
       // Bands are evened out, and none crosses into the next image.
       const int64_t left = std::min(end - first, height - first % height);
       const int64_t rows = ceil_div(left, ceil_div(left, band_rows()));
-      Convolution depthwise{window_, batch_, x_, output_of(*stages_.depthwise, band)};
+      Convolution depthwise{window_, batch_, x_, output_of(*stages_.depthwise, band.span())};
       if (stages_.expand) {
         const int64_t needed = wide_row_at(first + rows - 1, reach());
-        expand(std::max(expanded, wide_row_at(first, 0)), needed, ring, band + band_size());
+        expand(worker, std::max(expanded, wide_row_at(first, 0)), needed, ring.span());
         expanded = needed;
-        depthwise.x = ring;
+        depthwise.x = ring.data();
         depthwise.ring_pixels = ring_rows() * wide_row_;
       }
-      stages_.depthwise->filter().convolve_part(depthwise, first * row_, rows * row_, nullptr);
-      stages_.project->filter().convolve_part({project_, batch_, band, out.at(first * row_, 0)}, 0,
-                                              rows * row_, nullptr);
+      stages_.depthwise->filter().convolve_part(worker, depthwise, first * row_, rows * row_);
+      stages_.project->filter().convolve_part(
+          worker, {project_, batch_, band.data(), out.at(first * row_, 0)}, 0, rows * row_);
       first += rows;
     }
   }
@@ -79,13 +79,6 @@ class Bands {
   int64_t ring_rows() const {
     return std::min((band_rows() - 1) * window_.strides[0] + reach(), window_.input[0]);
   }
-  int64_t ring_size() const {
-    return stages_.expand ? round_up(ring_rows() * wide_row_ * channels(), kAlignment) : 0;
-  }
-  int64_t band_size() const { return round_up(band_rows() * row_ * channels(), kAlignment); }
-  int64_t expand_scratch_size() const {
-    return stages_.expand ? stages_.expand->filter().scratch_size() : 0;
-  }
 
   // The wide row that lies `offset` into the window of an output row, kept within its image.
   int64_t wide_row_at(int64_t row, int64_t offset) const {
@@ -94,19 +87,19 @@ class Bands {
     return row / height * window_.input[0] + std::clamp<int64_t>(within, 0, window_.input[0]);
   }
 
-  void expand(int64_t first, int64_t end, float* ring, float* scratch) const {
+  void expand(Worker& worker, int64_t first, int64_t end, std::span<float> ring) const {
     while (first < end) {
       const int64_t slot = first % ring_rows();
       const int64_t rows = std::min(end - first, ring_rows() - slot);
       const GemmOutput out = output_of(*stages_.expand, ring).at(slot * wide_row_, 0);
-      stages_.expand->filter().convolve_part({expand_, batch_, x_, out}, first * wide_row_,
-                                             rows * wide_row_, scratch);
+      stages_.expand->filter().convolve_part(worker, {expand_, batch_, x_, out}, first * wide_row_,
+                                             rows * wide_row_);
       first += rows;
     }
   }
 
-  GemmOutput output_of(const Conv& stage, float* target) const {
-    return {target, channels(), stage.bias(), nullptr, stage.epilogue().activation()};
+  GemmOutput output_of(const Conv& stage, std::span<float> target) const {
+    return {target.data(), channels(), stage.bias(), nullptr, stage.epilogue().activation()};
   }
 
   Stages stages_;
@@ -139,9 +132,8 @@ class SeparableBlock final : public Kernel {
       const GemmOutput out{y, project.shape().outputs(), project.bias(), residual, activation};
       const int64_t rows = bands.rows();
       const int64_t tasks = threads * std::max<int64_t>(rows / (threads * 4 * kMinTaskRows), 1);
-      const auto scratch = call.run.per_thread<float>(threads, bands.scratch_size());
-      call.run.parallel(tasks, threads, [&](int64_t task, int thread) {
-        bands.compute(rows * task / tasks, rows * (task + 1) / tasks, out, scratch[thread]);
+      call.run.parallel(tasks, threads, [&](int64_t task, Worker& worker) {
+        bands.compute(worker, rows * task / tasks, rows * (task + 1) / tasks, out);
       });
     };
     Epilogue(project.epilogue().activation(), kResidual)

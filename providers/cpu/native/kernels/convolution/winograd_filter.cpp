@@ -1,6 +1,12 @@
 // Winograd's method for dense 3 x 3 convolutions. Each tile of m x m outputs takes (m + 2)^2
 // products per pair of channels where the direct method takes 9 m^2: a quarter for m = 4.
+//
+// The method mixes all pixels of a tile and relies on them to cancel again. A pixel that dwarfs its
+// neighbours does not cancel, so a tile that holds one is computed by the direct method instead.
+#include <cfloat>
+
 #include "kernels/convolution/filter.h"
+#include "kernels/primitives/scalar.h"
 
 namespace epkit {
 namespace {
@@ -12,20 +18,43 @@ constexpr int64_t kMinBlockTiles = 24;
 constexpr int64_t kBlockFloats = 96 << 10;
 // Keeps the points of a tile from competing for one cache set.
 constexpr int64_t kSkew = 16;
+// Rounding errors follow the largest pixel of a tile, which may be this many times the largest of a
+// window. Each result then keeps about four digits.
+constexpr float kMaxContrast = 64;
+// The transforms make no sum larger than this many times the products that it is made of.
+constexpr float kMaxGrowth = 1 << 14;
+// With more padding, some windows hold no pixel at all.
+constexpr int64_t kMaxPadding = 2;
 
 // The transformed tiles of a block: for each point, a matrix with a row per tile.
 struct Points {
-  static int64_t stride_for(int64_t tiles, int64_t channels) {
-    return round_up(tiles * channels, 2 * kSkew) + kSkew;
-  }
+  Points(Worker& worker, int64_t points, int64_t tiles, int64_t channels)
+      : channels(channels),
+        stride(round_up(tiles * channels, 2 * kSkew) + kSkew),
+        floats(worker.scratch<float>(points * stride)) {}
 
-  Points(float* data, int64_t tiles, int64_t channels)
-      : data(data), channels(channels), stride(stride_for(tiles, channels)) {}
+  float* at(int64_t point, int64_t tile) const { return &floats[point * stride + tile * channels]; }
 
-  float* at(int64_t point, int64_t tile) const { return data + point * stride + tile * channels; }
-
-  float* data;
   int64_t channels, stride;
+  Scratch<float> floats;
+};
+
+// The tiles of one convolution, numbered along the rows of each image.
+struct Tiles {
+  Tiles(Worker& worker, const Convolution& c, int size)
+      : size(size),
+        down(ceil_div(c.window.output[0], size)),
+        across(ceil_div(c.window.output[1], size)),
+        count(c.batch * down * across),
+        uneven(worker.scratch<bool>(count)) {}
+
+  int64_t image(int64_t tile) const { return tile / (down * across); }
+  // Of a tile's first output pixel.
+  int64_t top(int64_t tile) const { return tile / across % down * size; }
+  int64_t left(int64_t tile) const { return tile % across * size; }
+
+  int64_t size, down, across, count;
+  Scratch<bool> uneven;  // Left to the direct method.
 };
 
 class WinogradFilter final : public Filter {
@@ -37,7 +66,8 @@ class WinogradFilter final : public Filter {
         outputs_(shape.outputs()),
         transforms_(size == 2 ? simd::table().winograd2 : simd::table().winograd4),
         matrix_size_(PackedMatrix::size(inputs_, outputs_)),
-        zeros_(inputs_) {
+        zeros_(inputs_),
+        direct_(make_gemm_filter(shape, weights, scale)) {
     const auto transform = [&] {
       weights_ = packing::Array<float>(points_ * matrix_size_);
       const int64_t width = simd::table().panel_width;
@@ -45,61 +75,90 @@ class WinogradFilter final : public Filter {
         transform_panel(weights, scale, column, std::min(width, outputs_ - column));
       }
     };
-    packing::pack_or_restore(transform, weights_);
+    packing::pack_or_restore(transform, weights_, largest_weight_);
     packing::replaces(weights);
   }
 
   void convolve(Run& run, const Convolution& c) const override {
-    const Shape grid{c.batch, ceil_div(c.window.output[0], size_),
-                     ceil_div(c.window.output[1], size_)};
-    const int64_t tiles = grid.count();
-    const int threads = run.threads_for(tiles * points_ * (inputs_ * outputs_ / 8.0));
-    if (threads > 1 && tiles < threads * kMinBlockTiles) {
-      return convolve_in_phases(run, c, grid, threads);
+    const auto wide = [](int64_t padding) { return padding > kMaxPadding; };
+    if (c.window.input.count() == 0 || std::ranges::any_of(c.window.pads_before, wide) ||
+        std::ranges::any_of(c.window.pads_after, wide)) {
+      return direct_->convolve(run, c);
     }
-    const int64_t fitting =
-        std::max(kBlockFloats / (points_ * (inputs_ + outputs_)), kMinBlockTiles);
-    const int64_t blocks = threads * std::max<int64_t>(tiles / (threads * fitting), 1);
-    const int64_t most = ceil_div(tiles, blocks);
-    const int64_t input_floats = points_ * Points::stride_for(most, inputs_);
-    const int64_t output_floats = points_ * Points::stride_for(most, outputs_);
-    const auto scratch = run.per_thread<float>(threads, input_floats + output_floats);
-    run.parallel(blocks, threads, [&](int64_t block, int thread) {
-      const int64_t first = tiles * block / blocks;
-      const int64_t count = tiles * (block + 1) / blocks - first;
-      const Points x(scratch[thread], count, inputs_);
-      const Points y(scratch[thread] + input_floats, count, outputs_);
-      for (int64_t tile = 0; tile < count; ++tile) {
-        transform_input(c, grid, first + tile, x.at(0, tile), x.stride);
-      }
-      for (int64_t point = 0; point < points_; ++point) {
-        multiply_point(point, x, y, count);
-      }
-      for (int64_t tile = 0; tile < count; ++tile) {
-        transform_output(c, grid, first + tile, y.at(0, tile), y.stride);
-      }
-    });
+    const Tiles tiles(run, c, size_);
+    const int threads = run.threads_for(tiles.count * points_ * (inputs_ * outputs_ / 8.0));
+    if (threads > 1 && tiles.count < threads * kMinBlockTiles) {
+      convolve_in_phases(run, c, tiles, threads);
+    } else {
+      convolve_in_blocks(run, c, tiles, threads);
+    }
+    if (std::ranges::any_of(tiles.uneven.span(), std::identity())) {
+      run.parallel(tiles.count / tiles.across, threads, [&](int64_t row, Worker& worker) {
+        convolve_uneven(worker, c, tiles, row * tiles.across);
+      });
+    }
   }
 
  private:
-  // With few tiles the time goes into reading weights, so the threads share those out instead.
-  void convolve_in_phases(Run& run, const Convolution& c, const Shape& grid, int threads) const {
-    const int64_t tiles = grid.count();
-    const auto input_floats = run.scratch<float>(points_ * Points::stride_for(tiles, inputs_));
-    const auto output_floats = run.scratch<float>(points_ * Points::stride_for(tiles, outputs_));
-    const Points x(input_floats.data(), tiles, inputs_);
-    const Points y(output_floats.data(), tiles, outputs_);
-    run.parallel(tiles, threads, [&](int64_t tile, int) {
-      transform_input(c, grid, tile, x.at(0, tile), x.stride);
-    });
-    run.parallel(points_, threads, [&](int64_t point, int) { multiply_point(point, x, y, tiles); });
-    run.parallel(tiles, threads, [&](int64_t tile, int) {
-      transform_output(c, grid, tile, y.at(0, tile), y.stride);
+  void convolve_in_blocks(Run& run, const Convolution& c, const Tiles& tiles, int threads) const {
+    const int64_t fitting =
+        std::max(kBlockFloats / (points_ * (inputs_ + outputs_)), kMinBlockTiles);
+    const int64_t blocks = threads * std::max<int64_t>(tiles.count / (threads * fitting), 1);
+    run.parallel(blocks, threads, [&](int64_t block, Worker& worker) {
+      const int64_t first = tiles.count * block / blocks;
+      const int64_t count = tiles.count * (block + 1) / blocks - first;
+      const Points x(worker, points_, count, inputs_);
+      const Points y(worker, points_, count, outputs_);
+      for (int64_t tile = 0; tile < count; ++tile) {
+        transform_input(c, tiles, first + tile, x.at(0, tile), x.stride);
+      }
+      for (int64_t point = 0; point < points_; ++point) {
+        multiply_point(worker, point, x, y, count);
+      }
+      for (int64_t tile = 0; tile < count; ++tile) {
+        transform_output(c, tiles, first + tile, y.at(0, tile), y.stride);
+      }
     });
   }
 
+  // With few tiles the time goes into reading weights, so the threads share those out instead.
+  void convolve_in_phases(Run& run, const Convolution& c, const Tiles& tiles, int threads) const {
+    const Points x(run, points_, tiles.count, inputs_);
+    const Points y(run, points_, tiles.count, outputs_);
+    run.parallel(tiles.count, threads, [&](int64_t tile, Worker&) {
+      transform_input(c, tiles, tile, x.at(0, tile), x.stride);
+    });
+    run.parallel(points_, threads, [&](int64_t point, Worker& worker) {
+      multiply_point(worker, point, x, y, tiles.count);
+    });
+    run.parallel(tiles.count, threads, [&](int64_t tile, Worker&) {
+      transform_output(c, tiles, tile, y.at(0, tile), y.stride);
+    });
+  }
+
+  // For the row of tiles that starts at `first`. Neighbours go together, to share their weights.
+  void convolve_uneven(Worker& worker, const Convolution& c, const Tiles& tiles,
+                       int64_t first) const {
+    const int64_t height = c.window.output[0], width = c.window.output[1];
+    const int64_t top = tiles.top(first), bottom = std::min(top + size_, height);
+    const bool* const begin = &tiles.uneven[first];
+    const bool* const end = begin + tiles.across;
+    const bool* stretch = std::find(begin, end, true);
+    while (stretch != end) {
+      const bool* const stretch_end = std::find(stretch, end, false);
+      const int64_t left = (stretch - begin) * size_;
+      const int64_t right = std::min((stretch_end - begin) * size_, width);
+      for (int64_t row = top; row < bottom; ++row) {
+        const int64_t pixel = (tiles.image(first) * height + row) * width + left;
+        direct_->convolve_part(worker, {c.window, c.batch, c.x, c.out.at(pixel, 0)}, pixel,
+                               right - left);
+      }
+      stretch = std::find(stretch_end, end, true);
+    }
+  }
+
   PackedMatrix matrix(int64_t point) const {
-    return {weights_.data() + point * matrix_size_, inputs_, outputs_};
+    return {weights_.span().subspan(point * matrix_size_, matrix_size_), inputs_, outputs_};
   }
 
   void transform_panel(const float* weights, const float* scale, int64_t column, int64_t columns) {
@@ -119,18 +178,19 @@ class WinogradFilter final : public Filter {
       }
       const int64_t within_block = input % first.block_depth();
       float* target = first.panel(input - within_block, column) + within_block * width;
-      transforms_.weights(places, width, target, matrix_size_);
+      const float largest = transforms_.weights(places, width, target, matrix_size_);
+      largest_weight_ = greater_of(largest_weight_, largest);
     }
   }
 
   // Visits the square of `side` pixels at a tile's corner, less `before`, in an image of `size`.
   // Gives each place its pixel in the batch, or -1 outside the image.
   template <class Visit>
-  void for_each_place(const Shape& grid, int64_t tile, int side, const Shape& before,
+  void for_each_place(const Tiles& tiles, int64_t tile, int side, const Shape& before,
                       const Shape& size, Visit visit) const {
-    const int64_t image = tile / (grid[1] * grid[2]);
-    const int64_t top = tile / grid[2] % grid[1] * size_ - before[0];
-    const int64_t left = tile % grid[2] * size_ - before[1];
+    const int64_t image = tiles.image(tile);
+    const int64_t top = tiles.top(tile) - before[0];
+    const int64_t left = tiles.left(tile) - before[1];
     int place = 0;
     for (int64_t row = top; row < top + side; ++row) {
       for (int64_t column = left; column < left + side; ++column) {
@@ -140,25 +200,51 @@ class WinogradFilter final : public Filter {
     }
   }
 
-  void transform_input(const Convolution& c, const Shape& grid, int64_t tile, float* points,
+  void transform_input(const Convolution& c, const Tiles& tiles, int64_t tile, float* points,
                        int64_t stride) const {
     const float* places[kMaxPoints];
-    for_each_place(grid, tile, size_ + 2, c.window.pads_before, c.window.input,
+    for_each_place(tiles, tile, size_ + 2, c.window.pads_before, c.window.input,
                    [&](int place, int64_t pixel) {
                      places[place] = pixel < 0 ? zeros_.data() : c.x + pixel * inputs_;
                    });
-    transforms_.input(places, inputs_, points, stride);
+    const float largest = transforms_.input(places, inputs_, points, stride);
+    const bool stays_finite =
+        largest * greater_of(largest_weight_ * inputs_, 1.0f) < FLT_MAX / kMaxGrowth;
+    tiles.uneven[tile] = !stays_finite || largest > kMaxContrast * least_of_centre(c, tiles, tile);
   }
 
-  void multiply_point(int64_t point, const Points& x, const Points& y, int64_t tiles) const {
-    gemm_serial(MatrixRows({x.at(point, 0), tiles, inputs_, inputs_}), tiles, matrix(point),
-                {y.at(point, 0), outputs_});
+  // Every window of a tile holds one of the four pixels at its centre, or the nearest to it that is
+  // not padding. So none has less than this for its largest magnitude.
+  float least_of_centre(const Convolution& c, const Tiles& tiles, int64_t tile) const {
+    const int64_t height = c.window.input[0], width = c.window.input[1];
+    const int64_t top = tiles.top(tile) - c.window.pads_before[0] + size_ / 2;
+    const int64_t left = tiles.left(tile) - c.window.pads_before[1] + size_ / 2;
+    const float* image = c.x + tiles.image(tile) * height * width * inputs_;
+    float least = INFINITY;
+    for (const int64_t row : {top, top + 1}) {
+      for (const int64_t column : {left, left + 1}) {
+        const int64_t pixel = std::clamp<int64_t>(row, 0, height - 1) * width +
+                              std::clamp<int64_t>(column, 0, width - 1);
+        least = std::min(least, simd::table().largest_magnitude(image + pixel * inputs_, inputs_));
+      }
+    }
+    return least;
   }
 
-  void transform_output(const Convolution& c, const Shape& grid, int64_t tile, const float* points,
+  void multiply_point(Worker& worker, int64_t point, const Points& x, const Points& y,
+                      int64_t tiles) const {
+    gemm(worker, MatrixRows({x.at(point, 0), tiles, inputs_, inputs_}), tiles, matrix(point),
+         {y.at(point, 0), outputs_});
+  }
+
+  void transform_output(const Convolution& c, const Tiles& tiles, int64_t tile, const float* points,
                         int64_t stride) const {
+    // The residual may lie where the output goes, and the direct method still needs it.
+    if (tiles.uneven[tile]) {
+      return;
+    }
     int64_t offsets[kMaxPoints];
-    for_each_place(grid, tile, size_, {0, 0}, c.window.output,
+    for_each_place(tiles, tile, size_, {0, 0}, c.window.output,
                    [&](int place, int64_t pixel) { offsets[place] = pixel * outputs_; });
     transforms_.output({.points = points,
                         .stride = stride,
@@ -175,7 +261,9 @@ class WinogradFilter final : public Filter {
   simd::WinogradTransforms transforms_;
   int64_t matrix_size_;
   packing::Array<float> weights_;  // A packed matrix per point.
+  float largest_weight_ = 0;
   std::vector<float> zeros_;
+  std::unique_ptr<Filter> direct_;
 };
 
 }  // namespace

@@ -79,6 +79,11 @@ void accumulate(Run& run, Reduction reduction, const Destinations& where, const 
   }
 }
 
+// Their sum would wrap around in a byte.
+Reduction for_bools(Reduction reduction) {
+  return reduction == Reduction::kAdd ? Reduction::kMax : reduction;
+}
+
 class Scatter : public Kernel {
  protected:
   explicit Scatter(const Setup& setup)
@@ -99,10 +104,11 @@ class Scatter : public Kernel {
     if (reduction_ == Reduction::kNone) {
       return replace(where, updates, y);
     }
-    const Tensor totals = widened(call.run, y);
-    const Tensor terms = widened(call.run, updates);
-    dispatch(WideTypes{}, totals.dtype(), [&]<class T>() {
-      accumulate(call.run, reduction_, where, terms.raw<T>(), totals.span<T>());
+    const Reduction reduction = dtype == DType::kBool ? for_bools(reduction_) : reduction_;
+    const Tensor totals = as_numbers(call.run, y);
+    const Tensor terms = as_numbers(call.run, updates);
+    dispatch(Numbers{}, totals.dtype(), [&]<class T>() {
+      accumulate(call.run, reduction, where, terms.raw<T>(), totals.span<T>());
     });
     convert(call.run, totals, y);
   }

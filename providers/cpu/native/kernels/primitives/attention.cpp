@@ -23,30 +23,21 @@ class Attender {
 
   int64_t block_rows() const { return block_rows_; }
 
-  int64_t scratch_size() const {
-    return checked_add(block_rows_ * score_stride_, packed_keys_size() + packed_values_size());
-  }
-
-  void run(int64_t batch, int64_t head, int64_t first, int64_t end, float* scratch) const {
+  void run(Worker& worker, int64_t batch, int64_t head, int64_t first, int64_t end) const {
     const int64_t kv_head = head / (p_.heads / p_.kv_heads);
     const Matrix<float> k{p_.k.row(batch, kv_head, 0), p_.keys, p_.head_size, p_.k.row_stride};
     const Matrix<float> v{p_.v.row(batch, kv_head, 0), p_.keys, p_.value_size, p_.v.row_stride};
     if (packs()) {
-      run_packed(batch, head, first, end, k, v, scratch);
+      run_packed(worker, batch, head, first, end, k, v);
     } else {
       for (int64_t query = first; query < end; ++query) {
-        run_single(batch, head, query, k, v, scratch);
+        run_single(worker, batch, head, query, k, v);
       }
     }
   }
 
  private:
   bool packs() const { return p_.queries >= kMinQueriesToPack; }
-  int64_t packed_size(int64_t depth, int64_t columns) const {
-    return packs() ? round_up(PackedMatrix::size(depth, columns), kFloatsPerLine) : 0;
-  }
-  int64_t packed_keys_size() const { return packed_size(p_.head_size, p_.keys); }
-  int64_t packed_values_size() const { return packed_size(p_.keys, p_.value_size); }
 
   KeyRange visible(int64_t batch, int64_t query) const {
     const KeyRange range = p_.visible ? (*p_.visible)(batch, query) : KeyRange{0, p_.keys};
@@ -76,8 +67,10 @@ class Attender {
     }
   }
 
-  void run_single(int64_t batch, int64_t head, int64_t query, const Matrix<float>& k,
-                  const Matrix<float>& v, float* scores) const {
+  void run_single(Worker& worker, int64_t batch, int64_t head, int64_t query,
+                  const Matrix<float>& k, const Matrix<float>& v) const {
+    const Scratch<float> row = worker.scratch<float>(p_.keys);
+    float* const scores = row.data();
     const KeyRange range = visible(batch, query);
     const int64_t count = range.end - range.begin;
     simd::table().matrix_times_vector(k.data + range.begin * k.row_stride, k.row_stride, count,
@@ -89,32 +82,30 @@ class Attender {
                                       p_.output.row(batch, head, query));
   }
 
-  void run_packed(int64_t batch, int64_t head, int64_t first, int64_t end, Matrix<float> k,
-                  Matrix<float> v, float* scratch) const {
+  void run_packed(Worker& worker, int64_t batch, int64_t head, int64_t first, int64_t end,
+                  Matrix<float> k, Matrix<float> v) const {
     // Keys that none of these queries sees may be a cache's unwritten rows, so they are not read.
     int64_t keys = 0;
     for (int64_t query = first; query < end; ++query) {
       keys = std::max(keys, visible(batch, query).end);
     }
     k.rows = v.rows = keys;
-    const PackedMatrix packed_k(scratch, p_.head_size, keys);
-    const PackedMatrix packed_v(scratch + packed_keys_size(), keys, p_.value_size);
-    float* const scores = scratch + packed_keys_size() + packed_values_size();
-    packed_k.pack(k.transposed());
-    packed_v.pack(v);
+    const PackedOperand packed_k(worker, k.transposed());
+    const PackedOperand packed_v(worker, v);
+    const Scratch<float> scores = worker.scratch<float>(checked_mul(block_rows_, score_stride_));
     for (int64_t block = first; block < end; block += block_rows_) {
       const int64_t rows = std::min(block_rows_, end - block);
       const MatrixRows q({p_.q.row(batch, head, block), rows, p_.head_size, p_.q.row_stride});
-      gemm_serial(q, rows, packed_k, {scores, score_stride_});
+      gemm(worker, q, rows, packed_k, {scores.data(), score_stride_});
       for (int64_t row = 0; row < rows; ++row) {
         const KeyRange range = visible(batch, block + row);
-        float* weights = scores + row * score_stride_;
+        float* weights = &scores[row * score_stride_];
         weigh(batch, head, block + row, range, weights);
         std::fill(weights, weights + range.begin, 0.0f);
         std::fill(weights + range.end, weights + keys, 0.0f);
       }
-      gemm_serial(MatrixRows({scores, rows, keys, score_stride_}), rows, packed_v,
-                  {p_.output.row(batch, head, block), p_.output.row_stride});
+      gemm(worker, MatrixRows({scores.data(), rows, keys, score_stride_}), rows, packed_v,
+           {p_.output.row(batch, head, block), p_.output.row_stride});
     }
   }
 
@@ -141,12 +132,11 @@ void attend(Run& run, const AttentionProblem& p) {
   const int64_t blocks = ceil_div(p.queries, attender.block_rows());
   const int64_t for_balance = threads > 1 ? ceil_div(2 * threads, heads) : 1;
   const int64_t parts = std::clamp(for_balance, ceil_div(blocks, kMaxBlocksPerPart), blocks);
-  const auto scratch = run.per_thread<float>(threads, attender.scratch_size());
-  run.parallel(heads * parts, threads, [&](int64_t task, int thread) {
+  run.parallel(heads * parts, threads, [&](int64_t task, Worker& worker) {
     const int64_t head = task / parts;
     const int64_t part = task % parts;
-    attender.run(head / p.heads, head % p.heads, p.queries * part / parts,
-                 p.queries * (part + 1) / parts, scratch[thread]);
+    attender.run(worker, head / p.heads, head % p.heads, p.queries * part / parts,
+                 p.queries * (part + 1) / parts);
   });
 }
 

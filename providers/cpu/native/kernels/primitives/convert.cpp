@@ -236,11 +236,15 @@ Tensor converted(Run& run, const Tensor& source, DType dtype) {
   return target;
 }
 
-Tensor widened(Run& run, const Tensor& source) {
-  require(source.dtype() != DType::kString && !is_complex(source.dtype()), "elements of type ",
-          source.dtype(), " are not supported here");
-  const DType pivot = pivot_of(source.dtype());
-  return converted(run, source, pivot == DType::kInt32 ? DType::kInt64 : pivot);
+Tensor as_numbers(Run& run, const Tensor& source) {
+  const DType dtype = source.dtype();
+  require(dtype != DType::kString && !is_complex(dtype), "elements of type ", dtype,
+          " are not supported here");
+  if (contains(Numbers{}, dtype)) {
+    return source;
+  }
+  // What is left is a narrow float, a bool, or an integer of less than a byte.
+  return converted(run, source, pivot_of(dtype) == DType::kFloat ? DType::kFloat : DType::kInt8);
 }
 
 }  // namespace epkit

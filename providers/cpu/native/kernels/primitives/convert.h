@@ -21,9 +21,8 @@ void convert(Run& run, const Tensor& source, const Tensor& target, const Roundin
 // Like `convert`, into a temporary; or `source` itself, if it has that type.
 Tensor converted(Run& run, const Tensor& source, DType dtype);
 
-// Between them these hold every number exactly, so a kernel that is rarely given other types need
-// only be compiled for four. `widened` converts numbers and bools to one of them, if need be.
-using WideTypes = Floats::With<int64_t, uint64_t>;
-Tensor widened(Run& run, const Tensor& source);
+// `source` itself if its type is one of Numbers, or else a copy in the smallest of those that holds
+// its values exactly. Bools become 0 and 1.
+Tensor as_numbers(Run& run, const Tensor& source);
 
 }  // namespace epkit

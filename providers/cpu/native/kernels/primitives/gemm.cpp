@@ -60,18 +60,25 @@ bool crowds_the_cache(const RowSource::Block& rows, const Region& region, int64_
          region.end_column - region.column >= 64;
 }
 
-void multiply_region(const RowSource& a, const PackedMatrix& b, const GemmOutput& out,
-                     const Region& region, float* scratch) {
+RowSource::Block fetch_rows(Worker& worker, const RowSource& a, const Region& region, int64_t k,
+                            int64_t depth) {
+  RowSource::Block rows = a.fetch(worker, region.row, region.rows, k, depth);
+  if (!crowds_the_cache(rows, region, depth)) {
+    return rows;
+  }
+  RowSource::Block compact = RowSource::Block::allocate(worker, region.rows, depth);
+  copy_matrix({rows.data, region.rows, depth, rows.stride}, compact.copy.data(), compact.stride);
+  return compact;
+}
+
+void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
+                     const GemmOutput& out, const Region& region) {
   const simd::Table& table = simd::table();
   int64_t k = 0;
   do {
     const int64_t depth = std::min(b.block_depth(), b.depth() - k);
     const bool last = k + depth == b.depth();
-    RowSource::Block rows = a.fetch(region.row, region.rows, k, depth, scratch);
-    if (scratch && rows.data != scratch && crowds_the_cache(rows, region, depth)) {
-      table.copy_rows(rows.data, rows.stride, scratch, depth, region.rows, depth);
-      rows = {scratch, depth};
-    }
+    const RowSource::Block rows = fetch_rows(worker, a, region, k, depth);
     for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
       const GemmOutput part = out.at(region.row, column);
       const int64_t next_column = column + table.panel_width;
@@ -143,8 +150,11 @@ int64_t PackedMatrix::size(int64_t depth, int64_t columns) {
   return checked_mul(depth, padded(columns));
 }
 
-PackedMatrix::PackedMatrix(float* storage, int64_t depth, int64_t columns)
-    : data_(storage), depth_(depth), columns_(columns) {
+PackedMatrix::PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns)
+    : data_(storage.data()), depth_(depth), columns_(columns) {
+  if (std::ssize(storage) < size(depth, columns)) {
+    throw std::logic_error("a packed matrix does not fit its storage");
+  }
   if (depth > 0) {
     block_depth_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, kMaxBlockDepth)), 16));
   }
@@ -179,7 +189,7 @@ void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_
 }
 
 PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale) {
-  const auto view = [&] { return PackedMatrix(storage_.data(), source.rows, source.columns); };
+  const auto view = [&] { return PackedMatrix(storage_.span(), source.rows, source.columns); };
   const auto fill = [&] {
     storage_ = packing::Array<float>(size(source.rows, source.columns));
     view().pack(source, 0, view().panel_count(), scale);
@@ -188,49 +198,45 @@ PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale) {
   PackedMatrix::operator=(view());
 }
 
-RowSource::Block MatrixRows::fetch(int64_t row, int64_t rows, int64_t k, int64_t depth,
-                                   float* scratch) const {
+PackedOperand::PackedOperand(Worker& worker, const Matrix<float>& source)
+    : storage_(worker.scratch<float>(size(source.rows, source.columns))) {
+  PackedMatrix::operator=({storage_.span(), source.rows, source.columns});
+  worker.parallel_ranges(panel_count(), 1.0 * source.rows * simd::table().panel_width,
+                         [&](int64_t first, int64_t last) { pack(source, first, last); });
+}
+
+RowSource::Block RowSource::Block::allocate(Worker& worker, int64_t rows, int64_t depth) {
+  Scratch<float> copy = worker.scratch<float>(rows * depth);
+  return {.data = copy.data(), .stride = depth, .copy = std::move(copy)};
+}
+
+RowSource::Block MatrixRows::fetch(Worker& worker, int64_t row, int64_t rows, int64_t k,
+                                   int64_t depth) const {
   const Matrix<float> part = part_of(matrix_, row, rows, k, depth);
   if (!gathers()) {
     return {part.data, part.row_stride};
   }
-  copy_matrix(part, scratch, depth);
-  return {scratch, depth};
+  Block block = Block::allocate(worker, rows, depth);
+  copy_matrix(part, block.copy.data(), block.stride);
+  return block;
 }
 
-int64_t gemm_scratch_size(const PackedMatrix& b) {
-  return round_up(max_block_rows(b) * b.block_depth(), kAlignment / sizeof(float));
-}
-
-void gemm_serial(const RowSource& a, int64_t rows, const PackedMatrix& b, const GemmOutput& out,
-                 float* scratch) {
-  if (rows == 0 || b.columns() == 0) {
-    return;
-  }
-  const Grid grid(a, rows, b, 1);
-  for (int64_t index = 0; index < grid.count(); ++index) {
-    multiply_region(a, b, out, grid.region(index), scratch);
-  }
-}
-
-void gemm(Run& run, const RowSource& a, int64_t rows, const PackedMatrix& b,
+void gemm(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
           const GemmOutput& out) {
   if (rows == 0 || b.columns() == 0) {
     return;
   }
   // With few rows the time goes into reading B.
   const double products = std::max<double>(rows, 4) * b.columns() * b.depth();
-  const int threads = run.threads_for(products * kWorkPerProduct);
+  const int threads = worker.threads_for(products * kWorkPerProduct);
   const Grid grid(a, rows, b, threads);
-  const auto scratch = run.per_thread<float>(
-      threads, a.gathers() || rows >= kMinBandRows ? gemm_scratch_size(b) : 0);
-  run.parallel(grid.count(), threads, [&](int64_t index, int thread) {
-    multiply_region(a, b, out, grid.region(index), scratch[thread]);
+  worker.parallel(grid.count(), threads, [&](int64_t index, Worker& helper) {
+    multiply_region(helper, a, b, out, grid.region(index));
   });
 }
 
 template <class T>
-void multiply(Run& run, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
+void multiply(Worker& worker, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
               bool accumulate) {
   require(a.columns == b.rows, "cannot multiply ", Shape{a.rows, a.columns}, " by ",
           Shape{b.rows, b.columns});
@@ -238,14 +244,10 @@ void multiply(Run& run, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_
     return;
   }
   if constexpr (std::is_same_v<T, float>) {
-    const Scratch<float> storage = run.scratch<float>(PackedMatrix::size(b.rows, b.columns));
-    const PackedMatrix packed(storage.data(), b.rows, b.columns);
-    run.parallel_ranges(packed.panel_count(), 1.0 * b.rows * simd::table().panel_width,
-                        [&](int64_t first, int64_t last) { packed.pack(b, first, last); });
-    gemm(run, MatrixRows(a), a.rows, packed,
+    gemm(worker, MatrixRows(a), a.rows, PackedOperand(worker, b),
          {.c = c, .stride = c_stride, .accumulate = accumulate});
   } else {
-    run.parallel_ranges(a.rows, 1.0 * b.rows * b.columns, [&](int64_t begin, int64_t end) {
+    worker.parallel_ranges(a.rows, 1.0 * b.rows * b.columns, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         T* sums = c + row * c_stride;
         if (!accumulate) {
@@ -263,7 +265,7 @@ void multiply(Run& run, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_
 }
 
 #define EPKIT_INSTANTIATE(T) \
-  template void multiply(Run&, const Matrix<T>&, const Matrix<T>&, T*, int64_t, bool)
+  template void multiply(Worker&, const Matrix<T>&, const Matrix<T>&, T*, int64_t, bool)
 EPKIT_INSTANTIATE(float);
 EPKIT_INSTANTIATE(double);
 EPKIT_INSTANTIATE(int32_t);

@@ -1,6 +1,8 @@
 // Matrix products: packing, cache blocking and threading around the SIMD tile.
 #pragma once
 
+#include <span>
+
 #include "runtime/packing.h"
 #include "runtime/run.h"
 #include "simd/table.h"
@@ -25,9 +27,8 @@ class PackedMatrix {
   static int64_t size(int64_t depth, int64_t columns);
 
   PackedMatrix() = default;
-  PackedMatrix(float* storage, int64_t depth, int64_t columns);
+  PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns);
 
-  void pack(const Matrix<float>& source) const { pack(source, 0, panel_count()); }
   void pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
             const float* scale = nullptr) const;
 
@@ -57,6 +58,15 @@ class PackedWeights : public PackedMatrix {
   packing::Array<float> storage_;
 };
 
+// A packed matrix in scratch memory, for operands that change from run to run.
+class PackedOperand : public PackedMatrix {
+ public:
+  PackedOperand(Worker& worker, const Matrix<float>& source);
+
+ private:
+  Scratch<float> storage_;
+};
+
 // Where the rows of the left-hand side come from.
 class RowSource {
  public:
@@ -64,13 +74,16 @@ class RowSource {
     const float* data;
     int64_t stride;
     simd::Gaps gaps = {};
+    Scratch<float> copy = {};  // Holds `data`, unless the rows are read where they lie.
+
+    // Room for dense rows, which the caller fills through `copy`.
+    static Block allocate(Worker& worker, int64_t rows, int64_t depth);
   };
 
-  // Rows [row, row + rows) by columns [k, k + depth): where they lie, or gathered into `scratch`,
-  // which holds rows * depth floats.
-  virtual Block fetch(int64_t row, int64_t rows, int64_t k, int64_t depth,
-                      float* scratch) const = 0;
-  // Whether `fetch` uses its scratch.
+  // Rows [row, row + rows) by columns [k, k + depth).
+  virtual Block fetch(Worker& worker, int64_t row, int64_t rows, int64_t k,
+                      int64_t depth) const = 0;
+  // Whether `fetch` is likely to copy.
   virtual bool gathers() const = 0;
 
  protected:
@@ -81,7 +94,7 @@ class MatrixRows final : public RowSource {
  public:
   explicit MatrixRows(const Matrix<float>& matrix) : matrix_(matrix) {}
 
-  Block fetch(int64_t row, int64_t rows, int64_t k, int64_t depth, float* scratch) const override;
+  Block fetch(Worker& worker, int64_t row, int64_t rows, int64_t k, int64_t depth) const override;
   bool gathers() const override { return matrix_.column_stride != 1; }
 
  private:
@@ -109,19 +122,14 @@ struct GemmOutput {
   }
 };
 
-// Uses as many threads as the product is worth.
-void gemm(Run& run, const RowSource& a, int64_t rows, const PackedMatrix& b, const GemmOutput& out);
-
-// On the calling thread alone, so it may be used inside a parallel task. `scratch` is needed only
-// if `a` gathers, and then holds gemm_scratch_size(b) floats.
-void gemm_serial(const RowSource& a, int64_t rows, const PackedMatrix& b, const GemmOutput& out,
-                 float* scratch = nullptr);
-int64_t gemm_scratch_size(const PackedMatrix& b);
+// Uses as many of the worker's threads as the product is worth.
+void gemm(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
+          const GemmOutput& out);
 
 // C = A * B, or C += A * B, with B packed on the way. For float, double and 32- and 64-bit
 // integers; only float is tuned.
 template <class T>
-void multiply(Run& run, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
+void multiply(Worker& worker, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
               bool accumulate = false);
 
 }  // namespace epkit

@@ -124,10 +124,9 @@ class DepthwiseFilter final : public IntegerFilter {
     result.set_zero_point(zero, sums_.data(), 0, channels_);
     const int64_t block = ceil_div(kSumsPerTask, stride_);
     const int threads = run.threads_for(rows.count * channels_ * (taps_ / 4.0));
-    const Scratch<int32_t> scratch = run.scratch<int32_t>(threads * block * stride_);
-    run.parallel(ceil_div(rows.count, block), threads, [&](int64_t task, int thread) {
+    run.parallel(ceil_div(rows.count, block), threads, [&](int64_t task, Worker& worker) {
       const int64_t pixels = std::min(block, rows.count - task * block);
-      int32_t* const sums = scratch.data() + thread * block * stride_;
+      const Scratch<int32_t> sums = worker.scratch<int32_t>(pixels * stride_);
       simd::quantized_table().integer_depthwise({.pixels = pixels,
                                                  .channels = channels_,
                                                  .taps = taps_,
@@ -136,9 +135,9 @@ class DepthwiseFilter final : public IntegerFilter {
                                                  .tap_offsets = rows.segment_offsets,
                                                  .weights = weights_.data(),
                                                  .weight_stride = stride_,
-                                                 .sums = sums,
+                                                 .sums = sums.data(),
                                                  .sums_stride = stride_});
-      result.write(sums, stride_, task * block, pixels, 0, channels_);
+      result.write(sums.data(), stride_, task * block, pixels, 0, channels_);
     });
   }
 

@@ -34,16 +34,14 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
     row_blocks = std::min(tiles, round_up(std::max(row_blocks, for_balance), threads));
   }
 
-  const int64_t sums_size = kMaxBlockRows * kStripColumns;
-  const Scratch<int32_t> sums = run.scratch<int32_t>(threads * sums_size);
-  run.parallel(row_blocks * strips, threads, [&](int64_t task, int thread) {
+  run.parallel(row_blocks * strips, threads, [&](int64_t task, Worker& worker) {
     const int64_t row_block = by_rows ? task / strips : task % row_blocks;
     const int64_t column = (by_rows ? task % strips : task / row_blocks) * kStripColumns;
     const int64_t columns = std::min(kStripColumns, b.columns() - column);
     const int64_t row = tiles * row_block / row_blocks * tile;
-    int32_t* const strip = sums.data() + thread * sums_size;
     simd::IntegerBlock block = {};
     block.rows = std::min(a.count, tiles * (row_block + 1) / row_blocks * tile) - row;
+    const Scratch<int32_t> strip = worker.scratch<int32_t>(block.rows * kStripColumns);
     block.a = a.data;
     block.row_offsets = a.row_offsets + row;
     block.segment_offsets = a.segment_offsets;
@@ -52,7 +50,7 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
     const auto select = [&](int64_t at) -> const simd::IntegerBlock& {
       b.select_panel((column + at) / width, block);
       block.form = a.form;
-      block.sums = strip + at;
+      block.sums = strip.data() + at;
       return block;
     };
     for (int64_t at = 0; at < columns; at += width) {
@@ -61,7 +59,8 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
     if (a.outliers) {
       table.integer_outliers(select(0), *a.outliers, ceil_div(columns, width));
     }
-    result.write(strip, kStripColumns, first_row + row, block.rows, first_column + column, columns);
+    result.write(strip.data(), kStripColumns, first_row + row, block.rows, first_column + column,
+                 columns);
   });
 }
 

@@ -199,7 +199,7 @@ void dynamic_quantize(Call& call) {
   const auto size_of_chunk = [&](int64_t i) { return std::min(kChunk, x.count() - i * kChunk); };
 
   const Scratch<float> bounds = call.run.scratch<float>(2 * chunks);
-  call.run.parallel(chunks, threads, [&](int64_t i, int) {
+  call.run.parallel(chunks, threads, [&](int64_t i, Worker&) {
     float low = 0, high = 0;
     table.extend_range(source + i * kChunk, size_of_chunk(i), &low, &high);
     bounds[2 * i] = low;
@@ -213,7 +213,7 @@ void dynamic_quantize(Call& call) {
 
   uint8_t* const y = call.output(0, DType::kUint8, x.shape()).raw<uint8_t>();
   const simd::ByteRounding rounding = byte_rounding(DType::kUint8, zero);
-  call.run.parallel(chunks, threads, [&](int64_t i, int) {
+  call.run.parallel(chunks, threads, [&](int64_t i, Worker&) {
     table.quantize(source + i * kChunk, scale, rounding, y + i * kChunk, size_of_chunk(i));
   });
   *call.output(1, DType::kFloat, {}).raw<float>() = scale;

@@ -76,37 +76,35 @@ void multiply_expanded(Run& run, const float* a, int64_t rows, const LowBitWeigh
   const int64_t strips = ceil_div(layout.columns, kColumns);
   const int64_t row_blocks = ceil_div(rows, kRows);
   const int threads = run.threads_for((rows / 8.0 + 1) * layout.depth * layout.columns);
-  const int64_t scratch_size = kDepth * (width + kRows) + kRows * kColumns;
-  const Scratch<float> scratch = run.scratch<float>(threads * scratch_size);
-  run.parallel(row_blocks * strips, threads, [&](int64_t task, int thread) {
+  run.parallel(row_blocks * strips, threads, [&](int64_t task, Worker& worker) {
     const int64_t row = rows * (task / strips) / row_blocks;
     const int64_t first = task % strips * kColumns;
     const int64_t end = std::min(first + kColumns, layout.columns);
-    float* const expanded = scratch.data() + thread * scratch_size;
-    float* const inputs = expanded + kDepth * width;
-    float* const sums = inputs + kDepth * kRows;
     simd::GemmBlock block = {};
     block.rows = rows * (task / strips + 1) / row_blocks - row;
-    block.a = inputs;
+    const Scratch<float> expanded = worker.scratch<float>(kDepth * width);
+    const Scratch<float> inputs = worker.scratch<float>(block.rows * kDepth);
+    const Scratch<float> sums = worker.scratch<float>(block.rows * kColumns);
+    block.a = inputs.data();
     block.a_stride = kDepth;
-    block.b = expanded;
+    block.b = expanded.data();
     block.c_stride = kColumns;
     for (int64_t k = 0; k < layout.depth; k += kDepth) {
       const int64_t padded = std::min(kDepth, layout.padded_depth() - k);
       block.depth = std::min(kDepth, layout.depth - k);
       block.accumulate = k > 0;
-      table.copy_rows(a + row * layout.depth + k, layout.depth, inputs, kDepth, block.rows,
+      table.copy_rows(a + row * layout.depth + k, layout.depth, inputs.data(), kDepth, block.rows,
                       block.depth);
       for (int64_t column = first; column < end; column += width) {
         block.columns = std::min(width, end - column);
-        block.c = sums + (column - first);
+        block.c = &sums[column - first];
         table.quantized->low_bit_expand(weights.part(column / low_bit_panel_width(), k, padded),
                                         column % low_bit_panel_width(),
-                                        round_up(block.columns, table.lanes), expanded);
+                                        round_up(block.columns, table.lanes), expanded.data());
         table.gemm(block);
       }
     }
-    finish(sums, kColumns, block.rows, end - first, out.at(row, first));
+    finish(sums.data(), kColumns, block.rows, end - first, out.at(row, first));
   });
 }
 
@@ -203,7 +201,8 @@ class LowBitMatMul final : public Kernel {
       const GemmOutput out{y, layout_.columns, bias, residual, activation};
       // Empty weights stand for a projection that is left out.
       if (!weights_ && call.input(kB).empty()) {
-        return gemm(call.run, MatrixRows({y, rows, 0, 0}), rows, {y, 0, layout_.columns}, out);
+        return gemm(call.run, MatrixRows({y, rows, 0, 0}), rows,
+                    {{y, size_t{0}}, 0, layout_.columns}, out);
       }
       std::optional<LowBitWeights> fresh;
       if (!weights_) {

@@ -81,18 +81,16 @@ class Pass {
         functions_(&layer.functions[direction * layer.functions.size() / layer.directions]),
         gates_(run.scratch<T>(checked_mul(extent.steps * extent.batch, pitch_))),
         hidden_(run.scratch<T>(extent.batch * size_)),
-        memory_(run.scratch<T>(extent.batch * size_)),
-        scratch_(
-            run.scratch<std::byte>(weights_.state->scratch_bytes(extent.batch, run.threads()))) {
+        memory_(run.scratch<T>(extent.batch * size_)) {
     load(operands.initial_hidden, hidden_.data());
     load(operands.initial_memory, memory_.data());
     project_inputs(run);
   }
 
-  void advance(int64_t first, int64_t last, Run* run) const {
+  void advance(Worker& worker, int64_t first, int64_t last) const {
     const bool backwards = direction_ == 1 || layer_.way == RecurrentLayer::Way::kReverse;
     for (int64_t i = first; i < last; ++i) {
-      take_step(backwards ? extent_.steps - 1 - i : i, run);
+      take_step(worker, backwards ? extent_.steps - 1 - i : i);
     }
   }
 
@@ -146,21 +144,18 @@ class Pass {
     for (int64_t i = 0; i < width_; ++i) {
       biases[i] = both ? both[i] + (i < summed ? both[width_ + i] : 0) : 0;
     }
-    const auto scratch = run.scratch<std::byte>(weights_.input->scratch_bytes(rows, run.threads()));
-    weights_.input->add_to(
-        {operands_.x, rows, gates_.data(), pitch_, scratch.data(), 0, biases.data()}, &run);
+    weights_.input->add_to(run, {operands_.x, rows, gates_.data(), pitch_, 0, biases.data()});
   }
 
   // Items whose sequence does not reach this step keep their state, so a reverse pass starts at
   // each item's own end.
-  void take_step(int64_t step, Run* run) const {
+  void take_step(Worker& worker, int64_t step) const {
     const int64_t stride = extent_.input_row(0, 1) * pitch_;
-    weights_.state->add_to(
-        {hidden_.data(), extent_.batch, gates(step, 0), stride, scratch_.data(), step}, run);
+    weights_.state->add_to(worker, {hidden_.data(), extent_.batch, gates(step, 0), stride, step});
     if (layer_.cell == Cell::kGru) {
-      add_gru_candidates(step, stride, run);
+      add_gru_candidates(worker, step, stride);
     }
-    const auto update = [&](int64_t begin, int64_t end) {
+    worker.parallel_ranges(extent_.batch, 4.0 * width_, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         const bool active = step < length(item);
         if (active) {
@@ -171,12 +166,7 @@ class Pass {
                         operands_.y + extent_.output_row(step, direction_, item) * size_);
         }
       }
-    };
-    if (run) {
-      run->parallel_ranges(extent_.batch, 4.0 * width_, update);
-    } else {
-      update(0, extent_.batch);
-    }
+    });
   }
 
   void activate(int function, T* gate, int64_t count) const {
@@ -197,7 +187,7 @@ class Pass {
   }
 
   // The gates are update, reset and candidate. A GRU has no memory, so that serves as scratch.
-  void add_gru_candidates(int64_t step, int64_t stride, Run* run) const {
+  void add_gru_candidates(Worker& worker, int64_t step, int64_t stride) const {
     const bool resets_last = layer_.linear_before_reset;
     for (int64_t item = 0; item < extent_.batch; ++item) {
       activate(0, gates(step, item), 2 * size_);
@@ -208,11 +198,11 @@ class Pass {
     }
     if (!resets_last) {
       T* candidates = gates(step, 0) + 2 * size_;
-      return weights_.candidate->add_to(
-          {memory_.data(), extent_.batch, candidates, stride, nullptr, step}, run);
+      return weights_.candidate->add_to(worker,
+                                        {memory_.data(), extent_.batch, candidates, stride, step});
     }
-    weights_.candidate->add_to(
-        {hidden_.data(), extent_.batch, memory_.data(), size_, nullptr, step}, run);
+    weights_.candidate->add_to(worker,
+                               {hidden_.data(), extent_.batch, memory_.data(), size_, step});
     for (int64_t item = 0; item < extent_.batch; ++item) {
       add_product(gates(step, item) + size_, &memory_[item * size_], gates(step, item) + 2 * size_);
     }
@@ -272,7 +262,6 @@ class Pass {
   const int64_t pitch_;  // An odd number of cache lines, so that rows do not evict each other.
   const GateFunction* functions_;
   const Scratch<T> gates_, hidden_, memory_;
-  const Scratch<std::byte> scratch_;
 };
 
 template <class T>
@@ -352,13 +341,14 @@ void RecurrentLayer::run(Call& call, const RecurrentWeights<T>& weights) const {
   for (int64_t first = 0; first < extent.steps; first += kStepsPerTask) {
     const int64_t last = std::min(extent.steps, first + kStepsPerTask);
     if (by_direction) {
-      run.parallel(2, run.threads_for(8 * step_work * extent.steps), [&](int64_t direction, int) {
-        passes[direction]->advance(first, last, nullptr);
-      });
+      run.parallel(2, run.threads_for(8 * step_work * extent.steps),
+                   [&](int64_t direction, Worker& worker) {
+                     passes[direction]->advance(worker, first, last);
+                   });
     } else {
       run.poll();
       for (int direction = 0; direction < directions; ++direction) {
-        passes[direction]->advance(first, last, &run);
+        passes[direction]->advance(run, first, last);
       }
     }
   }

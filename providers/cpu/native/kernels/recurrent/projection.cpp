@@ -16,14 +16,9 @@ class PackedProjection final : public Projection<float> {
   PackedProjection(const float* weights, int64_t outputs, int64_t inputs)
       : weights_({weights, inputs, outputs, 1, inputs}) {}
 
-  void add_to(const Rows& rows, Run* run) const override {
+  void add_to(Worker& worker, const Rows& rows) const override {
     const MatrixRows x({rows.x, rows.count, weights_.depth(), weights_.depth()});
-    const GemmOutput y = output_of(rows);
-    if (run) {
-      gemm(*run, x, rows.count, weights_, y);
-    } else {
-      gemm_serial(x, rows.count, weights_, y);
-    }
+    gemm(worker, x, rows.count, weights_, output_of(rows));
   }
 
  private:
@@ -43,19 +38,18 @@ class StripedProjection final : public Projection<float> {
     }
   }
 
-  void add_to(const Rows& rows, Run* run) const override {
+  void add_to(Worker& worker, const Rows& rows) const override {
     const MatrixRows x({rows.x, rows.count, inputs_, inputs_});
     const int64_t strips = std::ssize(strips_);
     const double work = std::max<double>(rows.count, 4) * strips * width_ * inputs_ / 8;
-    const int threads = run ? std::min<int64_t>(run->threads_for(work), strips) : 1;
-    const auto add_share = [&](int64_t share, int) {
+    const int threads = std::min<int64_t>(worker.threads_for(work), strips);
+    worker.parallel(threads, threads, [&](int64_t share, Worker& helper) {
       const int64_t first = strips * share / threads, last = strips * (share + 1) / threads;
       for (int64_t i = first; i < last; ++i) {
         const int64_t strip = rows.turn % 2 ? first + last - 1 - i : i;
-        gemm_serial(x, rows.count, strips_[strip], output_of(rows).at(0, strip * width_));
+        gemm(helper, x, rows.count, strips_[strip], output_of(rows).at(0, strip * width_));
       }
-    };
-    threads > 1 ? run->parallel(threads, threads, add_share) : add_share(0, 0);
+    });
   }
 
  private:
@@ -70,8 +64,8 @@ class DoubleProjection final : public Projection<double> {
   DoubleProjection(const double* weights, int64_t outputs, int64_t inputs)
       : weights_(weights, weights + outputs * inputs), outputs_(outputs), inputs_(inputs) {}
 
-  void add_to(const Rows& rows, Run* run) const override {
-    const auto add_rows = [&](int64_t begin, int64_t end) {
+  void add_to(Worker& worker, const Rows& rows) const override {
+    worker.parallel_ranges(rows.count, 1.0 * outputs_ * inputs_, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const double* x = rows.x + row * inputs_;
         for (int64_t output = 0; output < outputs_; ++output) {
@@ -80,12 +74,7 @@ class DoubleProjection final : public Projection<double> {
                                  rows.bias ? rows.bias[output] : y);
         }
       }
-    };
-    if (run) {
-      run->parallel_ranges(rows.count, 1.0 * outputs_ * inputs_, add_rows);
-    } else {
-      add_rows(0, rows.count);
-    }
+    });
   }
 
  private:

@@ -16,15 +16,12 @@ class Projection {
     int64_t count;
     T* y;
     int64_t y_stride;
-    std::byte* scratch = nullptr;  // As much as scratch_bytes asks for.
-    int64_t turn = 0;              // Counts the calls of a series.
+    int64_t turn = 0;  // Counts the calls of a series.
     const T* bias = nullptr;
   };
 
   virtual ~Projection() = default;
-  virtual int64_t scratch_bytes(int64_t /*rows*/, int /*threads*/) const { return 0; }
-  // Without a run it stays on the calling thread, and so may be used inside a parallel task.
-  virtual void add_to(const Rows& rows, Run* run) const = 0;
+  virtual void add_to(Worker& worker, const Rows& rows) const = 0;
 };
 
 enum class Use { kOnce, kEveryStep };

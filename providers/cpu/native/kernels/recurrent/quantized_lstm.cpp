@@ -20,56 +20,25 @@ class IntegerProjection final : public Projection<float> {
     }
   }
 
-  int64_t scratch_bytes(int64_t rows, int threads) const override {
-    return Layout(weights_, rows, threads).size;
-  }
-
-  void add_to(const Rows& rows, Run* run) const override {
+  void add_to(Worker& worker, const Rows& rows) const override {
     const simd::QuantizedTable& table = simd::quantized_table();
     const double work =
         std::max<double>(rows.count, 4) * weights_.columns() * weights_.depth() / 16;
-    const int threads = run ? run->threads_for(work) : 1;
-    const Layout layout(weights_, rows.count, threads);
-    const Quantized x = quantize(rows, layout);
+    const Quantized x = quantize(worker, rows);
     const int64_t panels = ceil_div(weights_.columns(), table.integer_panel_width);
-    const auto task = [&](int64_t index, int thread) {
-      add_block(rows, x, index / panels * kBlockRows, index % panels,
-                rows.scratch + layout.first_thread + thread * layout.per_thread);
-    };
     const int64_t tasks = ceil_div(rows.count, kBlockRows) * panels;
-    if (run) {
-      return run->parallel(tasks, threads, task);
-    }
-    for (int64_t index = 0; index < tasks; ++index) {
-      task(index, 0);
-    }
+    worker.parallel(tasks, worker.threads_for(work), [&](int64_t task, Worker& helper) {
+      add_block(helper, rows, x, task / panels * kBlockRows, task % panels);
+    });
   }
 
  private:
   static constexpr int64_t kBlockRows = 96;
 
-  // The scratch holds the offsets of a block's rows, one row in bytes, all rows in the weights'
-  // form, and then each thread's sums.
-  struct Layout {
-    Layout(const IntegerWeights& weights, int64_t rows, int threads)
-        : pitch(cache_friendly_pitch(weights.depth() * element_bytes(operand_form(weights)))),
-          operand(kBytes + round_up(weights.depth(), kAlignment)),
-          first_thread(operand + round_up(checked_mul(rows, pitch) + kOperandSlack, kAlignment)),
-          per_thread(sums_bytes()),
-          size(first_thread + threads * per_thread) {}
-
-    static constexpr int64_t kBytes = kBlockRows * sizeof(int64_t);
-    static int64_t sums_bytes() {
-      return kBlockRows * simd::quantized_table().integer_panel_width * sizeof(int32_t);
-    }
-
-    int64_t pitch, operand, first_thread, per_thread, size;
-  };
-
+  // Rows in the form that the weights ask for.
   struct Quantized {
-    const uint8_t* data;
-    int64_t pitch;
-    const int64_t* row_offsets;
+    Scratch<uint8_t> data;
+    Scratch<int64_t> row_offsets;
     float scale;
     int32_t zero;
   };
@@ -98,7 +67,7 @@ class IntegerProjection final : public Projection<float> {
   }
 
   // As DynamicQuantizeLinear does, with one range for all the rows.
-  Quantized quantize(const Rows& rows, const Layout& layout) const {
+  Quantized quantize(Worker& worker, const Rows& rows) const {
     const simd::QuantizedTable& table = simd::quantized_table();
     const int64_t depth = weights_.depth();
     float low = 0, high = 0;
@@ -106,29 +75,34 @@ class IntegerProjection final : public Projection<float> {
     const float scale = high == low ? 1 : (high - low) / UINT8_MAX;
     const auto zero =
         static_cast<int32_t>(std::rint(std::fmin(std::fmax(-low / scale, 0), UINT8_MAX)));
-    auto* const offsets = reinterpret_cast<int64_t*>(rows.scratch);
-    auto* const bytes = reinterpret_cast<uint8_t*>(rows.scratch + Layout::kBytes);
-    auto* const operand = reinterpret_cast<uint8_t*>(rows.scratch + layout.operand);
+    const simd::IntegerForm form = operand_form(weights_);
+    const int64_t pitch = cache_friendly_pitch(depth * element_bytes(form));
+    const Quantized x{worker.scratch<uint8_t>(checked_mul(rows.count, pitch) + kOperandSlack),
+                      worker.scratch<int64_t>(rows.count), scale, zero};
+    const Scratch<uint8_t> bytes = worker.scratch<uint8_t>(depth);
     for (int64_t row = 0; row < rows.count; ++row) {
-      offsets[row % kBlockRows] = row % kBlockRows * layout.pitch;
-      table.quantize(rows.x + row * depth, scale, byte_rounding(DType::kUint8, zero), bytes, depth);
-      table.integer_operand(operand_form(weights_), bytes, 0, operand + row * layout.pitch, depth);
+      x.row_offsets[row] = row * pitch;
+      table.quantize(rows.x + row * depth, scale, byte_rounding(DType::kUint8, zero), bytes.data(),
+                     depth);
+      table.integer_operand(form, bytes.data(), 0, &x.data[row * pitch], depth);
     }
-    return {operand, layout.pitch, offsets, scale, zero};
+    return x;
   }
 
-  void add_block(const Rows& rows, const Quantized& x, int64_t first_row, int64_t panel,
-                 std::byte* scratch) const {
+  void add_block(Worker& worker, const Rows& rows, const Quantized& x, int64_t first_row,
+                 int64_t panel) const {
     static constexpr int64_t kOneSegment = 0;
     const simd::QuantizedTable& table = simd::quantized_table();
     simd::IntegerBlock block = {};
     weights_.select_panel(panel, block);
     block.form = operand_form(weights_);
     block.rows = std::min(kBlockRows, rows.count - first_row);
-    block.a = x.data + first_row * x.pitch;
-    block.row_offsets = x.row_offsets;
+    block.a = x.data.data();
+    block.row_offsets = &x.row_offsets[first_row];
     block.segment_offsets = &kOneSegment;
-    block.sums = reinterpret_cast<int32_t*>(scratch);
+    const Scratch<int32_t> block_sums =
+        worker.scratch<int32_t>(block.rows * table.integer_panel_width);
+    block.sums = block_sums.data();
     block.sums_stride = table.integer_panel_width;
     table.integer_gemm(block);
 

@@ -118,15 +118,14 @@ class GridSample final : public Kernel {
     const int64_t taps = Shape::filled(space.rank(), taps_per_axis()).count();
     const int64_t blocks = ceil_div(points, kPointsPerTask);
     const int threads = run.threads_for(1.0 * x.dim(0) * points * taps * (channels + 8));
-    const Scratch<int64_t> offsets = run.scratch<int64_t>(threads * kPointsPerTask * taps);
-    const Scratch<double> weights = run.scratch<double>(threads * kPointsPerTask * taps);
-    run.parallel(x.dim(0) * blocks, threads, [&](int64_t task, int thread) {
+    run.parallel(x.dim(0) * blocks, threads, [&](int64_t task, Worker& worker) {
       const int64_t image = task / blocks, first = task % blocks * kPointsPerTask;
       const int64_t count = std::min(kPointsPerTask, points - first);
+      const Scratch<int64_t> offsets = worker.scratch<int64_t>(count * taps);
+      const Scratch<double> weights = worker.scratch<double>(count * taps);
       std::array<Footprint, kPointsPerTask> footprints;
       for (int64_t i = 0; i < count; ++i) {
-        const int64_t slot = (thread * kPointsPerTask + i) * taps;
-        footprints[i] = {0, &offsets[slot], &weights[slot]};
+        footprints[i] = {0, &offsets[i * taps], &weights[i * taps]};
         locate(grid, image * points + first + i, space, footprints[i]);
       }
       for (int64_t channel = image * channels; channel < (image + 1) * channels; ++channel) {
@@ -141,7 +140,7 @@ class GridSample final : public Kernel {
     const int64_t channels = x.dim(1), height = x.dim(2), width = x.dim(3);
     const int64_t points = y.dim(2) * y.dim(3), blocks = ceil_div(points, kPointsPerTask);
     const int threads = run.threads_for(2.0 * x.dim(0) * points * (channels + 8));
-    run.parallel(x.dim(0) * blocks, threads, [&](int64_t task, int) {
+    run.parallel(x.dim(0) * blocks, threads, [&](int64_t task, Worker&) {
       const int64_t image = task / blocks, first = task % blocks * kPointsPerTask;
       const int64_t count = std::min(kPointsPerTask, points - first);
       const float* units = grid.raw<float>() + 2 * (image * points + first);

@@ -213,7 +213,7 @@ class DeformConv final : public Kernel {
       }
     };
     call.run.parallel(offset_groups_ * taps, call.run.threads_for(4.0 * x.dim(1) * taps * count),
-                      [&](int64_t point, int) { sample_point(point); });
+                      [&](int64_t point, Worker&) { sample_point(point); });
   }
 
   template <class T>

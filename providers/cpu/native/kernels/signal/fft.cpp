@@ -61,13 +61,14 @@ Fft::Fft(Run& run, int64_t length) : length_(length), turns_(run.scratch<Complex
 void Fft::prepare_convolution(Run& run) {
   const int64_t size = static_cast<int64_t>(std::bit_ceil<uint64_t>(2 * length_ - 1));
   padded_ = std::make_unique<Fft>(run, size);
-  const Scratch<Point> chirp = run.scratch<Point>(padded_->space());
+  const Scratch<Point> chirp = padded_->allocate_space(run);
   std::fill_n(chirp.data(), size, Point{});
   for (int64_t i = 0, square = 0; i < length_; square = (square + 2 * i++ + 1) % (2 * length_)) {
+    run.tick();
     turns_[i] = turn(square, 2 * length_);
     chirp[i] = chirp[(size - i) % size] = {Lanes{turns_[i].real()}, Lanes{-turns_[i].imag()}};
   }
-  const Point* spectrum = padded_->transform(chirp.data());
+  const Point* spectrum = padded_->transform(run, chirp.span());
   chirp_spectrum_ = run.scratch<Complex>(size);
   for (int64_t i = 0; i < size; ++i) {
     chirp_spectrum_[i] = {spectrum[i].re[0] / size, spectrum[i].im[0] / size};
@@ -75,16 +76,16 @@ void Fft::prepare_convolution(Run& run) {
 }
 
 // The inverse transform is the forward one, between two conjugations.
-Point* Fft::convolve(Point* points) const {
+Point* Fft::convolve(Worker& worker, std::span<Point> points) const {
   const int64_t size = padded_->length_;
   for (int64_t i = 0; i < size; ++i) {
     points[i] = i < length_ ? points[i] * turns_[i] : Point{};
   }
-  const Point* spectrum = padded_->transform(points);
+  const Point* spectrum = padded_->transform(worker, points);
   for (int64_t i = 0; i < size; ++i) {
     points[i] = conjugate(spectrum[i] * chirp_spectrum_[i]);
   }
-  Point* result = padded_->transform(points);
+  Point* result = padded_->transform(worker, points);
   for (int64_t i = 0; i < length_; ++i) {
     result[i] = conjugate(result[i]) * turns_[i];
   }
@@ -138,16 +139,22 @@ void Fft::combine(int64_t radix, int64_t stride, const Point* x, Point* y) const
   }
 }
 
-Point* Fft::transform(Point* points) const {
+Scratch<Point> Fft::allocate_space(Worker& worker) const {
+  return padded_ ? padded_->allocate_space(worker) : worker.scratch<Point>(2 * length_);
+}
+
+Point* Fft::transform(Worker& worker, std::span<Point> space) const {
   if (padded_) {
-    return convolve(points);
+    return convolve(worker, space);
   }
+  Point* points = space.data();
   Point* spare = points + length_;
   int64_t stride = 1;
   for (int64_t radix : radices_) {
     const auto pass = radix == 4   ? &Fft::combine<4>
                       : radix == 2 ? &Fft::combine<2>
                                    : &Fft::combine<0>;
+    worker.poll();
     (this->*pass)(radix, stride, points, spare);
     std::swap(points, spare);
     stride *= radix;

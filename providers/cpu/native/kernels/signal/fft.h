@@ -21,16 +21,15 @@ class Fft {
 
   Fft(Run& run, int64_t length);
 
-  // How many points `transform` needs.
-  int64_t space() const { return padded_ ? padded_->space() : 2 * length_; }
+  Scratch<Point> allocate_space(Worker& worker) const;
   // The signals are the first `length` points. The result is somewhere in the same space.
-  Point* transform(Point* points) const;
+  Point* transform(Worker& worker, std::span<Point> space) const;
 
  private:
   using Complex = std::complex<double>;
 
   void prepare_convolution(Run& run);
-  Point* convolve(Point* points) const;
+  Point* convolve(Worker& worker, std::span<Point> points) const;
   template <int kRadix>
   void combine(int64_t radix, int64_t stride, const Point* x, Point* y) const;
 

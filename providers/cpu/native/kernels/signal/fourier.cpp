@@ -37,20 +37,18 @@ struct Transform {
     }
     const int64_t signals = to.tensor.count() / to.tensor.shape().back() / to.length;
     const int64_t tasks = ceil_div(signals, Fft::kSignals);
-    const int threads =
-        static_cast<int>(std::min<int64_t>(tasks, run.threads_for(32.0 * tasks * length)));
+    const int threads = run.threads_for(32.0 * tasks * length);
     const Fft fft(run, length);
-    const Scratch<Fft::Point> space = run.scratch<Fft::Point>(threads * fft.space());
     dispatch(Floats{}, from.tensor.dtype(), [&]<class T>() {
-      run.parallel(tasks, threads, [&](int64_t task, int thread) {
-        Fft::Point* points = &space[thread * fft.space()];
+      run.parallel(tasks, threads, [&](int64_t task, Worker& worker) {
+        const Scratch<Fft::Point> space = fft.allocate_space(worker);
         const int64_t first = task * Fft::kSignals;
         const int64_t lanes = std::min<int64_t>(Fft::kSignals, signals - first);
-        std::fill_n(points, length, Fft::Point{});
+        std::fill_n(space.data(), length, Fft::Point{});
         for (int lane = 0; lane < lanes; ++lane) {
-          read(from.start<T>(first + lane), lane, points);
+          read(from.start<T>(first + lane), lane, space.data());
         }
-        points = fft.transform(points);
+        const Fft::Point* points = fft.transform(worker, space.span());
         for (int lane = 0; lane < lanes; ++lane) {
           write(points, lane, to.start<T>(first + lane));
         }

@@ -1,0 +1,65 @@
+"""Winograd's method mixes the pixels of a tile, and no result may show it."""
+
+import numpy as np
+import pytest
+from cpu_testing import graph_model, normal, run_cpu
+from onnx import helper
+
+# Tiles of 4 and of 2, shared out by blocks and by phases.
+SIZES = [(16, 37), (64, 9), (260, 10)]
+
+
+def convolve(x, w, pad, residual=None, **settings):
+    nodes = [helper.make_node("Conv", ["x", "w"], ["y"], pads=[pad] * 4)]
+    if residual is None:
+        return run_cpu(graph_model(nodes, {"x": x}, {"w": w}), {"x": x}, **settings)[0]
+    # Relu's result is a temporary, which the convolution may write over.
+    nodes += [helper.make_node("Relu", ["z"], ["r"]), helper.make_node("Add", ["y", "r"], ["sum"])]
+    feeds = {"x": x, "z": residual}
+    return run_cpu(graph_model(nodes, feeds, {"w": w}, outputs=["sum"]), feeds, **settings)[0]
+
+
+def assert_as_direct(x, w, pad, residual=None):
+    """Each result is held to the magnitudes in its own window."""
+    actual = convolve(x, w, pad, residual)
+    expected = convolve(x, w, pad, residual, optimize=False)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    room = 1e-4 * convolve(abs(x.astype(float)), abs(w.astype(float)), pad)
+    assert np.all(abs(actual[finite] - expected[finite]) <= room[finite])
+
+
+@pytest.mark.parametrize("outlier", [1e4, 1e9, -3.4e38, np.inf, np.nan])
+@pytest.mark.parametrize(("channels", "side"), SIZES)
+def test_an_outlier_changes_only_the_windows_that_hold_it(channels, side, outlier):
+    x, w = normal(2, channels, side, side), normal(channels, channels, 3, 3) / 100
+    for row, column in [(0, 0), (5, 6), (side - 1, 3)]:
+        x[1, 3, row, column] = outlier
+    assert_as_direct(x, w, 1, residual=normal(*x.shape, seed=1))
+
+
+@pytest.mark.parametrize("pad", [0, 1, 2, 3])
+@pytest.mark.parametrize("fill", [0, 1e-9, -9999, 1e20, np.nan])
+def test_a_region_without_data_keeps_to_itself(fill, pad):
+    x, w = normal(1, 16, 23, 30), normal(16, 16, 3, 3)
+    x[:, :, 6:, 9:] = fill
+    assert_as_direct(x, w, pad)
+
+
+@pytest.mark.parametrize(("pixels", "weights"), [(1e37, 1e-3), (1e3, 1e33), (1e-3, 3e37)])
+def test_the_transforms_overflow_nothing_that_is_finite(pixels, weights):
+    x, w = normal(1, 16, 8, 8) * np.float32(pixels), normal(16, 16, 3, 3) * np.float32(weights)
+    assert np.isfinite(convolve(x, w, 1)).all()
+    assert_as_direct(x, w, 1)
+
+
+def test_an_infinite_weight_gives_infinities_and_no_nan():
+    x, w = abs(normal(1, 16, 8, 8)) + 1, normal(16, 16, 3, 3)
+    w[2, 0, 1, 1] = np.inf
+    assert np.isposinf(convolve(x, w, 1)[0, 2]).all()
+    assert_as_direct(x, w, 1)
+
+
+def test_even_images_keep_the_faster_method():
+    x, w = normal(1, 16, 8, 8), normal(16, 16, 3, 3)
+    assert not np.array_equal(convolve(x, w, 1), convolve(x, w, 1, optimize=False))
