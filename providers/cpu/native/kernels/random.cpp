@@ -159,10 +159,10 @@ class Multinomial final : public Kernel {
     for (int64_t row = 0; row < x.dim(0); ++row) {
       dispatch(Floats{}, x.dtype(),
                [&]<class T>() { std::copy_n(x.raw<T>() + row * classes, classes, totals.data()); });
-      accumulate({totals.data(), static_cast<size_t>(classes)});
+      accumulate(totals.span());
       call.run.poll();
       dispatch(Types<int32_t, int64_t>{}, dtype_, [&]<class T>() {
-        call.run.parallel_ranges(samples_, 32, [&](int64_t begin, int64_t end) {
+        call.run.parallel_ranges(samples_, 64, [&](int64_t begin, int64_t end) {
           for (int64_t i = row * samples_ + begin; i < row * samples_ + end; ++i) {
             const double drawn = stream.uniform<double>(i) * totals[classes - 1];
             const double* found = std::upper_bound(totals.data(), &totals[classes - 1], drawn);

@@ -150,7 +150,9 @@ class TopK final : public Kernel {
 // The numbers below `count` in the order of `less`, with equals in their own order.
 Scratch<int64_t> sorted_order(Run& run, int64_t count, FunctionRef<bool(int64_t, int64_t)> less) {
   Scratch<int64_t> order = run.scratch<int64_t>(count);
-  std::iota(order.data(), order.data() + count, 0);
+  run.parallel_ranges(count, 8, [&](int64_t begin, int64_t end) {
+    std::iota(order.data() + begin, order.data() + end, begin);
+  });
   std::stable_sort(order.data(), order.data() + count, [&](int64_t a, int64_t b) {
     run.tick();
     return less(a, b);
@@ -172,7 +174,10 @@ Tensor keys_of(Run& run, const Tensor& x) {
   } else {
     const Tensor numbers = as_numbers(run, x);
     dispatch(Numbers{}, numbers.dtype(), [&]<class T>() {
-      std::transform(numbers.raw<T>(), numbers.raw<T>() + x.count(), keys, key_of<T>);
+      const T* values = numbers.raw<T>();
+      run.parallel_ranges(x.count(), 8, [&](int64_t begin, int64_t end) {
+        std::transform(values + begin, values + end, keys + begin, key_of<T>);
+      });
     });
   }
   return result;

@@ -16,7 +16,7 @@ constexpr double kWorkPerThread = 1;
 constexpr double kWorkPerThread = 16 << 10;
 #endif
 // Tasks stay short enough for a cancellation to be prompt.
-constexpr double kMaxWorkPerTask = 64 << 20;
+constexpr double kMaxWorkPerTask = 16 << 20;
 constexpr int kTasksPerThread = 4;
 
 }  // namespace

@@ -219,13 +219,16 @@ def _qlinear_concat(builder: Builder, node: Node) -> None:
     infer=_infer_broadcast(0),
 )
 def _qlinear_pool(builder: Builder, node: Node) -> None:
-    kernel = node.op_type.removeprefix("QLinear")
-    options = given(node, ceil_mode=int, count_include_pad=int, **WINDOW_ATTRIBUTES)
-    x, pooled = dequantize(builder, coded(node, 0)), temporary(DataType.FLOAT, result(node).shape)
-    if attribute(node, "channels_last", int, 0):
-        builder.emit(kernel, [x], [pooled], **options)
+    x, pooled = coded(node, 0), temporary(DataType.FLOAT, result(node).shape)
+    if node.op_type == "QLinearGlobalAveragePool":
+        kernel, inputs, options = "AverageBytes", list(x), {}
     else:
-        emit_channels_last(builder, kernel, [x], [pooled], x.rank, **options)
+        kernel, inputs = "AveragePool", [dequantize(builder, x)]
+        options = given(node, ceil_mode=int, count_include_pad=int, **WINDOW_ATTRIBUTES)
+    if attribute(node, "channels_last", int, 0):
+        builder.emit(kernel, inputs, [pooled], **options)
+    else:
+        emit_channels_last(builder, kernel, inputs, [pooled], x.codes.rank, **options)
     quantize(builder, pooled, *_output(node, 3))
 
 
