@@ -8,6 +8,7 @@ EMULATED ?= .venv-avx512
 RACES ?= .venv-races
 WERROR ?= OFF
 CUDA ?= cuda
+SWEEP ?= full
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -44,7 +45,7 @@ UNDER_THREAD_SANITIZER = \
 .PHONY: vitisai models-vitisai
 .PHONY: qnn check-qnn models-qnn bench-qnn
 .PHONY: models minilm fuzz sanitize operators wheels install-check clean
-.PHONY: neon avx512
+.PHONY: sanitized-build sweep neon avx512
 .PHONY: races soak cluster fuzz-parsers
 .PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
 
@@ -102,8 +103,14 @@ fuzz: build ## Run 5,000 damaged node cases under caps on memory and time (ARGS=
 fuzz-parsers: build ## Give damaged input to each of our parsers, under the same caps (ARGS=--help)
 	$(BIN)/python -m tests.fuzz.parsers $(ARGS)
 
-sanitize: ## Run the damaged cases and the kernel tests under ASan and UBSan
+sanitized-build:
 	$(MAKE) VENV=$(SANITIZED) SANITIZE=address,undefined build $(SANITIZED)/.group-test
+
+sweep: sanitized-build ## Run the kernels at real sizes under ASan and UBSan (SWEEP=sample for a few)
+	EPKIT_SWEEP=$(SWEEP) $(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys \
+		providers/cpu/tests/sweep $(ARGS)
+
+sanitize: sanitized-build ## Run the damaged cases and the kernel tests under ASan and UBSan
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m tests.fuzz --memory 0 --seconds 60
 	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys providers/cpu/tests $(ARGS)
 
