@@ -78,9 +78,10 @@ def test_a_sort_looks_for_the_signal_to_stop(op):
 
     previous = signal.signal(signal.SIGVTALRM, count)
     try:
-        with cpu_session(model) as session, pytest.raises(epkit.Cancelled):
+        with cpu_session(model) as session:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
-            session.run(None, feeds, options)
+            with pytest.raises(epkit.Cancelled):
+                session.run(None, feeds, options)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
