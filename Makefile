@@ -93,7 +93,7 @@ bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel an
 	$(BIN)/python -m benchmarks.prepare minilm
 	$(BIN)/python -m benchmarks.diagnostics_overhead $(ARGS)
 
-models: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-converters $(PEERS)/.ready ## Check real models
+models: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-converters $(VENV)/.group-rewriters $(PEERS)/.ready ## Check real models
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/pytest tests/real_models $(ARGS)
 
@@ -132,8 +132,8 @@ soak: build $(VENV)/.group-test ## Look for wrong answers, deadlocks and leaks u
 cluster: build $(VENV)/.group-test $(VENV)/.group-cluster ## Run the Ray example on a local cluster, killing parts of it
 	$(BIN)/pytest tests/cluster $(ARGS)
 
-minilm: build $(VENV)/.group-test $(VENV)/.examples ## Check the one real model that needs only a download
-	$(BIN)/pytest tests/real_models/test_published.py::test_minilm_at_any_batch_and_length
+minilm: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-rewriters ## Check MiniLM alone, which needs only a download
+	$(BIN)/pytest tests/real_models/test_published.py tests/real_models/test_rewritten.py -k minilm $(ARGS)
 
 clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Check programs written for onnxruntime
 	$(BIN)/pytest tests/clients $(ARGS)

@@ -42,13 +42,13 @@ def images(
     return {name: patches.repeat(16, axis=2).repeat(16, axis=3) + grain / 4}
 
 
-def printed_page(batch: int) -> Feeds:
+def printed_page(batch: int, repeats: int = 1) -> Feeds:
     """Rows of dark strokes on white, enough like text to make a detector answer."""
     page = np.ones((batch, 3, 256, 320), np.float32)
     for line, top in enumerate(range(24, 230, 44)):
         strokes = _normal(batch, 1, 6, 130, seed=line) > 0.3
         page[:, :, top : top + 18, 30:290] -= 2 * strokes.repeat(3, axis=2).repeat(2, axis=3)
-    return {"x": page}
+    return {"x": np.tile(page, (repeats, repeats))}
 
 
 def next_tokens(batch: int, cached: int = 128, length: int = 1) -> Feeds:

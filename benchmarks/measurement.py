@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.agreement import expected_outputs, relative_error
+from benchmarks.agreement import TOLERANCE, expected_of_peers, expected_outputs, relative_error
 from benchmarks.catalog import Model
 
 ROOT = Path(__file__).parents[1]
@@ -110,7 +110,10 @@ class _Worker:
 
 
 def measure(model: Model, setup: Setup) -> dict[str, Measurement]:
-    expected, tolerance = expected_outputs(model, model.feeds(setup.batch))
+    feeds = model.feeds(setup.batch)
+    checks = dict.fromkeys(setup.pythons, expected_of_peers(model, feeds))
+    if "epkit" in checks and model.quantized_from:
+        checks["epkit"] = expected_outputs(model, feeds, setup.threads), TOLERANCE
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workers: dict[str, _Worker] = {}
@@ -120,6 +123,7 @@ def measure(model: Model, setup: Setup) -> dict[str, Measurement]:
             stack.callback(worker.close)
             worker.wait_until_open()
             if not worker.measurement.failure:
+                expected, tolerance = checks[runtime]
                 worker.measurement.error = relative_error(worker.outputs(), expected)
                 worker.measurement.tolerance = tolerance
         order = list(workers.values())

@@ -24,7 +24,7 @@ def import_runtime(name: str) -> str:
     return str(importlib.import_module(name).__version__)
 
 
-def open_epkit(path: Path, feeds: Feeds, threads: int) -> Run:
+def open_epkit(path: Path | bytes, feeds: Feeds, threads: int) -> Run:
     import epkit
 
     options = epkit.SessionOptions()
@@ -57,7 +57,9 @@ def open_openvino(path: Path, feeds: Feeds, threads: int) -> Run:
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def onnxruntime_session(model: Path | bytes, threads: int = 0, *, exact: bool = True) -> Any:
+def onnxruntime_session(
+    model: Path | bytes, threads: int = 0, *, exact: bool = True, fuse_qdq: bool = True
+) -> Any:
     """Without VNNI, onnxruntime lets int8 products saturate unless it is asked to be `exact`."""
     import onnxruntime
 
@@ -66,6 +68,8 @@ def onnxruntime_session(model: Path | bytes, threads: int = 0, *, exact: bool = 
     options.log_severity_level = 3
     if exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
+    if not fuse_qdq:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

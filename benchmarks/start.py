@@ -17,7 +17,7 @@ import numpy as np
 
 import epkit
 from benchmarks import report
-from benchmarks.agreement import expected_outputs, relative_error
+from benchmarks.agreement import TOLERANCE, expected_outputs, relative_error
 from benchmarks.catalog import HEADLINE, MODELS, Model
 from benchmarks.prepare import model_named
 from epkit_tools._terminal import duration
@@ -30,7 +30,7 @@ _STARTS = (_PEER, "cache off", "first start", "second start", "compiled file")
 def measure(model: Model, threads: int, turns: int, scratch: Path) -> dict[str, float]:
     """The median seconds of each kind of start. Raises `ValueError` on a wrong answer."""
     feeds = model.feeds(1)
-    expected, tolerance = expected_outputs(model, feeds)
+    expected = expected_outputs(model, feeds, threads)
     cache, compiled = scratch / "cache", scratch / "model.epkit"
     epkit.compile(model.path, compiled, providers=["cpu"], strict=True)
     for name, array in feeds.items():
@@ -57,7 +57,7 @@ def measure(model: Model, threads: int, turns: int, scratch: Path) -> dict[str, 
             )
             seconds = time.perf_counter() - began
             outputs = [np.load(f"{results}/{number}.npy") for number in range(len(expected))]
-        if kind != _PEER and (error := relative_error(outputs, expected)) > tolerance:
+        if kind != _PEER and (error := relative_error(outputs, expected)) > TOLERANCE:
             raise ValueError(f"{model.name} ({kind}) has a relative error of {error:.2g}")
         return seconds
 

@@ -1,6 +1,5 @@
 """Published and exported models run on the CPU provider alone, and agree with onnxruntime."""
 
-import numpy as np
 import pytest
 
 import epkit
@@ -15,13 +14,21 @@ def open_model(name, provider="cpu"):
     return epkit.InferenceSession(prepare(MODELS[name]), providers=[provider], strict=True)
 
 
+def check_model(name, cases):
+    with open_model(name) as session:
+        for feeds in cases:
+            expected = expected_outputs(MODELS[name], feeds)
+            assert relative_error(session.run(None, feeds), expected) <= TOLERANCE
+
+
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.timed])
 def test_model(name):
-    with open_model(name) as session:
-        for batch in (1, 2):
-            feeds = MODELS[name].feeds(batch)
-            expected, tolerance = expected_outputs(MODELS[name], feeds)
-            assert relative_error(session.run(None, feeds), expected) <= tolerance
+    check_model(name, map(MODELS[name].feeds, (1, 2)))
+
+
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.longest])
+def test_longest_input(name):
+    check_model(name, (make() for make in MODELS[name].longest))
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])
@@ -32,15 +39,6 @@ def test_minilm_at_any_batch_and_length(provider):
         for batch, length in [(1, 1), (1, 7), (3, 33), (1, 512), (16, 20), (5, 127), (1, 7)]:
             feeds = generators.sentences(batch, length)
             assert relative_error(session.run(None, feeds), oracle.run(None, feeds)) <= TOLERANCE
-
-
-def test_quantized_minilm_is_exact_where_no_rounding_tips():
-    """In most short sentences no activation lies on the edge between two quantization steps."""
-    oracle = onnxruntime_session(prepare(MODELS["minilm-int8"]))
-    with open_model("minilm-int8") as session:
-        sentences = [generators.sentences(1, length) for length in range(1, 12)]
-        errors = [relative_error(session.run(None, s), oracle.run(None, s)) for s in sentences]
-    assert np.median(errors) <= TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["distilgpt2", "distilgpt2-int4"])

@@ -1,0 +1,64 @@
+"""Real models agree with onnxruntime after its tools have rewritten them."""
+
+import onnx
+import pytest
+
+import epkit
+from benchmarks.agreement import TOLERANCE, expected_of_quantized, relative_error
+from benchmarks.catalog import MODELS
+from benchmarks.rewrites import REWRITES
+from benchmarks.runtimes import onnxruntime_session
+
+# onnxruntime rounds some values that it only moves, and skips some of the model's Casts.
+FLOAT16_TOLERANCE = 5e-3
+STATIC = ("qdq", "qoperator")
+QUANTIZED_ACTIVATIONS = ("dynamic", *STATIC)
+# What shows that a tool has done its work on MiniLM.
+MARKS = {
+    "extended": "FusedMatMul",
+    "transformer": "Attention",
+    "transformer-float16": "EmbedLayerNormalization",
+    "dynamic": "MatMulInteger",
+    "qdq": "QuantizeLinear",
+    "qoperator": "QLinearMatMul",
+    "4-bit": "MatMulNBits",
+}
+CASES = [
+    (name, rewrite)
+    for name, model in MODELS.items()
+    if model.timed and not name.endswith(("-int8", "-int4"))
+    for rewrite in REWRITES
+    if model.architecture or not rewrite.startswith("transformer")
+]
+
+
+def in_declared_types(feeds, graph):
+    declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    return {
+        name: array.astype(onnx.helper.tensor_dtype_to_np_dtype(declared[name]))
+        for name, array in feeds.items()
+    }
+
+
+@pytest.mark.parametrize(("name", "rewrite"), CASES)
+def test_rewritten(name, rewrite, tmp_path):
+    model, path = MODELS[name], tmp_path / "rewritten.onnx"
+    REWRITES[rewrite](model, path)
+    graph = onnx.load(path).graph
+    operators = {node.op_type for node in graph.node}
+    if name == "minilm" and rewrite in MARKS:
+        assert MARKS[rewrite] in operators
+
+    # A static model shows nearly every activation, which at full length takes too much memory.
+    # A quantized LSTM rounds its state out of sight, and over many steps a tie is sure to come.
+    longest = () if rewrite in STATIC or "DynamicQuantizeLSTM" in operators else model.longest
+    with epkit.InferenceSession(path, providers=["cpu"], strict=True) as session:
+        for given in (model.feeds(2), *(make() for make in longest)):
+            feeds = in_declared_types(given, graph)
+            if rewrite in QUANTIZED_ACTIVATIONS:
+                expected = expected_of_quantized(path, feeds)
+            else:
+                expected = onnxruntime_session(path).run(None, feeds)
+            tolerance = FLOAT16_TOLERANCE if rewrite.endswith("float16") else TOLERANCE
+            assert relative_error(session.run(None, feeds), expected) <= tolerance
+    path.unlink()  # pytest would keep gigabytes of them.
