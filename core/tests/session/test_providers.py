@@ -290,6 +290,8 @@ class Greedy(Host):
         (Unmarked(), "not marked with @hookimpl"),
         (Greedy(), "weather"),
         (Host(api_version=2), "API version 2"),
+        (Host(api_version=0), "API version 0"),
+        (Host(api_version="1"), "API version '1'"),
         (object(), "lacks the hook epkit_capability"),
     ],
 )
@@ -297,6 +299,15 @@ def test_a_plugin_that_breaks_the_contract_is_not_registered(plugin, message):
     with pytest.raises(epkit.ProviderError, match=message):
         epkit.register_provider("bad", plugin)
     assert "BadExecutionProvider" not in epkit.get_all_providers()
+
+
+def test_a_provider_of_an_earlier_api_version_is_accepted(monkeypatch):
+    monkeypatch.setattr("epkit._plugins.plugin.API_VERSION", 2)
+    epkit.register_provider("old", Host(api_version=1))
+    try:
+        assert "OldExecutionProvider" in epkit.get_available_providers()
+    finally:
+        epkit.unregister_provider("old")
 
 
 @pytest.mark.parametrize("name", ["cpu", "CPUExecutionProvider", "a b", ""])

@@ -129,10 +129,10 @@ class Plugin:
         if not isinstance(description, Description):
             cause = f"epkit_describe gave {type(description).__name__}, not a Description"
             raise ProviderError(cause, provider=self.name)
-        if description.api_version != API_VERSION:
+        if description.api_version not in range(1, API_VERSION + 1):
             raise ProviderError(
-                f"it was written for API version {description.api_version}, "
-                f"and this epkit implements version {API_VERSION}",
+                f"it was written for API version {description.api_version!r}, "
+                f"and this epkit implements version {API_VERSION} and all earlier ones",
                 provider=self.name,
             )
         return description
