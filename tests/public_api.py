@@ -18,8 +18,7 @@ from epkit_tools.cli import main
 
 PINNED = Path(__file__).with_suffix(".txt")
 
-PROVISIONAL = "epkit.sdk.toolkit"
-"""Only its names are listed."""
+NAMES_ONLY = "epkit.sdk.toolkit"
 
 MADE_BY_EPKIT = {
     *("Copy", "Declined", "Fallback", "PlacedNode", "PlacedPartition", "Placement", "RefusalGroup"),
@@ -69,7 +68,7 @@ def _module(module, homes):
     hooks = [name for name in vars(module) if re.fullmatch(r"epkit_[a-z]+", name)]
     for name in sorted({*getattr(module, "__all__", ()), *hooks}):
         item = getattr(module, name)
-        if module.__name__ == PROVISIONAL:
+        if module.__name__ == NAMES_ONLY:
             yield name
         elif inspect.isroutine(item):
             yield f"{name}{_parameters(item)}"

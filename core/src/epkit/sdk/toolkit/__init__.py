@@ -1,4 +1,4 @@
-"""What most providers need, said once. This API is provisional: it may change between releases.
+"""What most providers need, said once.
 
 Each part is imported at its first use, so a provider's start pays only for what it takes.
 """
