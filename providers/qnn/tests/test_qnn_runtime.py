@@ -220,10 +220,13 @@ def test_a_tracer_raises_and_restores_qnns_log_level(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("cached", [False, True])
-def test_node_events_can_be_switched_on_in_a_live_session(model_path, cached):
+def test_node_events_can_be_switched_on_in_a_live_session(model_path, cached, caplog):
     if cached:
         on_qnn(model_path).close()
-    with on_qnn(model_path) as session:
+    with caplog.at_level(logging.INFO, "epkit"):
+        session = on_qnn(model_path)
+    assert ("comes from the compile cache" in caplog.text) == cached
+    with session:
         session.run(None, FEEDS)
         with session.profile() as profile:
             assert_right(session.run(None, FEEDS)[0])
