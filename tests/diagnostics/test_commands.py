@@ -44,6 +44,25 @@ def test_explain_reports_a_fallback_once(model, capsys):
     assert captured.err == ""
 
 
+def test_explain_works_on_a_model_that_cannot_run(model, tmp_path, capsys):
+    proto = chain(["Relu", "Odd", "Gelu"])
+    for node, domain in zip(proto.graph.node[1:], ["test", "com.microsoft"], strict=True):
+        node.domain = domain
+        proto.opset_import.add(domain=domain, version=1)
+    onnx.save(proto, model)
+    assert main(["explain", model, "-p", "chip", "--html", "page.html"]) == 0
+    output = capsys.readouterr().out
+    assert "cannot run: no provider takes test.Odd" in output
+    assert "1 on chip" in output
+    assert "Gelu" not in output
+    assert "no provider takes test.Odd" in (tmp_path / "page.html").read_text()
+
+    assert main(["explain", model, "-p", "chip", "--json", "--strict"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert [each["nodes"] for each in report["obstacles"]] == [["odd1"]]
+    assert report["blocked"] == ["gelu2"]
+
+
 def test_explain_spells_out_terminal_escapes(model, capsys):
     onnx.save(chain(["Relu", "Abs"], ["a", "\x1b[2J[bold]"]), model)
     assert main(["explain", model, *PROVIDERS]) == 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 __all__ = [
     "AttachError",
     "Cancelled",
@@ -55,7 +57,14 @@ class InvalidModel(Error, ValueError):
 
 
 class UnsupportedModel(Error, NotImplementedError):
-    """The model is valid, but no provider takes one of its nodes."""
+    """The model is valid, but no provider takes one of its nodes.
+
+    Attributes:
+        placement: A `Placement` of the other nodes, with the `obstacles`. `None` if the model was
+            refused before any provider was asked.
+    """
+
+    placement: Any = None  # Its class is in a higher layer.
 
 
 class InvalidOption(Error, ValueError):

@@ -1,6 +1,8 @@
 """Priority, fallbacks, folding, functions and custom operators."""
 
 import json
+import pickle
+import re
 
 import numpy as np
 import pytest
@@ -119,6 +121,52 @@ def test_a_node_that_nobody_takes_is_named_with_every_reason(register):
         epkit.UnsupportedModel, match=r"'odd'.*test\.Triple.*first: no kernel; cpu:"
     ):
         epkit.InferenceSession(CUSTOM, providers=["first"])
+
+
+def refusal_of(text, *providers):
+    proto = model(text)
+    for domain in ("com.microsoft", "com.microsoft.nchwc"):
+        proto.opset_import.add(domain=domain, version=1)
+    with pytest.raises(epkit.UnsupportedModel) as raised:
+        epkit.InferenceSession(proto, providers=[*providers, "cpu"])
+    return raised.value
+
+
+def test_only_the_causes_are_named_each_with_its_remedy():
+    error = refusal_of("""g (float[2] x, bool c) => (float[2] y) {
+        [first] n = Neg(x)
+        [in] a = com.microsoft.nchwc.ReorderInput(n)
+        [victim] b = com.microsoft.Gelu(a)
+        [again] d = com.microsoft.nchwc.ReorderInput(b)
+        y = If(c) <then_branch = t () => (p) {
+            [inner] q = test.Triple(d)
+            [late] p = com.microsoft.Gelu(q)
+        }, else_branch = e () => (o) { o = Abs(x) }>
+    }""")
+    placement = error.placement
+    assert [(each.op, each.nodes) for each in placement.obstacles] == [
+        ("com.microsoft.nchwc.ReorderInput", ("in", "again")),
+        ("test.Triple", ("inner",)),
+    ]
+    assert re.search(
+        r"^node 'in'.*Remedy: load the original.*'inner'.*Remedy: export the model", str(error)
+    )
+    assert "Gelu" not in str(error)
+    assert placement.blocked == ("victim", "late")
+    assert [placement.node(name).provider for name in ("first", "in")] == ["cpu", None]
+    assert epkit.Placement.from_dict(placement.to_dict()) == placement
+    assert pickle.loads(pickle.dumps(error)).placement == placement
+
+
+def test_a_type_that_nobody_infers_is_a_cause_of_its_own(register):
+    register("first", Host(["test.Triple"]))
+    text = "g (float[2] x) => (float[2] y) { a = test.Triple(x) [g] y = com.microsoft.Gelu(a) }"
+    assert re.search(r"^node 'g'.*Remedy: declare the types", str(refusal_of(text, "first")))
+
+
+def test_a_missing_provider_is_named_beside_the_node_that_it_might_take():
+    text = "g (float[2] x) => (float[2] y) { y = test.Triple(x) }"
+    assert "'absent' cannot be used" in str(refusal_of(text, "AbsentExecutionProvider"))
 
 
 def test_a_custom_operator_is_inferred_and_run_by_its_provider(register):

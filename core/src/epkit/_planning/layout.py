@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from epkit._frozen import frozen
 from epkit._planning import grouping
-from epkit._planning.assignment import Assigner, Assignment
+from epkit._planning.assignment import Assigner
 from epkit._planning.placement import Declined
 from epkit._plugins.provider import Provider
-from epkit.errors import UnsupportedModel
 from epkit.sdk import Claim, Graph, Node, Partition, TensorType, Value
 
 
@@ -36,9 +36,19 @@ class Driven:
 
 
 @frozen(eq=False)
+class Left:
+    """A node that nobody takes. A layout with one can be shown, but not run."""
+
+    node: Node
+
+
+Part: TypeAlias = Piece | Driven | Left
+
+
+@frozen(eq=False)
 class Layout:
     graph: Graph
-    parts: tuple[Piece | Driven, ...]
+    parts: tuple[Part, ...]
     refusals: Mapping[Node, tuple[Declined, ...]]
 
     def pieces(self) -> Iterator[Piece]:
@@ -46,9 +56,18 @@ class Layout:
         for part in self.parts:
             if isinstance(part, Piece):
                 yield part
-            else:
+            elif isinstance(part, Driven):
                 for body in part.bodies.values():
                     yield from body.pieces()
+
+    def left(self) -> Iterator[tuple[Node, tuple[Declined, ...]]]:
+        """Every node that nobody takes, those of bodies too, with its refusals."""
+        for part in self.parts:
+            if isinstance(part, Left):
+                yield part.node, self.refusals.get(part.node, ())
+            elif isinstance(part, Driven):
+                for body in part.bodies.values():
+                    yield from body.left()
 
 
 def lay_out(graph: Graph, assigner: Assigner, scope: str) -> Layout:
@@ -63,9 +82,8 @@ def lay_out(graph: Graph, assigner: Assigner, scope: str) -> Layout:
 
 def _lay_out(graph: Graph, assigner: Assigner, numbers: Iterator[str], specialized: bool) -> Layout:
     assignment = assigner.assign(graph)
-    if assignment.left:
-        raise _unsupported(assignment)
-    graph, claims, driven = assignment.graph, assignment.claims, assignment.driven
+    graph, claims = assignment.graph, assignment.claims
+    unclaimed = [*assignment.driven, *assignment.left]
 
     # Before shapes are known, any claim may turn out to be compilable with its neighbours. After,
     # one that still waits for a shape or a value has to be cut off from what computes it.
@@ -74,16 +92,18 @@ def _lay_out(graph: Graph, assigner: Assigner, numbers: Iterator[str], specializ
     ]
     batches = grouping.merge(
         graph,
-        groups=[*(claim.nodes for _, claim in claims), *((node,) for node in driven)],
-        colors=[*colors, *driven],
+        groups=[*(claim.nodes for _, claim in claims), *((node,) for node in unclaimed)],
+        colors=[*colors, *unclaimed],
         order=dict.fromkeys(colors),
     )
 
     cutter = _Cutter(graph)
-    parts: list[Piece | Driven] = []
+    parts: list[Part] = []
     for batch in batches:
-        if batch[0] >= len(claims):
-            node = driven[batch[0] - len(claims)]
+        if batch[0] >= len(claims) + len(assignment.driven):
+            parts.append(Left(unclaimed[batch[0] - len(claims)]))
+        elif batch[0] >= len(claims):
+            node = unclaimed[batch[0] - len(claims)]
             bodies = {
                 name: _lay_out(body, assigner, numbers, specialized)
                 for name, body in node.attributes.items()
@@ -142,14 +162,3 @@ class _Cutter:
         return Partition(
             name, tuple(inputs), tuple(outputs), tuple(nodes), graph.opsets, claims=tuple(claims)
         )
-
-
-def _unsupported(assignment: Assignment) -> UnsupportedModel:
-    node, *others = assignment.left
-    refusals = assignment.refusals.get(node, ())
-    reasons = "; ".join(f"{each.provider}: {each.reason}" for each in refusals)
-    cause = f"no provider takes {node.op}, version {node.version} ({reasons or 'none is usable'})"
-    if others:
-        operators = ", ".join(list(dict.fromkeys(other.op for other in others))[:8])
-        cause += f"; {len(others)} more left over: {operators}"
-    return UnsupportedModel(cause, node=node.origin or node.name)

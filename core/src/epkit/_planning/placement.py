@@ -68,11 +68,29 @@ class RefusalGroup:
 
 
 @frozen(slots=True, kw_only=True)
+class Obstacle:
+    """Nodes of one operator that no provider takes, for the same reasons.
+
+    Attributes:
+        cause: With each provider's reason.
+    """
+
+    op: str
+    nodes: tuple[str, ...]
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}. Remedy: {self.remedy}."
+
+
+@frozen(slots=True, kw_only=True)
 class PlacedNode:
     """One node and who runs it.
 
     Attributes:
         provider: `None` for an If, Loop or Scan that core drives. The nodes of its bodies follow.
+            In a model that cannot run, also `None` for each node that nobody takes.
         partition: The name of its partition.
         refusals: From the providers that came before, in order.
         origin: For a node of an expanded function, the model's own node.
@@ -127,6 +145,8 @@ class Placement:
         providers: Those that were offered nodes, in order of priority.
         nodes: In an order in which they run. Likewise `partitions`.
         copies: For a run whose feeds and results are host arrays.
+        obstacles: Why the model cannot run. Only an `UnsupportedModel` has such a placement.
+        blocked: Nodes that nobody could judge, because the obstacles hide their inputs' types.
     """
 
     providers: tuple[str, ...] = ()
@@ -134,6 +154,8 @@ class Placement:
     partitions: tuple[PlacedPartition, ...] = ()
     copies: tuple[Copy, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()
+    obstacles: tuple[Obstacle, ...] = ()
+    blocked: tuple[str, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -185,6 +207,8 @@ class Placement:
             partitions=tuple(PlacedPartition(**fields(item)) for item in data["partitions"]),
             copies=tuple(Copy(**item) for item in data["copies"]),
             fallbacks=tuple(Fallback(**item) for item in data["fallbacks"]),
+            obstacles=tuple(Obstacle(**fields(item)) for item in data.get("obstacles", ())),
+            blocked=tuple(data.get("blocked", ())),
         )
 
     def __repr__(self) -> str:

@@ -16,12 +16,14 @@ from epkit._frozen import frozen
 from epkit._graph.building import Functions
 from epkit._graph.functions import expand
 from epkit._graph.refine import refine
+from epkit._graph.schemas import find_operator
 from epkit._interruptions import reraise_interruption
 from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
 from epkit._planning.compilation import Compiled, Compiler
 from epkit._planning.layout import Layout, Piece, lay_out
+from epkit._planning.obstacles import unsupported
 from epkit._planning.placement import Fallback, describe_fallbacks
 from epkit._planning.plan import PerShape, Plan, PlanCache
 from epkit._planning.rewriting import hold_constants
@@ -80,6 +82,8 @@ class Planner:
             while True:
                 with self.diagnostics.phase("placement"):
                     layout = lay_out(graph, assigner, self._scope)
+                if any(layout.left()):
+                    raise unsupported(layout, self.lineup, self._is_known)
                 fallbacks = self._fallbacks(layout, failures)
                 actions = self._prepare_all(layout, ready, assigner, failures)
                 if actions is not None:
@@ -105,6 +109,11 @@ class Planner:
     def _infer(self, node: Node) -> Sequence[ValueType | None] | None:
         answers = (provider.infer(node) for provider in self.lineup.usable())
         return next((answer for answer in answers if answer is not None), None)
+
+    def _is_known(self, node: Node) -> bool:
+        """Whether ONNX or some provider defines the node's operator."""
+        defined = find_operator(node.domain, node.op_type, node.version) is not None
+        return defined or self._infer(node) is not None
 
     def _expand(self, node: Node, graph: Graph) -> Graph | None:
         return expand(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from epkit._planning.compilation import Compiled
-from epkit._planning.layout import Driven, Layout, Piece
+from epkit._planning.layout import Driven, Layout, Part, Piece
 from epkit._planning.placement import (
     HOST,
     Copy,
@@ -70,9 +70,7 @@ def _commonest(reasons: Counter[str]) -> str:
     return "; ".join(shown + ["..."] * (len(reasons) > len(shown)))
 
 
-def _walk(
-    layout: Layout, parent: str | None = None
-) -> Iterator[tuple[Piece | Driven, Layout, str | None]]:
+def _walk(layout: Layout, parent: str | None = None) -> Iterator[tuple[Part, Layout, str | None]]:
     """Every part, with its layout and the name of the node whose body that is."""
     for part in layout.parts:
         yield part, layout, parent
@@ -87,10 +85,11 @@ def describe(
     order: Sequence[str],
     fallbacks: Iterable[Fallback],
 ) -> Placement:
+    """`actions` is empty for a layout that cannot run, of which nothing is compiled."""
     nodes: list[PlacedNode] = []
     partitions: list[PlacedPartition] = []
     for part, owner, parent in _walk(layout):
-        if isinstance(part, Driven):
+        if not isinstance(part, Piece):
             nodes.append(_place(part.node, owner, parent))
             continue
         partition = part.partition
@@ -162,7 +161,7 @@ class _Traffic:
         for part in layout.parts:
             if isinstance(part, Piece):
                 self._follow_piece(part)
-            else:
+            elif isinstance(part, Driven):
                 self._follow_control(part)
 
     def need(self, values: Iterable[Value | None], target: str) -> None:
@@ -178,14 +177,13 @@ class _Traffic:
                 places.append(target)
 
     def _follow_piece(self, piece: Piece) -> None:
-        partition, action, name = piece.partition, self._actions[piece], piece.provider.name
+        partition, action, name = piece.partition, self._actions.get(piece), piece.provider.name
         if isinstance(action, Compiled):
             inputs, outputs = action.device_inputs, action.device_outputs
         else:
             remote = piece.provider.memory is not None
-            inputs = tuple(
-                remote and i not in action.constants for i in range(len(partition.inputs))
-            )
+            constants = () if action is None else action.constants
+            inputs = tuple(remote and i not in constants for i in range(len(partition.inputs)))
             outputs = (remote,) * len(partition.outputs)
         for value, on_device in zip(partition.inputs, inputs, strict=True):
             self.need([value], name if on_device else HOST)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from epkit.errors import FallbackWarning
+from epkit.errors import FallbackWarning, UnsupportedModel
 from epkit.sdk.toolkit import whole_file
 from epkit_tools import _arguments as shared
 from epkit_tools import _terminal
@@ -28,10 +28,16 @@ def explain(
     from epkit_tools._explain import page, text
 
     shared.refuse_to_overwrite(html, shared.files_read(model, providers))
+    refusal = None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # The report lists them.
-        with shared.open_session(model, providers, strict=strict) as session:
-            placement = session.placement
+        try:
+            with shared.open_session(model, providers, strict=strict) as session:
+                placement = session.placement
+        except UnsupportedModel as error:
+            if error.placement is None:
+                raise
+            placement, refusal = error.placement, error
 
     if html:
         with whole_file(html) as file:
@@ -42,3 +48,5 @@ def explain(
         text.show(model.name, placement, everything=everything)
     if html:
         _terminal.say(f"wrote {html}", stderr=True)
+    if strict and refusal is not None:
+        raise refusal

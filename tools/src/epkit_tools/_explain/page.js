@@ -10,6 +10,14 @@ const LANE_HEIGHT = 64;
 const BOX_HEIGHT = 30;
 const BOX_GAP = 26;
 
+const unsupported = new Set(report.obstacles.flatMap(({ nodes }) => nodes));
+const blocked = new Set(report.blocked);
+
+function runnerOf({ name, provider }) {
+  if (unsupported.has(name)) return "nobody";
+  return blocked.has(name) ? "undecided" : provider ?? "core";
+}
+
 const byId = (id) => document.getElementById(id);
 const colorOf = (provider) =>
   COLORS[report.providers.indexOf(provider) % COLORS.length] ?? CORE_COLOR;
@@ -54,7 +62,7 @@ function fill(body, rows, whenEmpty) {
 
 const searchTexts = report.nodes.map((node) =>
   [
-    node.name, node.op, node.provider ?? "core", node.precision, node.partition, node.origin,
+    node.name, node.op, runnerOf(node), node.precision, node.partition, node.origin,
     ...node.inputs, ...node.outputs, ...node.refusals.map((refusal) => refusal.reason),
   ].join("\n").toLowerCase());
 let selection = null;
@@ -66,7 +74,7 @@ function nodeRow(node) {
   const name = cell(node.name);
   name.title = `reads ${node.inputs.join(", ")}\nwrites ${node.outputs.join(", ")}`;
   return row(
-    name, cell(node.op), cell(providerLabel(node.provider)), cell(node.precision ?? ""),
+    name, cell(node.op), cell(providerLabel(runnerOf(node))), cell(node.precision ?? ""),
     cell(node.partition ?? ""), cell(...refusals));
 }
 
@@ -105,7 +113,8 @@ function selectable(target, label, includes) {
 
 function showHeader() {
   const counts = new Map(Object.entries(report.counts));
-  const total = [...counts.values()].reduce((sum, count) => sum + count, 0);
+  const total = [...counts.values()].reduce(
+    (sum, count) => sum + count, unsupported.size + blocked.size);
   document.title = `${report.title} - epkit explain`;
   byId("title").textContent = report.title;
   byId("totals").textContent = [
@@ -122,6 +131,12 @@ function showHeader() {
       Object.assign(share.style, { flexGrow: count, background: colorOf(provider) });
       byId("shares").append(share);
     }
+  }
+  for (const { nodes, cause, remedy } of report.obstacles) {
+    const lead = element("strong", "", `Cannot run: ${counted(nodes.length, "node")}`);
+    const item = element("li", "obstacle", lead, `: ${cause}. Remedy: ${remedy}.`);
+    const names = new Set(nodes);
+    byId("fallbacks").append(selectable(item, "cannot run", (node) => names.has(node.name)));
   }
   for (const { provider, cause, remedy } of report.fallbacks) {
     const lead = element("strong", "", `Fallback: ${provider}`);

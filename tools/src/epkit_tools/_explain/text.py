@@ -19,9 +19,11 @@ _NAMES = 2
 def show(title: str, placement: Placement, *, everything: bool) -> None:
     rows, operators, names = (None, None, None) if everything else (_ROWS, _OPERATORS, _NAMES)
     nodes = {node.name: node for node in placement.nodes}
+    left = {*placement.blocked, *(name for each in placement.obstacles for name in each.nodes)}
     shares = ", ".join(f"{count} on {name}" for name, count in placement.counts.items())
     _terminal.say((title, "bold"), f": nodes: {shares or 'none'}")
 
+    _show_obstacles(placement, names)
     if placement.fallbacks:
         _terminal.say()
         for fallback in placement.fallbacks:
@@ -43,7 +45,11 @@ def show(title: str, placement: Placement, *, everything: bool) -> None:
     )
     _section(
         ["driven by core", "operator"],
-        [[node.name, node.op] for node in placement.nodes if node.provider is None],
+        [
+            [node.name, node.op]
+            for node in placement.nodes
+            if node.provider is None and node.name not in left
+        ],
         rows,
     )
     _section(
@@ -56,12 +62,24 @@ def show(title: str, placement: Placement, *, everything: bool) -> None:
         [
             [group.provider, str(len(group.nodes)), group.reason, _listed(group.nodes, names)]
             for group in placement.refusals
+            if not left.issuperset(group.nodes)
         ],
         rows,
     )
     if not placement.copies:
         _terminal.say()
         _terminal.say("No copies between devices.")
+
+
+def _show_obstacles(placement: Placement, names: int | None) -> None:
+    for obstacle in placement.obstacles:
+        _terminal.say()
+        _terminal.say(("cannot run: ", "bold red"), obstacle.cause)
+        _terminal.say(f"  nodes ({len(obstacle.nodes)}): {_listed(obstacle.nodes, names)}")
+        _terminal.say(f"  remedy: {obstacle.remedy}")
+    if blocked := placement.blocked:
+        _terminal.say()
+        _terminal.say(f"Later nodes that cannot be judged until then: {len(blocked)}")
 
 
 def _section(columns: Sequence[str], rows: Sequence[Sequence[str]], limit: int | None) -> None:
