@@ -24,7 +24,7 @@ class Lock:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        _locks.add(self)
+        _locks.add(weakref.ref(self, _locks.discard))
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -39,12 +39,14 @@ class Lock:
             self._lock = threading.RLock()
 
 
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_locks: set[weakref.ref[Lock]] = set()
+"""No `WeakSet`: its callback is Python code, in which a signal handler's exception is lost."""
 
 
 def _reset_locks() -> None:
-    for lock in _locks:
-        lock._reset()
+    for reference in _locks.copy():
+        if (lock := reference()) is not None:
+            lock._reset()
 
 
 after_fork(_reset_locks)

@@ -104,4 +104,4 @@ def _installed_handlers() -> list[CodeType]:
     import signal  # Only an error needs it.
 
     handlers = map(signal.getsignal, range(1, signal.NSIG))
-    return [handler.__code__ for handler in handlers if hasattr(handler, "__code__")]
+    return [code for handler in handlers if (code := getattr(handler, "__code__", None))]

@@ -12,6 +12,8 @@ import epkit.cache
 from core.tests.cache.providers import affine, overwrite
 from core.tests.support import floats, model
 from epkit._cache import container
+from epkit._graph import storage
+from epkit._planning import compilation
 
 WIDTH = 600  # The weights take over 1 MiB, so they are mapped.
 X = {"x": np.ones((1, WIDTH), np.float32)}
@@ -86,7 +88,8 @@ def test_a_copy_that_keeps_the_date_fails_the_next_run(opened, build, options):
 
 
 @pytest.mark.parametrize(("build", "options"), [*READ, (compiled_file, None)])
-def test_a_copy_that_keeps_the_date_fails_the_next_compile(opened, build, options):
+def test_a_copy_that_keeps_the_date_fails_the_next_compile(opened, build, options, monkeypatch):
+    monkeypatch.setattr(storage, "_CHEAP_TO_HASH", 0)  # A round date is cause enough.
     session, file, other = opened(build, options)
     assert session.run(["p"], X)[0][0, 0] == WIDTH
     shutil.copy2(other, file)
@@ -107,6 +110,25 @@ def test_touching_a_file_without_writing_into_it_harms_no_session(opened, build,
         touch()
         assert session.run(None, X)[0][0, 0] == -WIDTH
     assert session.run(["p"], X)[0][0, 0] == WIDTH
+
+
+def test_a_date_that_is_put_back_hides_nothing_in_a_small_file(tmp_path):
+    source, file = external_data(tmp_path, 1)
+    session, before = epkit.InferenceSession(source, UNCACHED, ["cpu"]), file.stat()
+    overwrite(file, -1, b"?")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(epkit.InvalidModel, match="has changed"):
+        session.set_providers(["cpu"])
+
+
+def test_runs_without_a_pause_share_a_check_but_not_for_long(monkeypatch):
+    now, checks = 10**9, []
+    monkeypatch.setattr(compilation, "monotonic_ns", lambda: now)
+    call = compilation._checked(lambda inputs, context: [], lambda: checks.append(now - 10**9))
+    for pause in [0, 10_000, 30_000, *[20_000] * 101]:
+        now += pause
+        call([], None)
+    assert checks == [0, 40_000, 2_060_000]
 
 
 def test_a_mapped_partition_of_the_cache_is_watched(chip):

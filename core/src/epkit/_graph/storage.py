@@ -18,6 +18,7 @@ from epkit.errors import InvalidModel, ModelNotFound, SessionClosed
 
 _ALIGNMENT = 64
 _MAX_OPEN_FILES = 32
+_CHEAP_TO_HASH = 32 << 20
 _BLOCK = 1 << 18
 """Small enough to be still in the processor's cache when it is hashed."""
 
@@ -85,6 +86,8 @@ class FileStorage:
         self.size = status.st_size
         self._identity = _identity(status)
         self._change_time = status.st_ctime_ns
+        # Hashing slows loading by half, and two builds do not share a date to the nanosecond.
+        self._keeps_digests = self.size <= _CHEAP_TO_HASH or status.st_mtime_ns % 1000 == 0
         self._digests: dict[tuple[int, int], str] = {}
         self._descriptor = descriptor if hold_open else None
         if not hold_open:
@@ -93,7 +96,8 @@ class FileStorage:
     def read(self, offset: int, length: int, alignment: int = 1) -> Array:
         buffer = aligned_bytes(length)
         with self._reading() as descriptor:
-            if self._digests.keys().isdisjoint([(offset, length), (0, self.size)]):
+            is_new = self._digests.keys().isdisjoint([(offset, length), (0, self.size)])
+            if is_new and self._keeps_digests:
                 starts = range(0, length, _BLOCK)
                 parts = (buffer[start : start + _BLOCK] for start in starts)
                 self._digests[offset, length] = self._read_into(parts, descriptor, offset)

@@ -37,6 +37,7 @@ def assemble(layout: Layout, actions: Mapping[Piece, Compiled | PerShape]) -> Pl
                 (actions[part], read(part.partition.inputs), write(part.partition.outputs))
             )
         else:
+            assert isinstance(part, Driven)
             inputs = read((*part.node.inputs, *part.node.captures))
             wired.append((_control(part, actions), inputs, write(part.node.outputs)))
     outputs = read(graph.outputs)

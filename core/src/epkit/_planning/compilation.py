@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from time import monotonic_ns
 from typing import Any
 
 from epkit._cache.keys import digest_of
@@ -11,6 +12,9 @@ from epkit._concurrency import Lock
 from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._plugins.provider import Provider
 from epkit.sdk import Executable, Partition, RunContext, TensorType, ValueType
+
+_PAUSE_NS = 25_000
+_MAX_UNCHECKED_NS = 2_000_000
 
 
 class Compiled:
@@ -62,9 +66,21 @@ class Compiled:
 
 
 def _checked(executable: Executable, check: Callable[[], None]) -> Executable:
+    """`check` asks the system about a file, which takes longer than a tiny model's run.
+
+    So calls that follow each other with no pause in which to write a file share one check.
+    """
+    checked_at = ended_at = 0
+
     def call(inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
-        check()
-        return executable(inputs, context)
+        nonlocal checked_at, ended_at
+        now = monotonic_ns()
+        if now - ended_at > _PAUSE_NS or now - checked_at > _MAX_UNCHECKED_NS:
+            check()
+            checked_at = now
+        outputs = executable(inputs, context)
+        ended_at = monotonic_ns()
+        return outputs
 
     return call
 
