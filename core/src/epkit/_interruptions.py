@@ -7,12 +7,17 @@ a provider or of reading a file, and look like their failure. Only the traceback
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def reraise_interruption() -> None:
@@ -40,14 +45,18 @@ def ignoring(*kinds: type[Exception]) -> Iterator[None]:
         reraise_interruption()
 
 
-@contextlib.contextmanager
-def interruptions_unwrapped() -> Iterator[None]:
-    """For a call of the public API, within which a handler's exception may become another."""
-    try:
-        yield
-    except Exception:
-        reraise_interruption()
-        raise
+def unwraps_interruptions(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function of the public API, within which a handler's exception may become another."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        try:
+            return function(*arguments, **keywords)
+        except Exception:
+            reraise_interruption()
+            raise
+
+    return call
 
 
 def _chain(latest: BaseException | None) -> Iterator[BaseException]:

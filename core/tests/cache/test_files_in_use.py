@@ -115,7 +115,7 @@ def test_touching_a_file_without_writing_into_it_harms_no_session(opened, build,
 def test_a_date_that_is_put_back_hides_nothing_in_a_small_file(tmp_path):
     source, file = external_data(tmp_path, 1)
     session, before = epkit.InferenceSession(source, UNCACHED, ["cpu"]), file.stat()
-    overwrite(file, -1, b"?")
+    overwrite(file, -1, b"!")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(epkit.InvalidModel, match="has changed"):
         session.set_providers(["cpu"])

@@ -15,7 +15,7 @@ from typing import Any, Self
 from epkit._diagnostics import sockets
 from epkit._diagnostics.trace_format import TraceEvent
 from epkit._diagnostics.trace_schema import fault_in_event, fault_in_greeting
-from epkit._interruptions import ignoring, interruptions_unwrapped, reraise_interruption
+from epkit._interruptions import ignoring, reraise_interruption, unwraps_interruptions
 from epkit.errors import AttachError
 from epkit.sdk import ProfileLevel
 
@@ -146,7 +146,7 @@ class Attachment:
         raise AttachError(f"Process {self.pid} sent something other than a JSON object.")
 
 
-@interruptions_unwrapped()
+@unwraps_interruptions
 def attach(
     pid: int,
     *,

@@ -13,7 +13,7 @@ from epkit._cache.container import Writer
 from epkit._cache.keys import target_of
 from epkit._diagnostics import SessionDiagnostics
 from epkit._graph.storage import blocks_of
-from epkit._interruptions import interruptions_unwrapped
+from epkit._interruptions import unwraps_interruptions
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan
@@ -51,7 +51,7 @@ Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
 _MAX_SIZE = 2**62
 
 
-@interruptions_unwrapped()
+@unwraps_interruptions
 def compile(
     model: ModelSource,
     output: str | os.PathLike[str],

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from epkit._concurrency import Lock
 from epkit._diagnostics import SessionDiagnostics, core_logger
-from epkit._interruptions import interruptions_unwrapped, reraise_interruption
+from epkit._interruptions import reraise_interruption, unwraps_interruptions
 from epkit._lifetime import when_collected
 from epkit._planning.placement import Placement
 from epkit._plugins import registry
@@ -60,7 +60,7 @@ class InferenceSession:
         enable_fallback: False raises a device's error rather than redo the run elsewhere.
     """
 
-    @interruptions_unwrapped()
+    @unwraps_interruptions
     def __init__(
         self,
         path_or_bytes: ModelSource,
@@ -231,7 +231,7 @@ class InferenceSession:
             for provider in self._providers()
         }
 
-    @interruptions_unwrapped()
+    @unwraps_interruptions
     def set_providers(
         self,
         providers: ProviderList | None = None,
