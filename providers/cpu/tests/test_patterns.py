@@ -1,5 +1,7 @@
 """Each pattern is fused when it is there, and left alone when something only looks like it."""
 
+import re
+
 import numpy as np
 import pytest
 from cpu_testing import check_rewrite, normal, text_model
@@ -173,7 +175,32 @@ def test_attention_with_other_transposes():
         {"body": edited(ATTENTION, "Div (s, three)", "Div (three, s)")},
         {"body": edited(ATTENTION, "Div (s, three)", "Div (s, mask)")},
         {"outputs": "float y, float p"},
+        {"body": edited(ATTENTION, "MatMul (p, vt)", "MatMul (p, s)")},
+        {"body": edited(ATTENTION, "MatMul (p, vt)", "MatMul (p, t)")},
+        {"body": edited(ATTENTION, "MatMul (p, vt)", "MatMul (p, u)")},
+        {"body": edited(ATTENTION, "Add (t, mask)", "Add (t, t)")},
+        {"body": edited(ATTENTION, "Add (t, mask)", "Add (t, s)")},
     ],
 )
 def test_attention_near_misses(changes):
     assert "Attend" not in attention_kernels(**changes)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [LAYER_NORM, ERF_GELU, TANH_GELU, SWISH, ATTENTION],
+    ids=["norm", "erf", "tanh", "swish", "attention"],
+)
+def test_each_inner_value_may_be_observed(body):
+    """By the graph's caller, by another node, and by nothing but the body of an If."""
+    first = "q" if body is ATTENTION else "x"
+    for value in set(re.findall(r"(\w+) = [A-Z]", body)) - {"y"}:
+        branch = f"branch () => (float inner) {{ inner = Neg ({value}) }}"
+        choice = f"""
+            total = ReduceSum <keepdims = 0> ({first})  positive = Greater (total, zero)
+            z = If (positive) <then_branch = {branch}, else_branch = {branch}>"""
+        for reader, output in (("", value), (f"z = Neg ({value})", "z"), (choice, "z")):
+            if body is ATTENTION:
+                attention_kernels(f"{body} {reader}", f"float y, float {output}")
+            else:
+                kernels_for(f"{body} {reader}", f"y {output}")

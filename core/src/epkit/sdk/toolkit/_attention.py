@@ -52,7 +52,7 @@ def match_attention(graph: Graph, softmax: Node) -> AttentionMatch:
     expect(query.rank == key.rank == value.rank == 4)
     output = present(mixing.output())
     return AttentionMatch(
-        nodes=matcher.finish(output),
+        nodes=matcher.finish(output, query, key, value, mask),
         output=output,
         query=query,
         transposed_key=key,

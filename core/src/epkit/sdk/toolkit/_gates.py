@@ -80,7 +80,7 @@ def match_gelu(graph: Graph, function: Node) -> GeluMatch:
 
     found = _polynomial(matcher, present(function.input(0)), x, _MAX_DEPTH)
     output = present(last.output())
-    nodes = matcher.finish(output)
+    nodes = matcher.finish(output, x)
     tolerance = _TOLERANCES.get(_declared_type(nodes) or x.dtype, _FLOAT_TOLERANCE)
     pairs = zip_longest(found, _GELU_ARGUMENTS[function.op], fillvalue=0.0)
     expect(all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs))
@@ -102,7 +102,7 @@ def match_swish(graph: Graph, sigmoid: Node) -> SwishMatch:
     found = _polynomial(matcher, present(sigmoid.input(0)), x, 1)
     expect(len(found) == 2 and found[0] == 0)
     output = present(product.output())
-    return SwishMatch(nodes=matcher.finish(output), output=output, x=x, alpha=found[1])
+    return SwishMatch(nodes=matcher.finish(output, x), output=output, x=x, alpha=found[1])
 
 
 def _polynomial(matcher: Matcher, value: Value, x: Value, depth: int) -> list[float]:

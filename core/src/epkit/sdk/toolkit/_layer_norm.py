@@ -57,7 +57,7 @@ def match_layer_norm(graph: Graph, root: Node) -> LayerNormMatch:
     scale, output = _constant_step(matcher, output, "Mul")
     bias, output = _constant_step(matcher, output, "Add")
     return LayerNormMatch(
-        nodes=matcher.finish(output),
+        nodes=matcher.finish(output, x or deviation),
         output=output,
         x=x or deviation,
         scale=scale,

@@ -109,8 +109,12 @@ class Matcher:
             raise Mismatch
         return self.take(node)
 
-    def finish(self, output: Value) -> tuple[Node, ...]:
-        """The nodes taken, after checking that only `output` escapes from them."""
+    def finish(self, output: Value, *operands: Value | None) -> tuple[Node, ...]:
+        """The nodes taken, after checking that only `output` escapes from them.
+
+        The match's `operands` must come from outside: what it computes itself will not exist.
+        """
+        expect(not any(self.graph.producer(operand) in self._nodes for operand in operands))
         for node in self._nodes:
             for value in node.writes():
                 if value is not output:

@@ -65,7 +65,7 @@ def find_quantized_groups(graph: Graph) -> Iterator[QuantizedGroup]:
         inputs = tuple(_dequantized_from(graph, value) for value in node.inputs)
         if output is None or any(node.outputs[1:]) or not any(inputs):
             continue
-        own = [each.node for each in inputs if each and graph.sole_consumer(each.node.output())]
+        own = [each.node for each in inputs if each and _only_feeds(graph, each.node, node)]
         followers, clip, result = _quantization_of(graph, output)
         nodes = tuple(dict.fromkeys((*own, node, *followers)))
         taken.update(nodes)
@@ -77,6 +77,12 @@ def find_quantized_groups(graph: Graph) -> Iterator[QuantizedGroup]:
             clip=clip,
             result=result,
         )
+
+
+def _only_feeds(graph: Graph, source: Node, reader: Node) -> bool:
+    """Whether the result of `source` is an input of `reader`, and used in no other way."""
+    value = source.output()
+    return graph.sole_consumer(value) is reader and value not in reader.captures
 
 
 def _dequantized_from(graph: Graph, value: Value | None) -> Quantized | None:
