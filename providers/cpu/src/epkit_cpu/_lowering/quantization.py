@@ -121,7 +121,8 @@ def _qlinear_matmul(builder: Builder, node: Node) -> None:
         integer_matmul(builder, a, b, y)
         return
     # Scales for each row, or float8: rare enough to be spelt out.
-    real = builder.op("Div", scaled_product(builder, a, b), _by_rows(builder, y.scale))
+    product = scaled_product(builder, a._replace(scale=_by_rows(builder, a.scale)), b)
+    real = builder.op("Div", product, _by_rows(builder, y.scale))
     dtype = y.codes.dtype or DataType.UINT8
     if dtype in BYTES:
         real = builder.op("Round", real)
@@ -135,8 +136,13 @@ def _fits_kernel(a: Coded, b: Coded, y: Coded) -> bool:
 
 
 def scaled_product(builder: Builder, a: Coded, b: Coded, into: Value | None = None) -> Value:
-    """The product as float32, with any scales and zero points that the operators allow."""
+    """The product as float32, times both scales, which broadcast as in Mul.
+
+    So a vector of scales runs along the columns, whichever operand it comes with.
+    """
     into = into or temporary(DataType.FLOAT)
+    if is_single(b.scale) and not is_single(a.scale):
+        a, b = a._replace(scale=b.scale), b._replace(scale=a.scale)  # As the kernel takes them.
     sums = temporary(DataType.INT32)
     if a.codes.dtype not in BYTES or b.codes.dtype not in BYTES:
         zeros = _by_rows(builder, as_float(builder, a.zero)), as_float(builder, b.zero)
@@ -150,7 +156,7 @@ def scaled_product(builder: Builder, a: Coded, b: Coded, into: Value | None = No
         return into
     else:
         integer_matmul(builder, a._replace(scale=None), b._replace(scale=None), Coded(sums))
-    scale = builder.op("Mul", _by_rows(builder, a.scale), b.scale)
+    scale = builder.op("Mul", a.scale, b.scale)
     return builder.op("Mul", as_float(builder, sums), scale, into=into)
 
 
