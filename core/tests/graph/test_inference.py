@@ -113,10 +113,64 @@ def test_old_unsqueeze_with_negative_axes():
     assert shape_of("float[2,3] x", "y = Unsqueeze <axes = [-1, 0]> (x)", 9) == (1, 2, 3, 1)
 
 
-@pytest.mark.parametrize(("scale", "size"), [(2, 20), (0.25, 2), (0.7, None)])
-def test_a_scaled_size_that_depends_on_rounding_stays_unknown(scale, size):
+@pytest.mark.parametrize(("scale", "size"), [(2, 20), (0.25, 2), (0.7, 7)])
+def test_a_scaled_size_is_the_one_that_the_exporter_meant(scale, size):
     shape = shape_of("float[n,10] x", 'y = Resize (x, "", s)', s=np.float32([1, scale]))
     assert shape == ("n", size)
+
+
+def test_a_scaled_size_is_exact_beyond_what_float32_can_count():
+    shape = shape_of(f"float[{2**24 + 1}] x", 'y = Resize (x, "", s)', s=np.float32([3]))
+    assert shape == (3 * 2**24 + 3,)
+
+
+@pytest.mark.parametrize(
+    ("past", "new", "joined"),
+    [
+        ("1,0,0", "n,4,t", (None, None, None)),
+        ("1,0,0", "2,4,3", (2, 4, 3)),
+        ("n,4,p", "n,h,3", (None, None, None)),
+        ("n,4,p", "n,4,t", (None, 4, None)),
+        ("n,4,2", "5,h,3", (5, 4, 5)),
+    ],
+)
+def test_concat_trusts_only_inputs_that_cannot_be_skipped(past, new, joined):
+    shape = shape_of(f"float[{past}] a, float[{new}] b", "y = Concat <axis = 2> (a, b)")
+    assert sizes(shape) == joined
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "shape"),
+    [
+        ("float[2,3,w] x, float[2,2,p,4] past", "y", (2, 3, None)),
+        ("float[2,3,8] x, float[2,2,p,4] past", "y", (2, 3, 8)),
+        ("float[2,3,8] x, float[2,2,p,4] past", "a, y, b", (2, 2, None, 4)),
+        ("float[2,t,8] x, float[2,2,5,4] past", "a, b, c, y", (2, 2, None, None)),
+        ("float[2,3,8] x, float[2,2,5,4] past", "a, b, c, y", (2, 2, 3, 8)),
+    ],
+)
+def test_attention_takes_no_unknown_size_for_zero(inputs, outputs, shape):
+    heads = "<q_num_heads = 2, kv_num_heads = 2>"
+    assert (
+        sizes(shape_of(inputs, f'{outputs} = Attention {heads} (x, x, x, "", past, past)', 23))
+        == shape
+    )
+
+
+@pytest.mark.parametrize(
+    ("node", "shape"),
+    [
+        ("y = LayerNormalization (x, w)", ("n", 3, 8, 6)),
+        ("a, b, y = LayerNormalization <axis = 2> (x, w)", ("n", 3, 1, 1)),
+        ("a, y = SimplifiedLayerNormalization (x, w)", ("n", 3, 8, 1)),
+        ("y = ImageScaler (x)", ("n", 3, 8, 6)),
+        ("y = Crop <border = [1, 2, 0, 1]> (x)", ("n", 3, 5, 5)),
+        ("y = Crop <border = [1, 2, 0, 1], scale = [2, 4]> (x)", ("n", 3, 2, 4)),
+        ("y = DynamicSlice (x, zero, two, one)", ("n", 2, 8, 6)),
+    ],
+)
+def test_operators_that_only_onnxruntime_defines_have_shapes(node, shape):
+    assert shape_of("float[n,3,8,6] x, float[6] w", node, 9) == shape
 
 
 @pytest.mark.parametrize(

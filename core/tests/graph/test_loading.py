@@ -70,7 +70,7 @@ def test_stamps_from_the_future_and_aliases_do_not_matter():
 def test_an_operator_that_onnx_lacks_is_not_invalid():
     text = "g (float[4] x) => (float[4] y) { y = LayerNormalization <axis = 0> (x, x) }"
     [node] = load(text, 12).graph.nodes
-    assert (node.version, dict(node.attributes)) == (12, {"axis": 0})
+    assert (node.version, node.attributes["axis"], node.attributes["stash_type"]) == (12, 0, 1)
 
 
 @pytest.mark.parametrize(

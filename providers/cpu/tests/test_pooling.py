@@ -52,6 +52,26 @@ def test_lp_pool(pool, p):
     check_node("LpPool", x, p=p, **attributes)
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(("width", "stride"), [(3, 1), (3, 2), (5, 2), (6, 3)])
+def test_every_axis_shorter_than_the_window(op, width, stride):
+    for size in range(1, width):
+        x, window = normal(2, 9, size), {"kernel_shape": [width], "strides": [stride]}
+        if width - size < 2 * stride:
+            check_node(op, x, **window)
+        else:
+            with pytest.raises(epkit.InvalidInput, match="does not fit an axis"):
+                run_node(op, x, **window)
+
+
+@pytest.mark.parametrize("channels", [1, 8, 37])
+def test_a_nan_reaches_just_the_windows_that_hold_it(channels):
+    x = normal(2, channels, 6, 14)
+    x[normal(*x.shape, seed=1) > 1] = np.nan
+    largest = x.reshape(2, channels, 3, 2, 7, 2).max(axis=(3, 5))
+    assert_same(run_node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]), [largest])
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 5), (1, 40, 7, 7), (2, 2, 3, 4, 5), (0, 3, 2, 2)])
 def test_global_pools(shape):
     x = normal(*shape)

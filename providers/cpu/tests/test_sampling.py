@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epkit
+from epkit.sdk import Node
+from epkit.sdk.toolkit import resized_axes
 
 MAPPINGS = [
     "half_pixel",
@@ -61,6 +63,20 @@ def test_resize_agrees_with_the_reference(data):
 def test_old_resizing_is_asymmetric(op, opset, mode):
     scales = floats(1, 1, 2.5, 3 if op == "Upsample" else 0.6)
     check_node(op, normal(1, 2, 4, 7), scales, mode=mode, opset=opset)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("mapping", MAPPINGS)
+def test_nearest_picks_as_onnxruntime_and_the_toolkit_do(mapping, rounding):
+    """By ratios that float32 cannot hold, between whose neighbours rounding decides."""
+    old, new = (13, 22, 14, 3), (25, 13, 19, 11)
+    x = np.arange(np.prod(old), dtype=np.float32).reshape(old)
+    scales = np.float32(new) / np.float32(old)
+    modes = {"coordinate_transformation_mode": mapping, "nearest_mode": rounding}
+    check_node("Resize", x, None, scales, constant=[2], **modes)
+    axes = resized_axes(Node("", "Resize", "", 19, (), (), modes), old, scales=scales)
+    picked = x[np.ix_(*(axis.nearest() for axis in axes))]
+    assert_same(run_node("Resize", x, None, scales, **modes), [picked])
 
 
 def test_upsample_takes_scales_as_an_attribute():

@@ -266,7 +266,7 @@ class GraphBuilder:
             name = text(proto.name)
             if name in given:
                 raise InvalidModel(f"the attribute {name!r} is given twice")
-            if operator and name.startswith("_"):  # An exporter's private note.
+            if operator and operator.ignores(name):
                 continue
             kind = _checked_kind(proto, operator) if operator else proto.type
             if not (reference := proto.ref_attr_name):

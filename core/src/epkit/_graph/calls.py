@@ -21,6 +21,7 @@ from epkit._graph.limits import MAX_EXPANDED_NODES, MAX_NESTING
 from epkit._graph.protos import write_type
 from epkit._graph.schemas import find_operator
 from epkit._graph.tensors import TensorReader
+from epkit._graph.unofficial_bodies import unofficial_body
 from epkit._interruptions import reraise_interruption
 from epkit.errors import InvalidModel
 
@@ -51,6 +52,10 @@ def schema_function(node: Node, opsets: Mapping[str, int]) -> Function | None:
     operator = find_operator(node.domain, node.op_type, node.version)
     if operator is None:
         return None
+    if not operator.is_official:
+        if (body := unofficial_body(node)) is None:
+            return None
+        return Function(body, {**opsets, **read_opsets(body.opset_import)}, TensorReader())
     schema, opset = operator.schema, max(opsets.get(node.domain, 0), node.version)
     fixed = schema.function_opset_versions  # type: ignore[attr-defined]
     tailored = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]

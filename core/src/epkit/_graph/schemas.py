@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 from epkit._frozen import frozen
 from epkit._graph.protos import PLAIN_READERS
 from epkit._graph.types import DataType, OptionalType, SequenceType, TensorType, ValueType
+from epkit._graph.unofficial_schemas import check_crop, unofficial_schema
 from epkit.errors import InvalidModel
 
 _TENSOR_TYPES = {str(TensorType(dtype)): TensorType(dtype) for dtype in DataType}
@@ -54,7 +55,11 @@ class Parameter:
 
 @frozen(slots=True, eq=False)
 class Operator:
-    """One version of an operator that onnx defines."""
+    """One version of an operator.
+
+    Attributes:
+        is_official: Whether onnx defines it. The others have the version of the model's opset.
+    """
 
     schema: OpSchema
     name: str
@@ -66,9 +71,15 @@ class Operator:
     attribute_kinds: Mapping[str, int]
     required_attributes: tuple[str, ...]
     defaults: Mapping[str, Any]
+    is_official: bool
 
     def __str__(self) -> str:
         return f"{self.name}-{self.version}"
+
+    def ignores(self, attribute: str) -> bool:
+        """An exporter's private note, or what onnxruntime lets pass on an operator of its own."""
+        is_unchecked = not self.is_official and attribute not in self.attribute_kinds
+        return is_unchecked or attribute.startswith("_")
 
     def check_arity(self, inputs: Sequence[object], outputs: Sequence[object]) -> None:
         """Both are sequences in which what was left out is false."""
@@ -91,6 +102,8 @@ class Operator:
         for name, value in given.items():
             if name in _FLAGS and isinstance(value, int) and value not in (0, 1):
                 raise InvalidModel(f"the attribute {name!r} of {self} must be 0 or 1, not {value}")
+        if self.name == "Crop":
+            check_crop(given)
         can_train = "training_mode" in self.attribute_kinds
         if can_train and not given.get("training_mode") and any(outputs[1:]):
             raise InvalidModel(f"{self} has more than one output only with training_mode=1")
@@ -130,12 +143,13 @@ class Operator:
 
 @functools.lru_cache(maxsize=4096)
 def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
-    """The operator as of `opset`, or `None` if onnx has no such thing."""
+    """The operator as of `opset`, or `None` if there is no schema for it."""
     try:
         version = onnx.defs.get_schema(op_type, min(opset, 2**31 - 1), domain).since_version
     except onnx.defs.SchemaError:
-        return None
-    return _describe(domain, op_type, version)
+        schema = unofficial_schema(domain, op_type, opset)
+        return None if schema is None else _describe(schema, opset, is_official=False)
+    return _official(domain, op_type, version)
 
 
 def newest_opset(domain: str) -> int | None:
@@ -144,13 +158,16 @@ def newest_opset(domain: str) -> int | None:
 
 
 @functools.cache
-def _describe(domain: str, op_type: str, version: int) -> Operator:
-    schema = onnx.defs.get_schema(op_type, version, domain)
+def _official(domain: str, op_type: str, version: int) -> Operator:
+    return _describe(onnx.defs.get_schema(op_type, version, domain), version, is_official=True)
+
+
+def _describe(schema: OpSchema, version: int, *, is_official: bool) -> Operator:
     attributes = schema.attributes
     defaults = {name: attribute.default_value for name, attribute in attributes.items()}
     return Operator(
         schema=schema,
-        name=op_type,
+        name=schema.name,
         version=version,
         inputs=tuple(map(_parameter, schema.inputs)),
         outputs=tuple(map(_parameter, schema.outputs)),
@@ -163,6 +180,7 @@ def _describe(domain: str, op_type: str, version: int) -> Operator:
             for name, default in sorted(defaults.items())
             if default.type in PLAIN_READERS
         },
+        is_official=is_official,
     )
 
 

@@ -17,7 +17,7 @@ _EQUATION = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 def has_rule(node: Node) -> bool:
     """Whether onnx should be asked for the element types alone."""
-    return node.op in _REPLACEMENTS
+    return node.op in _REPLACEMENTS or node.op in _FOR_EACH_OUTPUT
 
 
 def apply(node: Node, inputs: Inputs, outputs: Sequence[Fact]) -> None:
@@ -26,6 +26,9 @@ def apply(node: Node, inputs: Inputs, outputs: Sequence[Fact]) -> None:
     if rule := _REPLACEMENTS.get(op):
         dims = rule(node, inputs)
         for fact in outputs:
+            fact.dims = dims if fact.dtype else None
+    elif listing := _FOR_EACH_OUTPUT.get(op):
+        for fact, dims in zip(outputs, listing(node, inputs), strict=False):
             fact.dims = dims if fact.dtype else None
     elif rule := _COMPLETIONS.get(op):
         for fact in outputs:
@@ -116,9 +119,47 @@ def _like_first(node: Node, inputs: Inputs) -> Dims | None:
     return dims_of(inputs)
 
 
+def _layer_norm(node: Node, inputs: Inputs) -> Sequence[Dims]:
+    source, axis = dims_of(inputs), node.attributes["axis"]
+    if source is None or not -len(source) <= axis < len(source):
+        return ()
+    statistics = source[:axis] + (1,) * len(source[axis:])
+    return source, statistics, statistics
+
+
+def _attention(node: Node, inputs: Inputs) -> Sequence[Dims]:
+    """onnx's inference takes a size that it does not know for zero."""
+    ranks = {len(dims) for index in range(3) if (dims := dims_of(inputs, index)) is not None}
+    if ranks not in ({3}, {4}):
+        return ()
+    (rank,) = ranks
+    query, key, value = (
+        _by_heads(dims_of(inputs, index), node.attributes.get(name, 0))
+        for index, name in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads"))
+    )
+    batch, heads, queries, _ = query
+    keys = _total([_by_heads(dims_of(inputs, 4), 0)[2], key[2]]) if node.input(4) else key[2]
+    width = heads * value[3] if isinstance(heads, int) and isinstance(value[3], int) else Size()
+    return (
+        (batch, heads, queries, value[3]) if rank == 4 else (batch, queries, width),
+        (batch, key[1], keys, key[3]),
+        (batch, value[1], keys, value[3]),
+        (batch, heads, queries, keys),
+    )
+
+
+def _by_heads(dims: Dims | None, heads: int) -> Dims:
+    """As [batch, head, sequence, element], from that or from [batch, sequence, head * element]."""
+    if dims is not None and len(dims) == 4:
+        return dims
+    if dims is None or len(dims) != 3 or heads < 1:
+        return (Size(), Size(), Size(), Size())
+    return (dims[0], heads, dims[1], _quotient(dims[2:], [heads]))
+
+
 def slice_arguments(node: Node, inputs: Inputs) -> list[tuple[int | Size | None, ...]] | None:
     """The start, end, axis and step of each cut that a Slice makes."""
-    if node.version < 10:
+    if node.op == "Slice" and node.version < 10:
         starts, ends = node.attributes["starts"], node.attributes["ends"]
         axes, steps = node.attributes.get("axes"), None
     else:
@@ -232,6 +273,45 @@ def _split(node: Node, inputs: Inputs) -> Dims | None:
     return tuple(Size() if i == axis % len(source) else dim for i, dim in enumerate(source))
 
 
+def _concat(node: Node, inputs: Inputs) -> Dims | None:
+    """An input that has no length along the axis is skipped, whatever its other sizes are."""
+    parts = [fact.dims if fact else None for fact in inputs]
+    known = [part for part in parts if part is not None]
+    ranks, axis = set(map(len, known)), node.attributes.get("axis", 1)
+    if len(ranks) != 1 or not -len(known[0]) <= axis < len(known[0]):
+        return None
+    (rank,) = ranks
+    shapes = [tuple(Size() for _ in range(rank)) if part is None else part for part in parts]
+    candidates = [shape for shape in shapes if shape[axis] != 0] or shapes[:1]
+    if certain := [shape for shape in candidates if isinstance(shape[axis], int)]:
+        dims = [_all_of(sizes) for sizes in zip(*certain, strict=True)]
+    else:
+        # Should they all turn out empty, the first input's sizes count.
+        dims = [_one_of(sizes) for sizes in zip(shapes[0], *candidates, strict=True)]
+    dims[axis] = _total([shape[axis] for shape in candidates])
+    return tuple(dims)
+
+
+def _all_of(sizes: Dims) -> int | Size:
+    """The most telling of several sizes that must be equal."""
+    numbers = [size for size in sizes if isinstance(size, int)]
+    named = [size for size in sizes if isinstance(size, Size) and size.name]
+    return (*numbers, *named, *sizes)[0]
+
+
+def _one_of(sizes: Dims) -> int | Size:
+    if len(set(sizes)) == 1:
+        return sizes[0]
+    return Size(next((size.name for size in sizes if isinstance(size, Size) and size.name), None))
+
+
+def _total(lengths: Sequence[int | Size]) -> int | Size:
+    numbers = [length for length in lengths if isinstance(length, int)]
+    if len(numbers) == len(lengths):
+        return sum(numbers)
+    return lengths[0] if len(lengths) == 1 else Size()
+
+
 def _stated_axes(node: Node, inputs: Inputs) -> Entries | None:
     return node.attributes.get("axes") if node.version < 13 else vector_of(inputs, 1)
 
@@ -259,38 +339,54 @@ def _squeeze(node: Node, inputs: Inputs) -> Dims | None:
     source, axes = dims_of(inputs), _stated_axes(node, inputs)
     if source is None:
         return None
-    if axes is None and node.input(1) is None:
+    if axes == () or (axes is None and node.input(1) is None):
         is_static = all(isinstance(dim, int) for dim in source)
         return tuple(dim for dim in source if dim != 1) if is_static else None
-    removed = _distinct(axes, len(source)) if axes else None  # Runtimes differ on an empty list.
+    removed = _distinct(tuple(set(axes)), len(source)) if axes else None
     if removed is None or any(isinstance(source[a], int) and source[a] != 1 for a in removed):
         return None
     return tuple(dim for axis, dim in enumerate(source) if axis not in removed)
 
 
 _REPLACEMENTS: Mapping[str, _Rule] = {
+    "Affine": _like_first,
     "AveragePool": window_rules.pool,
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Conv": window_rules.convolution,
     "ConvInteger": window_rules.convolution,
     "ConvTranspose": window_rules.transposed_convolution,
+    "Crop": window_rules.crop,
     "DeformConv": window_rules.convolution,
+    "DynamicSlice": _slice,
     "Einsum": _einsum,
     "Expand": _expand,
     "GreaterOrEqual": _compare,
     "GroupNormalization": _like_first,
+    "ImageScaler": _like_first,
     "LessOrEqual": _compare,
     "LpPool": window_rules.pool,
     "MaxPool": window_rules.pool,
     "MeanVarianceNormalization": _like_first,
+    "MemcpyFromHost": _like_first,
+    "MemcpyToHost": _like_first,
+    "ParametricSoftplus": _like_first,
     "QLinearConv": window_rules.convolution,
     "Range": _range,
     "Reshape": _reshape,
     "Resize": window_rules.resize,
+    "Scale": _like_first,
+    "ScaledTanh": _like_first,
     "Slice": _slice,
     "Squeeze": _squeeze,
+    "ThresholdedRelu": _like_first,
     "Unsqueeze": _unsqueeze,
     "Upsample": window_rules.resize,
+}
+_FOR_EACH_OUTPUT: Mapping[str, Callable[[Node, Inputs], Sequence[Dims]]] = {
+    "Attention": _attention,
+    "LayerNormalization": _layer_norm,
+    "SimplifiedLayerNormalization": _layer_norm,
 }
 _COMPLETIONS: Mapping[str, _Rule] = {
     "CenterCropPad": _same_rank,

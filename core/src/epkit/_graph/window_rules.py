@@ -1,17 +1,15 @@
-"""The shapes of convolutions, pools and resizes.
+"""The shapes of convolutions, pools, crops and resizes.
 
 onnx's inference counts one window too many for some `ceil_mode` pools, and rounds scaled sizes in
-its own way. Where the specification and runtimes disagree about a size, it stays unknown here.
+another way. Where the specification and runtimes disagree about a size, it stays unknown here.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from epkit._graph.extents import scaled_size, stops_on_short_axis
 from epkit._graph.facts import Dims, Inputs, Size, dims_of, vector_of
 from epkit._graph.ir import Node
 from epkit._graph.tensors import contents
@@ -64,6 +62,20 @@ def transposed_convolution(node: Node, inputs: Inputs) -> Dims | None:
         elif full >= size * window.stride:
             sizes[axis] = size * window.stride
     return (source[0], channels, *sizes)
+
+
+def crop(node: Node, inputs: Inputs) -> Dims | None:
+    source, border = dims_of(inputs), node.attributes["border"]
+    if source is None or len(source) != 4:
+        return None
+    if stated := node.attributes.get("scale"):
+        return (*source[:2], *stated)
+    left, top, right, bottom = border
+    sizes = [
+        max(size - cut, 0) if isinstance(size, int) else Size()
+        for size, cut in zip(source[2:], (top + bottom, left + right), strict=True)
+    ]
+    return (*source[:2], *sizes)
 
 
 def resize(node: Node, inputs: Inputs) -> Dims | None:
@@ -127,11 +139,11 @@ def _slid(node: Node, sizes: Dims, kernel: Sequence[int | Size]) -> list[int | S
     windows = _windows(node, kernel, len(sizes))
     if not windows:
         return [Size() for _ in sizes]
+    return [_count(node, *each) for each in zip(sizes, windows, strict=True)]
+
+
+def _count(node: Node, size: int | Size, window: _Window) -> int | Size:
     auto_pad, ceil_mode = node.attributes.get("auto_pad", ""), node.attributes.get("ceil_mode", 0)
-    return [_count(*each, auto_pad, ceil_mode) for each in zip(sizes, windows, strict=True)]
-
-
-def _count(size: int | Size, window: _Window, auto_pad: str, ceil_mode: int) -> int | Size:
     extent, stride, before, after = window
     is_same = auto_pad.startswith("SAME")
     if isinstance(size, Size):
@@ -140,7 +152,9 @@ def _count(size: int | Size, window: _Window, auto_pad: str, ceil_mode: int) -> 
         return -(-size // stride)
     room = size + before + after - extent
     if room < 0:
-        return Size()
+        is_pool = node.op_type.endswith("Pool")
+        stops = stops_on_short_axis(-room, stride) if is_pool and size else None
+        return Size() if stops is None else stops
     count = room // stride + 1
     if not ceil_mode:
         return count
@@ -166,5 +180,4 @@ def _scaled(size: int | Size, scale: float) -> int | Size:
         return size
     if isinstance(size, Size) or not 0 < scale < 2**31:
         return Size()
-    in_double, in_single = math.floor(size * scale), int(np.float32(size) * np.float32(scale))
-    return in_double if in_double == in_single else Size()
+    return scaled_size(size, scale)

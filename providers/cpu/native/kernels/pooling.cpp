@@ -1,7 +1,7 @@
 // Pooling of channels-last tensors.
 #include <cmath>
-#include <limits>
 
+#include "kernels/primitives/scalar.h"
 #include "kernels/primitives/window.h"
 #include "runtime/kernel.h"
 #include "simd/table.h"
@@ -18,7 +18,8 @@ class Pool : public Kernel {
   Window window_over(const Tensor& x) const {
     require(x.rank() >= 3, "pooling needs at least 3 axes, but the input has ", x.rank());
     return options_.slide(x.shape(),
-                          global_ ? x.shape().slice(1, x.rank() - 1) : options_.kernel_shape());
+                          global_ ? x.shape().slice(1, x.rank() - 1) : options_.kernel_shape(),
+                          ShortAxis::kAllowed);
   }
 
   // Creates output 0 and visits its stretches.
@@ -86,12 +87,11 @@ class MaxPool final : public Pool {
  private:
   template <class T>
   static void find_largest(const Stretch& stretch, const T* x, int64_t channels, T* largest) {
-    using Limits = std::numeric_limits<T>;
-    std::fill_n(largest, channels, Limits::has_infinity ? -Limits::infinity() : Limits::lowest());
+    std::fill_n(largest, channels, bottom_value<T>());
     for (const Tap& tap : stretch.taps) {
       const T* candidates = x + tap.pixel * channels;
       for (int64_t channel = 0; channel < channels; ++channel) {
-        largest[channel] = std::max(largest[channel], candidates[channel]);
+        largest[channel] = greater_of(largest[channel], candidates[channel]);
       }
     }
   }
@@ -104,7 +104,8 @@ class MaxPool final : public Pool {
     const int64_t area = window.input.count();
     for (const Tap& tap : stretch.taps) {
       const int64_t pixel = tap.pixel + shift;
-      if (x.raw<T>()[pixel * channels + channel] != largest) {
+      const T candidate = x.raw<T>()[pixel * channels + channel];
+      if (candidate != largest && !std::isnan(candidate)) {
         continue;
       }
       int64_t place = pixel % area;
@@ -130,6 +131,7 @@ class SumPool final : public Pool {
       : Pool(setup),
         averages_(setup.kernel().ends_with("AveragePool")),
         counts_padding_(setup.flag("count_include_pad")),
+        counts_overhang_(setup.flag("count_overhang")),
         p_(setup.real("p", 2)) {
     require(p_ > 0, "p must be positive, but is ", p_);
   }
@@ -140,7 +142,7 @@ class SumPool final : public Pool {
     const int64_t channels = x.dim(-1);
     dispatch(Floats{}, x.dtype(), [&]<class T>() {
       fill(call, window, [&](const Stretch& stretch, const Tensor& y) {
-        const T divisor = counts_padding_ ? padded_taps(window, stretch) : stretch.taps.size();
+        const T divisor = counted_taps(window, stretch);
         for (int64_t pixel = 0; pixel < stretch.count; ++pixel) {
           const T* inputs = x.raw<T>() + pixel * window.strides.back() * channels;
           T* sums = y.raw<T>() + (stretch.first + pixel) * channels;
@@ -180,8 +182,14 @@ class SumPool final : public Pool {
     }
   }
 
-  // Taps on the input or its padding. With ceil_mode a window can overhang even the padding.
-  static int64_t padded_taps(const Window& window, const Stretch& stretch) {
+  // With ceil_mode, or on a short axis, a window can overhang even the padding.
+  int64_t counted_taps(const Window& window, const Stretch& stretch) const {
+    if (!counts_padding_) {
+      return std::ssize(stretch.taps);
+    }
+    if (counts_overhang_) {
+      return window.kernel.count();
+    }
     int64_t count = 1;
     for (int axis = 0; axis < window.rank(); ++axis) {
       const int64_t room = window.pads_before[axis] + window.input[axis] + window.pads_after[axis] -
@@ -191,7 +199,7 @@ class SumPool final : public Pool {
     return count;
   }
 
-  bool averages_, counts_padding_;
+  bool averages_, counts_padding_, counts_overhang_;
   double p_;
 };
 

@@ -125,7 +125,8 @@ struct MaxPool {
   EPKIT_INLINE static Vec start(const WindowRow&, int64_t, int64_t) { return splat(-kInfinity); }
   EPKIT_INLINE static Vec weight(const WindowRow&, int64_t, int64_t, int64_t) { return Vec{}; }
   EPKIT_INLINE static void step(Vec& largest, Vec input, Vec) {
-    largest = at_least(largest, input);
+    // Where the input is NaN the comparison sets every bit, which makes a NaN too.
+    largest = from_bits(bits(at_least(largest, input)) | (input != input));
   }
 };
 

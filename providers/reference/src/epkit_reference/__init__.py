@@ -14,8 +14,9 @@ from epkit.sdk import (
     hookimpl,
     reraise_interruption,
 )
+from epkit_reference._corrections import corrected_kernel
 from epkit_reference._faults import known_fault
-from epkit_reference._kernels import NotImplementedHere, make_kernel
+from epkit_reference._kernels import NotImplementedHere
 from epkit_reference._program import Program
 
 __all__: list[str] = []
@@ -35,7 +36,7 @@ def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
             yield Refusal(node, f"onnx.reference {fault}")
         else:
             try:
-                yield Claim(node, tag=make_kernel(node))
+                yield Claim(node, tag=corrected_kernel(node))
             except NotImplementedHere as reason:
                 reraise_interruption()
                 yield Refusal(node, str(reason))

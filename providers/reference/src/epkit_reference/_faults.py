@@ -9,15 +9,35 @@ import importlib.util
 import operator
 from collections.abc import Callable, Mapping
 
-from epkit.sdk import Node
+from epkit.sdk import Node, Shape
 
 
 def known_fault(node: Node) -> str | None:
     """What onnx.reference does wrong with this node, as words that follow its name."""
     if node.version < 7 and node.attributes.get("broadcast") and "axis" in node.attributes:
         return "ignores the axis of broadcasting before opset 7"
+    source = node.input(0)
+    is_pool = node.op in ("AveragePool", "LpPool", "MaxPool")
+    if is_pool and source and source.shape and (fault := short_axis_fault(node, source.shape)):
+        return fault
     check = _CHECKS.get(node.op)
     return check(node) if check else None
+
+
+def short_axis_fault(node: Node, shape: Shape) -> str | None:
+    """For a pool over an input of `shape`, as far as that is known."""
+    attributes, kernel = node.attributes, node.attributes["kernel_shape"]
+    if attributes["auto_pad"].startswith("SAME"):
+        return None
+    dilations = attributes.get("dilations") or (1,) * len(kernel)
+    pads = attributes.get("pads", ())
+    for axis, (size, width, dilation) in enumerate(zip(shape[2:], kernel, dilations, strict=False)):
+        if (
+            isinstance(size, int)
+            and size + sum(pads[axis :: len(kernel)]) <= (width - 1) * dilation
+        ):
+            return "has no window for an axis that is shorter than it"
+    return None
 
 
 def _pool(node: Node) -> str | None:
@@ -77,6 +97,17 @@ def _overhangs(node: Node) -> list[int] | None:
     return overhangs
 
 
+def _transposed_convolution(node: Node) -> str | None:
+    attributes, weights = node.attributes, node.input(1)
+    if not attributes["auto_pad"].startswith("SAME"):
+        return None
+    kernel = attributes.get("kernel_shape") or ((weights and weights.shape) or ())[2:]
+    for width, stride in zip(kernel, attributes.get("strides", ()), strict=False):
+        if isinstance(width, int) and width < stride:
+            return "pads by a negative amount when the stride exceeds the kernel"
+    return None
+
+
 def _softmax(node: Node) -> str | None:
     source = node.input(0)
     last = source.rank - 1 if source and source.rank else -1
@@ -130,6 +161,7 @@ def _before(version: int, fault: str) -> Callable[[Node], str | None]:
 _CHECKS: Mapping[str, Callable[[Node], str | None]] = {
     "AveragePool": _pool,
     "BatchNormalization": _batch_normalization,
+    "ConvTranspose": _transposed_convolution,
     "GRU": _recurrent,
     "Hardmax": _softmax,
     "ImageDecoder": _image_decoder,

@@ -59,7 +59,7 @@ def _alone(node: Node) -> Graph:
     elif node.op == "BatchNormalization" and 7 <= node.version < 14:
         opsets[""] = 14  # The code for these versions trains. That for 14 computes what they mean.
         attributes = {"epsilon": node.attributes["epsilon"]}
-        alone = dataclasses.replace(alone, attributes=attributes)
+        alone = dataclasses.replace(alone, version=14, attributes=attributes)
     elif node.op == "DequantizeLinear" and node.version < 19:
         opsets[""] = 19  # The first that has code. It only adds types.
     return Graph(node.name, tuple(alone.reads()), tuple(node.writes()), (alone,), opsets)

@@ -25,7 +25,8 @@ from epkit.sdk import (
     ValueType,
 )
 from epkit.sdk.toolkit import widen_halves
-from epkit_reference._kernels import Kernel, make_kernel, summary
+from epkit_reference._corrections import corrected_kernel
+from epkit_reference._kernels import Kernel, summary
 
 
 class _Step(NamedTuple):
@@ -42,7 +43,7 @@ class Program:
         self._outputs = partition.outputs
         kernels = {claim.nodes[0]: cast(Kernel, claim.tag) for claim in partition.claims}
         self._steps = [
-            _Step(node, kernels.get(node) or make_kernel(node), [])
+            _Step(node, kernels.get(node) or corrected_kernel(node), [])
             for node in widen_halves(partition).nodes
         ]
         last_reader = {value: step for step in self._steps for value in step.node.reads()}

@@ -25,6 +25,7 @@ __all__ = [
     "channels_last",
     "compute_shape_arithmetic",
     "contested_pooling",
+    "counts_overhang",
     "find_patterns",
     "find_quantized_groups",
     "inverse_order",
@@ -34,6 +35,7 @@ __all__ = [
     "operands",
     "pad_margins",
     "permuted",
+    "pooling_windows",
     "range_length",
     "reduced_axes",
     "reshaped",
@@ -72,7 +74,14 @@ _PARTS = {
         "sliced",
     ),
     "_table": ("OperatorTable",),
-    "_windows": ("Window", "contested_pooling", "sliding_windows", "transposed_windows"),
+    "_windows": (
+        "Window",
+        "contested_pooling",
+        "counts_overhang",
+        "pooling_windows",
+        "sliding_windows",
+        "transposed_windows",
+    ),
 }
 
 if TYPE_CHECKING:
@@ -101,6 +110,8 @@ if TYPE_CHECKING:
     from epkit.sdk.toolkit._windows import (
         Window,
         contested_pooling,
+        counts_overhang,
+        pooling_windows,
         sliding_windows,
         transposed_windows,
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from epkit._graph.extents import scaled_size
 from epkit._graph.ir import Node
 from epkit._graph.types import Array
 from epkit.errors import InvalidInput
@@ -24,6 +25,10 @@ _CHOICES = {
     ),
 }
 _WHOLE = (0.0, 1.0)
+_LONG_AXIS = 2**16
+"""From this length on, float32 is too coarse to tell which element is nearest."""
+_TIE = 1e-6
+"""A position this close to the middle between two elements counts as a tie."""
 
 
 class ResizedAxis(NamedTuple):
@@ -85,9 +90,11 @@ class ResizedAxis(NamedTuple):
         """The index that the mode `nearest` copies."""
         before_opset_11 = "floor" if self.scale >= 1 else "ceil"
         mode = self.attributes.get("nearest_mode", before_opset_11)
-        shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
+        shift = {"round_prefer_floor": -0.5 - _TIE, "round_prefer_ceil": 0.5 + _TIE}.get(mode, 0)
         rounding = np.ceil if mode in ("ceil", "round_prefer_floor") else np.floor
-        return np.asarray(rounding(self.coordinates() + shift).clip(0, self.size - 1), np.int64)
+        is_short = max(self.size, self.new_size) < _LONG_AXIS
+        places = _in_float32(self).astype(np.float64) if is_short else self.coordinates()
+        return np.asarray(rounding(places + shift).clip(0, self.size - 1), np.int64)
 
     def taps(self) -> tuple[Array, Array]:
         """The indices and the weights that the other modes blend, with a row for each tap."""
@@ -107,6 +114,27 @@ class ResizedAxis(NamedTuple):
             weights *= (indices >= 0) & (indices < self.size)
         totals = weights.sum(axis=0)
         return indices.clip(0, self.size - 1), weights / np.where(totals == 0, 1, totals)
+
+
+def _in_float32(axis: ResizedAxis) -> Array:
+    """The coordinates, rounded at each step as in onnxruntime, which models were checked with.
+
+    The float32 for 0.6 is not quite 0.6, yet 3 divided by it is meant to be 5.
+    """
+    index, scale = np.arange(axis.new_size, dtype=np.float32), np.float32(axis.scale)
+    match axis.transformation:
+        case "asymmetric":
+            return index / scale
+        case "tf_half_pixel_for_nn":
+            return (index + 0.5) / scale
+        case "pytorch_half_pixel" if axis.new_size == 1:
+            return index
+        case "half_pixel" | "pytorch_half_pixel":
+            return (index + 0.5) / scale - 0.5
+        case "half_pixel_symmetric" if axis.size:
+            offset = axis.size / 2 * (1 - axis.new_size / (scale * axis.size))
+            return (offset + (index.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+    return axis.coordinates().astype(np.float32)
 
 
 def unknown_resizing(node: Node) -> str | None:
@@ -155,7 +183,7 @@ def _sizes_and_scales(
     if not all(0 < factor < 2**31 for factor in factors):
         raise InvalidInput(f"the scales {factors} are not all positive")
     if factors:
-        new = [math.floor(size * factor) for size, factor in zip(old, factors, strict=True)]
+        new = [scaled_size(size, factor) for size, factor in zip(old, factors, strict=True)]
         return new, factors
     factors = [wanted / size if size else 1.0 for size, wanted in zip(old, new, strict=True)]
     policy = attributes.get("keep_aspect_ratio_policy", "stretch")

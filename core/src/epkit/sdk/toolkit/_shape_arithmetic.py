@@ -53,6 +53,11 @@ def _slice(node: Node, data: Array, *bounds: Any) -> Array:
     return data
 
 
+def _concat(node: Node, *inputs: Array) -> Array:
+    axis = node.attributes.get("axis", 1)
+    return np.concatenate([part for part in inputs if part.shape[axis]] or inputs[:1], axis)
+
+
 def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
     (length,) = _bounded([range_length(start.item(), limit.item(), delta.item())])
     return np.asarray(start.item() + np.arange(length) * delta.item(), start.dtype)
@@ -99,7 +104,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "CastLike": lambda node, x, like: x.astype(like.dtype),
     "Ceil": _unary(np.ceil),
     "Clip": _clip,
-    "Concat": lambda node, *inputs: np.concatenate(inputs, node.attributes["axis"]),
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Div": _divide,
     "Equal": _folded(np.equal),

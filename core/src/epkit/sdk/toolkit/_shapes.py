@@ -57,9 +57,9 @@ def reshaped(node: Node, shape: Sequence[int], operand: Array | None = None) -> 
         rank, sizes = len(shape) + len(listed), iter(shape)
         added = normalized_axes(listed, rank)
         return tuple(1 if axis in added else next(sizes) for axis in range(rank))
-    if operand is None:
+    if not listed:
         return tuple(size for size in shape if size != 1)
-    dropped = normalized_axes(listed, len(shape))
+    dropped = {normalized_axes([axis], len(shape))[0] for axis in listed}  # One may be repeated.
     if any(shape[axis] != 1 for axis in dropped):
         raise InvalidInput(f"axes {listed} of shape {tuple(shape)} are not all of size 1")
     return tuple(size for axis, size in enumerate(shape) if axis not in dropped)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from epkit._graph.extents import stops_on_short_axis
 from epkit._graph.ir import Node
 from epkit.errors import InvalidInput
 
@@ -43,26 +44,47 @@ class Window(NamedTuple):
 def sliding_windows(
     attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]
 ) -> list[Window]:
-    """The windows of a convolution or a pool over spatial `sizes`, with `auto_pad` resolved.
+    """The windows of a convolution over spatial `sizes`, with `auto_pad` resolved.
 
-    Raises `InvalidInput` if the attributes do not fit the sizes.
+    Raises `InvalidInput` if the attributes do not fit the sizes. It serves for a pool too, but
+    unlike `pooling_windows` it takes no axis that is shorter than the window.
     """
-    auto_pad = attributes.get("auto_pad", "NOTSET")
-    windows = []
-    for window in _stated(attributes, sizes, kernel):
-        size, stride = window.size, window.stride
-        room = size + window.before + window.after - window.extent
-        count = room // stride + 1
-        if auto_pad.startswith("SAME"):
-            count = -(-size // stride)
-            window = _padded(window, max(0, (count - 1) * stride + window.extent - size), auto_pad)
-        elif attributes.get("ceil_mode") and auto_pad == "NOTSET":
-            # The extra window counts only if it starts before the trailing padding.
-            count += room % stride > 0 and count * stride < size + window.before
-        if count < 1 and size > 0:
-            raise InvalidInput(f"a window of {window.extent} does not fit in an axis of {size}")
-        windows.append(window._replace(stops=max(count, 0)))
+    windows = [_slid(window, attributes) for window in _stated(attributes, sizes, kernel)]
+    for window in windows:
+        if window.size and not window.stops:
+            raise _misfit(window)
     return windows
+
+
+def pooling_windows(node: Node, sizes: Sequence[int]) -> list[Window]:
+    """The windows of a pool over spatial `sizes`. A global pool has one that covers them.
+
+    On an axis that is shorter than it, a window stops once and overhangs, or never stops. Where an
+    average counts that overhang, it is part of `after`. Raises `InvalidInput` if the attributes do
+    not fit the sizes.
+    """
+    attributes = node.attributes
+    windows = []
+    for stated in _stated(attributes, sizes, attributes.get("kernel_shape", sizes)):
+        window = _slid(stated, attributes)
+        if window.size and not window.stops:
+            stops = stops_on_short_axis(-_room(window), window.stride)
+            if stops is None:
+                raise _misfit(window)
+            window = window._replace(stops=stops)
+            if counts_overhang(node):
+                window = window._replace(after=window.overhang)
+        windows.append(window)
+    return windows
+
+
+def counts_overhang(node: Node) -> bool:
+    """Whether a pool divides by the whole of a window that is longer than its padded axis.
+
+    The specification does not say. onnxruntime does so before opset 19, unless with `ceil_mode`.
+    """
+    counts_padding = node.op == "AveragePool" and node.attributes.get("count_include_pad")
+    return bool(counts_padding) and node.version < 19 and not node.attributes.get("ceil_mode")
 
 
 def transposed_windows(
@@ -116,6 +138,28 @@ def _stated(
     for axis, size in enumerate(sizes):
         before, after = pads[axis::rank] if auto_pad == "NOTSET" else (0, 0)
         yield Window(size, 0, kernel[axis], strides[axis], dilations[axis], before, after)
+
+
+def _slid(window: Window, attributes: Mapping[str, Any]) -> Window:
+    auto_pad = attributes.get("auto_pad", "NOTSET")
+    size, stride, room = window.size, window.stride, _room(window)
+    count = room // stride + 1
+    if auto_pad.startswith("SAME"):
+        count = -(-size // stride)
+        window = _padded(window, max(0, (count - 1) * stride + window.extent - size), auto_pad)
+    elif attributes.get("ceil_mode") and auto_pad == "NOTSET":
+        # The extra window counts only if it starts before the trailing padding.
+        count += room % stride > 0 and count * stride < size + window.before
+    return window._replace(stops=max(count, 0))
+
+
+def _room(window: Window) -> int:
+    """By how much the padded axis is longer than the window."""
+    return window.size + window.before + window.after - window.extent
+
+
+def _misfit(window: Window) -> InvalidInput:
+    return InvalidInput(f"a window of {window.extent} does not fit in an axis of {window.size}")
 
 
 def _padded(window: Window, total: int, auto_pad: str) -> Window:

@@ -38,6 +38,11 @@ Tensor with_bias(Run& run, const HeadTensor& x, const float* bias) {
   return sum;
 }
 
+// One flag for all the keys would shift a row's scores together, which changes no weight.
+bool treats_keys_alike(const Tensor& mask, const AttentionProblem& p) {
+  return mask.shape() == Shape{p.batch, 1} || mask.shape() == Shape{1, 1};
+}
+
 // A padding mask in any of its forms, as [batch, 1, 1 or queries, keys] of zeros and `penalty`.
 Tensor padding_penalties(Run& run, const Tensor& mask, const AttentionProblem& p, float penalty) {
   const int32_t* const given = mask.data<int32_t>();
@@ -188,7 +193,8 @@ class MultiHeadAttention final : public Kernel {
 
   std::optional<Tensor> whole_mask(Call& call, const AttentionProblem& problem) const {
     std::optional<Tensor> mask;
-    if (const Tensor* padding = call.optional_input(kKeyMask)) {
+    const Tensor* padding = call.optional_input(kKeyMask);
+    if (padding && !treats_keys_alike(*padding, problem)) {
       mask = padding_penalties(call.run, *padding, problem, penalty_);
     }
     if (const Tensor* bias = call.optional_input(kScoreBias)) {

@@ -64,11 +64,14 @@ class Flatten final : public View {
 class Squeeze final : public View {
   Shape new_shape(const Tensor& x, const Call& call) const override {
     const Tensor* axes = call.optional_input(1);
-    const uint32_t listed = axes ? axis_mask(axes->to_shape(), x.rank()) : 0;
+    uint32_t listed = 0;  // An empty list means the same as none, and an axis may be repeated.
+    for (int64_t axis : axes ? axes->to_shape() : Shape()) {
+      listed |= 1u << normalize_axis(axis, x.rank());
+    }
     Shape shape;
     for (int axis = 0; axis < x.rank(); ++axis) {
       const int64_t size = x.shape()[axis];
-      if (axes ? listed >> axis & 1 : size == 1) {
+      if (listed ? listed >> axis & 1 : size == 1) {
         require(size == 1, "cannot squeeze axis ", axis, " of ", x.shape());
       } else {
         shape.push_back(size);

@@ -34,9 +34,20 @@ void interleave(std::span<const Piece> pieces, int64_t row_bytes, std::byte* tar
   }
 }
 
-bool equal_but_for(const Shape& a, const Shape& b, int axis) {
-  return a.rank() == b.rank() && std::equal(a.begin(), a.begin() + axis, b.begin()) &&
-         std::equal(a.begin() + axis + 1, a.end(), b.begin() + axis + 1);
+// A part that has no length along the axis adds nothing, so its other sizes do not matter.
+bool can_join(const Shape& whole, const Shape& part, int axis) {
+  return whole.rank() == part.rank() &&
+         (part[axis] == 0 || part == with_size(whole, axis, part[axis]));
+}
+
+// The first part that has any length along `axis`, or else the first of all.
+const Tensor& leading_part(int64_t count, FunctionRef<const Tensor&(int64_t)> part, int axis) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (part(i).rank() == part(0).rank() && part(i).shape()[axis] > 0) {
+      return part(i);
+    }
+  }
+  return part(0);
 }
 
 // Calls copy(from, to) with the number of each picked slice in the source and in the target.
@@ -74,8 +85,8 @@ uint32_t axis_mask(const Shape& axes, int rank) {
 Tensor join(Run& run, int64_t count, FunctionRef<const Tensor&(int64_t)> part, int64_t signed_axis,
             bool stack, Allocate allocate) {
   require(count > 0, "there is nothing to join");
-  const Tensor& first = part(0);
-  const int axis = normalize_axis(signed_axis, first.rank() + stack);
+  const int axis = normalize_axis(signed_axis, part(0).rank() + stack);
+  const Tensor& first = stack ? part(0) : leading_part(count, part, axis);
   Shape shape = first.shape();
   if (stack) {
     shape.insert(axis, 1);
@@ -87,7 +98,7 @@ Tensor join(Run& run, int64_t count, FunctionRef<const Tensor&(int64_t)> part, i
   for (int64_t i = 0; i < count; ++i) {
     const Tensor& next = part(i);
     require(next.dtype() == first.dtype(), "cannot join ", first.dtype(), " and ", next.dtype());
-    require(stack ? next.shape() == first.shape() : equal_but_for(shape, next.shape(), axis),
+    require(stack ? next.shape() == first.shape() : can_join(shape, next.shape(), axis),
             "cannot join ", first.shape(), " and ", next.shape(), " along axis ", axis);
     const int64_t length = stack ? 1 : next.shape()[axis];
     shape[axis] = checked_add(shape[axis], length);

@@ -119,7 +119,7 @@ void WindowOptions::split_padding(Window& window, int axis, int64_t total) const
   window.pads_after[axis] = total - window.pads_before[axis];
 }
 
-Window WindowOptions::slide(const Shape& x, const Shape& kernel) const {
+Window WindowOptions::slide(const Shape& x, const Shape& kernel, ShortAxis short_axis) const {
   Window window = unplaced(x, kernel);
   for (int axis = 0; axis < window.rank(); ++axis) {
     const int64_t size = window.input[axis];
@@ -133,9 +133,14 @@ Window WindowOptions::slide(const Shape& x, const Shape& kernel) const {
     }
     const int64_t padded = size + window.pads_before[axis] + window.pads_after[axis];
     const int64_t slack = padded - reach(window, axis);
-    const bool round_up = ceil_mode_ && auto_pad_ == AutoPad::kNotSet;
-    require(slack >= 0 || (round_up && slack > -stride), "a window that spans ",
+    const bool may_overhang = short_axis == ShortAxis::kAllowed && size > 0;
+    require(slack >= 0 || (may_overhang && slack > -2 * stride), "a window that spans ",
             reach(window, axis), " does not fit an axis of ", padded, " with its padding");
+    if (slack < 0) {
+      output = slack > -stride ? 1 : 0;
+      continue;
+    }
+    const bool round_up = ceil_mode_ && auto_pad_ == AutoPad::kNotSet;
     output = (round_up ? ceil_div(slack, stride) : slack / stride) + 1;
     // Rounding up adds no window that would start beyond the input.
     if (round_up && (output - 1) * stride >= size + window.pads_before[axis]) {

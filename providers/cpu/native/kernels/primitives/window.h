@@ -21,6 +21,10 @@ struct Window {
   Shape output_shape(int64_t batch, int64_t channels) const;
 };
 
+// An axis that is shorter than the window, even with its padding, is an error in a convolution. A
+// pool stops on it once if less than a stride is missing, and not at all if less than two are.
+enum class ShortAxis { kRefused, kAllowed };
+
 // The attributes that convolutions and pools share.
 class WindowOptions {
  public:
@@ -30,7 +34,8 @@ class WindowOptions {
   const Shape& kernel_shape() const { return kernel_shape_; }
 
   // Both take the whole shape of a channels-last input.
-  Window slide(const Shape& x, const Shape& kernel) const;
+  Window slide(const Shape& x, const Shape& kernel,
+               ShortAxis short_axis = ShortAxis::kRefused) const;
   // For a transposed convolution: the window of the forward one, whose `output` is x's size.
   Window unslide(const Shape& x, const Shape& kernel, const Shape& output_padding,
                  const Shape& output_size) const;

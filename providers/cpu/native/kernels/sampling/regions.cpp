@@ -1,6 +1,7 @@
 // Pooling over regions of interest.
 #include <cmath>
 
+#include "kernels/primitives/scalar.h"
 #include "kernels/primitives/strided_copy.h"
 #include "runtime/kernel.h"
 
@@ -146,8 +147,9 @@ class RoiAlign final : public Kernel {
         if (takes_max_) {
           // ONNX takes the greatest weighted corner, not the greatest interpolated sample.
           for (int64_t i = 0; i < count; ++i) {
-            results[i] = std::max({results[i], a * upper[left + i], b * upper[right + i],
-                                   c * lower[left + i], d * lower[right + i]});
+            const T above = greater_of(a * upper[left + i], b * upper[right + i]);
+            const T below = greater_of(c * lower[left + i], d * lower[right + i]);
+            results[i] = greater_of(results[i], greater_of(above, below));
           }
         } else {
           for (int64_t i = 0; i < count; ++i) {
@@ -225,7 +227,7 @@ class MaxRoiPool final : public Kernel {
         T greatest = top < bottom && left < right ? -INFINITY : 0;
         for (int64_t row = top; row < bottom && left < right; ++row) {
           for (int64_t column = left; column < right; ++column) {
-            greatest = std::max(greatest, plane[row * shape[3] + column]);
+            greatest = greater_of(greatest, plane[row * shape[3] + column]);
           }
         }
         *y++ = greatest;

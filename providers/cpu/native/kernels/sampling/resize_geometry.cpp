@@ -3,6 +3,11 @@
 namespace epkit {
 namespace {
 
+// From this length on, float is too coarse to tell which element is nearest.
+constexpr int64_t kLongAxis = 1 << 16;
+// A position this close to the middle between two elements counts as a tie.
+constexpr double kTie = 1e-6;
+
 // Exporters pass an empty tensor for an input that they mean to leave out.
 const Tensor* given(const Call& call, int index) {
   const Tensor* tensor = call.optional_input(index);
@@ -16,6 +21,13 @@ double real_at(const Tensor& tensor, int64_t index) {
 int64_t to_size(double size) {
   require(size < 0x1p58, "the resized length ", size, " overflows");
   return static_cast<int64_t>(size);
+}
+
+// 10 * 0.7f falls short of 7 and is meant to be 7, so the product is rounded to float first, as far
+// as floats can count.
+int64_t scaled_size(int64_t size, double scale) {
+  const double product = size * scale;
+  return to_size(product < 0x1p24 ? static_cast<float>(product) : product);
 }
 
 // Also brings NaN into the range.
@@ -62,8 +74,7 @@ void ResizeGeometry::apply_scales(const Tensor& scales, const Shape& chosen,
     const float scale = scales.data<float>()[i];
     require(scale > 0, "a scale must be positive, got ", scale);
     axis.numerator = scale;
-    // The exact product, as in shape inference: 10 * 0.7f falls short of 7.
-    axis.to = scale == 1 ? axis.from : to_size(axis.from * axis.numerator);
+    axis.to = scale == 1 ? axis.from : scaled_size(axis.from, scale);
   }
 }
 
@@ -145,23 +156,41 @@ double ResizeGeometry::source(const ResizeAxis& axis, int64_t index) const {
   return unscaled(x + 0.5) - 0.5;
 }
 
+// A scale such as 0.6f is not quite 0.6, yet 3 / 0.6f is meant to be 5. Rounding at each step, as
+// onnxruntime does, picks the neighbours that models were checked with.
+float ResizeGeometry::source_in_float(const ResizeAxis& axis, int64_t index) const {
+  const float x = static_cast<float>(index), scale = static_cast<float>(axis.scale());
+  if (mapping_ == Mapping::kAsymmetric) {
+    return x / scale;
+  }
+  if (mapping_ == Mapping::kHalfPixelForNearest) {
+    return (x + 0.5f) / scale;
+  }
+  if (mapping_ == Mapping::kHalfPixel || (mapping_ == Mapping::kPytorchHalfPixel && axis.to > 1)) {
+    return (x + 0.5f) / scale - 0.5f;
+  }
+  if (mapping_ == Mapping::kHalfPixelSymmetric) {
+    const float offset = axis.from / 2.0f * (1 - axis.to / (scale * axis.from));
+    return static_cast<float>(offset + (x + 0.5) / scale - 0.5);
+  }
+  return static_cast<float>(source(axis, index));
+}
+
 bool ResizeGeometry::is_outside(const ResizeAxis& axis, int64_t index) const {
   const double x = source(axis, index);
   return x < 0 || x > axis.from - 1;
 }
 
 int64_t ResizeGeometry::nearest(const ResizeAxis& axis, int64_t index) const {
-  double x = clamped(source(axis, index), 0, axis.from - 1);
-  // A scale such as 0.6f is not quite 0.6, yet 3 / 0.6f is meant to be 5.
-  if (x < 0x1p16) {
-    x = static_cast<float>(x);
-  }
+  const bool is_short = std::max(axis.from, axis.to) < kLongAxis;
+  const double x =
+      clamped(is_short ? source_in_float(axis, index) : source(axis, index), 0, axis.from - 1);
   const int64_t below = static_cast<int64_t>(x);
   const double rest = x - below;
   const bool ceils = rounding_ == Rounding::kCeil ||
                      (rounding_ == Rounding::kCeilIfShrinking && axis.numerator < axis.denominator);
-  const bool upwards = rounding_ == Rounding::kHalfDown ? rest > 0.5
-                       : rounding_ == Rounding::kHalfUp ? rest >= 0.5
+  const bool upwards = rounding_ == Rounding::kHalfDown ? rest > 0.5 + kTie
+                       : rounding_ == Rounding::kHalfUp ? rest >= 0.5 - kTie
                                                         : ceils && rest > 0;
   return std::min(below + upwards, axis.from - 1);
 }

@@ -63,6 +63,7 @@ class ResizeGeometry {
   void apply_scales(const Tensor& scales, const Shape& chosen, ResizeAxes& axes) const;
   void apply_sizes(const Tensor& sizes, const Shape& chosen, ResizeAxes& axes) const;
   double source(const ResizeAxis& axis, int64_t index) const;
+  float source_in_float(const ResizeAxis& axis, int64_t index) const;
 
   Interpolation interpolation_;
   Mapping mapping_;

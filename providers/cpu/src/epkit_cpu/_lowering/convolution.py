@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from epkit.sdk import Node, Value
-from epkit.sdk.toolkit import contested_pooling
+from epkit.sdk.toolkit import contested_pooling, counts_overhang
 from epkit_cpu._builder import Builder, required
 from epkit_cpu._layout import emit_channels_last
 from epkit_cpu._registry import direct, lowers
@@ -38,7 +38,8 @@ def _pool(builder: Builder, node: Node) -> None:
     rank = required(node, 0).rank
     if rank is None and "kernel_shape" in node.attributes:
         rank = len(node.attributes["kernel_shape"]) + 2
-    emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **node.attributes)
+    attributes = {**node.attributes, "count_overhang": counts_overhang(node)}
+    emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **attributes)
 
 
 direct("MaxUnpool")

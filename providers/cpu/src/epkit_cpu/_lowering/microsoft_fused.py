@@ -58,11 +58,7 @@ def _quick_gelu(builder: Builder, node: Node) -> None:
     activate(builder, required(node, 0), "Swish", alpha, into=result(node))
 
 
-def _infer_simplified(node: Node) -> Types:
-    return for_outputs(node, tensor(dtype_of(node, 1), shape_of(node, 0)), tensor(DataType.FLOAT))
-
-
-@lowers("SimplifiedLayerNormalization", refuse=_TYPED, infer=_infer_simplified)
+@lowers("SimplifiedLayerNormalization", refuse=_TYPED)
 def _simplified_layer_norm(builder: Builder, node: Node) -> None:
     scale = required(node, 1)
     inputs = (builder.cast(required(node, 0), scale.dtype or DataType.FLOAT), scale)

@@ -225,6 +225,7 @@ def _qlinear_pool(builder: Builder, node: Node) -> None:
     else:
         kernel, inputs = "AveragePool", [dequantize(builder, x)]
         options = given(node, ceil_mode=int, count_include_pad=int, **WINDOW_ATTRIBUTES)
+        options["count_overhang"] = not options.get("ceil_mode")  # As before opset 19.
     if attribute(node, "channels_last", int, 0):
         builder.emit(kernel, inputs, [pooled], **options)
     else:

@@ -43,10 +43,17 @@ def _composite_of_reals(builder: Builder, node: Node, x: Value, into: Value | No
     return builder.op("Add", builder.op("Log", total), reduce("ReduceMax", shift), into=into)
 
 
-@lowers("MeanVarianceNormalization")
+def _refuse_retired(node: Node) -> str | None:
+    return "its form before opset 9 has no kernel" if node.version < 9 else None
+
+
+@lowers("MeanVarianceNormalization", refuse=_refuse_retired)
 def _standardize(builder: Builder, node: Node) -> None:
     x = required(node, 0)
-    axes = constant(node.attributes["axes"], DataType.INT64)
+    listed = node.attributes["axes"]
+    # The default axes are for images. Those that a lower rank lacks are left out.
+    present = [axis for axis in listed if x.rank is None or axis < x.rank]
+    axes = constant(present or listed, DataType.INT64)
     epsilon = constant(node.attributes.get("epsilon", 1e-9), x.dtype or DataType.FLOAT)
     centered = builder.op("Sub", x, builder.op("ReduceMean", x, axes))
     variance = builder.op("ReduceMean", builder.op("Mul", centered, centered), axes)

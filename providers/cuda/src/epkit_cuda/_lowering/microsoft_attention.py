@@ -55,7 +55,8 @@ def _attend_with_padding(
 ) -> Term:
     """`padding` is zero for the keys to hide. `bias` is added to the scores."""
     query, key, value = heads
-    if padding is not None:
+    # One flag for all the keys would shift a row's scores together, which changes no weight.
+    if padding is not None and padding.shape not in ((query.shape[0], 1), (1, 1)):
         batch, *rest = padding.shape
         spread = tracer.reshape(padding, (batch, *[1] * (3 - len(rest)), *rest))
         filler = float(node.attributes.get("mask_filter_value", _MASKED))

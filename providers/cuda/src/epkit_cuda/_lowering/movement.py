@@ -17,13 +17,15 @@ from epkit_cuda._tracing.tracer import Term, Tracer, check_size, natural_order
 
 
 def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:
-    first = pieces[0]
-    others = {(*piece.shape[:axis], None, *piece.shape[axis + 1 :]) for piece in pieces}
-    fit = len(others) == 1 and all(len(piece.shape) == len(first.shape) for piece in pieces)
-    expect(fit, f"shapes {[piece.shape for piece in pieces]} cannot be joined along axis {axis}")
-    filled = [piece for piece in pieces if piece.shape[axis]] or [first]
+    """A piece that has no length along `axis` is skipped, whatever its other sizes are."""
+    misfit = f"shapes {[piece.shape for piece in pieces]} cannot be joined along axis {axis}"
+    expect(len({len(piece.shape) for piece in pieces}) == 1, misfit)
+    filled = [piece for piece in pieces if piece.shape[axis]] or [pieces[0]]
+    others = {(*piece.shape[:axis], *piece.shape[axis + 1 :]) for piece in filled}
+    expect(len(others) == 1, misfit)
+    first = filled[0]
     if len(filled) == 1:
-        return filled[0]
+        return first
     shape = list(first.shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
     check_size(shape)

@@ -119,19 +119,21 @@ def _wide_stash(node: Node) -> str | None:
 def _layer_norm(
     tracer: Tracer, node: Node, x: Term, scale: Term, bias: Term | None = None
 ) -> Normalized:
-    axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
+    axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
     wanted = any(node.outputs[1:])
-    return normalize(tracer, x, scale, bias, axis=axis, epsilon=epsilon, with_statistics=wanted)
+    # Before opset 17 the scale may have a type of its own, which is then the result's.
+    x = x if x.dtype is scale.dtype else tracer.cast(x, DataType.FLOAT)
+    parts = normalize(tracer, x, scale, bias, axis=axis, epsilon=epsilon, with_statistics=wanted)
+    return parts._replace(result=tracer.cast(parts.result, scale.dtype))
 
 
 def _gives_statistics(node: Node) -> str | None:
     return "no kernel gives its statistics" if any(node.outputs[1:3]) else _wide_stash(node)
 
 
-@lowers("SimplifiedLayerNormalization", types=FLOATS, refuse=_gives_statistics, infer=same_shape)
-@lowers("RMSNormalization", types=FLOATS, refuse=_gives_statistics)
+@lowers("RMSNormalization", "SimplifiedLayerNormalization", types=FLOATS, refuse=_gives_statistics)
 def _rms_norm(tracer: Tracer, node: Node, x: Term, scale: Term) -> Term:
-    axis, epsilon = node.attributes.get("axis", -1), node.attributes.get("epsilon", 1e-5)
+    axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
     normalized = normalize(tracer, x, scale, None, axis=axis, epsilon=epsilon, centered=False)
     return tracer.cast(normalized.result, scale.dtype)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from epkit.sdk import DataType, Node
-from epkit.sdk.toolkit import Window, channels_last, contested_pooling, sliding_windows
+from epkit.sdk.toolkit import Window, channels_last, contested_pooling, pooling_windows
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, Fold, Kernel, full_pack
 from epkit_cuda._lowering.reduce import reduce
@@ -55,7 +55,7 @@ def _pool(tracer: Tracer, x: Term, windows: Sequence[Window], pooling: _Pooling)
 
 
 def _windows(node: Node, x: Term) -> list[Window]:
-    return sliding_windows(node.attributes, x.shape[2:], node.attributes["kernel_shape"])
+    return pooling_windows(node, x.shape[2:])
 
 
 def _unsupported(node: Node) -> str | None:

@@ -93,7 +93,7 @@ def _log_softmax(b: Builder, call: Call) -> Tensor:
 
 @lowers("LayerNormalization", floats_only=True, on_codes=True)
 def _layer_normalization(b: Builder, call: Call) -> Sequence[Tensor]:
-    x, axis, epsilon = call[0], call.axis(call[0].rank, -1), call.attribute("epsilon", 1e-5)
+    x, axis, epsilon = call[0], call.axis(call[0].rank), call.attribute("epsilon")
     y = layer_norm(b, x, axis, epsilon, call[1], call.get(2))
     if not any(call.node.outputs[1:]):
         return [y]
@@ -103,7 +103,8 @@ def _layer_normalization(b: Builder, call: Call) -> Sequence[Tensor]:
 
 @lowers("RMSNormalization", "SimplifiedLayerNormalization", floats_only=True)
 def _rms_normalization(b: Builder, call: Call) -> Tensor:
-    axis, epsilon = call.axis(call[0].rank, -1), call.attribute("epsilon", 1e-5)
+    require(call.node.output(1) is None, "QNN's RmsNorm gives no statistics")
+    axis, epsilon = call.axis(call[0].rank), call.attribute("epsilon")
     return layer_norm(b, call[0], axis, epsilon, call[1], centered=False)
 
 

@@ -17,7 +17,7 @@ from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import pad, take
 from epkit_qnn._lowering.reductions import norm, reduce
 from epkit_qnn._lowering.registry import lowers
-from epkit_qnn._lowering.windows import as_plane, from_image, to_image, windows_of
+from epkit_qnn._lowering.windows import as_plane, from_image, pool_windows_of, to_image
 from epkit_qnn._program import FLOAT, Tensor, require
 
 _MAX_TAPS = 32
@@ -77,15 +77,16 @@ def _counts(windows: Sequence[Window], *, with_pads: bool) -> Array:
 @lowers("MaxPool", floats_only=True, on_codes=True)
 def _max_pool(b: Builder, call: Call) -> Tensor:
     require(call.node.output(1) is None, "QNN's MaxPool gives no indices")
-    windows = windows_of(call, call.attribute("kernel_shape"))
-    if _is_native(windows):
+    windows = pool_windows_of(call)
+    # On an axis that is shorter than the window, HTP's own operator can give zeros.
+    if _is_native(windows) and all(window.size >= window.width for window in windows):
         return _native(b, "PoolMax2d", call[0], windows)
     return _slide_all(b, "Maximum", call[0], windows)
 
 
 @lowers("AveragePool", floats_only=True, on_codes=True)
 def _average_pool(b: Builder, call: Call) -> Tensor:
-    x, windows = call[0], windows_of(call, call.attribute("kernel_shape"))
+    x, windows = call[0], pool_windows_of(call)
     if _is_native(windows) and not any(window.before or window.overhang for window in windows):
         return _native(b, "PoolAvg2d", x, windows)
     # With padding, HTP's own operator gives wrong answers for most windows, and can crash.
@@ -101,7 +102,9 @@ def _average_pool(b: Builder, call: Call) -> Tensor:
 def _window_means(b: Builder, x: Tensor, windows: list[Window]) -> Tensor:
     """With padding counted as zeros."""
     share = 1 / math.prod(window.width for window in windows)
-    if len(windows) > 2:
+    # HTP garbles a padded convolution of a single channel with long strides.
+    is_garbled = x.shape[1] == 1 and any(window.stride > 2 for window in windows)
+    if len(windows) > 2 or is_garbled:
         return b.mul(_slide_all(b, "Add", x, windows), share)
     plane, (batch, channels) = as_plane(windows), x.shape[:2]
     weights = np.full((*(window.width for window in plane), 1, channels), share, FLOAT)
@@ -118,7 +121,7 @@ def _window_means(b: Builder, x: Tensor, windows: list[Window]) -> Tensor:
 
 @lowers("LpPool", floats_only=True, since=2)
 def _lp_pool(b: Builder, call: Call) -> Tensor:
-    power, windows = call.attribute("p"), windows_of(call, call.attribute("kernel_shape"))
+    power, windows = call.attribute("p"), pool_windows_of(call)
     require(power > 0, "its `p` is not positive")
     powers = b.elementwise("Power", absolute(b, call[0]), power)
     return b.elementwise("Power", _slide_all(b, "Add", powers, windows), 1 / power)

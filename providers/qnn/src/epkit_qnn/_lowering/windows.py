@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from epkit.sdk.toolkit import Window, sliding_windows
+from epkit.sdk.toolkit import Window, pooling_windows, sliding_windows
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import Sizes, Tensor, require
 
 
 def windows_of(call: Call, kernel: Sequence[int]) -> list[Window]:
+    return _confirmed(call, sliding_windows(call.node.attributes, call[0].shape[2:], kernel))
+
+
+def pool_windows_of(call: Call) -> list[Window]:
+    require(all(call.shape), "QNN cannot handle a tensor with no elements")
+    return _confirmed(call, pooling_windows(call.node, call[0].shape[2:]))
+
+
+def _confirmed(call: Call, windows: list[Window]) -> list[Window]:
     """Asking for the result's shape refuses the sizes on which runtimes disagree."""
-    windows = sliding_windows(call.node.attributes, call[0].shape[2:], kernel)
     require(tuple(each.stops for each in windows) == call.shape[2:], "its result has other sizes")
     return windows
 

@@ -1,0 +1,15 @@
+"""The edges of what operators mean."""
+
+import pytest
+
+from tests import meanings
+
+REFUSED = (
+    *("statistics", "with indices", "float64", "Roi", "mask of lengths", "scales:"),
+    *("QAttention", "QLinearAveragePool"),
+)
+
+
+@pytest.mark.parametrize("case", meanings.CASES, ids=str)
+def test_right_or_refused(case):
+    meanings.check(case, "cuda", static=False, refused=REFUSED, tolerance=2e-5)
