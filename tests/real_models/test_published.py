@@ -4,7 +4,7 @@ import pytest
 
 import epkit
 from benchmarks import feeds as generators
-from benchmarks.agreement import TOLERANCE, expected_outputs, relative_error
+from benchmarks.agreement import TOLERANCE, expected_of_quantized, expected_outputs, relative_error
 from benchmarks.catalog import MODELS
 from benchmarks.prepare import prepare
 from benchmarks.runtimes import onnxruntime_session
@@ -29,6 +29,15 @@ def test_model(name):
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.longest])
 def test_longest_input(name):
     check_model(name, (make() for make in MODELS[name].longest))
+
+
+def test_quantized_resnet18():
+    model, feeds = prepare(MODELS["resnet18-int8"]), generators.images(1)
+    with open_model("resnet18-int8") as session:
+        assert (
+            relative_error(session.run(None, feeds), expected_of_quantized(model, feeds))
+            <= TOLERANCE
+        )
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])

@@ -214,3 +214,11 @@ def test_a_table_stays_in_halves(nodes):
     tables = [step["input_type_shape"][0] for step in steps if step["kernel"] == "Gather"]
     assert tables[0] == {"float16": [500, 8]}
     assert set(converted_sizes(steps)) == {16}
+
+
+def test_a_compiled_file_keeps_folded_digits(tmp_path):
+    graph = "g (half[1] x) => (half[1] y) { sum = Add(large, small) y = Sub(sum, x) }"
+    model = typed_model(graph, "float16", large=[4096.0], small=[0.5])
+    epkit.compile(model.SerializeToString(), tmp_path / "model.epkit", providers=["cpu"])
+    with epkit.InferenceSession(tmp_path / "model.epkit", providers=["cpu"]) as session:
+        assert session.run(None, {"x": np.float16([4096])})[0].item() == 0.5

@@ -102,12 +102,13 @@ def _softmax_of_doubles(tracer: Tracer, x: Term, axis: int, logarithmic: bool) -
 
 @lowers("Softmax", "LogSoftmax")
 def _softmax(tracer: Tracer, node: Node, x: Term) -> Term:
-    shape = x.shape
+    shape, dtype, x = x.shape, x.dtype, tracer.unrounded(x)
     (axis,) = normalized_axes([node.attributes["axis"]], len(shape))
     if node.version < 13:
         x = tracer.reshape(x, (*shape[:axis], math.prod(shape[axis:])))
     lower = softmax if x.dtype in FLOATS else _softmax_of_doubles
-    return tracer.reshape(lower(tracer, x, axis, node.op == "LogSoftmax"), shape)
+    result = lower(tracer, x, axis, node.op == "LogSoftmax")
+    return tracer.declared_as(tracer.reshape(result, shape), dtype)
 
 
 def _wide_stash(node: Node) -> str | None:

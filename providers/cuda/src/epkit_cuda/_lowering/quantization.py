@@ -36,8 +36,7 @@ def _quantize(tracer: Tracer, node: Node, x: Term, scale: Term, zero: Term | Non
     (output,) = node.writes()
     assert output.dtype is not None
     limits = np.iinfo(output.dtype.numpy)
-    quotient = "widen(narrow<f16>({0} / {1}))" if scale.dtype is DataType.FLOAT16 else "{0} / {1}"
-    formula = f"fminf(fmaxf(rintf({quotient}) + {{2}}, {limits.min}), {limits.max})"
+    formula = f"fminf(fmaxf(rintf({{0}} / {{1}}) + {{2}}, {limits.min}), {limits.max})"
     parameters = (_per_axis(tracer, node, x, each) for each in (scale, zero))
     return tracer.apply(formula, x, *parameters, dtype=output.dtype)
 

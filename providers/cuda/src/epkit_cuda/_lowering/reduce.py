@@ -125,9 +125,9 @@ def _reduction(tracer: Tracer, node: Node, x: Term, axes: Array | None = None) -
     chosen, dtype = reduced_axes(node, len(x.shape), axes), x.dtype
     if before:
         x = tracer.apply(before, x, dtype=wide(dtype))
-    result: Term = reduce(tracer, fold, x, chosen, wide(dtype) if after else dtype)
+    result: Term = reduce(tracer, fold, tracer.unrounded(x), chosen, wide(dtype))
     result = _squeezed(tracer, node, result, chosen)
-    return tracer.apply(after, result, dtype=dtype) if after else result
+    return tracer.declared_as(tracer.apply(after, result) if after else result, dtype)
 
 
 @lowers("ReduceLogSumExp", types=_REALS, on_host=(1,))

@@ -109,6 +109,15 @@ class Tracer:
         rounds = dtype is DataType.FLOAT16
         return self.apply("widen(narrow<f16>({0}))" if rounds else "{0}", term, dtype=dtype)
 
+    def unrounded(self, term: Term) -> Term:
+        """Halves that are yet to be computed, as floats, so that no digit is lost in memory."""
+        is_lazy_half = isinstance(term, Expression) and term.dtype is DataType.FLOAT16
+        return self.cast(term, DataType.FLOAT) if is_lazy_half else term
+
+    def declared_as(self, term: Term, dtype: DataType) -> Term:
+        """Unlike `cast`, it leaves the rounding to whoever stores the result."""
+        return term if term.dtype is dtype else self.apply("{0}", term, dtype=dtype)
+
     def full(self, number: float, dtype: DataType, shape: Sequence[int]) -> Tensor:
         check_size(shape)
         return Tensor.of(number, dtype).broadcast(tuple(shape))
