@@ -72,6 +72,11 @@ def test_a_nan_reaches_just_the_windows_that_hold_it(channels):
     assert_same(run_node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]), [largest])
 
 
+def test_the_largest_of_negative_infinities_is_one():
+    x = np.full((1, 3, 2), -np.inf, np.float32)
+    assert_same(run_node("MaxPool", x, kernel_shape=[2]), [x[..., :1]])
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 5), (1, 40, 7, 7), (2, 2, 3, 4, 5), (0, 3, 2, 2)])
 def test_global_pools(shape):
     x = normal(*shape)
