@@ -64,6 +64,24 @@ def test_a_group_becomes_one_operation_on_codes(dtype, body, shape, weight, axis
     assert set(operations_of(model)) - {"Transpose", "Reshape", "Convert"} == {"Quantize", fused}
 
 
+@pytest.mark.parametrize(
+    ("body", "shape", "weight", "axis"),
+    [
+        ("r = MatMul(x, w)", (4, 8), (8, 8), 0),
+        ("r = MatMul(x, w)", (4, 4, 4), (4, 4, 4), 2),
+        ("r = Gemm<transB = 1>(x, w)", (4, 8), (8, 8), 1),
+        ("r = Conv(x, w)", (1, 4, 5, 5), (4, 4, 3, 3), 1),
+        ("r = ConvTranspose(x, w)", (1, 4, 5, 5), (4, 4, 3, 3), 0),
+    ],
+)
+def test_scales_that_htp_would_misplace_are_applied_in_floats(body, shape, weight, axis):
+    constants = activation("x", np.uint8, -3, 4) | activation("y", np.uint8, -8, 8)
+    constants |= weights(weight, axis, constants["xs"])
+    constants["ws"] *= np.linspace(0.2, 2, weight[axis], dtype=np.float32)
+    feeds = {"input": normal(*shape)}
+    assert_within(model_of(wrapped(body, axis), feeds, constants), feeds, 2)
+
+
 @pytest.mark.parametrize(("low", "in_floats"), [(0, False), (-2, True)])
 def test_a_relu_is_dropped_only_where_quantizing_does_its_work(low, in_floats):
     constants = activation("x", np.uint8, -3, 4) | activation("y", np.uint8, low, 4)

@@ -26,8 +26,6 @@ from epkit_qnn._lowering.registry import lowerings
 from epkit_qnn._program import Quantization, Tensor, Type, require
 from epkit_qnn._values import Values, storage_of, unsigned_codes
 
-_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
 
 def find_fusions(graph: Graph, *, quantized: bool) -> Iterator[Match]:
     """No two share a node. Whether the backend takes one shows only when it is lowered."""
@@ -77,8 +75,8 @@ def _lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tenso
     codes = {}
     for index, source in enumerate(group.inputs):
         if source is not None:
-            is_weight = operator.op in _WITH_WEIGHTS and index > 0
-            require(is_weight or source.axis is None, "only weights may have a scale per channel")
+            fits = source.axis in (None, _output_channel_axis(operator, index, source))
+            require(fits, "only weights may have several scales, one for each output channel")
             codes[index] = values.codes(source.codes, _quantization(source))
     require(0 in codes, "its first input is not quantized")
 
@@ -93,6 +91,23 @@ def _lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tenso
     if (result.dtype, result.quantization) == (dtype, target):
         return result
     return convert(b, "Convert", result, Tensor((), dtype, target))
+
+
+def _output_channel_axis(operator: Node, index: int, source: Quantized) -> int | None:
+    """Of a weight or a bias. HTP lays scales along this axis, whichever one it is told."""
+    last = (source.codes.rank or 0) - 1
+    match operator.op, index:
+        case "Conv", 1:
+            return 0
+        case "ConvTranspose", 1:
+            return 1
+        case "Gemm", 1:
+            return 0 if operator.attributes["transB"] else 1
+        case "MatMul", 1 if last == 1:  # A stack of matrices with such scales crashes HTP.
+            return 1
+        case "Conv" | "ConvTranspose" | "Gemm", 2:
+            return last
+    return None
 
 
 def _saturates_within(dtype: Type, quantization: Quantization, bounds: tuple[float, float]) -> bool:
