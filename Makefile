@@ -19,7 +19,7 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-PURE_PACKAGES := core tools providers/reference
+PURE_PACKAGES := core $(wildcard libraries/*) tools providers/reference
 EXAMPLES := $(wildcard plugins_example/*)
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt \
 	$(shell find providers/cpu/native) $(if $(EMULATE_AVX512),providers/cpu/tests/emulated/avx512.h)
@@ -54,7 +54,7 @@ help: ## List the targets
 
 build: $(VENV)/.native ## Install every package, editable, into the virtual environment
 	@# As an installed package has it, also where Python is told to write no bytecode.
-	@$(BIN)/python -m compileall -q core/src tools/src providers/*/src
+	@$(BIN)/python -m compileall -q core/src libraries/*/src tools/src providers/*/src
 
 demo: build ## Run a small model, and show where it ran
 	$(BIN)/epkit demo

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from epkit._diagnostics import sockets
 from epkit.diagnostics import AttachError, Attachment, ProfileLevel, attach, processes
+from epkit_diagnostics import _sockets as sockets
 from epkit_tools.cli import main
 from tests.diagnostics.support import named, wait_until
 

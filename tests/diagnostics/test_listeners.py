@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import epkit
-from epkit._events import QUEUE_CAPACITY
+from epkit._events.bus import QUEUE_CAPACITY
 from epkit.diagnostics import listen
 from epkit.sdk import events, get_logger, hookimpl
 from tests.diagnostics.support import FEEDS, Recorder, open_session, wait_until

@@ -10,8 +10,8 @@ import onnx.parser
 import pytest
 
 import epkit
-from epkit._diagnostics import profile as profile_module
 from epkit.diagnostics import ProfileError, ProfileLevel, TraceFile, read_trace, summarize
+from epkit_diagnostics import _profile as profile_module
 from tests.diagnostics.support import FEEDS, KERNELS, chain, named, open_session, wait_until
 
 

@@ -5,8 +5,9 @@ Start with `InferenceSession`. Providers are written against `epkit.sdk`.
 
 from typing import TYPE_CHECKING
 
+import lazy_loader
+
 from epkit import compat
-from epkit._on_demand import on_demand
 from epkit._planning.placement import (
     Copy,
     Declined,
@@ -69,18 +70,24 @@ from epkit.errors import (
 from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
-    from epkit._diagnostics.profile import Profile
     from epkit._session.ahead_of_time import compile
     from epkit._session.model_files import model_files
+    from epkit.diagnostics import Profile
 else:
-    __getattr__, __dir__ = on_demand(
-        globals(),
-        {
-            "_diagnostics.profile": ["Profile"],
+    # Most programs use none of these, and start sooner without them.
+    __getattr__ = lazy_loader.attach(
+        __name__,
+        submod_attrs={
+            "diagnostics": ["Profile"],
             "_session.ahead_of_time": ["compile"],
             "_session.model_files": ["model_files"],
         },
-    )
+    )[0]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, TypeAlias
 
-from epkit._interruptions import ignoring
+from epkit_graph.support.interruptions import ignoring
 
 Path: TypeAlias = "str | os.PathLike[str]"
 

@@ -1,13 +1,13 @@
 """Profiles, listeners, and attaching to other processes. Events are in `epkit.sdk.events`."""
 
-from epkit._diagnostics.attach import Attachment, Process, attach, processes
-from epkit._diagnostics.listeners import Listener, listen
-from epkit._diagnostics.profile import Profile
-from epkit._diagnostics.summary import Summary, Total, summarize
-from epkit._diagnostics.trace_file import TraceFile, read_trace
-from epkit._diagnostics.trace_format import TraceEvent
+from epkit._events.listeners import Listener, listen
 from epkit.errors import AttachError, ProfileError
 from epkit.sdk import ProfileLevel
+from epkit_diagnostics._attach import Attachment, Process, attach, processes
+from epkit_diagnostics._profile import Profile
+from epkit_diagnostics._summary import Summary, Total, summarize
+from epkit_diagnostics._trace_file import TraceFile, read_trace
+from epkit_diagnostics._trace_format import TraceEvent
 
 __all__ = [
     "AttachError",

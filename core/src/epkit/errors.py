@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from epkit_graph.errors import (
+    Cancelled,
+    CompileError,
+    Error,
+    InvalidInput,
+    InvalidModel,
+    ModelNotFound,
+    OutOfMemory,
+    ProviderError,
+    SessionClosed,
+    UnsupportedModel,
+)
 
 __all__ = [
     "AttachError",
@@ -27,68 +38,8 @@ __all__ = [
 ]
 
 
-class Error(Exception):
-    """The root of epkit's exceptions.
-
-    Providers give the cause and, where they know it, the node. Core adds the provider's name.
-    """
-
-    def __init__(self, cause: str, *, node: str | None = None, provider: str | None = None) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.node = node
-        self.provider = provider
-
-    def __str__(self) -> str:
-        places = []
-        if self.node is not None:
-            places.append(f"node {self.node!r}")
-        if self.provider is not None:
-            places.append(f"provider {self.provider!r}")
-        return f"{' on '.join(places)}: {self.cause}" if places else self.cause
-
-
-class ModelNotFound(Error, FileNotFoundError):
-    """The model file, or a file of its external data, does not exist."""
-
-
-class InvalidModel(Error, ValueError):
-    """The model is damaged or breaks the ONNX specification. No provider could run it."""
-
-
-class UnsupportedModel(Error, NotImplementedError):
-    """The model is valid, but no provider takes one of its nodes.
-
-    Attributes:
-        placement: A `Placement` of the other nodes, with the `obstacles`. `None` if the model was
-            refused before any provider was asked.
-    """
-
-    placement: Any = None  # Its class is in a higher layer.
-
-
 class InvalidOption(Error, ValueError):
     """A provider's name, or an option, is unknown or has a bad value."""
-
-
-class InvalidInput(Error, ValueError):
-    """A feed is missing or wrong, or led to a bad shape or index. Never a reason to fail over."""
-
-
-class OutOfMemory(Error, MemoryError):
-    """A tensor does not fit in the host's memory."""
-
-
-class Cancelled(Error, RuntimeError):
-    """The run was stopped through `RunOptions.terminate`."""
-
-
-class SessionClosed(Error, RuntimeError):
-    """The session was used after `close()`."""
-
-
-class CompileError(Error, RuntimeError):
-    """A provider cannot compile what it claimed. Core offers those nodes to the next one."""
 
 
 class DeviceError(Error, RuntimeError):
@@ -97,10 +48,6 @@ class DeviceError(Error, RuntimeError):
 
 class DeviceLost(DeviceError):
     """The device failed for good. Core stops using it for the life of the process."""
-
-
-class ProviderError(Error, RuntimeError):
-    """A provider has a bug: it broke the contract or raised a foreign exception."""
 
 
 class ProfileError(Error, OSError):
@@ -125,3 +72,8 @@ class FallbackWarning(UserWarning):
 
 class CompileWarning(UserWarning):
     """A compiled file is stale or incomplete, so opening it compiles from its source model."""
+
+
+# Tracebacks then name each class where users import it, also those that the graph library defines.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -12,8 +12,8 @@ import epkit.cache
 from core.tests.cache.providers import affine, overwrite
 from core.tests.support import floats, model
 from epkit._cache import container
-from epkit._graph import storage
 from epkit._planning import compilation
+from epkit_graph.load import storage
 
 WIDTH = 600  # The weights take over 1 MiB, so they are mapped.
 X = {"x": np.ones((1, WIDTH), np.float32)}

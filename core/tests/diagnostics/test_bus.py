@@ -1,7 +1,7 @@
 import logging
 import threading
 
-from epkit._events import Bus, EventsDropped, Interest, Subscription
+from epkit._events.bus import Bus, EventsDropped, Interest, Subscription
 from epkit.sdk import ProfileLevel, Span
 from epkit.sdk.events import Fallback, KernelsFinished, Log, PartitionInfo, RunFinished
 

@@ -140,7 +140,7 @@ def test_no_hook_makes_a_fallback_of_it(register, reaches, hook, kind, tmp_path)
     [
         ("epkit_cpu._compiler.compile_graph", FOLDED, "host"),
         ("onnx.reference.ReferenceEvaluator", NEG, "reference"),
-        ("epkit._graph.storage.fill", "file", "chip"),
+        ("epkit_graph.load.storage.fill", "file", "chip"),
         ("epkit._cache.store.open_for_reading", "file", "chip"),
         ("epkit._cache.container.Writer.add", "file", "chip"),
     ],

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from cpu_testing import assert_same, examples, graph_model, normal, run_cpu, run_node
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from onnx import helper
 
 import epkit

@@ -11,8 +11,7 @@ from cpu_testing import (
     run_onnxruntime,
     run_reference,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from quantized_testing import codes, scales
 
 import epkit

@@ -14,8 +14,7 @@ from cpu_testing import (
     run_onnxruntime,
     text_model,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensor_strategies import ints
 
 import epkit

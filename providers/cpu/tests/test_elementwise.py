@@ -12,8 +12,7 @@ from cpu_testing import (
     run_reference,
     text_model,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensor_strategies import INTEGERS, MOVABLE, NUMBERS, broadcastable, filled, ints
 
 import epkit

@@ -14,8 +14,7 @@ from cpu_testing import (
     run_node,
     run_onnxruntime,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from onnx import helper
 from quantized_testing import assert_nearly_same_codes, codes, middle, scales
 

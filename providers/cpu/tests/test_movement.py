@@ -10,8 +10,7 @@ from cpu_testing import (
     run_reference,
     text_model,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from onnx import numpy_helper
 from tensor_strategies import MOVABLE, axes, axis_lists, broadcastable, filled, ints, tensors
 

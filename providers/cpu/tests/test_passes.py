@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from cpu_testing import check_rewrite, examples, graph_model, normal, text_model
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from onnx import numpy_helper
 from onnx.helper import make_node
 

@@ -12,8 +12,7 @@ from cpu_testing import (
     run_node,
     run_onnxruntime,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import epkit
 

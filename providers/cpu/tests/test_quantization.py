@@ -12,8 +12,7 @@ from cpu_testing import (
     run_onnxruntime,
     run_reference,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from onnx import TensorProto
 from quantized_testing import assert_nearly_same_codes, byte_types, codes, middle, scales
 

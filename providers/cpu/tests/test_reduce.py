@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 from cpu_testing import assert_same, check_node, examples, node_model, normal, run_cpu, run_node
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensor_strategies import NUMBERS, axes, axis_lists, filled, ints, tensors
 
 import epkit

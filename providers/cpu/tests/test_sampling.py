@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from cpu_testing import assert_same, check_node, examples, normal, run_node, run_reference
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import epkit
 from epkit.sdk import Node

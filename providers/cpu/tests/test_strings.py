@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from cpu_testing import check_node, examples, run_node
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import epkit
 

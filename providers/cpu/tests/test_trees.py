@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from cpu_testing import assert_same, check_node, examples, node_model, run_cpu, run_onnxruntime
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import epkit
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from cpu_testing import assert_same, examples, normal, run_onnxruntime, text_model
 from cuda_testing import FLOATS, check_node, cuda_session, run_cuda
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import epkit
 from epkit.sdk import DataType

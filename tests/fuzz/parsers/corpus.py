@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from epkit._graph.wire import LARGE_BYTES
+from epkit_graph.load.wire import LARGE_BYTES
 
 _HEADER = '<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3, "local" : 1]>'
 _SIDE = int((LARGE_BYTES // 4) ** 0.5)

@@ -12,9 +12,9 @@ import socket
 import threading
 
 import epkit
-from epkit._diagnostics import sockets
-from epkit._events import bus
+from epkit._events.bus import bus
 from epkit.diagnostics import ProfileLevel, attach, read_trace, summarize
+from epkit_diagnostics import _sockets as sockets
 from epkit_tools.cli import main
 from tests.diagnostics import support
 from tests.fuzz.parsers.mutations import damage_bytes, damage_json

@@ -6,8 +6,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 import epkit
-from epkit._graph import wire
-from epkit._graph.storage import MemoryStorage
+from epkit_graph.load import wire
+from epkit_graph.load.storage import MemoryStorage
 from tests.fuzz.parsers import corpus
 from tests.fuzz.parsers.mutations import damage_bytes, damage_protobuf
 

@@ -39,8 +39,8 @@ def _is_program(word: str) -> bool:
 
 def _stand_in_folder() -> str | None:
     """What `epkit.compat.install` puts on the path, found without importing epkit."""
-    package = PathFinder.find_spec("epkit")
+    package = PathFinder.find_spec("epkit_onnxruntime")
     if package is None or package.origin is None:
         return None
-    folder = os.path.join(os.path.dirname(os.path.abspath(package.origin)), "compat", "on-path")
+    folder = os.path.join(os.path.dirname(os.path.abspath(package.origin)), "on-path")
     return folder if os.path.isdir(folder) else None

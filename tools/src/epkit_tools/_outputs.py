@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array
-from epkit.sdk.toolkit import whole_file
+from epkit_toolkit import whole_file
 from epkit_tools._errors import UsageError
 
 _PREVIEW_ITEMS = 8

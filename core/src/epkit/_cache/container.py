@@ -20,10 +20,10 @@ from typing import Any, BinaryIO, TypeAlias
 
 from blake3 import blake3
 
-from epkit._graph.storage import aligned_bytes, fill
-from epkit._interruptions import reraise_interruption
-from epkit._lifetime import when_collected
 from epkit.errors import Error, InvalidModel
+from epkit_graph.load.storage import aligned_bytes, fill
+from epkit_graph.support.interruptions import reraise_interruption
+from epkit_graph.support.lifetime import when_collected
 
 MAGIC = b"\x89EPKIT\r\n"
 VERSION = 1

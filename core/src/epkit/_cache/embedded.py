@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from epkit._cache.container import Container, Damaged
-from epkit._graph.storage import ExternalFiles, Storage
 from epkit.errors import InvalidModel
 from epkit.sdk import Array
+from epkit_graph.load.storage import ExternalFiles, Storage
 
 
 class SectionStorage:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import itertools
 import json
 import os
@@ -14,13 +15,14 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from epkit._graph.half_constants import unrounded
-from epkit._interruptions import ignoring
 from epkit._plugins import registry
 from epkit._plugins.options import EMULATE
 from epkit._plugins.provider import Provider
 from epkit.sdk import Array, Graph, Node, Partition, Value
+from epkit_graph.ir.half_constants import unrounded
+from epkit_graph.support.interruptions import ignoring
 
+_COMPILING_PACKAGES = ("epkit", "epkit_graph", "epkit_toolkit")
 _MAX_STAMPED_FILES = 2000
 _RUN_TIME_ENTRIES = ("session.disable_cpu_ep_fallback", "session.intra_op", "session.inter_op")
 
@@ -59,8 +61,19 @@ def local_target_of(provider: Provider) -> str:
         provider.name,
         target_of(provider),
         [device.name, device.emulated, provider.precision],
-        [name, stamp_of_code(module), stamp_of_code("epkit")],
+        [name, stamp_of_code(module), stamp_of_epkit()],
     )
+
+
+@functools.cache
+def stamp_of_epkit() -> str:
+    """The sizes and dates of the files of epkit's own code that takes part in compiling."""
+    specs = filter(None, map(importlib.util.find_spec, _COMPILING_PACKAGES))
+    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    stamps: list[tuple[str, int, int]] = []
+    with ignoring(OSError):
+        stamps.extend(_stamps_within(folders))
+    return key_of(stamps)
 
 
 @functools.cache

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 from epkit._cache.container import Container, Damaged, Writer
 from epkit._cache.keys import key_of, local_target_of
 from epkit._cache.store import Store
-from epkit._diagnostics import core_logger
-from epkit._interruptions import reraise_interruption
+from epkit._events import core_logger
 from epkit._plugins.provider import Provider
 from epkit.errors import CompileError, DeviceError, Error
 from epkit.sdk import Executable
+from epkit_graph.support.interruptions import reraise_interruption
 
 _KIND = "partition"
 

@@ -22,12 +22,12 @@ from epkit._cache.container import (
     Writer,
     open_for_reading,
 )
-from epkit._diagnostics import core_logger
-from epkit._frozen import frozen
-from epkit._graph.storage import absolute
-from epkit._interruptions import ignoring, reraise_interruption
+from epkit._events import core_logger
 from epkit._writing import DRAFT_NAME, replacing
 from epkit.errors import InvalidOption
+from epkit_graph.load.storage import absolute
+from epkit_graph.support.frozen import frozen
+from epkit_graph.support.interruptions import ignoring, reraise_interruption
 
 FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
 SIZE_VARIABLE = "EPKIT_CACHE_SIZE"

@@ -8,10 +8,10 @@ from typing import Any
 
 from epkit._cache.keys import digest_of
 from epkit._cache.partitions import Loaded, Shelf
-from epkit._concurrency import Lock
-from epkit._diagnostics import PartitionInfo, SessionDiagnostics, core_logger
+from epkit._events import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._plugins.provider import Provider
 from epkit.sdk import Executable, Partition, RunContext, TensorType, ValueType
+from epkit_graph.support.concurrency import Lock
 
 _PAUSE_NS = 25_000
 _MAX_UNCHECKED_NS = 2_000_000

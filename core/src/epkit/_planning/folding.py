@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from epkit._diagnostics import core_logger
-from epkit._interruptions import reraise_interruption
+from epkit._events import core_logger
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.provider import Provider
 from epkit.errors import Error
 from epkit.sdk import Array, Claim, Graph, Node, Partition, RunContext
+from epkit_graph.support.interruptions import reraise_interruption
 
 
 def evaluate(lineup: Lineup, node: Node, graph: Graph) -> Sequence[Array] | None:

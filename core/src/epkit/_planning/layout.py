@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from epkit._frozen import frozen
 from epkit._planning import grouping
 from epkit._planning.assignment import Assigner
 from epkit._planning.placement import Declined
 from epkit._plugins.provider import Provider
 from epkit.sdk import Claim, Graph, Node, Partition, TensorType, Value
+from epkit_graph.support.frozen import frozen
 
 
 @frozen(eq=False)

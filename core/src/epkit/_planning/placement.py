@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from epkit._frozen import frozen
+from epkit_graph.support.frozen import frozen
 
 if TYPE_CHECKING:
     from epkit._plugins.lineup import Lineup

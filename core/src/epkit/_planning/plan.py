@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from dataclasses import field
 from typing import Any
 
-from epkit._concurrency import Lease, Lock
-from epkit._frozen import frozen
+from epkit._lease import Lease
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement
 from epkit.sdk import Array, ValueType
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.frozen import frozen
 
 
 @frozen(slots=True)

@@ -11,13 +11,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from epkit._diagnostics import SessionDiagnostics, core_logger
-from epkit._frozen import frozen
-from epkit._graph.building import Functions
-from epkit._graph.functions import expand
-from epkit._graph.refine import refine
-from epkit._graph.schemas import find_operator
-from epkit._interruptions import reraise_interruption
+from epkit._events import SessionDiagnostics, core_logger
 from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
@@ -30,6 +24,12 @@ from epkit._planning.rewriting import hold_constants
 from epkit._plugins.lineup import Lineup
 from epkit.errors import CompileError, FallbackError, InvalidInput, InvalidModel
 from epkit.sdk import Array, Graph, Node, Value, ValueType
+from epkit_graph.infer.functions import expand
+from epkit_graph.infer.refine import refine
+from epkit_graph.load.building import Functions
+from epkit_graph.ops.schemas import find_operator
+from epkit_graph.support.frozen import frozen
+from epkit_graph.support.interruptions import reraise_interruption
 
 MAX_SPECIALIZATION_DEPTH = 16
 """How often in a row the shapes within one partition may depend on what it has computed."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from epkit._graph.half_constants import rounded, unrounded
 from epkit.sdk import Graph, Node, Value
+from epkit_graph.ir.half_constants import rounded, unrounded
 
 
 def splice(graph: Graph, bodies: Mapping[Node, Graph]) -> Graph:

@@ -11,7 +11,7 @@ import numpy as np
 
 from epkit._cache.container import Container, Damaged, Writer, expecting_damage
 from epkit._cache.partitions import Loaded, load_executable
-from epkit._diagnostics import PartitionInfo, SessionDiagnostics
+from epkit._events import PartitionInfo, SessionDiagnostics
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement
 from epkit._planning.plan import Body, Control, PerShape, Plan, Slot, Step

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from epkit._interruptions import reraise_interruption
+from epkit_graph.support.interruptions import reraise_interruption
 
 _PREFIX = "epkit."
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from epkit._concurrency import Lock
-from epkit._diagnostics import core_logger
-from epkit._interruptions import reraise_interruption
+from epkit._events import core_logger
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider, open_provider
 from epkit._plugins.requests import Requests
 from epkit._plugins.status import is_accelerator, is_available, keeps_precision, provider_status
 from epkit.errors import Error
 from epkit.sdk import ProfileLevel, Settings, Unavailable
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.interruptions import reraise_interruption
 
 _reported_broken: set[str] = set()
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import pluggy
 
-from epkit._concurrency import after_fork
-from epkit._diagnostics import follow_log_level
-from epkit._interruptions import reraise_interruption
+from epkit._events import follow_log_level
 from epkit.errors import DeviceError, Error, OutOfMemory, ProviderError
 from epkit.sdk import API_VERSION, Description, Device, Unavailable, hookspecs
+from epkit_graph.support.concurrency import after_fork
+from epkit_graph.support.interruptions import reraise_interruption
 
 _HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("epkit_"))
 _REQUIRED_HOOKS = ("epkit_capability", "epkit_compile")

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from epkit._concurrency import Lease
-from epkit._diagnostics import core_logger
-from epkit._interruptions import reraise_interruption
+from epkit._events import core_logger
+from epkit._lease import Lease
 from epkit._plugins import registry
 from epkit._plugins.options import EMULATE, parse_options, wants_emulation
 from epkit._plugins.plugin import RESTART, Plugin, blame, guard
@@ -28,6 +27,7 @@ from epkit.sdk import (
     Unavailable,
     ValueType,
 )
+from epkit_graph.support.interruptions import reraise_interruption
 
 
 class Provider:

@@ -6,13 +6,13 @@ import functools
 import re
 import sys
 
-from epkit._concurrency import Lock
-from epkit._frozen import frozen
-from epkit._interruptions import reraise_interruption
 from epkit._plugins.entry_points import EntryPoint, find_entry_points
 from epkit._plugins.plugin import Plugin, suggest
 from epkit.errors import Error, InvalidOption
 from epkit.sdk import Unavailable
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.frozen import frozen
+from epkit_graph.support.interruptions import reraise_interruption
 
 _SUFFIX = "ExecutionProvider"
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import field, replace
 
-from epkit._frozen import frozen
-from epkit._interruptions import reraise_interruption
 from epkit._plugins import registry
 from epkit._plugins.options import parse_options, wants_emulation
 from epkit._plugins.plugin import REPORT
 from epkit._plugins.provider import choose_device
 from epkit.errors import Error, InvalidOption
 from epkit.sdk import Description, Device, Unavailable
+from epkit_graph.support.frozen import frozen
+from epkit_graph.support.interruptions import reraise_interruption
 
 
 @frozen(kw_only=True)

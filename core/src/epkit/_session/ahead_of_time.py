@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from epkit._cache.container import Writer
 from epkit._cache.keys import target_of
-from epkit._diagnostics import SessionDiagnostics
-from epkit._graph.storage import blocks_of
-from epkit._interruptions import unwraps_interruptions
+from epkit._events import SessionDiagnostics
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan
@@ -41,10 +39,12 @@ from epkit.errors import (
     WriteError,
 )
 from epkit.sdk import Executable, Graph, ProfileLevel, TensorType
+from epkit_graph.load.storage import blocks_of
+from epkit_graph.support.interruptions import unwraps_interruptions
 
 if TYPE_CHECKING:
-    from epkit._graph.loading import ModelSource
     from epkit._session.source import Source
+    from epkit_graph.load.model import ModelSource
 
 Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeAlias
 
-from epkit._concurrency import Lock, after_fork
+from epkit_graph.support.concurrency import Lock, after_fork
 
 Job: TypeAlias = Callable[[], None]
 

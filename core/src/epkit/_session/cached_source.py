@@ -6,10 +6,9 @@ import sys
 from typing import Any
 
 from epkit._cache.container import Damaged, Writer, expecting_damage
-from epkit._cache.keys import key_of, local_target_of, stamp_of_code
+from epkit._cache.keys import key_of, local_target_of, stamp_of_epkit
 from epkit._cache.store import Store
-from epkit._diagnostics import core_logger
-from epkit._interruptions import reraise_interruption
+from epkit._events import core_logger
 from epkit._planning.plan import Plan
 from epkit._planning.saving import add_executables, has_bytes, partitions_of
 from epkit._plugins.lineup import Lineup
@@ -22,6 +21,7 @@ from epkit._session.signature import PLAIN
 from epkit._session.snapshot import Snapshot, consulted, encode_snapshot
 from epkit._session.stored_source import Context, StoredSource
 from epkit.errors import Error
+from epkit_graph.support.interruptions import reraise_interruption
 
 MAX_MODEL_BYTES = 128 << 20
 """With its external data. A larger model would fill a cache that nobody asked for."""
@@ -40,7 +40,7 @@ class CachedSource(StoredSource):
             origin.storage.digest(),
             [[name, sorted(map(repr, options.items()))] for name, options in requests.items()],
             [sizes.encode(), settings.optimize, dict(settings.config)],
-            [sys.prefix, stamp_of_code("epkit")],
+            [sys.prefix, stamp_of_epkit()],
         )
         self._snapshot = _find(store, self._key, origin)
         interface = None if self._snapshot is None else self._snapshot.interface

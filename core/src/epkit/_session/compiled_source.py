@@ -9,7 +9,6 @@ from epkit._cache.container import Damaged, expecting_damage
 from epkit._cache.embedded import EmbeddedFiles, SectionStorage
 from epkit._cache.keys import target_of
 from epkit._cache.partitions import Loaded, Shelf, Stale, load_executable
-from epkit._interruptions import reraise_interruption
 from epkit._planning.plan import Plan
 from epkit._plugins.lineup import Lineup
 from epkit._plugins.options import EMULATE
@@ -23,6 +22,7 @@ from epkit._session.snapshot import Snapshot
 from epkit._session.stored_source import Context, StoredSource
 from epkit.errors import CompileWarning, InvalidModel
 from epkit.sdk import Executable
+from epkit_graph.support.interruptions import reraise_interruption
 
 KIND = "compiled model"
 

@@ -8,10 +8,8 @@ from dataclasses import dataclass, replace
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from epkit._concurrency import Lease, cached_property
-from epkit._diagnostics import SessionDiagnostics, core_logger
-from epkit._frozen import frozen
-from epkit._interruptions import reraise_interruption
+from epkit._events import SessionDiagnostics, core_logger
+from epkit._lease import Lease
 from epkit._planning.placement import Fallback, Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan, PlanCache
 from epkit._plugins.lineup import Lineup
@@ -28,6 +26,9 @@ from epkit._session.signature import PLAIN, Request
 from epkit._session.values import adopt
 from epkit.errors import DeviceError, DeviceLost, Error, FallbackError
 from epkit.sdk import RunContext
+from epkit_graph.support.concurrency import cached_property
+from epkit_graph.support.frozen import frozen
+from epkit_graph.support.interruptions import reraise_interruption
 
 if TYPE_CHECKING:
     from epkit._session.opening import AnySource

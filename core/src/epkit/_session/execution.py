@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from epkit._diagnostics import SessionDiagnostics
-from epkit._interruptions import reraise_interruption
+from epkit._events import SessionDiagnostics
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import HOST, Placement
 from epkit._planning.plan import PerShape, Plan, Step
@@ -30,6 +29,7 @@ from epkit.sdk import (
     TensorType,
     ValueType,
 )
+from epkit_graph.support.interruptions import reraise_interruption
 
 next_run_id = itertools.count(1).__next__
 

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from epkit._frozen import frozen
 from epkit._planning.plan import Slot
 from epkit._planning.saving import decode_slots, decode_type, encode_slots, encode_type
 from epkit._session.feeds import InputCheck
 from epkit._session.options import SessionOptions
 from epkit._session.signature import ModelMetadata, Signature
+from epkit_graph.support.frozen import frozen
 
 
 @frozen()

@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 import onnx
 
-from epkit._graph.storage import blocks_of
 from epkit._session.compiled_source import CompiledFile
 from epkit._session.model_files import location_entries, locations_in
 from epkit._session.options import SessionOptions
 from epkit._session.origin import Origin
 from epkit._writing import is_among, replacing
 from epkit.errors import InvalidOption
+from epkit_graph.load.storage import blocks_of
 
 _DATA_NAME = "session.optimized_model_external_initializers_file_name"
 _MAX_OPEN_FILES = 128

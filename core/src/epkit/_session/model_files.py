@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from epkit._graph import wire
-from epkit._graph.storage import Storage, absolute
-from epkit._interruptions import ignoring
 from epkit._session.origin import Origin
 from epkit.errors import InvalidModel, ModelNotFound
+from epkit_graph.load import wire
+from epkit_graph.load.storage import Storage, absolute
+from epkit_graph.support.interruptions import ignoring
 
 
 def model_files(path: str | os.PathLike[str]) -> list[str]:

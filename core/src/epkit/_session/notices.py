@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Hashable, Iterable
 from types import FrameType
 
-from epkit._diagnostics import SessionDiagnostics
+from epkit._events import SessionDiagnostics
 from epkit._planning.placement import Fallback, describe_fallbacks
 from epkit.errors import FallbackWarning
+
+_OWN_PACKAGES = ("epkit.", "epkit_graph.")
 
 
 class Notices:
@@ -40,6 +42,6 @@ def _caller_level() -> int:
     """The `stacklevel` of the first frame outside epkit, for the function that asks."""
     level = 1
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("epkit."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
         frame, level = frame.f_back, level + 1
     return level

@@ -6,18 +6,18 @@ import os
 import sys
 from typing import TYPE_CHECKING, TypeAlias
 
-from epkit._graph.storage import absolute
-from epkit._interruptions import reraise_interruption
 from epkit._plugins.requests import Requests
 from epkit._session.cached_source import MAX_MODEL_BYTES, CachedSource
 from epkit._session.compiled_source import CompiledSource
 from epkit._session.interface import Sizes
 from epkit._session.origin import Origin
 from epkit._session.stored_source import Context, StoredSource
+from epkit_graph.load.storage import absolute
+from epkit_graph.support.interruptions import reraise_interruption
 
 if TYPE_CHECKING:
-    from epkit._graph.loading import ModelSource
     from epkit._session.source import Source
+    from epkit_graph.load.model import ModelSource
 
 AnySource: TypeAlias = "Source | StoredSource"
 
@@ -65,8 +65,8 @@ def open_source(
 
 
 def _load(model: ModelSource | Origin, context: Context) -> Source:
-    from epkit._graph.loading import load_model  # Slow: these import onnx.
     from epkit._session.source import Source
+    from epkit_graph.load.model import load_model  # Slow: these import onnx.
 
     loaded = model.load() if isinstance(model, Origin) else load_model(model)
     return Source(loaded, context, Sizes.of(context.options))

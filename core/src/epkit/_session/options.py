@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import NoReturn
 
 from epkit._cache.store import Store
-from epkit._diagnostics import core_logger
+from epkit._events import core_logger
 from epkit.errors import InvalidOption
 from epkit.sdk import Settings
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from epkit._cache.container import MAGIC, Container, Damaged, OtherVersion, open_for_reading
-from epkit._frozen import frozen
-from epkit._graph.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
 from epkit.errors import InvalidModel
+from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
+from epkit_graph.support.frozen import frozen
 
 if TYPE_CHECKING:
-    from epkit._graph.loading import Model
+    from epkit_graph.load.model import Model
 
 
 @frozen()
@@ -42,7 +42,7 @@ class Origin:
         return self.storage.read(0, min(self.storage.size, len(MAGIC))).tobytes() == MAGIC
 
     def load(self) -> Model:
-        from epkit._graph.loading import read_model  # Slow: it imports onnx.
+        from epkit_graph.load.model import read_model  # Slow: it imports onnx.
 
         return read_model(self.storage, self.files, self.path)
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from epkit._frozen import frozen
 from epkit._planning.placement import Fallback, Placement, RefusalGroup
 from epkit.sdk import RunContext
+from epkit_graph.support.frozen import frozen
 
 
 @frozen(slots=True)

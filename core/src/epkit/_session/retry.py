@@ -8,8 +8,8 @@ import time
 import weakref
 from collections.abc import Callable
 
-from epkit._concurrency import Lock
-from epkit._interruptions import reraise_interruption
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.interruptions import reraise_interruption
 
 _PATIENCE_AT_EXIT = 5.0
 

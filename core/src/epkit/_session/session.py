@@ -9,10 +9,7 @@ import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from epkit._concurrency import Lock
-from epkit._diagnostics import SessionDiagnostics, core_logger
-from epkit._interruptions import reraise_interruption, unwraps_interruptions
-from epkit._lifetime import when_collected
+from epkit._events import SessionDiagnostics, core_logger
 from epkit._planning.placement import Placement
 from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
@@ -36,10 +33,13 @@ from epkit.errors import (
     SessionClosed,
 )
 from epkit.sdk import ProfileLevel
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.interruptions import reraise_interruption, unwraps_interruptions
+from epkit_graph.support.lifetime import when_collected
 
 if TYPE_CHECKING:
-    from epkit._diagnostics.profile import Profile
-    from epkit._graph.loading import ModelSource
+    from epkit_diagnostics._profile import Profile
+    from epkit_graph.load.model import ModelSource
 
 _IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")
 _KEYWORDS = ("sess_options", "providers", "provider_options", "strict", "enable_fallback")

@@ -12,9 +12,8 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-from epkit._concurrency import Lease
-from epkit._diagnostics import SessionDiagnostics
-from epkit._interruptions import reraise_interruption
+from epkit._events import SessionDiagnostics
+from epkit._lease import Lease
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Fallback
 from epkit._planning.plan import Plan
@@ -23,6 +22,7 @@ from epkit._session.options import RunOptions
 from epkit._session.records import Ledger, Outcome
 from epkit._session.signature import Signature
 from epkit.sdk import RunContext
+from epkit_graph.support.interruptions import reraise_interruption
 
 Shortcut: TypeAlias = Callable[[Any, Any, Any], list[Any] | None]
 """Takes the arguments of `run`. Gives `None`, having done nothing, if it does not apply."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from epkit._frozen import frozen
 from epkit._planning.plan import Slot
 from epkit._plugins.plugin import suggest
 from epkit._session.feeds import Adopt, InputCheck
 from epkit.errors import InvalidInput
 from epkit.sdk import OptionalType, TensorType
+from epkit_graph.support.frozen import frozen
 
 
 @frozen()

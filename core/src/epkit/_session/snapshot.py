@@ -7,7 +7,7 @@ from typing import Any
 
 from epkit._cache.container import Container, Damaged, Writer, expecting_damage
 from epkit._cache.partitions import Stale
-from epkit._diagnostics import SessionDiagnostics
+from epkit._events import SessionDiagnostics
 from epkit._planning.compilation import Compiled
 from epkit._planning.plan import Plan
 from epkit._planning.saving import PlanReader, decode_slots, encode_plan, has_bytes, partitions_of

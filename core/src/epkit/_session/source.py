@@ -9,9 +9,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from epkit._cache.partitions import PartitionCache, Shelf
-from epkit._collector import full_collections_postponed
-from epkit._concurrency import Lease
-from epkit._graph.loading import Model
+from epkit._lease import Lease
 from epkit._planning.compilation import Compiler
 from epkit._planning.plan import Plan, Slot
 from epkit._planning.planner import Planner
@@ -24,6 +22,8 @@ from epkit._session.signature import ModelMetadata, Signature, Variant
 from epkit._session.stored_source import Context
 from epkit.errors import InvalidInput, InvalidOption
 from epkit.sdk import TensorType, Value, ValueType
+from epkit_graph.load.model import Model
+from epkit_graph.support.collector import full_collections_postponed
 
 
 class Source:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from epkit._cache.partitions import Shelf
 from epkit._cache.store import Store
-from epkit._concurrency import Lease, Lock
-from epkit._diagnostics import SessionDiagnostics
-from epkit._frozen import frozen
+from epkit._events import SessionDiagnostics
+from epkit._lease import Lease
 from epkit._planning.placement import describe_fallbacks
 from epkit._planning.plan import Plan, Slot
 from epkit._plugins.lineup import Lineup
@@ -20,6 +19,8 @@ from epkit._session.options import SessionOptions
 from epkit._session.origin import Origin
 from epkit._session.signature import PLAIN, Signature, Variant
 from epkit.errors import FallbackError, InvalidModel
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.frozen import frozen
 
 if TYPE_CHECKING:
     from epkit._session.source import Source

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from epkit._concurrency import Lock
-from epkit._interruptions import reraise_interruption
-from epkit._lifetime import when_collected
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider, open_provider
 from epkit._plugins.status import list_providers
 from epkit._session.memory import OnDevice, layout_of, memory_of, new_array
 from epkit.errors import InvalidInput, InvalidOption, OutOfMemory, SessionClosed
 from epkit.sdk import Array, DataType, Settings, Unavailable
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.interruptions import reraise_interruption
+from epkit_graph.support.lifetime import when_collected
 
 if TYPE_CHECKING:
     import numpy.typing as npt

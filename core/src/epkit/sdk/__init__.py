@@ -1,18 +1,5 @@
 """All that a provider may import. The contract itself is in `epkit.sdk.hookspecs`."""
 
-from epkit._graph.ir import Graph, Node, Value
-from epkit._graph.types import (
-    Array,
-    DataType,
-    Dim,
-    MapType,
-    OptionalType,
-    SequenceType,
-    Shape,
-    TensorType,
-    ValueType,
-)
-from epkit._interruptions import reraise_interruption
 from epkit.errors import (
     Cancelled,
     CompileError,
@@ -43,6 +30,19 @@ from epkit.sdk._execution import (
 from epkit.sdk._logging import get_logger
 from epkit.sdk._placement import Claim, Partition, Refusal
 from epkit.sdk.hookspecs import hookimpl
+from epkit_graph.ir.graph import Graph, Node, Value
+from epkit_graph.ir.types import (
+    Array,
+    DataType,
+    Dim,
+    MapType,
+    OptionalType,
+    SequenceType,
+    Shape,
+    TensorType,
+    ValueType,
+)
+from epkit_graph.support.interruptions import reraise_interruption
 
 __all__ = [
     "API_VERSION",

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Any, Literal, TypeAlias
 
-from epkit._frozen import frozen
+from epkit_graph.support.frozen import frozen
 
 API_VERSION = 1
 """The version of the contract that this core implements."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from epkit._graph.types import Array, DataType
+from epkit_graph.ir.types import Array, DataType
 
 _NOT_CANCELLED = bytes(1)
 

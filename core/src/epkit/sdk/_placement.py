@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from epkit._frozen import frozen
-from epkit._graph.ir import Graph, Node, Value
 from epkit.sdk._description import Precision
+from epkit_graph.ir.graph import Graph, Node, Value
+from epkit_graph.support.frozen import frozen
 
 
 @frozen(eq=False, slots=True)

@@ -12,11 +12,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
-from epkit._events import Event, EventsDropped, Interest
-from epkit._frozen import frozen
-from epkit._graph.ir import Node
+from epkit._events.bus import Event, EventsDropped, Interest
 from epkit.sdk._execution import ProfileLevel, Span
 from epkit.sdk.hookspecs import hookimpl, hookspec
+from epkit_graph.ir.graph import Node
+from epkit_graph.support.frozen import frozen
 
 __all__ = [
     "CopyFinished",

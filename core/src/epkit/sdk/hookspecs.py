@@ -22,11 +22,11 @@ from typing import Any
 
 import pluggy
 
-from epkit._graph.ir import Graph, Node
-from epkit._graph.types import ValueType
 from epkit.sdk._description import Description, Device, Settings, Unavailable
 from epkit.sdk._execution import DeviceMemory, Executable, ProfileLevel
 from epkit.sdk._placement import Claim, Partition, Refusal
+from epkit_graph.ir.graph import Graph, Node
+from epkit_graph.ir.types import ValueType
 
 hookspec = pluggy.HookspecMarker("epkit")
 hookimpl = pluggy.HookimplMarker("epkit")

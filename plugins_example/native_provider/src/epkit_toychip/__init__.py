@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import epkit_toolkit as toolkit
 from epkit import sdk
-from epkit.sdk import toolkit
 from epkit_toychip import _driver
 
 _log = sdk.get_logger("toychip")

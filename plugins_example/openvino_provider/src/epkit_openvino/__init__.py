@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+import epkit_toolkit as toolkit
 from epkit import sdk
-from epkit.sdk import toolkit
 
 # Operators on which OpenVINO passes the conformance kit. It takes many more.
 FLOAT_OPERATORS = frozenset(

@@ -8,7 +8,6 @@ import weakref
 import numpy as np
 
 from epkit.sdk import Array, DataType, Graph, TensorType, Value
-from epkit.sdk.toolkit import widen_halves
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder
 from epkit_cpu._passes import run_passes
@@ -16,6 +15,7 @@ from epkit_cpu._patterns import fusable_patterns, lower_pattern
 from epkit_cpu._recipe import Operand, Recipe, RecipeStep, add_step
 from epkit_cpu._registry import lower
 from epkit_cpu._steps import Routine
+from epkit_toolkit import widen_halves
 
 
 def compile_graph(graph: Graph, *, optimize: bool) -> tuple[_native.Program, Recipe]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from epkit.sdk import Value
-from epkit.sdk.toolkit import channels_first, channels_last
 from epkit_cpu._builder import Builder, temporary
+from epkit_toolkit import channels_first, channels_last
 
 
 def to_channels_last(builder: Builder, value: Value, rank: int | None) -> Value:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from epkit.sdk import DataType, Graph
-from epkit.sdk.toolkit import (
+from epkit_cpu._builder import Builder
+from epkit_cpu._quantized_groups import fusable_groups, lower_group
+from epkit_toolkit import (
     AttentionMatch,
     GeluMatch,
     LayerNormMatch,
@@ -14,8 +16,6 @@ from epkit.sdk.toolkit import (
     SwishMatch,
     find_patterns,
 )
-from epkit_cpu._builder import Builder
-from epkit_cpu._quantized_groups import fusable_groups, lower_group
 
 _IN_ORDER = (0, 1, 2, 3)
 

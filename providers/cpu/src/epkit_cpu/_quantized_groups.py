@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epkit.sdk import Array, DataType, Graph, Value
-from epkit.sdk.toolkit import Quantized, QuantizedGroup, find_quantized_groups
 from epkit_cpu._builder import Builder, constant, temporary
 from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._quantized import (
@@ -26,6 +25,7 @@ from epkit_cpu._quantized import (
     quantized_add,
 )
 from epkit_cpu._registry import lower
+from epkit_toolkit import Quantized, QuantizedGroup, find_quantized_groups
 
 # Up to this many products of two differences of bytes, a sum fits in int32.
 _MAX_DEPTH = 2**31 // 255**2

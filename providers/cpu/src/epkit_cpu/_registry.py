@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from epkit.sdk import Node, ValueType
-from epkit.sdk.toolkit import OperatorTable, operands
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder
 from epkit_cpu._python_steps import Maker, PythonStep, makers
+from epkit_toolkit import OperatorTable, operands
 
 Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]

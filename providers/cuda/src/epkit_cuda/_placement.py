@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from epkit.sdk import Claim, DataType, Graph, Node, Refusal, Value
-from epkit.sdk.toolkit import is_shape_arithmetic, operand
 from epkit_cuda._registry import operators, refusal_of
+from epkit_toolkit import is_shape_arithmetic, operand
 
 MEASURING = frozenset({"Shape", "Size"})
 """They read no element of their input."""

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from epkit.sdk import Array, Error, Node, Partition, Value
-from epkit.sdk.toolkit import Match, compute_shape_arithmetic, find_patterns, is_shape_arithmetic
 from epkit_cuda._lowering.patterns import inputs_of, lower_pattern
 from epkit_cuda._placement import MEASURING, needed_on_host
 from epkit_cuda._registry import operators, present_operands
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Buffer, Tensor
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
+from epkit_toolkit import Match, compute_shape_arithmetic, find_patterns, is_shape_arithmetic
 
 _SMALL = 64
 """Arithmetic on no more known elements than this is cheaper on the host than as a launch."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from epkit.sdk import DataType, Node, Shape, TensorType, Value, ValueType
-from epkit.sdk.toolkit import OperatorTable, operands
 from epkit_cuda._compiler.kernels import C_TYPES
 from epkit_cuda._tracing.tracer import Term
+from epkit_toolkit import OperatorTable, operands
 
 Lower: TypeAlias = Callable[..., Term | Sequence[Term | None]]
 """Takes a tracer, the node, and the node's `operands`, of which `None` are the absent ones."""

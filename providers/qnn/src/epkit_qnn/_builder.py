@@ -14,13 +14,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from epkit.sdk import Array
-from epkit.sdk.toolkit import (
-    broadcast_shape,
-    channels_first,
-    channels_last,
-    inverse_order,
-    permuted,
-)
 from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, simplify_transpose
 from epkit_qnn._program import (
     BOOL,
@@ -34,6 +27,13 @@ from epkit_qnn._program import (
     Tensor,
     Type,
     Unsupported,
+)
+from epkit_toolkit import (
+    broadcast_shape,
+    channels_first,
+    channels_last,
+    inverse_order,
+    permuted,
 )
 
 Operand: TypeAlias = Tensor | float

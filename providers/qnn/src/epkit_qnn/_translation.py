@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from epkit.sdk import DataType, InvalidInput, Node, Value
-from epkit.sdk.toolkit import Match, operands
 from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._backend import Backend
 from epkit_qnn._builder import Builder
@@ -14,6 +13,7 @@ from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.registry import Lowering, lowerings
 from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for, require
 from epkit_qnn._values import Values, for_float16, storage_of
+from epkit_toolkit import Match, operands
 
 # These only name a type, or read a shape.
 _IGNORED_INPUTS = {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}

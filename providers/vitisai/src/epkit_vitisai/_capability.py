@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from epkit.sdk import Claim, Graph, Node, Refusal
-from epkit.sdk.toolkit import QuantizedGroup, find_quantized_groups, operand, scalar
+from epkit_toolkit import QuantizedGroup, find_quantized_groups, operand, scalar
 from epkit_vitisai._layers import QUANTIZE_ADVICE, Fixed, Layer, ShapeUnknown, Unsupported
 from epkit_vitisai._limits import check_limits
 from epkit_vitisai._operators import CORRECTED, TRANSLATORS

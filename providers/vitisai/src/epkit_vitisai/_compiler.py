@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from epkit.sdk import CompileError
-from epkit.sdk.toolkit import whole_file
+from epkit_toolkit import whole_file
 from epkit_vitisai._messages import logger
 from epkit_vitisai._targets import Target
 

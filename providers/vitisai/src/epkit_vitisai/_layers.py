@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epkit.sdk import DataType, Node, Value
-from epkit.sdk.toolkit import scalar
+from epkit_toolkit import scalar
 
 QUANTIZE_ADVICE = "quantize the model with AMD Quark's XINT8 preset"
 

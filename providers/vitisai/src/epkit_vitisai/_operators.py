@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from epkit.sdk import InvalidInput
-from epkit.sdk.toolkit import sliding_windows, transposed_windows
+from epkit_toolkit import sliding_windows, transposed_windows
 from epkit_vitisai import _native
 from epkit_vitisai._layers import Layer, Unsupported, item_shape
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from epkit_tools import _arguments as shared
-from epkit_tools import _terminal
+from epkit_tools import _arguments as shared, _terminal
 
 
 def compile(

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from epkit_tools import _arguments as shared
-from epkit_tools import _terminal
+from epkit_tools import _arguments as shared, _terminal
 
 _FOLDER = Path(__file__).parents[1] / "_demo"
 _SHOWN = 6

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from epkit_tools import _arguments as shared
-from epkit_tools import _terminal
+from epkit_tools import _arguments as shared, _terminal
 from epkit_tools._errors import UsageError
 
 if TYPE_CHECKING:

@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from epkit.errors import FallbackWarning, UnsupportedModel
-from epkit.sdk.toolkit import whole_file
-from epkit_tools import _arguments as shared
-from epkit_tools import _terminal
+from epkit_toolkit import whole_file
+from epkit_tools import _arguments as shared, _terminal
 
 
 def explain(

@@ -5,8 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from epkit_tools import _arguments as shared
-from epkit_tools import _terminal
+from epkit_tools import _arguments as shared, _terminal
 
 if TYPE_CHECKING:
     from epkit.diagnostics import Process

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from epkit.sdk.toolkit import whole_file
-from epkit_tools import _arguments as shared
-from epkit_tools import _terminal
+from epkit_toolkit import whole_file
+from epkit_tools import _arguments as shared, _terminal
 from epkit_tools._errors import UsageError
 
 if TYPE_CHECKING:

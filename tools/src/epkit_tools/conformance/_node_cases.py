@@ -24,7 +24,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from epkit.sdk.toolkit import whole_file
+from epkit_toolkit import whole_file
 from epkit_tools.conformance._case import Case, Contents, Example, Suite
 from epkit_tools.conformance._comparison import Tolerance
 

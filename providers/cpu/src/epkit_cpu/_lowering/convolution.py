@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from epkit.sdk import Node, Value
-from epkit.sdk.toolkit import contested_pooling, counts_overhang
 from epkit_cpu._builder import Builder, required
 from epkit_cpu._layout import emit_channels_last
 from epkit_cpu._registry import direct, lowers
+from epkit_toolkit import contested_pooling, counts_overhang
 
 
 def lower_conv(

@@ -1,9 +1,9 @@
 """Dropout, which does nothing unless the model is training."""
 
 from epkit.sdk import DataType, Node, Value
-from epkit.sdk.toolkit import operand, scalar
 from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._registry import lowers
+from epkit_toolkit import operand, scalar
 
 
 def _trains_by_attribute(node: Node) -> str | None:

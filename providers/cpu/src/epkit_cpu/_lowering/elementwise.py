@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
-from epkit.sdk.toolkit import operand, scalar
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._registry import direct, lowers
+from epkit_toolkit import operand, scalar
 
 _FLOATS = (DataType.FLOAT, DataType.DOUBLE, None)
 _SIGNED = (DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from epkit.sdk import DataType, Node, Value
-from epkit.sdk.toolkit import operand
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._lowering.elementwise import activate, is_integer
 from epkit_cpu._lowering.movement import complex_elements
 from epkit_cpu._registry import direct, lowers
+from epkit_toolkit import operand
 
 direct("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
 direct("ReduceL1", "ReduceSumSquare")

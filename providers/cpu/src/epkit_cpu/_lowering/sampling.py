@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import DataType, Node, Value
-from epkit.sdk.toolkit import operands
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._registry import direct, lowers
+from epkit_toolkit import operands
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _NOT_REAL = (DataType.STRING, DataType.COMPLEX64, DataType.COMPLEX128)

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from epkit.sdk import DataType, Value
-from epkit.sdk.toolkit import inverse_order
 from epkit_cpu._builder import constant, temporary
 from epkit_cpu._passes.transposes import Perm, compose, permutation
 from epkit_cpu._quantized import is_single
 from epkit_cpu._steps import Routine, Step
+from epkit_toolkit import inverse_order
 
 _ELEMENTWISE = frozenset(
     {"Abs", "Activate", "Add", "Cast", "Div", "Equal", "ExponentialUnit", "Greater", "Less", "Max"}

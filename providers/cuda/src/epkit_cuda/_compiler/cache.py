@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from epkit.sdk import reraise_interruption
-from epkit.sdk.toolkit import whole_file
 from epkit_cuda._log import logger
+from epkit_toolkit import whole_file
 
 _HEADER = b"epkit-cubin 1"
 _MAX_BYTES = 1 << 30

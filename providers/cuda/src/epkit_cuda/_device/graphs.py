@@ -13,9 +13,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from epkit.sdk.toolkit import when_collected
 from epkit_cuda._device.gpu import Gpu, call
 from epkit_cuda._device.workspace import Lane
+from epkit_toolkit import when_collected
 
 _MAX_REMEMBERED = 16
 

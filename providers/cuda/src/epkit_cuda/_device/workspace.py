@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from cuda.bindings import driver
 
-from epkit.sdk.toolkit import when_collected
 from epkit_cuda._device.gpu import Gpu, call, open_gpu
 from epkit_cuda._device.pool import Pool
 from epkit_cuda._options import Options
+from epkit_toolkit import when_collected
 
 
 class Lane:

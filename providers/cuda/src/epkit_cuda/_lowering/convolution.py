@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from epkit.sdk import Node
-from epkit.sdk.toolkit import Window, channels_last, sliding_windows, transposed_windows
 from epkit_cuda._compiler.kernels import FLOATS, full_pack
 from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._lowering.matmul import multiply_rows, tiled_kernel
@@ -17,6 +16,7 @@ from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Sizes, Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
+from epkit_toolkit import Window, channels_last, sliding_windows, transposed_windows
 
 _FEWEST_IMPLICIT_CHANNELS = 16  # With fewer, most of each of CUTLASS's tiles would be padding.
 _WIDEST_IMPLICIT_KERNEL = 32  # CUTLASS keeps a bit for each tap of an axis.

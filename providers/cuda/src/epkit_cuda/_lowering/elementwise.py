@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from epkit.sdk import DataType, Node
-from epkit.sdk.toolkit import broadcast_shape, operand, scalar
 from epkit_cuda._compiler.kernels import FLOATS
 from epkit_cuda._registry import lowers, same_shape
 from epkit_cuda._tracing.products import Activation, ActivationKind, Product
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import broadcast_shape, operand, scalar
 
 _FORMULAS = {
     "Abs": "absolute({0})",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import normalized_axes, range_length
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import normalized_axes, range_length
 
 
 @lowers("ConstantOfShape", on_host=(0,))

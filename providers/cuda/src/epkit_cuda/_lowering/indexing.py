@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import normalized_axes
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.codegen import Scatter
 from epkit_cuda._tracing.expressions import Coordinate, Expression
 from epkit_cuda._tracing.tensors import Sizes, Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import normalized_axes
 
 _COMBINERS = {
     "none": None,

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Literal
 
 from epkit.sdk import DataType, Node, Shape
-from epkit.sdk.toolkit import broadcast_shape
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, GEMV_ROWS, TILES, WARP_SIZE, Arithmetic, Kernel
 from epkit_cuda._lowering.elementwise import add
@@ -17,6 +16,7 @@ from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Sizes, Tensor, count_pieces, expect, expect_broadcast
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import broadcast_shape
 
 
 def tiled_kernel(

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import broadcast_shape, normalized_axes, pad_margins, reshaped, sliced
 from epkit_cuda._lowering.indexing import take_known
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size, natural_order
+from epkit_toolkit import broadcast_shape, normalized_axes, pad_margins, reshaped, sliced
 
 
 def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:

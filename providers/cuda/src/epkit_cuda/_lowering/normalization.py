@@ -6,7 +6,6 @@ import math
 from typing import Literal, NamedTuple
 
 from epkit.sdk import DataType, Node, Shape
-from epkit.sdk.toolkit import normalized_axes
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, WARP_SIZE, full_pack
 from epkit_cuda._lowering.elementwise import add
@@ -15,6 +14,7 @@ from epkit_cuda._registry import lowers, same_shape
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect, expect_broadcast
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import normalized_axes
 
 _ROWS_PER_BLOCK = 4
 _LONGEST_ROW_FOR_A_WARP = 8 * WARP_SIZE  # In loads.

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from epkit.sdk import Value
-from epkit.sdk.toolkit import (
+from epkit_cuda._compiler.kernels import FLOATS
+from epkit_cuda._lowering.attend import Attention, EmptyRows, attend
+from epkit_cuda._lowering.elementwise import activate, gelu
+from epkit_cuda._lowering.normalization import normalize
+from epkit_cuda._tracing.products import ActivationKind
+from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import (
     AttentionMatch,
     GeluMatch,
     LayerNormMatch,
@@ -11,12 +17,6 @@ from epkit.sdk.toolkit import (
     SwishMatch,
     broadcast_shape,
 )
-from epkit_cuda._compiler.kernels import FLOATS
-from epkit_cuda._lowering.attend import Attention, EmptyRows, attend
-from epkit_cuda._lowering.elementwise import activate, gelu
-from epkit_cuda._lowering.normalization import normalize
-from epkit_cuda._tracing.products import ActivationKind
-from epkit_cuda._tracing.tracer import Term, Tracer
 
 
 def inputs_of(match: Match) -> tuple[Value | None, ...]:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from epkit.sdk import DataType, Node
-from epkit.sdk.toolkit import Window, channels_last, contested_pooling, pooling_windows
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, Fold, Kernel, full_pack
 from epkit_cuda._lowering.reduce import reduce
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Sizes, Tensor, count_pieces, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
+from epkit_toolkit import Window, channels_last, contested_pooling, pooling_windows
 
 MAX_WINDOW_AXES = 3
 

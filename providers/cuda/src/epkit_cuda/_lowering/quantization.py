@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from epkit.sdk import DataType, Node
-from epkit.sdk.toolkit import normalized_axes
 from epkit_cuda._compiler.kernels import FLOATS
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import normalized_axes
 
 _CODES = (DataType.INT8, DataType.UINT8, DataType.INT16, DataType.UINT16)
 

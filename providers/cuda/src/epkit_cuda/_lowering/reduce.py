@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import inverse_order, normalized_axes, reduced_axes
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import C_TYPES, FLOATS, WARP_SIZE, Fold, Search
 from epkit_cuda._registry import lowers
@@ -17,6 +16,7 @@ from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect, merge_axes, round_up
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import inverse_order, normalized_axes, reduced_axes
 
 _REALS = (*FLOATS, DataType.DOUBLE)
 _LONG_LINE = 1 << 14

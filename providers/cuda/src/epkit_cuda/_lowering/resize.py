@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
-from epkit.sdk.toolkit import resized_axes, unknown_resizing
 from epkit_cuda._compiler.kernels import FLOATS
 from epkit_cuda._lowering.indexing import looked_up, take_known
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Tensor
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
+from epkit_toolkit import resized_axes, unknown_resizing
 
 
 def _unsupported(node: Node) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidInput
-from epkit.sdk.toolkit import broadcast_shape
+from epkit_toolkit import broadcast_shape
 
 Sizes: TypeAlias = tuple[int, ...]
 

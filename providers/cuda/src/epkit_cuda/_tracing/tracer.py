@@ -10,7 +10,6 @@ from typing import TypeAlias
 import numpy as np
 
 from epkit.sdk import Array, DataType, DeviceError
-from epkit.sdk.toolkit import broadcast_shape
 from epkit_cuda._compiler.kernels import Kernel, full_pack
 from epkit_cuda._tracing.codegen import Scatter, generate
 from epkit_cuda._tracing.expressions import (
@@ -31,6 +30,7 @@ from epkit_cuda._tracing.tensors import (
     expect_broadcast,
     round_up,
 )
+from epkit_toolkit import broadcast_shape
 
 Term: TypeAlias = Tensor | Expression | Product
 """A tensor, in memory or still to be computed."""

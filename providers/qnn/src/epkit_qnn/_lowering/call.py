@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epkit.sdk import Array, DataType, Node, Value
-from epkit.sdk.toolkit import normalized_axes, operand
 from epkit_qnn._program import Sizes, Tensor, Unsupported
 from epkit_qnn._values import Values, fixed_shape
+from epkit_toolkit import normalized_axes, operand
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import string
 
-from epkit.sdk.toolkit import broadcast_shape
 from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
@@ -13,6 +12,7 @@ from epkit_qnn._lowering.movement import as_matrix, expand
 from epkit_qnn._lowering.reductions import reduce
 from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import Tensor, require
+from epkit_toolkit import broadcast_shape
 
 
 def linear(b: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from epkit.sdk.toolkit import inverse_order
 from epkit_qnn._axes import to_end
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import divide
@@ -16,6 +15,7 @@ from epkit_qnn._lowering.movement import as_matrix, expand
 from epkit_qnn._lowering.reductions import log_sum_exp, norm, reduce
 from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_toolkit import inverse_order
 
 
 def layer_norm(

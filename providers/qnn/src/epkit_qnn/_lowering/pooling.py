@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import Array
-from epkit.sdk.toolkit import Window
 from epkit_qnn._axes import around, with_size
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import absolute
@@ -19,6 +18,7 @@ from epkit_qnn._lowering.reductions import norm, reduce
 from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._lowering.windows import as_plane, from_image, pool_windows_of, to_image
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_toolkit import Window
 
 _MAX_TAPS = 32
 

@@ -7,7 +7,6 @@ import contextlib
 import numpy as np
 
 from epkit.sdk import DataType, Value
-from epkit.sdk.toolkit import inverse_order
 from epkit_qnn._axes import with_size
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
@@ -15,6 +14,7 @@ from epkit_qnn._lowering.movement import take
 from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Unsupported, require
 from epkit_qnn._values import unsigned_codes
+from epkit_toolkit import inverse_order
 
 _CODE_TYPES = (DataType.UINT8, DataType.INT8, DataType.UINT16, DataType.INT16)
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from epkit.sdk.toolkit import inverse_order, normalized_axes, reduced_axes
 from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, to_end, with_size
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.arithmetic import absolute, as_type, divide, exp, log, sqrt
@@ -15,6 +14,7 @@ from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import as_matrix, pad, take
 from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
+from epkit_toolkit import inverse_order, normalized_axes, reduced_axes
 
 # QNN sums and sorts integers as float32, which holds them exactly up to here.
 _EXACT_IN_FLOAT = 2**24

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from epkit.sdk.toolkit import OperatorTable
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import Tensor
+from epkit_toolkit import OperatorTable
 
 Lower: TypeAlias = Callable[[Builder, Call], Tensor | Sequence[Tensor | None]]
 

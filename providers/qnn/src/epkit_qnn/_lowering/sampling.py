@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from epkit.sdk import Array
-from epkit.sdk.toolkit import ResizedAxis, inverse_order, resized_axes
 from epkit_qnn._axes import to_end
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
@@ -17,6 +16,7 @@ from epkit_qnn._lowering.matmul import matmul
 from epkit_qnn._lowering.movement import as_matrix, take
 from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_toolkit import ResizedAxis, inverse_order, resized_axes
 
 _MAX_WEIGHTS = 2**24
 _GRID_PADDINGS = {"zeros": 0, "border": 1, "reflection": 2}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from epkit.sdk.toolkit import Window, pooling_windows, sliding_windows
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import Sizes, Tensor, require
+from epkit_toolkit import Window, pooling_windows, sliding_windows
 
 
 def windows_of(call: Call, kernel: Sequence[int]) -> list[Window]:

@@ -1,1 +1,0 @@
-"""Loading and checking a model, and the read-only graph that results."""

@@ -1,0 +1,1 @@
+"""Trace files, their summaries, and the live channel. Users import `epkit.diagnostics`."""

@@ -1,0 +1,1 @@
+"""Loading, checking and inferring ONNX models. Its submodules are internal to epkit."""

@@ -1,0 +1,1 @@
+"""Inferring types and shapes, folding constants, and rewriting graphs."""

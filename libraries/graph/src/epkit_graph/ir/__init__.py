@@ -1,0 +1,1 @@
+"""The read-only graph and the types of its values."""

@@ -1,0 +1,1 @@
+"""Reading and checking a model, and writing a graph back as one."""

@@ -1,0 +1,128 @@
+"""Writes a graph as an ONNX model, for tools that take nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+
+from epkit_graph.errors import CompileError
+from epkit_graph.ir.graph import Graph, Node, Value
+from epkit_graph.ir.names import Names
+from epkit_graph.ir.protos import write_attribute, write_tensor, write_type
+from epkit_graph.load.tensors import contents
+from epkit_graph.ops.schemas import find_operator
+
+_FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
+
+
+def to_onnx(graph: Graph) -> onnx.ModelProto:
+    """See `epkit_toolkit.to_onnx`."""
+    model = onnx.ModelProto(producer_name="epkit")
+    writer = _Writer()
+    writer.write(graph, (*graph.inputs, *graph.captures), model.graph)
+    for constant, users in writer.constants.items():
+        home = users[0] if len(users) == 1 else model.graph
+        home.initializer.append(write_tensor(writer.names[constant], contents(constant)))
+
+    opsets = {"": graph.opsets.get("", 1)}
+    for node in writer.nodes:
+        so_far = opsets.get(node.domain) or graph.opsets.get(node.domain, 1)
+        opsets[node.domain] = max(node.version, so_far)
+    for node in writer.nodes:
+        _check_meaning(node, opsets[node.domain])
+    for domain, opset in opsets.items():
+        model.opset_import.add(domain=domain, version=opset)
+    needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = max(needed, _FIRST_IR_WITH_UNLISTED_INITIALIZERS)
+    return model
+
+
+def node_stub(node: Node) -> tuple[onnx.NodeProto, dict[str, Value]]:
+    """The node alone, and by name the captures and constants that its bodies refer to.
+
+    Its inputs and outputs are named `i0`, `o0` and so on, and no name in a body can be mistaken
+    for one in a function of the specification.
+    """
+    proto = onnx.NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        input=[f"i{index}" if value else "" for index, value in enumerate(node.inputs)],
+        output=[f"o{index}" if value else "" for index, value in enumerate(node.outputs)],
+    )
+    writer = _Writer(prefix="body/")
+    writer.write_attributes(node, proto, keep_defaults=True)
+    return proto, {writer.names[value]: value for value in (*node.captures, *writer.constants)}
+
+
+def _check_meaning(node: Node, opset: int) -> None:
+    """A function may import an older opset than its caller, but a model has only one."""
+    own, written = (find_operator(node.domain, node.op_type, v) for v in (node.version, opset))
+    if own is None or written is None or own is written:
+        return
+    same_attributes = node.attributes.keys() <= written.attribute_kinds.keys()
+    if not same_attributes or not own.defaults.items() <= written.defaults.items():
+        raise CompileError(f"{own} cannot be written in a model of opset {opset}", node=node.name)
+
+
+class _Writer:
+    def __init__(self, prefix: str = "") -> None:
+        self.names: dict[Value, str] = {}
+        self.constants: dict[Value, list[onnx.GraphProto]] = {}
+        self.nodes: list[Node] = []
+        self._prefix = prefix
+        self._unique = Names()
+
+    def write(self, graph: Graph, inputs: Iterable[Value], proto: onnx.GraphProto) -> None:
+        proto.name = graph.name or "graph"
+        proto.input.extend(map(self._value_info, inputs))
+        proto.output.extend(map(self._value_info, graph.outputs))
+        for node in graph.nodes:
+            self.nodes.append(node)
+            written = proto.node.add(
+                name=node.name,
+                op_type=node.op_type,
+                domain=node.domain,
+                input=map(self._name, node.inputs),
+                output=map(self._name, node.outputs),
+            )
+            self.write_attributes(node, written, keep_defaults=False)
+            inner = (value for value in node.writes() if value.type and not graph.is_output(value))
+            proto.value_info.extend(map(self._value_info, inner))
+
+        used = [*graph.outputs, *(value for node in graph.nodes for value in node.reads())]
+        for value in dict.fromkeys(used):
+            if value.is_constant:
+                self.constants.setdefault(value, []).append(proto)
+
+    def write_attributes(self, node: Node, proto: onnx.NodeProto, *, keep_defaults: bool) -> None:
+        operator = find_operator(node.domain, node.op_type, node.version)
+        kinds = operator.attribute_kinds if operator else {}
+        defaults = operator.defaults if operator and not keep_defaults else {}
+        for name, value in node.attributes.items():
+            if isinstance(value, Graph):
+                attribute = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH)
+                self._write_body(value, attribute.g)
+            elif name not in defaults or defaults[name] != value:
+                proto.attribute.append(write_attribute(name, value, kinds.get(name)))
+
+    def _write_body(self, body: Graph, proto: onnx.GraphProto) -> None:
+        self.write(body, body.inputs, proto)
+        # Other runtimes want each output of a body to be computed inside it, once.
+        computed: set[Value] = set()
+        for value, info in zip(body.outputs, proto.output, strict=True):
+            if body.producer(value) is None or value in computed:
+                source, info.name = info.name, self._unique.invent(info.name)
+                proto.node.add(op_type="Identity", input=[source], output=[info.name])
+            computed.add(value)
+
+    def _name(self, value: Value | None) -> str:
+        if value is None:
+            return ""
+        if value not in self.names:
+            self.names[value] = self._unique.take(self._prefix + (value.name or "value"))
+        return self.names[value]
+
+    def _value_info(self, value: Value) -> onnx.ValueInfoProto:
+        value_type = write_type(value.type) if value.type else None
+        return onnx.ValueInfoProto(name=self._name(value), type=value_type)

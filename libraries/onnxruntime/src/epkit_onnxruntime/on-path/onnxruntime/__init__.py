@@ -1,0 +1,35 @@
+"""This is epkit, standing in for onnxruntime at the request of `epkit.compat.install()`."""
+
+import importlib
+
+import epkit
+from epkit_onnxruntime import _profiling
+
+__version__ = "1.32.0"
+"""The version of onnxruntime whose API epkit follows."""
+
+__all__ = [*(name for name in epkit.__all__ if name != "__version__"), "capi"]
+SessionIOBinding = epkit.IOBinding
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def get_build_info() -> str:
+    return f"epkit {epkit.__version__}, standing in for onnxruntime {__version__}"
+
+
+def __getattr__(name: str) -> object:
+    if name == "capi":
+        return importlib.import_module("onnxruntime.capi")
+    if name in __all__:
+        return getattr(epkit, name)
+    raise AttributeError(f"onnxruntime.{name} is not offered by epkit, which stands in for it here")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_profiling.start_if_requested()

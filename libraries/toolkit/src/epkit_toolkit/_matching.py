@@ -1,0 +1,128 @@
+"""The steps that pattern matchers are made of."""
+
+from __future__ import annotations
+
+from epkit.sdk import Graph, Node, Value
+from epkit_graph.support.frozen import frozen
+from epkit_toolkit._operands import scalar
+
+
+@frozen(kw_only=True)
+class Match:
+    """Nodes that together compute `output`. Nothing else uses the values between them."""
+
+    nodes: tuple[Node, ...]
+    output: Value
+
+
+class Mismatch(Exception):
+    """Ends an attempt to match."""
+
+
+def expect(condition: object) -> None:
+    if not condition:
+        raise Mismatch
+
+
+def present(value: Value | None) -> Value:
+    if value is None:
+        raise Mismatch
+    return value
+
+
+def changes_nothing(node: Node) -> bool:
+    """Identity, or a Cast to the type it was given. Exporters sprinkle both."""
+    source, result = node.input(0), node.output()
+    if node.op not in ("Identity", "Cast") or source is None or result is None:
+        return False
+    return source.dtype is not None and source.dtype is result.dtype
+
+
+def broadcasts_into(small: Value, large: Value) -> bool:
+    """Whether broadcasting the two is certain to give the shape of `large`."""
+    if small.shape is None or len(small.shape) > (large.rank or 0):
+        return False
+    sizes = zip(reversed(small.shape), reversed(large.shape or ()), strict=False)
+    return all(size == 1 or (isinstance(size, int) and size == other) for size, other in sizes)
+
+
+def number(value: Value | None, beside: Value) -> float | None:
+    """The number in a constant that leaves the shape of `beside` alone."""
+    if value is None or not value.is_constant or not broadcasts_into(value, beside):
+        return None
+    contents = scalar(value)
+    return None if contents is None else float(contents)
+
+
+def scaling(node: Node) -> tuple[Value, float] | None:
+    """For a node that multiplies or divides by a number: its operand and the factor."""
+    if node.op not in ("Mul", "Div"):
+        return None
+    left, right = present(node.input(0)), present(node.input(1))
+    if factor := number(right, left):
+        return left, factor if node.op == "Mul" else 1 / factor
+    if node.op == "Mul" and (factor := number(left, right)):
+        return right, factor
+    return None
+
+
+class Matcher:
+    """Walks a graph from an anchor, and collects the nodes it passes."""
+
+    def __init__(self, graph: Graph, anchor: Node) -> None:
+        self.graph = graph
+        self._nodes = {anchor: None}
+
+    def take(self, node: Node) -> Node:
+        self._nodes[node] = None
+        return node
+
+    def producer(self, value: Value | None, *ops: str) -> Node | None:
+        """Take the node that computes `value`, if it is one of `ops`."""
+        skipped = []
+        node = self.graph.producer(value)
+        while node is not None and changes_nothing(node):
+            skipped.append(node)
+            node = self.graph.producer(node.input(0))
+        if node is None or node.op not in ops:
+            return None
+        self._nodes.update(dict.fromkeys(skipped))
+        return self.take(node)
+
+    def back(self, value: Value | None, *ops: str) -> Node:
+        """Like `producer`, but anything else is a mismatch."""
+        node = self.producer(value, *ops)
+        if node is None:
+            raise Mismatch
+        return node
+
+    def skip_copies(self, value: Value) -> Value:
+        """Take the nodes after `value` that change nothing, and give their result."""
+        while (node := self.graph.sole_consumer(value)) and changes_nothing(node):
+            value = present(self.take(node).output())
+        return value
+
+    def forward(self, value: Value, *ops: str) -> Node:
+        """Take the only node that reads `value`, which must be one of `ops`."""
+        node = self.graph.sole_consumer(value)
+        if node is None or node.op not in ops:
+            raise Mismatch
+        return self.take(node)
+
+    def finish(self, output: Value, *operands: Value | None) -> tuple[Node, ...]:
+        """The nodes taken, after checking that only `output` escapes from them.
+
+        The match's `operands` must come from outside: what it computes itself will not exist.
+        """
+        expect(not any(self.graph.producer(operand) in self._nodes for operand in operands))
+        for node in self._nodes:
+            for value in node.writes():
+                if value is not output:
+                    expect(not self.graph.is_output(value))
+                    expect(all(reader in self._nodes for reader in self.graph.consumers(value)))
+        return tuple(self._nodes)
+
+
+def other_input(node: Node, value: Value) -> Value:
+    """The operand of a binary node that is not `value`."""
+    return present(node.input(1) if node.input(0) is value else node.input(0))
