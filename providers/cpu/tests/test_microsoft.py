@@ -218,6 +218,17 @@ def test_matmul_nbits_at_int8_accuracy_keeps_zeros_and_nans():
     np.testing.assert_array_equal(y, [[0], [np.nan]])
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("outlier", [np.inf, -(2.0**127)])
+def test_matmul_nbits_of_an_outlier_is_not_nan(rows, outlier):
+    a = np.zeros((rows, 32), np.float32)
+    a[-1, 5] = outlier
+    ones = np.full((1, 1, 16), 0x99, np.uint8)  # The zero point is 8.
+    options = {"K": 32, "N": 1, "block_size": 32}
+    (y,) = run_node("com.microsoft.MatMulNBits", a, ones, np.float32([0.5]), **options)
+    np.testing.assert_array_equal(y, a[:, 5:6] / 2)
+
+
 def test_matmul_nbits_without_weights_gives_its_bias():
     inputs = normal(3, 32), codes(0, 1, 16), scales(0), None, None, normal(5)
     check("MatMulNBits", *inputs, K=32, N=5, block_size=32, constant=[5])

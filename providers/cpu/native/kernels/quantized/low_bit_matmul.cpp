@@ -1,4 +1,5 @@
 // MatMulNBits: floats times weights of 2, 4 or 8 bits, which stay that small in memory.
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 
@@ -26,6 +27,17 @@ void finish(float* sums, int64_t stride, int64_t rows, int64_t columns, const Ge
     }
     table.activate(out.activation, sums, line.c, columns);
   }
+}
+
+// `multiply_packed` takes the zero points out of its sums afterwards. Where those sums overflow, as
+// they do for an infinity, that would leave NaN.
+bool can_multiply_packed(const float* a, int64_t rows, const LowBitLayout& layout) {
+  if (rows > kMaxRowsUnexpanded) {
+    return false;
+  }
+  float low = 0, high = 0;
+  simd::quantized_table().extend_range(a, rows * layout.depth, &low, &high);
+  return std::max(-low, high) < FLT_MAX / layout.block_size / (2 << layout.bits);
 }
 
 // Row by row, straight from the packed weights.
@@ -208,10 +220,11 @@ class LowBitMatMul final : public Kernel {
       if (!weights_) {
         fresh.emplace(layout_, call.input(kB), call.input(kScales), call.optional_input(kZeros));
       }
-      const auto multiply = in_bytes_                    ? multiply_bytes
-                            : rows <= kMaxRowsUnexpanded ? multiply_packed
-                                                         : multiply_expanded;
-      multiply(call.run, a.data<float>(), rows, fresh ? *fresh : *weights_, out);
+      const float* const x = a.data<float>();
+      const auto multiply = in_bytes_                               ? multiply_bytes
+                            : can_multiply_packed(x, rows, layout_) ? multiply_packed
+                                                                    : multiply_expanded;
+      multiply(call.run, x, rows, fresh ? *fresh : *weights_, out);
     });
   }
 
