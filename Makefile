@@ -9,6 +9,7 @@ RACES ?= .venv-races
 WERROR ?= OFF
 CUDA ?= cuda
 SWEEP ?= full
+SEEDS ?= 0-19999
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -44,7 +45,7 @@ UNDER_THREAD_SANITIZER = \
 .PHONY: clients bench-clients
 .PHONY: vitisai models-vitisai
 .PHONY: qnn check-qnn models-qnn bench-qnn
-.PHONY: models minilm fuzz sanitize operators wheels install-check clean
+.PHONY: models minilm fuzz graphs sanitize operators wheels install-check clean
 .PHONY: sanitized-build sweep neon avx512
 .PHONY: races soak cluster fuzz-parsers
 .PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
@@ -102,6 +103,9 @@ fuzz: build ## Run 5,000 damaged node cases under caps on memory and time (ARGS=
 
 fuzz-parsers: build ## Give damaged input to each of our parsers, under the same caps (ARGS=--help)
 	$(BIN)/python -m tests.fuzz.parsers $(ARGS)
+
+graphs: build $(VENV)/.group-test ## Put 20,000 generated graphs to the CPU provider, beside onnxruntime
+	$(BIN)/epkit test cpu --seeds $(SEEDS) --oracle onnxruntime --save build/graphs $(ARGS)
 
 sanitized-build:
 	$(MAKE) VENV=$(SANITIZED) SANITIZE=address,undefined build $(SANITIZED)/.group-test

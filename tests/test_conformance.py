@@ -1,5 +1,6 @@
 """Our own providers go through the same kit as anyone's."""
 
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,12 @@ def test_reference_fails_only_as_listed():
     assert describe(run_kit("reference").failures) == []
 
 
+def test_reference_passes_generated_graphs():
+    with conformance.Runner("reference") as runner:
+        report = runner.report(conformance.cases(seeds=range(100)))
+    assert describe(result for result in report.results if result.verdict != "passed") == []
+
+
 def test_cpu_fails_only_as_listed(cpu):
     assert describe(cpu.failures) == []
 
@@ -50,6 +57,15 @@ def test_cpu_excuses_no_crash_and_no_broken_claim(cpu):
 def test_cpu_passes_every_generated_case(cpu):
     generated = (result for result in cpu.results if result.case.name.startswith(GENERATED))
     assert describe(result for result in generated if result.verdict != "passed") == []
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="needs onnxruntime")
+def test_cpu_passes_generated_graphs_beside_onnxruntime():
+    """`make graphs` tries 20,000."""
+    with conformance.Runner("cpu", oracle="onnxruntime") as runner:
+        report = runner.report(conformance.cases(seeds=range(500)))
+    assert describe(result for result in report.results if result.verdict != "passed") == []
+    assert sum(bool(result.detail) for result in report.results) < 30, "it is overruled too often"
 
 
 def test_share_of_node_cases_on_cpu_alone(node_results):

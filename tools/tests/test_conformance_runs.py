@@ -32,6 +32,21 @@ def test_a_sound_provider_passes_whatever_it_prints(cli):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "declined every case"),
+        (["--min-passed", "0"], ""),
+        (["-k", "test_ad[d]", "--min-passed", "node=1"], ""),
+        (["-k", "test_ad[d]", "--min-passed", "2"], "1 cases passed"),
+        (["-k", "test_ad[d]", "--min-passed", "model=1"], "0 cases of the suite model"),
+    ],
+)
+def test_too_few_passes_are_a_failure(cli, arguments, words):
+    done = cli("test", FLAWED, "-k", "test_su[b]", *arguments)
+    assert done.is_one_error(words) if words else done.status == 0
+
+
+@pytest.mark.parametrize(
     ("flaw", "words"),
     [("segfaults", "Segmentation fault"), ("hangs", "no answer"), ("loses_device", "off the bus")],
 )
@@ -89,6 +104,12 @@ def test_bad_list(tmp_path, text, words):
         (["refrence"], "did you mean 'reference'"),
         (["reference", "--op", "Rellu"], "Rellu"),
         (["reference", "-k", "nothing like it"], "no case"),
+        (["reference", "--seeds", "9-3"], "a range such as"),
+        (["reference", "--seeds", "0-99999999999"], "at most"),
+        (["reference", "--min-passed", "nodes=3"], "node=900"),
+        (["reference", "--seeds", "0", "--oracle", "delphi"], "onnxruntime"),
+        (["reference", "--oracle", "onnxruntime"], "--suite graphs"),
+        (["reference", "--save", "out"], "--suite graphs"),
     ],
 )
 def test_user_error(cli, arguments, words):

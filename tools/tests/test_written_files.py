@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import epkit
-from epkit.sdk.toolkit import whole_file
+from epkit_toolkit import whole_file
 
 FEEDS = ["--inputs", "feeds.npz", "-i", "x=x.npy"]
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs O_TMPFILE and /proc")

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _LAST_WORDS = 400
@@ -34,10 +34,10 @@ def conversation() -> Iterator[tuple[Iterator[Any], Callable[[object], None]]]:
 
 
 class WorkerProcess:
-    """Runs `module`, which holds a `conversation`."""
+    """Runs `module`, which holds a `conversation`, with `variables` added to its environment."""
 
-    def __init__(self, module: str) -> None:
-        environment = {**os.environ, "EPKIT_DIAGNOSTICS": "0"}
+    def __init__(self, module: str, variables: Mapping[str, str] | None = None) -> None:
+        environment = {**os.environ, "EPKIT_DIAGNOSTICS": "0", **(variables or {})}
         environment.pop("EPKIT_PROVIDERS", None)
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `stop` closes it
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()

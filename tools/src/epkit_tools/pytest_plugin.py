@@ -17,14 +17,15 @@ import pytest
 if TYPE_CHECKING:
     from epkit_tools.conformance import Runner
 
-_FILTERS = ("suites", "operators", "names")
+_FILTERS = ("suites", "operators", "names", "seeds")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "epkit_provider(provider, options=None, *, known_failures=None, timeout=60, suites=(), "
-        "operators=(), names=()): whom the `conformance` fixture tests, and on which cases",
+        "epkit_provider(provider, options=None, *, known_failures=None, timeout=60, oracle=None, "
+        "suites=(), operators=(), names=(), seeds=None): "
+        "whom the `conformance` fixture tests, and on which cases",
     )
 
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from epkit.sdk import Precision
 from epkit_tools.conformance._comparison import TOLERANCES, Tolerance, mismatch, widened
 
-Suite: TypeAlias = Literal["node", "expanded", "shapes", "model", "contract"]
-SUITES: tuple[Suite, ...] = ("node", "expanded", "shapes", "model", "contract")
+Suite: TypeAlias = Literal["node", "expanded", "shapes", "model", "graphs", "contract"]
+SUITES: tuple[Suite, ...] = ("node", "expanded", "shapes", "model", "graphs", "contract")
 
 
 class Example(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 from epkit_tools._errors import UsageError
 from epkit_tools.conformance._case import SUITES, Case, Contents
 from epkit_tools.conformance._generated_cases import generated_cases
+from epkit_tools.conformance._graphs.case import DEFAULT_SEEDS, graph_case
 from epkit_tools.conformance._node_cases import node_cases
 from epkit_tools.conformance._rules import RULES
 
@@ -19,16 +20,27 @@ def _rule_cases() -> tuple[Case, ...]:
 
 
 def cases(
-    *, suites: Collection[str] = (), operators: Collection[str] = (), names: Collection[str] = ()
+    *,
+    suites: Collection[str] = (),
+    operators: Collection[str] = (),
+    names: Collection[str] = (),
+    seeds: Iterable[int] | None = None,
 ) -> list[Case]:
     """The cases that fit every filter given.
 
     An operator may be written without its domain. A name is a part of a case's name, or a pattern
     with `*` and `?` for the whole of it.
+
+    The suite `graphs` is left out unless `suites` names it, or `seeds` says which graphs to make.
+    Giving `seeds` adds it to `suites`.
     """
     if unknown := set(suites) - set(SUITES):
         raise UsageError(f"there is no suite {min(unknown)!r}; there are {', '.join(SUITES)}")
-    found = [*node_cases(), *generated_cases(), *_rule_cases()]
+    if seeds is None:
+        seeds = DEFAULT_SEEDS if "graphs" in suites else ()
+    else:
+        suites = {*suites, "graphs"}
+    found = [*node_cases(), *generated_cases(), *map(graph_case, seeds), *_rule_cases()]
     for operator in operators:
         if not any(_is_of(case, operator) for case in found):
             raise UsageError(f"there is no case for the operator {operator!r}")

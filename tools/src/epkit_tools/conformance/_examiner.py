@@ -18,7 +18,7 @@ from epkit_tools._errors import UsageError
 from epkit_tools.conformance import _known_failures
 from epkit_tools.conformance._case import Case, Example
 from epkit_tools.conformance._results import NotPassed, Outcome
-from epkit_tools.conformance._spy import Observations, Spy, describe
+from epkit_tools.conformance._spy import CachingSpy, Observations, Spy, describe
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 
@@ -37,11 +37,16 @@ class Examiner:
         self.device = status.device
         self.spy = Spy(status.plugin, status.description)
         self._name = f"{status.name}-under-test"
+        self._caching_spy = CachingSpy(status.plugin, status.description)
+        self._caching_name = f"{status.name}-with-cache"
         self._options = options
+        self._has_reference = "ReferenceExecutionProvider" in epkit.get_all_providers()
         epkit.register_provider(self._name, self.spy)
+        epkit.register_provider(self._caching_name, self._caching_spy)
 
     def close(self) -> None:
         epkit.unregister_provider(self._name)
+        epkit.unregister_provider(self._caching_name)
 
     def known_failures_path(self) -> Path | None:
         """The list that the provider ships, in the folder of its module."""
@@ -52,52 +57,70 @@ class Examiner:
 
     def is_spent(self) -> bool:
         """Whether the device was lost, so that the next case needs a new process."""
-        faulted = bool(self.spy.seen.faults)
-        return faulted and not epkit.provider_status(self._name, self._options).usable
+        return bool(self.spy.seen.faults) and not all(
+            epkit.provider_status(name, self._options).usable
+            for name in (self._name, self._caching_name)
+        )
 
     def examine(self, case: Case, seen: Observations | None = None) -> None:
         """Return if the provider passes `case`, else raise `NotPassed`."""
         seen = seen or Observations()
-        served: set[str] = set()
+        alone = True
         with self.session(case, seen) as session:
             # A second run shows whether outputs are reused.
             for example in [*case.examples, *case.examples][: max(2, len(case.examples))]:
                 self.check(session, case, example)
-                served.update(session.last_run.providers if session.last_run else ())
+                alone &= self.served_alone(session)
         if not seen.calls:
-            raise _declined(seen, "there was nothing for it to run")
-        if served != {self._name}:
-            raise _declined(seen, "it ran a part, rightly")
+            raise declined(seen, "there was nothing for it to run")
+        if not alone:
+            raise declined(seen, "it ran a part, rightly")
         compiled = {node.op for node in seen.compiled}
         if case.operator in _CONTROL_FLOW and case.operator not in compiled:
-            raise _declined(seen, f"core drove the {case.operator}")
+            raise declined(seen, f"core drove the {case.operator}")
 
     def check(self, session: epkit.InferenceSession, case: Case, example: Example) -> None:
         outputs = session.run(None, copy.deepcopy(dict(example.feeds)))
         if found := case.mismatch(example, outputs, self.spy.seen.precisions):
             raise NotPassed(Outcome.WRONG if self.spy.seen.calls else Outcome.DECLINED, found)
 
+    def session(
+        self, case: Case, seen: Observations
+    ) -> contextlib.AbstractContextManager[epkit.InferenceSession]:
+        return self.open(case.model, seen, helped=case.suite == "model")
+
     @contextlib.contextmanager
-    def session(self, case: Case, seen: Observations) -> Iterator[epkit.InferenceSession]:
+    def open(
+        self,
+        model: bytes,
+        seen: Observations,
+        options: epkit.SessionOptions | None = None,
+        *,
+        helped: bool,
+    ) -> Iterator[epkit.InferenceSession]:
         """Whatever goes wrong inside becomes `NotPassed`, the provider's own faults first.
 
-        `reference` may help with a whole model, so that partial claims are tested too.
+        If `helped`, `reference` takes the other nodes, so that partial claims are tested too.
         """
-        self.spy.seen = seen
-        providers: list[Any] = [(self._name, self._options)]
-        strict = case.suite != "model"
-        if not strict and "ReferenceExecutionProvider" in epkit.get_all_providers():
+        self.spy.seen = self._caching_spy.seen = seen
+        providers: list[Any] = [(self._caching_name if seen.cached else self._name, self._options)]
+        if helped and self._has_reference:
             providers.append("reference")
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
-                epkit.InferenceSession(case.model, providers=providers, strict=strict) as session,
+                epkit.InferenceSession(model, options, providers, strict=not helped) as session,
             ):
                 yield session
         except Exception as error:
             raise (seen.faults[0] if seen.faults else _outcome_of(error, seen)) from error
         if seen.faults:
             raise seen.faults[0]
+
+    def served_alone(self, session: epkit.InferenceSession) -> bool:
+        """Whether no other provider had a part in the session's last run."""
+        served = set(session.last_run.providers if session.last_run else ())
+        return served in ({self._name}, {self._caching_name})
 
 
 def device_title(device: Device) -> str:
@@ -108,7 +131,7 @@ def _outcome_of(error: Exception, seen: Observations) -> NotPassed:
     if isinstance(error, NotPassed):
         return error
     if isinstance(error, epkit.FallbackError | epkit.UnsupportedModel):
-        return _declined(seen, "not claimed")
+        return declined(seen, "not claimed")
     if isinstance(error, epkit.InvalidModel | epkit.InvalidInput) and not seen.calls:
         return NotPassed(Outcome.DECLINED, f"epkit refused the case: {error}")
     if isinstance(error, epkit.ProviderError) and error.__cause__ is None:
@@ -116,7 +139,7 @@ def _outcome_of(error: Exception, seen: Observations) -> NotPassed:
     return NotPassed(Outcome.CRASHED, describe(error))
 
 
-def _declined(seen: Observations, what: str) -> NotPassed:
+def declined(seen: Observations, what: str) -> NotPassed:
     return NotPassed(Outcome.DECLINED, "; ".join([what, *list(dict.fromkeys(seen.refusals))[:4]]))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epkit_tools._errors import UsageError
+from epkit_tools.conformance._graphs.case import seed_of
 from epkit_tools.conformance._results import Outcome, Result
 
 FILE_NAME = "known_failures.toml"
@@ -26,13 +27,17 @@ class _Entry:
 
 
 class KnownFailures:
-    """Each entry excuses one outcome of some cases, and becomes an error once that changes."""
+    """Each entry excuses one outcome of some cases, and becomes an error once that changes.
+
+    Generated graphs are not among `case_names`, since any seed makes one. Each is listed in full.
+    """
 
     def __init__(self, path: Path | None, case_names: Sequence[str]) -> None:
         self._entries: dict[str, _Entry] = {}
         for entry in _read(path) if path else ():
             for pattern in entry.patterns:
-                matches = [name for name in case_names if fnmatchcase(name, pattern)]
+                candidates = case_names if seed_of(pattern) is None else [pattern]
+                matches = [name for name in candidates if fnmatchcase(name, pattern)]
                 if not matches:
                     raise UsageError(f"{path}: no case matches {pattern!r}")
                 for name in matches:

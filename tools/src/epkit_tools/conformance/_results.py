@@ -43,7 +43,7 @@ class Result:
     """One case's outcome.
 
     Attributes:
-        detail: Why it did not pass.
+        detail: Why it did not pass. If it did: empty, or what an oracle got wrong.
         listed_as: The outcome that the list of known failures expects, for the `reason` it gives.
     """
 

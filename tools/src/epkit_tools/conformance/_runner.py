@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ class Runner:
         provider: An installed provider's name, or the path of a `.py` file with hooks.
         known_failures: By default `known_failures.toml` beside the provider's module, if any.
         timeout: The seconds that one case may take.
+        oracle: `"onnxruntime"` compares the suite `graphs` with that too.
 
     Attributes:
         known_failures: The list that is in force, if any.
@@ -40,12 +42,16 @@ class Runner:
         *,
         known_failures: str | os.PathLike[str] | None = None,
         timeout: float = 60.0,
+        oracle: str | None = None,
     ) -> None:
+        if oracle not in (None, "onnxruntime"):
+            raise UsageError(f"the only oracle beside the kit's own is onnxruntime, not {oracle!r}")
         if not 0 < timeout <= 86_400:
             raise UsageError(f"the timeout must be above 0 s and at most a day, not {timeout}")
         self._provider = os.fspath(provider)
         self._options = dict(options or {})
         self._timeout = timeout
+        self._oracle = oracle
         self._worker: WorkerProcess | None = None
         self._results: dict[str, Result] = {}
         names = [case.name for case in _catalog.cases()]  # This fills the cache for the worker.
@@ -66,7 +72,7 @@ class Runner:
         return self._results[case.name]
 
     def report(self, cases: Iterable[Case] | None = None) -> Report:
-        """Run `cases`, by default all there are."""
+        """Run `cases`, by default every suite but `graphs`."""
         chosen = _catalog.cases() if cases is None else cases
         results = {case.name: self.run(case) for case in chosen}
         return Report(self._provider, self._device, list(results.values()))
@@ -118,8 +124,15 @@ class Runner:
         return list(subjects.values())
 
     def _start(self) -> Any:
-        self._worker = WorkerProcess("epkit_tools.conformance._worker")
-        request = {"provider": self._provider, "options": self._options}
+        # The suite `graphs` fills and empties the compile cache, which must not be the user's.
+        self._cache = tempfile.TemporaryDirectory(prefix="epkit-test-")
+        variables = {
+            "EPKIT_CACHE_DIR": self._cache.name,
+            "EPKIT_CACHE_SIZE": "4G",
+            "ORT_DISABLE_TELEMETRY": "1",
+        }
+        self._worker = WorkerProcess("epkit_tools.conformance._worker", variables)
+        request = {"provider": self._provider, "options": self._options, "oracle": self._oracle}
         try:
             reply = self._worker.ask(request, _START_TIMEOUT)
         except WorkerDied as death:
@@ -133,3 +146,4 @@ class Runner:
         if self._worker is not None:
             self._worker.stop(patience)
             self._worker = None
+            self._cache.cleanup()

@@ -29,11 +29,13 @@ class Observations:
     Attributes:
         watch_memory: Compare inputs and earlier outputs before and after each call.
         reload: Put each executable through `serialize` and `epkit_load` before it is used.
+        cached: Let the session use the compile cache. The provider must have `epkit_load`.
         around_call: Makes each call, given the executable, its partition, inputs and context.
     """
 
     watch_memory: bool = True
     reload: bool = False
+    cached: bool = False
     around_call: Callable[..., Sequence[Any]] | None = None
 
     state: object = None
@@ -42,6 +44,8 @@ class Observations:
     claimed: set[sdk.Node] = field(default_factory=set)
     compiled: list[sdk.Node] = field(default_factory=list)
     precisions: set[sdk.Precision] = field(default_factory=set)
+    serializable: int = 0
+    saved: int = 0
     reloaded: int = 0
     calls: int = 0
     faults: list[NotPassed] = field(default_factory=list)
@@ -110,9 +114,12 @@ class Spy:
         self.seen.compiled += partition.nodes
         usual = device.precision or self._description.precision
         self.seen.precisions |= {claim.precision or usual for claim in partition.claims}
-        if self.seen.reload and hasattr(executable, "serialize"):
+        if not hasattr(executable, "serialize"):
+            return _Watched(executable, partition, self.seen)
+        self.seen.serializable += 1
+        if self.seen.reload:
             executable = self._reloaded(executable, session)
-        return _Watched(executable, partition, self.seen)
+        return (_Storable if self.seen.cached else _Watched)(executable, partition, self.seen)
 
     def _reloaded(self, executable: Any, session: dict[str, Any]) -> Any:
         try:
@@ -127,8 +134,27 @@ class Spy:
             raise
 
 
+class CachingSpy(Spy):
+    """Has `epkit_load` too, so that core keeps executables in the compile cache."""
+
+    @hookimpl
+    def epkit_load(
+        self, data: memoryview, options: Any, device: sdk.Device, settings: Any, state: Any
+    ) -> sdk.Executable:
+        session = {"options": options, "device": device, "settings": settings, "state": state}
+        try:
+            executable = self.call("epkit_load", data=data, **session)
+        except Exception as error:
+            self.seen.fault(Outcome.WRONG, f"loading raised {describe(error)}")
+            raise
+        self.seen.reloaded += 1
+        return _Watched(executable, None, self.seen)
+
+
 class _Watched:
-    def __init__(self, executable: Any, partition: sdk.Partition, seen: Observations) -> None:
+    def __init__(
+        self, executable: Any, partition: sdk.Partition | None, seen: Observations
+    ) -> None:
         self.host_inputs = getattr(executable, "host_inputs", ())
         self.host_outputs = getattr(executable, "host_outputs", ())
         self._executable = executable
@@ -189,6 +215,16 @@ class _Watched:
                 self._seen.memory.download(tensor, array)
             tensor = array
         return tensor.shape, tensor.tolist() if tensor.dtype == object else tensor.tobytes()
+
+
+class _Storable(_Watched):
+    def serialize(self) -> Any:
+        self._seen.saved += 1
+        try:
+            return self._executable.serialize()
+        except Exception as error:
+            self._seen.fault(Outcome.WRONG, f"saving raised {describe(error)}")
+            raise
 
 
 def describe(error: BaseException) -> str:

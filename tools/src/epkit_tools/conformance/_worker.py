@@ -1,6 +1,7 @@
 """The process in which the tested provider lives.
 
-The first request names the provider. Each later one names a case, and gets its outcome.
+The first request names the provider and the oracle. Each later one names a case, and gets its
+outcome.
 """
 
 from __future__ import annotations
@@ -13,14 +14,19 @@ from epkit_tools._process import conversation
 from epkit_tools.conformance._case import Case
 from epkit_tools.conformance._catalog import cases
 from epkit_tools.conformance._examiner import Examiner, device_title
+from epkit_tools.conformance._graphs.case import seed_of
+from epkit_tools.conformance._graphs.examination import examine_graph
+from epkit_tools.conformance._graphs.oracle import OnnxRuntime
 from epkit_tools.conformance._results import NotPassed, Outcome
 from epkit_tools.conformance._rules import RULES, check_rule
 
 
 def main() -> None:
     with conversation() as (requests, reply):
+        first = next(requests)
         try:
-            examiner = Examiner(**next(requests))
+            oracle = OnnxRuntime() if first["oracle"] else None
+            examiner = Examiner(first["provider"], first["options"])
         except Error as error:
             reply({"error": str(error)})
             return
@@ -28,19 +34,23 @@ def main() -> None:
         path = examiner.known_failures_path()
         reply({"device": device_title(examiner.device), "known_failures": path and str(path)})
         for request in requests:
-            reply(_answer(examiner, by_name, request))
+            reply(_answer(examiner, oracle, by_name, request))
 
 
-def _answer(examiner: Examiner, by_name: Mapping[str, Case], request: Any) -> dict[str, Any]:
-    name = request["case"]
+def _answer(
+    examiner: Examiner, oracle: OnnxRuntime | None, by_name: Mapping[str, Case], request: Any
+) -> dict[str, Any]:
+    name, note = request["case"], ""
     try:
         if name in RULES:
             check_rule(name, examiner, [by_name[subject] for subject in request["subjects"]])
+        elif (seed := seed_of(name)) is not None:
+            note = examine_graph(examiner, seed, oracle)
         else:
             examiner.examine(by_name[name])
     except NotPassed as failure:
         return {"outcome": failure.outcome, "detail": failure.detail, "spent": examiner.is_spent()}
-    return {"outcome": Outcome.PASSED, "detail": "", "spent": False}
+    return {"outcome": Outcome.PASSED, "detail": note, "spent": False}
 
 
 if __name__ == "__main__":
