@@ -8,12 +8,12 @@ import numpy as np
 
 from epkit.sdk import Graph, Node, Precision
 from epkit_qnn._builder import Builder
-from epkit_qnn._lowering.activations import gelu
 from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.elementwise import gelu
 from epkit_qnn._lowering.normalization import layer_norm
 from epkit_qnn._lowering.quantization import convert, quantization_of
-from epkit_qnn._lowering.registry import lowerings
 from epkit_qnn._program import Quantization, Tensor, Type, require
+from epkit_qnn._registry import lowerings
 from epkit_qnn._values import Values, storage_of, unsigned_codes
 from epkit_toolkit import (
     GeluMatch,

@@ -10,8 +10,8 @@ from epkit_qnn._backend import Backend
 from epkit_qnn._builder import Builder
 from epkit_qnn._fusions import lower_fusion
 from epkit_qnn._lowering.call import Call
-from epkit_qnn._lowering.registry import Lowering, lowerings
 from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for, require
+from epkit_qnn._registry import Lowering, lowerings
 from epkit_qnn._values import Values, for_float16, storage_of
 from epkit_toolkit import Match, operands
 

@@ -1,4 +1,4 @@
-"""Sliding windows: convolution and pooling."""
+"""Convolutions."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from epkit.sdk import Node, Value
-from epkit_cpu._builder import Builder, required
+from epkit_cpu._builder import Builder
 from epkit_cpu._layout import emit_channels_last
-from epkit_cpu._registry import direct, lowers
-from epkit_toolkit import contested_pooling, counts_overhang
+from epkit_cpu._registry import lowers
 
 
 def lower_conv(
@@ -27,19 +26,3 @@ def _rank_of(values: Sequence[Value | None]) -> int | None:
 def _convolution(builder: Builder, node: Node) -> None:
     rank = _rank_of(node.inputs[:2])
     emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **node.attributes)
-
-
-@lowers(
-    *("AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"),
-    "LRN",
-    refuse=contested_pooling,
-)
-def _pool(builder: Builder, node: Node) -> None:
-    rank = required(node, 0).rank
-    if rank is None and "kernel_shape" in node.attributes:
-        rank = len(node.attributes["kernel_shape"]) + 2
-    attributes = {**node.attributes, "count_overhang": counts_overhang(node)}
-    emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **attributes)
-
-
-direct("MaxUnpool")

@@ -5,7 +5,7 @@ import numpy as np
 from epkit.sdk import DataType, Node, Value
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._lowering.elementwise import activate, is_integer
-from epkit_cpu._lowering.movement import complex_elements
+from epkit_cpu._lowering.indexing import complex_elements
 from epkit_cpu._registry import direct, lowers
 from epkit_toolkit import operand
 

@@ -7,9 +7,9 @@ import numpy as np
 from epkit_qnn._builder import Builder, origin
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import concat, pad, take
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._lowering.windows import as_plane, from_image, to_image, windows_of
 from epkit_qnn._program import Parameter, Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_toolkit import transposed_windows
 
 

@@ -10,8 +10,8 @@ from epkit_qnn._axes import around, with_size
 from epkit_qnn._builder import Builder, origin
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import take
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
+from epkit_qnn._registry import lowers
 
 _REDUCTIONS = {"none": 0, "add": 1, "mul": 2}
 

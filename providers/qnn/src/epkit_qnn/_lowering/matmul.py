@@ -9,9 +9,9 @@ from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import as_matrix, expand
-from epkit_qnn._lowering.reductions import reduce
-from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._lowering.reduce import reduce
 from epkit_qnn._program import Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_toolkit import broadcast_shape
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, with_size
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import BOOL, FLOAT, INT, Sizes, Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_qnn._values import FLOAT16_MAX, fixed_shape
 from epkit_toolkit import inverse_order, pad_margins, sliced
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from epkit_qnn._axes import to_end
 from epkit_qnn._builder import Builder
-from epkit_qnn._lowering.arithmetic import divide
 from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.elementwise import divide
 from epkit_qnn._lowering.movement import as_matrix, expand
-from epkit_qnn._lowering.reductions import log_sum_exp, norm, reduce
-from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._lowering.reduce import log_sum_exp, norm, reduce
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_toolkit import inverse_order
 
 

@@ -11,13 +11,13 @@ import numpy as np
 from epkit.sdk import Array
 from epkit_qnn._axes import around, with_size
 from epkit_qnn._builder import Builder
-from epkit_qnn._lowering.arithmetic import absolute
 from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.elementwise import absolute
 from epkit_qnn._lowering.movement import pad, take
-from epkit_qnn._lowering.reductions import norm, reduce
-from epkit_qnn._lowering.registry import lowers
+from epkit_qnn._lowering.reduce import norm, reduce
 from epkit_qnn._lowering.windows import as_plane, from_image, pool_windows_of, to_image
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_toolkit import Window
 
 _MAX_TAPS = 32

@@ -11,8 +11,8 @@ from epkit_qnn._axes import with_size
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import take
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Unsupported, require
+from epkit_qnn._registry import lowers
 from epkit_qnn._values import unsigned_codes
 from epkit_toolkit import inverse_order
 

@@ -11,8 +11,8 @@ from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.matmul import linear
 from epkit_qnn._lowering.movement import as_matrix, concat, take
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_qnn._registry import lowers
 
 MAX_STEPS = 128
 

@@ -14,8 +14,8 @@ from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.matmul import matmul
 from epkit_qnn._lowering.movement import as_matrix, take
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import FLOAT, Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_toolkit import ResizedAxis, inverse_order, resized_axes
 
 _MAX_WEIGHTS = 2**24

@@ -12,8 +12,8 @@ import numpy as np
 from epkit.sdk import Array, Value
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_qnn._values import fixed_shape
 
 _MAX_ELEMENTS = 2**26

@@ -9,11 +9,11 @@ import numpy as np
 
 from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, to_end, with_size
 from epkit_qnn._builder import Builder
-from epkit_qnn._lowering.arithmetic import absolute, as_type, divide, exp, log, sqrt
 from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.elementwise import absolute, as_type, divide, exp, log, sqrt
 from epkit_qnn._lowering.movement import as_matrix, pad, take
-from epkit_qnn._lowering.registry import lowers
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
+from epkit_qnn._registry import lowers
 from epkit_toolkit import inverse_order, normalized_axes, reduced_axes
 
 # QNN sums and sorts integers as float32, which holds them exactly up to here.
