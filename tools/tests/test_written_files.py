@@ -144,7 +144,7 @@ def test_a_killed_compile_leaves_nothing(number):
     before = contents()
     script = f"""if True:
         import os
-        from epkit._cache.container import Writer
+        from epkit._artifacts.container import Writer
         from epkit_tools.cli import main
 
         Writer.finish = lambda *_: os.kill(os.getpid(), {int(number)})

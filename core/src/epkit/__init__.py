@@ -8,6 +8,25 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 from epkit import compat
+from epkit._api.binding import IOBinding
+from epkit._api.no_ops import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    preload_dlls,
+    set_default_logger_verbosity,
+)
+from epkit._api.node_arg import NodeArg
+from epkit._api.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    set_default_logger_severity,
+)
+from epkit._api.session import InferenceSession
+from epkit._api.values import OrtValue
+from epkit._planning.interface import ModelMetadata
 from epkit._planning.placement import (
     Copy,
     Declined,
@@ -27,25 +46,7 @@ from epkit._plugins.status import (
     list_providers,
     provider_status,
 )
-from epkit._session.binding import IOBinding
-from epkit._session.formalities import (
-    disable_telemetry_events,
-    enable_telemetry_events,
-    preload_dlls,
-    set_default_logger_verbosity,
-)
-from epkit._session.options import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    RunOptions,
-    SessionOptions,
-    set_default_logger_severity,
-)
-from epkit._session.records import ProviderStats, RunInfo
-from epkit._session.session import InferenceSession
-from epkit._session.signature import ModelMetadata, NodeArg
-from epkit._session.values import OrtValue
+from epkit._runtime.statistics import ProviderStats, RunInfo
 from epkit.errors import (
     AttachError,
     Cancelled,
@@ -70,8 +71,8 @@ from epkit.errors import (
 from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
-    from epkit._session.ahead_of_time import compile
-    from epkit._session.model_files import model_files
+    from epkit._api.compiling import compile
+    from epkit._artifacts.external_data import model_files
     from epkit.diagnostics import Profile
 else:
     # Most programs use none of these, and start sooner without them.
@@ -79,8 +80,8 @@ else:
         __name__,
         submod_attrs={
             "diagnostics": ["Profile"],
-            "_session.ahead_of_time": ["compile"],
-            "_session.model_files": ["model_files"],
+            "_api.compiling": ["compile"],
+            "_artifacts.external_data": ["model_files"],
         },
     )[0]
 

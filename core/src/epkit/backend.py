@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from epkit._session.session import InferenceSession
+from epkit._api.session import InferenceSession
 from epkit.errors import InvalidInput, InvalidOption
 from epkit.sdk import DataType
 

@@ -5,26 +5,26 @@
 
 from pathlib import Path
 
-from epkit._cache.store import CacheEntry, Store
+from epkit._artifacts.cache_folder import CacheEntry, CacheFolder
 
 __all__ = ["CacheEntry", "clear", "entries", "folder", "size_limit"]
 
 
 def folder() -> Path:
     """Where the entries are kept. The folder need not exist yet."""
-    return Path(Store.from_environment().folder)
+    return Path(CacheFolder.from_environment().folder)
 
 
 def size_limit() -> int:
     """The most bytes that the entries may take together; 0 if the cache is off."""
-    return Store.from_environment().limit
+    return CacheFolder.from_environment().limit
 
 
 def entries() -> list[CacheEntry]:
     """All entries, the most recently used first."""
-    return Store.from_environment().entries()
+    return CacheFolder.from_environment().entries()
 
 
 def clear() -> list[CacheEntry]:
     """Remove all entries, and give them. Live sessions, in any process, are not harmed."""
-    return Store.from_environment().clear()
+    return CacheFolder.from_environment().clear()

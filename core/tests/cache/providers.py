@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 from epkit import sdk
-from epkit._cache import container
+from epkit._artifacts import container
 
 KERNELS = {"Add": np.add, "Mul": np.multiply, "Neg": np.negative, "Less": np.less}
 

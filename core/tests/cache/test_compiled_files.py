@@ -17,7 +17,7 @@ import epkit
 from core.tests.cache.providers import LOOPED, Storing, affine, index_of, overwrite, resealed
 from core.tests.cache.test_plan_cache import save_with_external_data
 from core.tests.support import Host, floats, model, registered
-from epkit._cache import container
+from epkit._artifacts import container
 
 pytestmark = pytest.mark.filterwarnings("error::epkit.errors.CompileWarning")
 

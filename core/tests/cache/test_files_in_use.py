@@ -11,7 +11,7 @@ import epkit
 import epkit.cache
 from core.tests.cache.providers import affine, overwrite
 from core.tests.support import floats, model
-from epkit._cache import container
+from epkit._artifacts import container
 from epkit._planning import compilation
 from epkit_graph.load import storage
 

@@ -13,7 +13,7 @@ import epkit
 import epkit.cache
 from core.tests.cache.providers import Program, Storing, affine, overwrite
 from core.tests.support import floats, model, registered
-from epkit._cache import container, store
+from epkit._artifacts import cache_folder, container
 
 
 def answer(text=None, providers=("chip",), options=None, x=(1, 2)):
@@ -47,7 +47,9 @@ def test_a_partition_that_leaves_the_cache_meanwhile_costs_only_the_plans_entry(
     chip, monkeypatch, caplog
 ):
     answer()
-    monkeypatch.setattr(store.Store, "mark_used", lambda self, key: epkit.cache.clear())
+    monkeypatch.setattr(
+        cache_folder.CacheFolder, "mark_used", lambda self, key: epkit.cache.clear()
+    )
     session = epkit.InferenceSession(model(affine()).SerializeToString(), providers=["chip"])
     assert session.run(None, {"x": floats(1, 2)})[0].tolist() == [3, 5]
     assert "has left the cache" in caplog.text
@@ -180,7 +182,7 @@ def test_the_least_recently_used_entry_goes_first(chip, monkeypatch):
 
 
 def test_the_number_of_entries_is_bounded_and_abandoned_writes_go(chip, monkeypatch):
-    monkeypatch.setattr(store, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(cache_folder, "MAX_ENTRIES", 2)
     answer()
     abandoned = epkit.cache.folder() / ".0123456789abcdef.partial"
     abandoned.touch()

@@ -10,7 +10,7 @@ import epkit
 import epkit.cache
 from core.tests.cache.providers import LOOPED, Storing, affine, index_of, overwrite, resealed
 from core.tests.support import Host, floats, model, registered
-from epkit._session import cached_source, opening
+from epkit._artifacts import plan_cache
 
 X = {"x": floats(1, 2)}
 
@@ -120,8 +120,7 @@ def test_a_device_that_fails_while_loading_fails_over(chip, path):
 
 
 def test_a_large_model_gets_no_plan(chip, path, monkeypatch):
-    for module in (cached_source, opening):
-        monkeypatch.setattr(module, "MAX_MODEL_BYTES", path.stat().st_size - 1)
+    monkeypatch.setattr(plan_cache, "MAX_MODEL_BYTES", path.stat().st_size - 1)
     answer(path)
     assert not plans()
 

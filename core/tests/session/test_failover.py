@@ -12,7 +12,7 @@ import pytest
 
 import epkit
 from core.tests.support import Accelerator, Flaky, Host, floats, model
-from epkit._session import retry
+from epkit._runtime import retry
 
 CHAIN = model("g (float[N] x) => (float[N] y) { a = Neg(x) y = Abs(a) }")
 NEVER = epkit.SessionOptions(retry_delay=1e6)

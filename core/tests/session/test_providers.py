@@ -57,7 +57,7 @@ from epkit import *
 print(compile.__module__, Profile.__name__)
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.split() == ["epkit._session.ahead_of_time", "Profile"]
+    assert printed.split() == ["epkit._api.compiling", "Profile"]
 
 
 def test_a_plugin_is_imported_only_when_asked_for(install):

@@ -6,7 +6,7 @@ import pytest
 
 import epkit
 from core.tests.support import Host, floats, model
-from epkit._session import async_runs
+from epkit._api import async_runs
 from tests.processes.children import python
 
 NEG = model("g (float[1] x) => (float[1] y) { y = Neg(x) }")

@@ -11,7 +11,7 @@ import epkit
 from core.tests.cache.providers import Storing, affine
 from core.tests.support import GeneralPath, Host, floats, model
 from epkit import sdk
-from epkit._cache import container
+from epkit._artifacts import container
 from epkit.diagnostics import listen
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="it needs POSIX's signals")
@@ -141,8 +141,8 @@ def test_no_hook_makes_a_fallback_of_it(register, reaches, hook, kind, tmp_path)
         ("epkit_cpu._compiler.compile_graph", FOLDED, "host"),
         ("onnx.reference.ReferenceEvaluator", NEG, "reference"),
         ("epkit_graph.load.storage.fill", "file", "chip"),
-        ("epkit._cache.store.open_for_reading", "file", "chip"),
-        ("epkit._cache.container.Writer.add", "file", "chip"),
+        ("epkit._artifacts.cache_folder.open_for_reading", "file", "chip"),
+        ("epkit._artifacts.container.Writer.add", "file", "chip"),
     ],
     ids=["folding", "reference", "reading the model", "reading the cache", "writing the cache"],
 )

@@ -5,7 +5,7 @@ import pytest
 
 import epkit
 from core.tests.support import Host, model, registered
-from epkit._cache.keys import digest_of
+from epkit._planning.digest import digest_of
 from epkit._planning.rewriting import hold_constants
 from epkit.sdk.toolkit import widen_halves
 

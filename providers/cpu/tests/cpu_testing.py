@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from onnx import helper, numpy_helper
 
 import epkit
-from epkit._session.cached_source import MAX_MODEL_BYTES
+from epkit._artifacts.plan_cache import MAX_MODEL_BYTES
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -92,7 +92,7 @@ def run_cpu(model, feeds, **settings):
 def assert_restored(session, source):
     """The session came from the cache, unless the model is too large or has nothing to compute."""
     if session.placement.partitions and len(source) <= MAX_MODEL_BYTES:
-        assert session._shared.source._source is None, "the model was loaded and compiled again"
+        assert session._model._planner is None, "the model was loaded and compiled again"
 
 
 def run_onnxruntime(model, feeds):

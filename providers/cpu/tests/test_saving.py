@@ -14,7 +14,7 @@ from cpu_testing import cpu_session, node_model, normal, text_model
 import epkit
 import epkit.cache
 import epkit_cpu
-from epkit._session.compiled_source import CompiledFile
+from epkit._artifacts.compiled_file import CompiledFile
 from epkit_cpu import _native, _saving
 
 pytestmark = pytest.mark.filterwarnings("error::epkit.errors.CompileWarning")
@@ -146,7 +146,7 @@ def test_a_second_start_maps_its_weights_and_imports_neither_onnx_nor_the_compil
     printed = in_new_process(f"""
 session = epkit.InferenceSession({str(tmp_path / "model.onnx")!r})
 print(session.run(None, dict(x0=np.ones((1, 600), "f")))[0].max(), session.last_run.providers)
-slow = ("onnx", "google", "importlib_metadata", "epkit_cpu._compiler", "epkit._planning.layout")
+slow = ("onnx", "google", "importlib_metadata", "epkit_cpu._compiler", "epkit._planning.planner")
 print([name for name in sys.modules if name.startswith(slow)])
 print({epkit.cache.entries()[0].key!r} in open("/proc/self/maps").read())
 """)

@@ -13,7 +13,7 @@ import epkit
 import epkit.cache
 import epkit_cpu
 from core.tests.cache.providers import index_of, resealed
-from epkit._cache import container
+from epkit._artifacts import container
 from epkit._plugins.plugin import guard
 from epkit_cpu import _saving
 from tests.fuzz.parsers import corpus

@@ -1,4 +1,4 @@
-"""From a layout and its executables to a plan, which refers to the graph no more."""
+"""From a partitioning and its executables to a plan, which holds nothing of the graph."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from epkit._planning.compilation import Compiled
-from epkit._planning.layout import Driven, Layout, Piece
+from epkit._planning.partitioning import AssignedPartition, ControlFlow, Partitioning
 from epkit._planning.plan import Body, Control, PerShape, Plan, Slot, Step
 from epkit.sdk import Array, Value
 
 
-def assemble(layout: Layout, actions: Mapping[Piece, Compiled | PerShape]) -> Plan:
-    graph = layout.graph
+def assemble(
+    partitioning: Partitioning, actions: Mapping[AssignedPartition, Compiled | PerShape]
+) -> Plan:
+    graph = partitioning.graph
     given = (*graph.inputs, *graph.captures)
     values: list[Value | None] = list(given)
     numbers: dict[Value | None, int] = {value: slot for slot, value in enumerate(given)}
@@ -31,13 +33,13 @@ def assemble(layout: Layout, actions: Mapping[Piece, Compiled | PerShape]) -> Pl
         return tuple(add(value or Value("")) for value in results)
 
     wired: list[tuple[Compiled | PerShape | Control, tuple[int, ...], tuple[int, ...]]] = []
-    for part in layout.parts:
-        if isinstance(part, Piece):
+    for part in partitioning.parts:
+        if isinstance(part, AssignedPartition):
             wired.append(
                 (actions[part], read(part.partition.inputs), write(part.partition.outputs))
             )
         else:
-            assert isinstance(part, Driven)
+            assert isinstance(part, ControlFlow)
             inputs = read((*part.node.inputs, *part.node.captures))
             wired.append((_control(part, actions), inputs, write(part.node.outputs)))
     outputs = read(graph.outputs)
@@ -59,13 +61,15 @@ def assemble(layout: Layout, actions: Mapping[Piece, Compiled | PerShape]) -> Pl
 
 
 def _initial(value: Value | None) -> Array | None:
-    """A constant is laid out as executables expect, and read-only, so that no run gives it away."""
+    """A constant is contiguous and aligned, and read-only so that a run returns only copies."""
     if value is None or (array := value.constant) is None:
         return None
     return Value.of(value.name, np.require(array, requirements=("C", "A"))).constant
 
 
-def _control(driven: Driven, actions: Mapping[Piece, Compiled | PerShape]) -> Control:
+def _control(
+    driven: ControlFlow, actions: Mapping[AssignedPartition, Compiled | PerShape]
+) -> Control:
     node = driven.node
     positions = {value: len(node.inputs) + index for index, value in enumerate(node.captures)}
     bodies = {

@@ -38,7 +38,7 @@ class Assignment:
 
 
 class _Answer(NamedTuple):
-    """What one provider makes of an offer. Every node on offer has a claim or a reason.
+    """One provider's answer to an offer. Every node on offer has a claim or a reason.
 
     Attributes:
         obstacles: For a refused function, the innermost refusal within its body.
@@ -98,7 +98,7 @@ class Assigner:
                     reason += f"; in its function body, {answer.obstacles[node]}"
                 earlier = result.refusals.get(node, ())
                 result.refusals[node] = (*earlier, Declined(provider.name, reason))
-                # Else a later provider would claim the node, and with it what this one can take.
+                # Core drives such a node. A later provider would claim it with all of its bodies.
                 reserved = self._takes_some_of(provider, node)
                 (result.driven if reserved else result.left).append(node)
         result.driven += [node for node in result.left if node.op in _CONTROL_FLOW]

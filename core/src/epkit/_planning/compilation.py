@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from epkit._cache.keys import digest_of
-from epkit._cache.partitions import Loaded, Shelf
 from epkit._events import PartitionInfo, SessionDiagnostics, core_logger
+from epkit._planning.digest import digest_of
 from epkit._plugins.provider import Provider
 from epkit.sdk import Executable, Partition, RunContext, TensorType, ValueType
 from epkit_graph.support.concurrency import Lock
@@ -17,15 +16,37 @@ _PAUSE_NS = 25_000
 _MAX_UNCHECKED_NS = 2_000_000
 
 
+class Loaded(NamedTuple):
+    """An executable, and its ties to the file that it came from, if any.
+
+    Attributes:
+        read_again: Gives its bytes. Not every vendor can serialize what it has loaded.
+        require_intact: Raises if the file that it has mapped was overwritten.
+    """
+
+    executable: Executable
+    read_again: Callable[[], memoryview] | None = None
+    require_intact: Callable[[], None] | None = None
+
+
+class ExecutableCache(Protocol):
+    """Somewhere to find executables, by their provider and the digest of their partition."""
+
+    def load(self, provider: Provider, digest: str) -> Loaded | None: ...
+
+    def save(self, provider: Provider, digest: str, executable: Executable) -> None: ...
+
+
 class Compiled:
     """An executable, with all that core must know to call it. It holds nothing of the graph.
 
     Attributes:
-        call: The executable, behind a lock unless its provider is concurrent, and behind a check
-            of the file that it has mapped.
+        call: Calls the executable. It takes a lock unless the provider is concurrent, and first
+            checks the file that the executable has mapped, if any.
         device_inputs: For each input, whether it is wanted in the provider's device memory.
             Likewise `device_outputs`.
-        read_again: Gives the bytes that the executable was loaded from, if it came off a shelf.
+        read_again: Gives the bytes that the executable was loaded from, if it came from a cache.
+        digest: Of its partition, if one was computed.
     """
 
     def __init__(
@@ -36,11 +57,13 @@ class Compiled:
         info: PartitionInfo,
         input_count: int,
         output_types: Sequence[ValueType | None],
+        digest: str | None = None,
     ) -> None:
         self.name = name
         self.provider = provider
         self.executable = loaded.executable
         self.info = info
+        self.digest = digest
         self.read_again = loaded.read_again
         self.output_types = tuple(output_types)
         self.output_dtypes = tuple(
@@ -66,9 +89,10 @@ class Compiled:
 
 
 def _checked(executable: Executable, check: Callable[[], None]) -> Executable:
-    """`check` asks the system about a file, which takes longer than a tiny model's run.
+    """Runs `check` before the executable.
 
-    So calls that follow each other with no pause in which to write a file share one check.
+    The check is a system call, which takes longer than a tiny model's run. So it is skipped, for
+    a limited time, while calls follow each other too closely for a file to be written in between.
     """
     checked_at = ended_at = 0
 
@@ -96,15 +120,31 @@ def _locked(executable: Executable) -> Executable:
 
 
 class Compiler:
-    """Compiles the partitions of one session, or finds them on a shelf."""
+    """Compiles the partitions of one session, or finds their executables in its caches.
 
-    def __init__(self, diagnostics: SessionDiagnostics, shelves: Sequence[Shelf]) -> None:
-        self._diagnostics = diagnostics
-        self._shelves = shelves
+    Args:
+        keep_digests: Compute the partitions' digests even if there is no cache.
+    """
+
+    def __init__(
+        self,
+        diagnostics: SessionDiagnostics,
+        caches: Sequence[ExecutableCache] = (),
+        *,
+        keep_digests: bool = False,
+    ) -> None:
+        self.diagnostics = diagnostics
+        self._caches = caches
+        self._needs_digests = keep_digests or bool(caches)
 
     def compile(self, provider: Provider, partition: Partition) -> Compiled:
-        with self._diagnostics.phase("compile", provider=provider.name, partition=partition.name):
-            loaded = self._executable(provider, partition)
+        is_slow = provider.plugin.has("epkit_load") and not provider.description.quick_compile
+        with self.diagnostics.phase("compile", provider=provider.name, partition=partition.name):
+            if is_slow and self._needs_digests:
+                digest = digest_of(partition)
+                loaded = self._load_or_compile(provider, partition, digest)
+            else:
+                digest, loaded = None, Loaded(_compile(provider, partition))
         return Compiled(
             partition.name,
             provider,
@@ -112,20 +152,17 @@ class Compiler:
             PartitionInfo.of(partition.name, provider.name, partition.nodes),
             len(partition.inputs),
             [value.type for value in partition.outputs],
+            digest,
         )
 
-    def _executable(self, provider: Provider, partition: Partition) -> Loaded:
-        is_slow = provider.plugin.has("epkit_load") and not provider.description.quick_compile
-        if not (self._shelves and is_slow):
-            return Loaded(_compile(provider, partition))
-        digest = digest_of(partition)
-        for shelf in self._shelves:
-            if (loaded := shelf.load(provider, digest)) is not None:
+    def _load_or_compile(self, provider: Provider, partition: Partition, digest: str) -> Loaded:
+        for cache in self._caches:
+            if (loaded := cache.load(provider, digest)) is not None:
                 core_logger.info("%s is loaded, not compiled", partition.name)
                 return loaded
         executable = _compile(provider, partition)
-        for shelf in self._shelves:
-            shelf.save(provider, digest, executable)
+        for cache in self._caches:
+            cache.save(provider, digest, executable)
         return Loaded(executable)
 
 

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit._events import core_logger
-from epkit._plugins.lineup import Lineup
 from epkit._plugins.provider import Provider
+from epkit._plugins.provider_list import ProviderList
 from epkit.errors import Error
 from epkit.sdk import Array, Claim, Graph, Node, Partition, RunContext
 from epkit_graph.support.interruptions import reraise_interruption
 
 
-def evaluate(lineup: Lineup, node: Node, graph: Graph) -> Sequence[Array] | None:
+def evaluate(providers: ProviderList, node: Node, graph: Graph) -> Sequence[Array] | None:
     """The outputs of a node whose inputs are all constants; `None` leaves it to the runs.
 
     A node that fails here may be in a branch that no run takes, so failing is no error yet.
     """
     alone = Graph(node.name, (), tuple(node.writes()), (node,), graph.opsets)
-    for provider in filter(None, map(lineup.get, lineup.fallbacks)):
+    for provider in filter(None, map(providers.get, providers.fallbacks)):
         if provider.memory is not None or provider.precision != "model":
             continue
         try:

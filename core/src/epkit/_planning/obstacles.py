@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from epkit._planning import reporting
-from epkit._planning.layout import Layout
+from epkit._planning.partitioning import Partitioning
 from epkit._planning.placement import Declined, Obstacle, unusable_fallbacks
-from epkit._plugins.lineup import Lineup
+from epkit._plugins.provider_list import ProviderList
 from epkit.errors import UnsupportedModel
 from epkit.sdk import Node, OptionalType, SequenceType, ValueType
 
@@ -35,16 +35,16 @@ _DECLARE_TYPES = (
 
 
 def unsupported(
-    layout: Layout, lineup: Lineup, is_known: Callable[[Node], bool]
+    partitioning: Partitioning, providers: ProviderList, is_known: Callable[[Node], bool]
 ) -> UnsupportedModel:
-    """The error for a layout with nodes that nobody takes.
+    """The error for a partitioning with nodes that nobody takes.
 
     An operator that nobody knows has outputs of unknown types, so providers may refuse what comes
-    after it too. Such nodes are no causes, if `is_known` says that their own operator is known.
+    after it too. Those nodes are not reported as causes, if `is_known` knows their operator.
     """
     causes: list[_Refused] = []
     blocked: list[_Refused] = []
-    for node, refusals in layout.left():
+    for node, refusals in partitioning.unassigned():
         lacks_types = not all(_is_whole(value.type) for value in node.reads())
         (blocked if lacks_types and is_known(node) else causes).append((node, refusals))
     if causes:
@@ -52,12 +52,12 @@ def unsupported(
     else:  # Some provider takes a node without saying what it gives.
         obstacles = [replace(_obstacle([blocked.pop(0)]), remedy=_DECLARE_TYPES)]
 
-    unusable = unusable_fallbacks(lineup, lineup.names)
+    unusable = unusable_fallbacks(providers, providers.names)
     message = " ".join([_summary(obstacles), *(f"Also, {each}" for each in unusable)])
     first = (causes[0][0].origin if causes else None) or obstacles[0].nodes[0]
     error = UnsupportedModel(message, node=first)
     error.placement = replace(
-        reporting.describe(layout, {}, lineup.names, unusable),
+        reporting.describe(partitioning, {}, providers.names, unusable),
         obstacles=tuple(obstacles),
         blocked=tuple(node.name for node, _ in blocked),
     )
@@ -89,7 +89,7 @@ def _obstacle(alike: Sequence[_Refused]) -> Obstacle:
 
 
 def _summary(obstacles: Sequence[Obstacle]) -> str:
-    """Each remedy stands once, after the causes that it is for. The error names the first node."""
+    """Gives each remedy once, after its causes. The error itself names the first node."""
     by_remedy: dict[str, list[str]] = {}
     for obstacle in obstacles[:_MAX_NAMED]:
         lead = "node" if obstacle.remedy in by_remedy else "Node"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from epkit_graph.support.frozen import frozen
 
 if TYPE_CHECKING:
-    from epkit._plugins.lineup import Lineup
+    from epkit._plugins.provider_list import ProviderList
 
 HOST = "host"
 """The source or target of a `Copy` that is the host's memory."""
@@ -38,10 +38,10 @@ class Fallback:
         return f"provider {self.provider!r} {self.cause}. Remedy: {self.remedy}."
 
 
-def unusable_fallbacks(lineup: Lineup, names: Collection[str]) -> list[Fallback]:
+def unusable_fallbacks(providers: ProviderList, names: Collection[str]) -> list[Fallback]:
     return [
         Fallback("unusable", name, f"cannot be used: {why.cause}", why.remedy)
-        for name, why in lineup.unusable().items()
+        for name, why in providers.unusable().items()
         if name in names
     ]
 

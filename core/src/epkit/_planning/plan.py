@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import field
 from typing import Any
 
@@ -56,6 +56,15 @@ class Plan:
     outputs: tuple[int, ...]
     placement: Placement = field(default_factory=Placement)
 
+    def partitions(self) -> Iterator[Compiled | PerShape]:
+        """Every partition, those in the bodies of control flow too."""
+        for step in self.steps:
+            if isinstance(step.action, Control):
+                for body in step.action.bodies.values():
+                    yield from body.plan.partitions()
+            else:
+                yield step.action
+
     def close(self) -> None:
         for step in self.steps:
             step.action.close()
@@ -98,7 +107,7 @@ class PerShape:
     name: str
     constants: tuple[int, ...]
     specialize: Callable[[Mapping[int, ValueType], Mapping[int, Array]], Plan]
-    plans: PlanCache
+    plans: RecentPlans
 
     def close(self) -> None:
         self.plans.close()
@@ -111,7 +120,7 @@ class _Entry:
         self.last_use = last_use
 
 
-class PlanCache:
+class RecentPlans:
     """Plans made on demand. The least recently used is closed when its last run has ended."""
 
     def __init__(self, capacity: int, lock: Lock) -> None:
@@ -123,28 +132,24 @@ class PlanCache:
     @contextmanager
     def use(self, key: Hashable, make: Callable[[], Plan]) -> Iterator[Plan]:
         """Borrow a plan. One that exists is found without waiting for others being made."""
-        entry = self._entries.get(key)
-        if entry is None or not entry.lease.acquire():
-            entry = self._acquire_new(key, make)
-        try:
+        with ExitStack() as held:
+            entry = self._entries.get(key)
+            if entry is None or not held.enter_context(entry.lease):
+                with self._lock:  # Entries are retired only under the lock.
+                    entry = self._entries.get(key) or self._add(key, make())
+                    held.enter_context(entry.lease)
             entry.last_use = next(self._clock)
             yield entry.plan
-        finally:
-            entry.lease.release()
 
     def close(self) -> None:
         entries, self._entries = self._entries, {}
         for entry in entries.values():
             entry.lease.retire()
 
-    def _acquire_new(self, key: Hashable, make: Callable[[], Plan]) -> _Entry:
-        with self._lock:
-            entries = self._entries
-            if key not in entries:
-                plan = make()
-                if len(entries) >= self._capacity:
-                    oldest = min(entries, key=lambda each: entries[each].last_use)
-                    entries.pop(oldest).lease.retire()
-                entries[key] = _Entry(plan, next(self._clock))
-            entries[key].lease.acquire()
-            return entries[key]
+    def _add(self, key: Hashable, plan: Plan) -> _Entry:
+        entries = self._entries
+        if len(entries) >= self._capacity:
+            oldest = min(entries, key=lambda each: entries[each].last_use)
+            entries.pop(oldest).lease.retire()
+        entries[key] = _Entry(plan, next(self._clock))
+        return entries[key]

@@ -1,4 +1,4 @@
-"""The way of a graph: infer and fold, ask the providers, cut, compile.
+"""From a graph to a plan: infer and fold, ask the providers, cut into partitions, compile.
 
 Importing this module imports onnx.
 """
@@ -11,17 +11,17 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from epkit._events import SessionDiagnostics, core_logger
+from epkit._events import core_logger
 from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
 from epkit._planning.compilation import Compiled, Compiler
-from epkit._planning.layout import Layout, Piece, lay_out
 from epkit._planning.obstacles import unsupported
+from epkit._planning.partitioning import AssignedPartition, Partitioning, partition_graph
 from epkit._planning.placement import Fallback, describe_fallbacks
-from epkit._planning.plan import PerShape, Plan, PlanCache
+from epkit._planning.plan import PerShape, Plan, RecentPlans
 from epkit._planning.rewriting import hold_constants
-from epkit._plugins.lineup import Lineup
+from epkit._plugins.provider_list import ProviderList
 from epkit.errors import CompileError, FallbackError, InvalidInput, InvalidModel
 from epkit.sdk import Array, Graph, Node, Value, ValueType
 from epkit_graph.infer.functions import expand
@@ -39,7 +39,7 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 @frozen()
 class Planner:
-    """Makes plans of one model for one lineup. Call it with the lineup's lock held.
+    """Makes plans of one model for one list of providers. Call it with that list's lock held.
 
     Attributes:
         excluded: Providers to do without.
@@ -47,10 +47,9 @@ class Planner:
         specializing: The partition whose specialisations this planner makes, if any.
     """
 
-    lineup: Lineup
+    providers: ProviderList
     functions: Functions
     compiler: Compiler
-    diagnostics: SessionDiagnostics
     strict: bool
     max_specializations: int
     excluded: frozenset[str] = frozenset()
@@ -66,7 +65,7 @@ class Planner:
 
         A `DeviceError` is the caller's to handle, as it is during a run.
         """
-        with self.diagnostics.phase("refine"):
+        with self.compiler.diagnostics.phase("refine"):
             graph = refine(
                 graph,
                 input_types=input_types,
@@ -75,23 +74,23 @@ class Planner:
                 infer=self._infer,
                 functions=self.functions,
             )
-        assigner = Assigner(lambda: self.lineup.usable(self.excluded), self._expand)
+        assigner = Assigner(lambda: self.providers.usable(self.excluded), self._expand)
         failures: list[Fallback] = []
         ready: dict[Hashable, Compiled | PerShape] = {}
         try:
             while True:
-                with self.diagnostics.phase("placement"):
-                    layout = lay_out(graph, assigner, self._scope)
-                if any(layout.left()):
-                    raise unsupported(layout, self.lineup, self._is_known)
-                fallbacks = self._fallbacks(layout, failures)
-                actions = self._prepare_all(layout, ready, assigner, failures)
+                with self.compiler.diagnostics.phase("placement"):
+                    partitioning = partition_graph(graph, assigner, self._scope)
+                if any(partitioning.unassigned()):
+                    raise unsupported(partitioning, self.providers, self._is_known)
+                fallbacks = self._fallbacks(partitioning, failures)
+                actions = self._prepare_all(partitioning, ready, assigner, failures)
                 if actions is not None:
                     break
-            placement = reporting.describe(layout, actions, self.lineup.names, fallbacks)
-            plan = replace(assemble(layout, actions), placement=placement)
-            for piece in actions:
-                del ready[_identity(piece)]
+            placement = reporting.describe(partitioning, actions, self.providers.names, fallbacks)
+            plan = replace(assemble(partitioning, actions), placement=placement)
+            for assigned in actions:
+                del ready[_identity(assigned)]
             return plan
         finally:
             for unused in ready.values():
@@ -103,11 +102,11 @@ class Planner:
 
     def _evaluate(self, node: Node, graph: Graph) -> Sequence[Array] | None:
         # Shapes follow from folded values, so a specialisation folds whatever the settings say.
-        folds = self.lineup.settings.optimize or self.specializing
-        return folding.evaluate(self.lineup, node, graph) if folds else None
+        folds = self.providers.settings.optimize or self.specializing
+        return folding.evaluate(self.providers, node, graph) if folds else None
 
     def _infer(self, node: Node) -> Sequence[ValueType | None] | None:
-        answers = (provider.infer(node) for provider in self.lineup.usable())
+        answers = (provider.infer(node) for provider in self.providers.usable())
         return next((answer for answer in answers if answer is not None), None)
 
     def _is_known(self, node: Node) -> bool:
@@ -120,59 +119,61 @@ class Planner:
             node, graph.opsets, self.functions, evaluate=self._evaluate, infer=self._infer
         )
 
-    def _fallbacks(self, layout: Layout, failures: list[Fallback]) -> list[Fallback]:
-        listed = [name for name in self.lineup.requests if name not in self.excluded]
-        if self.specializing:  # The later providers have shown their use on the whole model.
+    def _fallbacks(self, partitioning: Partitioning, failures: list[Fallback]) -> list[Fallback]:
+        listed = [name for name in self.providers.requests if name not in self.excluded]
+        if self.specializing:  # The later providers were judged on the whole model.
             listed = [name for name in listed if name == self.specializing.rpartition("#")[0]]
         explained = {failure.provider for failure in failures}
         should_work = [name for name in listed if name not in explained]
-        found = reporting.find_fallbacks(layout, self.lineup, should_work)
+        found = reporting.find_fallbacks(partitioning, self.providers, should_work)
         if found and self.strict:
             raise FallbackError(describe_fallbacks(found))
         return [*dict.fromkeys(failures), *found]
 
     def _prepare_all(
         self,
-        layout: Layout,
+        partitioning: Partitioning,
         ready: dict[Hashable, Compiled | PerShape],
         assigner: Assigner,
         failures: list[Fallback],
-    ) -> dict[Piece, Compiled | PerShape] | None:
-        """An action for each piece, or `None` if nodes were banned and must be placed again."""
-        pieces = list(layout.pieces())
-        for provider in self.lineup.opened():
+    ) -> dict[AssignedPartition, Compiled | PerShape] | None:
+        """An action for each partition, or `None` if nodes were banned and must be placed again."""
+        partitions = list(partitioning.partitions())
+        for provider in self.providers.opened():
             known_failures = len(failures)
-            for piece in pieces:
-                if piece.provider is not provider or _identity(piece) in ready:
+            for assigned in partitions:
+                if assigned.provider is not provider or _identity(assigned) in ready:
                     continue
                 try:
-                    ready[_identity(piece)] = self._prepare(piece)
+                    ready[_identity(assigned)] = self._prepare(assigned)
                 except CompileError as error:
                     reraise_interruption()
-                    failures.append(_compile_failure(piece, error))
+                    failures.append(_compile_failure(assigned, error))
                     if self.strict:
                         raise FallbackError(str(failures[-1]), node=error.node) from error
-                    assigner.ban(provider, piece.partition.nodes, f"compile failed: {error.cause}")
+                    assigner.ban(
+                        provider, assigned.partition.nodes, f"compile failed: {error.cause}"
+                    )
             if len(failures) > known_failures:  # The later providers' partitions will change.
                 return None
-        return {piece: ready[_identity(piece)] for piece in pieces}
+        return {assigned: ready[_identity(assigned)] for assigned in partitions}
 
-    def _prepare(self, piece: Piece) -> Compiled | PerShape:
-        provider, partition = piece.provider, piece.partition
-        if not piece.per_shape:
+    def _prepare(self, assigned: AssignedPartition) -> Compiled | PerShape:
+        provider, partition = assigned.provider, assigned.partition
+        if not assigned.per_shape:
             return self.compiler.compile(provider, partition)
         if self._scope.count(".") >= MAX_SPECIALIZATION_DEPTH:
             raise CompileError(
                 f"shapes depend on computed values over {MAX_SPECIALIZATION_DEPTH} times in a row"
             )
-        earlier = self.lineup.names[: self.lineup.names.index(provider.name)]
+        earlier = self.providers.names[: self.providers.names.index(provider.name)]
         planner = replace(self, excluded=self.excluded.union(earlier), specializing=partition.name)
         wanted = {value for claim in partition.claims for value in claim.constants}
         return PerShape(
             partition.name,
             tuple(position for position, value in enumerate(partition.inputs) if value in wanted),
             functools.partial(planner._specialize, hold_constants(partition)),
-            PlanCache(self.max_specializations, self.lineup.lock),
+            RecentPlans(self.max_specializations, self.providers.lock),
         )
 
     def _specialize(
@@ -182,27 +183,27 @@ class Planner:
         shapes = {inputs[i].name: getattr(each, "shape", None) for i, each in types.items()}
         core_logger.debug("specialising %s for %s", graph.name, shapes)
         try:
-            with self.diagnostics.phase("specialize", partition=graph.name):
+            with self.compiler.diagnostics.phase("specialize", partition=graph.name):
                 return self.plan(
                     graph,
                     {inputs[i]: each for i, each in types.items() if i not in contents},
                     {inputs[i]: Value.of(inputs[i].name, array) for i, array in contents.items()},
                 )
-        except InvalidModel as error:  # The model was fine until it met these inputs.
+        except InvalidModel as error:  # The model is valid, so these inputs are at fault.
             cause = f"{error.cause} (for input shapes {shapes})"
             raise InvalidInput(cause, node=error.node, provider=error.provider) from error
 
 
-def _identity(piece: Piece) -> Hashable:
-    """What stays equal when a new layout has the same partition again."""
-    return piece.provider, piece.partition.nodes, piece.partition.outputs
+def _identity(assigned: AssignedPartition) -> Hashable:
+    """What stays equal when a new partitioning has the same partition again."""
+    return assigned.provider, assigned.partition.nodes, assigned.partition.outputs
 
 
-def _compile_failure(piece: Piece, error: CompileError) -> Fallback:
+def _compile_failure(assigned: AssignedPartition, error: CompileError) -> Fallback:
     where = "what it claimed" if error.node is None else f"node {error.node!r}"
     return Fallback(
         "compile",
-        piece.provider.name,
+        assigned.provider.name,
         f"could not compile {where}: {error.cause}",
         "remove that cause, tell the provider's authors, or take it off the list",
     )

@@ -1,4 +1,4 @@
-"""Telling users about a layout: its placement, and the ways in which it is a fallback."""
+"""Telling users about a partitioning: its placement, and the ways in which it is a fallback."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from epkit._planning.compilation import Compiled
-from epkit._planning.layout import Driven, Layout, Part, Piece
+from epkit._planning.partitioning import AssignedPartition, ControlFlow, Part, Partitioning
 from epkit._planning.placement import (
     HOST,
     Copy,
@@ -18,17 +18,19 @@ from epkit._planning.placement import (
     unusable_fallbacks,
 )
 from epkit._planning.plan import PerShape
-from epkit._plugins.lineup import Lineup
+from epkit._plugins.provider_list import ProviderList
 from epkit.sdk import DataType, Node, TensorType, Value
 
 _EXPLAIN = "`epkit explain` gives the reason for each node"
 
 
-def find_fallbacks(layout: Layout, lineup: Lineup, should_work: Collection[str]) -> list[Fallback]:
+def find_fallbacks(
+    partitioning: Partitioning, providers: ProviderList, should_work: Collection[str]
+) -> list[Fallback]:
     """Providers of `should_work` that took nothing, and providers that unexpectedly took nodes."""
     taken: dict[str, list[tuple[Node, tuple[Declined, ...]]]] = {}
-    for part, owner, _ in _walk(layout):
-        if isinstance(part, Piece):
+    for part, owner, _ in _walk(partitioning):
+        if isinstance(part, AssignedPartition):
             nodes = ((node, owner.refusals.get(node, ())) for node in part.partition.nodes)
             taken.setdefault(part.provider.name, []).extend(nodes)
 
@@ -45,8 +47,8 @@ def find_fallbacks(layout: Layout, lineup: Lineup, should_work: Collection[str])
             cause = f"took none of the {_nodes(reasons.total())} on offer ({_commonest(reasons)})"
             fallbacks.append(Fallback("idle", name, cause, f"take it off the list; {_EXPLAIN}"))
 
-    for provider in lineup.opened():
-        if provider.name in taken and not lineup.expects(provider):
+    for provider in providers.opened():
+        if provider.name in taken and not providers.expects(provider):
             reasons = Counter(
                 f"{node.op}, on {refusals[-1].provider}: {refusals[-1].reason}"
                 if refusals
@@ -55,8 +57,10 @@ def find_fallbacks(layout: Layout, lineup: Lineup, should_work: Collection[str])
             )
             cause = f"was not listed, but runs {_nodes(reasons.total())} ({_commonest(reasons)})"
             remedy = f"add {provider.name!r} to the list if that is fine; {_EXPLAIN}"
-            earlier = set(lineup.names[: lineup.names.index(provider.name)]) - set(lineup.requests)
-            fallbacks += unusable_fallbacks(lineup, earlier)
+            earlier = set(providers.names[: providers.names.index(provider.name)]) - set(
+                providers.requests
+            )
+            fallbacks += unusable_fallbacks(providers, earlier)
             fallbacks.append(Fallback("unlisted", provider.name, cause, remedy))
     return list(dict.fromkeys(fallbacks))
 
@@ -70,26 +74,28 @@ def _commonest(reasons: Counter[str]) -> str:
     return "; ".join(shown + ["..."] * (len(reasons) > len(shown)))
 
 
-def _walk(layout: Layout, parent: str | None = None) -> Iterator[tuple[Part, Layout, str | None]]:
-    """Every part, with its layout and the name of the node whose body that is."""
-    for part in layout.parts:
-        yield part, layout, parent
-        if isinstance(part, Driven):
+def _walk(
+    partitioning: Partitioning, parent: str | None = None
+) -> Iterator[tuple[Part, Partitioning, str | None]]:
+    """Every part, with its partitioning and the name of the node whose body that is."""
+    for part in partitioning.parts:
+        yield part, partitioning, parent
+        if isinstance(part, ControlFlow):
             for body in part.bodies.values():
                 yield from _walk(body, part.node.name)
 
 
 def describe(
-    layout: Layout,
-    actions: Mapping[Piece, Compiled | PerShape],
+    partitioning: Partitioning,
+    actions: Mapping[AssignedPartition, Compiled | PerShape],
     order: Sequence[str],
     fallbacks: Iterable[Fallback],
 ) -> Placement:
-    """`actions` is empty for a layout that cannot run, of which nothing is compiled."""
+    """`actions` is empty for a partitioning that cannot run, of which nothing is compiled."""
     nodes: list[PlacedNode] = []
     partitions: list[PlacedPartition] = []
-    for part, owner, parent in _walk(layout):
-        if not isinstance(part, Piece):
+    for part, owner, parent in _walk(partitioning):
+        if not isinstance(part, AssignedPartition):
             nodes.append(_place(part.node, owner, parent))
             continue
         partition = part.partition
@@ -113,8 +119,8 @@ def describe(
     asked = {node.provider for node in nodes}
     asked |= {refusal.provider for node in nodes for refusal in node.refusals}
     traffic = _Traffic(actions)
-    traffic.follow(layout)
-    traffic.need(layout.graph.outputs, HOST)
+    traffic.follow(partitioning)
+    traffic.need(partitioning.graph.outputs, HOST)
     return Placement(
         providers=tuple(name for name in order if name in asked),
         nodes=tuple(nodes),
@@ -126,18 +132,18 @@ def describe(
 
 def _place(
     node: Node,
-    layout: Layout,
+    partitioning: Partitioning,
     parent: str | None,
-    piece: Piece | None = None,
+    assigned: AssignedPartition | None = None,
     precision: str | None = None,
 ) -> PlacedNode:
     return PlacedNode(
         name=node.name,
         op=node.op,
-        provider=piece.provider.name if piece else None,
+        provider=assigned.provider.name if assigned else None,
         precision=precision,
-        partition=piece.partition.name if piece else None,
-        refusals=layout.refusals.get(node, ()),
+        partition=assigned.partition.name if assigned else None,
+        refusals=partitioning.refusals.get(node, ()),
         origin=node.origin,
         parent=parent,
         inputs=_names(value for value in node.reads() if not value.is_constant),
@@ -152,16 +158,16 @@ def _names(values: Iterable[Value]) -> tuple[str, ...]:
 class _Traffic:
     """Follows values from memory to memory, as a run would. Copies go through the host."""
 
-    def __init__(self, actions: Mapping[Piece, Compiled | PerShape]) -> None:
+    def __init__(self, actions: Mapping[AssignedPartition, Compiled | PerShape]) -> None:
         self.copies: list[Copy] = []
         self._actions = actions
         self._places: dict[Value | None, list[str]] = {}
 
-    def follow(self, layout: Layout) -> None:
-        for part in layout.parts:
-            if isinstance(part, Piece):
-                self._follow_piece(part)
-            elif isinstance(part, Driven):
+    def follow(self, partitioning: Partitioning) -> None:
+        for part in partitioning.parts:
+            if isinstance(part, AssignedPartition):
+                self._follow_partition(part)
+            elif isinstance(part, ControlFlow):
                 self._follow_control(part)
 
     def need(self, values: Iterable[Value | None], target: str) -> None:
@@ -176,12 +182,16 @@ class _Traffic:
                 self.copies.append(Copy(value.name, HOST, target))
                 places.append(target)
 
-    def _follow_piece(self, piece: Piece) -> None:
-        partition, action, name = piece.partition, self._actions.get(piece), piece.provider.name
+    def _follow_partition(self, assigned: AssignedPartition) -> None:
+        partition, action, name = (
+            assigned.partition,
+            self._actions.get(assigned),
+            assigned.provider.name,
+        )
         if isinstance(action, Compiled):
             inputs, outputs = action.device_inputs, action.device_outputs
         else:
-            remote = piece.provider.memory is not None
+            remote = assigned.provider.memory is not None
             constants = () if action is None else action.constants
             inputs = tuple(remote and i not in constants for i in range(len(partition.inputs)))
             outputs = (remote,) * len(partition.outputs)
@@ -190,7 +200,7 @@ class _Traffic:
         for value, on_device in zip(partition.outputs, outputs, strict=True):
             self._places[value] = [name if on_device and _can_move(value) else HOST]
 
-    def _follow_control(self, driven: Driven) -> None:
+    def _follow_control(self, driven: ControlFlow) -> None:
         """The values of a branch and those that a Loop carries stay where they are."""
         node = driven.node
         self.need(node.inputs[:2] if node.op == "Loop" else node.inputs, HOST)

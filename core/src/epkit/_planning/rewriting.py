@@ -46,7 +46,7 @@ def substitute(graph: Graph, swap: Callable[[Value], Value]) -> Graph:
 
 
 def hold_constants(graph: Graph) -> Graph:
-    """The graph with all its constants in memory, so that it needs the model's file no more."""
+    """The graph with all its constants in memory, so that it no longer needs the model's file."""
     held: dict[Value, Value] = {}
 
     def hold(value: Value) -> Value:

@@ -59,7 +59,7 @@ def guard(provider: str, doing: str) -> Iterator[None]:
 class DeviceState:
     """What all the sessions of a process know about a device that one of them has opened.
 
-    Its identity stands for the device's memory.
+    Two tensors are in the same memory if their providers have the same such object.
 
     Attributes:
         loss: Why the device is lost, if it is.

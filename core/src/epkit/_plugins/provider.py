@@ -74,7 +74,7 @@ class Provider:
 
     @contextmanager
     def guard(self, doing: str) -> Iterator[None]:
-        """For code that uses the device, which a lost one is spared."""
+        """Wraps code that uses the device. It raises at once if the device is lost."""
         self.check_device()
         try:
             yield
@@ -116,14 +116,14 @@ class Provider:
         return self.plugin.has("epkit_load") and hasattr(executable, "serialize")
 
     def serialize(self, executable: Executable) -> list[memoryview] | None:
-        """The pieces of what `load` takes, or `None` if the executable offers none."""
+        """The buffers that `load` takes joined, or `None` if the executable offers none."""
         if not self.offers_bytes(executable):
             return None
         with self.guard("serialize()"):
             given = executable.serialize()  # type: ignore[attr-defined]
             buffers = given if isinstance(given, list | tuple) else [given]
-            pieces = [memoryview(each) for each in buffers]
-            return [each if each.c_contiguous else memoryview(each.tobytes()) for each in pieces]
+            views = [memoryview(each) for each in buffers]
+            return [each if each.c_contiguous else memoryview(each.tobytes()) for each in views]
 
     def check_device(self) -> None:
         if self.device_state.loss is not None:

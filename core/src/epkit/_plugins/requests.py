@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from epkit._plugins import registry
+from epkit._plugins.options import EMULATE
 from epkit.errors import InvalidOption
 
-ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
+Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 Requests: TypeAlias = dict[str, dict[str, object]]
 """Options by short name, in the user's order."""
 
@@ -18,7 +19,7 @@ VARIABLE = "EPKIT_PROVIDERS"
 
 
 def read_requests(
-    providers: ProviderList | None, provider_options: Sequence[Mapping[str, Any]] | None
+    providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
 ) -> Requests:
     """The providers that were asked for. Empty if the choice is left to epkit."""
     if text := os.environ.get(VARIABLE, "").strip():
@@ -72,6 +73,15 @@ def _resolve(pairs: Iterable[tuple[str, Mapping[str, object]]]) -> Requests:
         if options and first != options:
             raise InvalidOption(f"provider {name!r} is listed twice, with different options")
     return requests
+
+
+def complete_requests(given: Requests, stored: Requests) -> Requests:
+    """Take what the user left out, the list or a provider's options, from a compiled file."""
+    completed = {}
+    for name, options in given.items():
+        defaults = {key: value for key, value in stored.get(name, {}).items() if key != EMULATE}
+        completed[name] = options if options.keys() - {EMULATE} else defaults | options
+    return completed or stored
 
 
 def files_named_in(requests: Requests) -> list[str]:

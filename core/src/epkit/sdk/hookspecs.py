@@ -5,7 +5,8 @@ the hooks below. It is found through the entry-point group `epkit.providers`. On
 `epkit_capability` and `epkit_compile` are required, and an implementation takes just the arguments
 it wants, by name, so hooks can gain arguments without breaking anyone.
 
-Hooks plan and observe. A run makes no hook call: it calls the executables directly.
+The four main hooks come first: capability, compile, profile and log. Hooks only plan and observe.
+A run calls no hook: it calls the executables directly.
 
 Several hooks share these arguments:
 
@@ -30,6 +31,59 @@ from epkit_graph.ir.types import ValueType
 
 hookspec = pluggy.HookspecMarker("epkit")
 hookimpl = pluggy.HookimplMarker("epkit")
+
+
+@hookspec
+def epkit_capability(
+    graph: Graph, nodes: Sequence[Node], options: Any, device: Device, state: Any
+) -> Iterable[Claim | Refusal]:
+    """Claim or refuse `nodes`, which are those of `graph` that no earlier provider took.
+
+    A node that is not mentioned counts as refused, without a reason. A claim that includes a node
+    not on offer is dropped, and of claims that overlap the first counts. Core groups the claims
+    into partitions, so cycles are not the provider's concern.
+
+    To claim a node with bodies is to claim everything inside them. A provider that refuses such a
+    node, or a function, is offered the bodies, so one node may be asked about several times.
+
+    A provider with `static_shapes` is first asked with the model's own, possibly symbolic, shapes,
+    and should claim what it expects to take. It is asked again for each set of concrete shapes.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_compile(
+    partition: Partition, options: Any, device: Device, settings: Settings, state: Any
+) -> Executable:
+    """Turn a partition into something to call.
+
+    Raise `CompileError` to hand its nodes to the next provider, and `InvalidModel` if they break
+    the specification. A `DeviceError` fails over, as it does in a run. When compiling ahead of
+    time, `device.present` may be false: the executable is then only asked to `serialize()`.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_profile(level: ProfileLevel, state: Any) -> None:
+    """The session's profiling level changed. May come from any thread, also during a run.
+
+    Only needed to switch a vendor's profiler: each run carries its level in `RunContext`.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_log(level: int) -> None:
+    """The level of the provider's logger changed. May come from any thread, also during a run.
+
+    `level` is one of `logging`'s. Pass it on to the vendor's library.
+    """
+    raise NotImplementedError
+
+
+# The remaining hooks are for providers with options, devices, state or a slow compiler.
 
 
 @hookspec
@@ -73,38 +127,6 @@ def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
 
 
 @hookspec
-def epkit_capability(
-    graph: Graph, nodes: Sequence[Node], options: Any, device: Device, state: Any
-) -> Iterable[Claim | Refusal]:
-    """Claim or refuse `nodes`, which are those of `graph` that no earlier provider took.
-
-    A node that is not mentioned counts as refused, without a reason. A claim that includes a node
-    not on offer is dropped, and of claims that overlap the first counts. Core groups the claims
-    into partitions, so cycles are not the provider's concern.
-
-    To claim a node with bodies is to claim everything inside them. A provider that refuses such a
-    node, or a function, is offered the bodies, so one node may be asked about several times.
-
-    A provider with `static_shapes` is first asked with the model's own, possibly symbolic, shapes,
-    and should claim what it expects to take. It is asked again for each set of concrete shapes.
-    """
-    raise NotImplementedError
-
-
-@hookspec
-def epkit_compile(
-    partition: Partition, options: Any, device: Device, settings: Settings, state: Any
-) -> Executable:
-    """Turn a partition into something to call.
-
-    Raise `CompileError` to hand its nodes to the next provider, and `InvalidModel` if they break
-    the specification. A `DeviceError` fails over, as it does in a run. When compiling ahead of
-    time, `device.present` may be false: the executable is then only asked to `serialize()`.
-    """
-    raise NotImplementedError
-
-
-@hookspec
 def epkit_load(
     data: memoryview, options: Any, device: Device, settings: Settings, state: Any
 ) -> Executable:
@@ -115,23 +137,5 @@ def epkit_load(
 
     The bytes come back only for the same partition, options, `Device.identity` and version of the
     provider. `settings.threads` and `settings.keep_memory` may differ from those of the compile.
-    """
-    raise NotImplementedError
-
-
-@hookspec
-def epkit_profile(level: ProfileLevel, state: Any) -> None:
-    """The session's profiling level changed. May come from any thread, also during a run.
-
-    Only needed to switch a vendor's profiler: each run carries its level in `RunContext`.
-    """
-    raise NotImplementedError
-
-
-@hookspec
-def epkit_log(level: int) -> None:
-    """The level of the provider's logger changed. May come from any thread, also during a run.
-
-    `level` is one of `logging`'s. Pass it on to the vendor's library.
     """
     raise NotImplementedError

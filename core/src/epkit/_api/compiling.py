@@ -1,0 +1,204 @@
+"""`epkit.compile`."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from epkit._api.options import SessionOptions, checked_copy, context_of
+from epkit._artifacts.compiled_file import CompiledFile, write_compiled_file
+from epkit._artifacts.container import Writer
+from epkit._artifacts.model_file import ModelFile, as_path_or_bytes
+from epkit._artifacts.plan_format import has_bytes
+from epkit._events import SessionDiagnostics
+from epkit._planning.compilation import Compiled, Compiler
+from epkit._planning.interface import PLAIN, Sizes
+from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
+from epkit._planning.plan import Plan
+from epkit._plugins.plugin import suggest
+from epkit._plugins.provider_list import ProviderList
+from epkit._plugins.requests import (
+    Providers,
+    Requests,
+    complete_requests,
+    files_named_in,
+    read_requests,
+)
+from epkit._warnings import warn_user
+from epkit._writing import is_among, replacing
+from epkit.errors import (
+    CompileWarning,
+    FallbackError,
+    FallbackWarning,
+    InvalidModel,
+    InvalidOption,
+    WriteError,
+)
+from epkit.sdk import Graph, ProfileLevel, TensorType
+from epkit_graph.support.interruptions import unwraps_interruptions
+
+if TYPE_CHECKING:
+    from epkit_graph.load.model import ModelSource
+
+Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
+
+_MAX_SIZE = 2**62
+
+
+@unwraps_interruptions
+def compile(
+    model: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    providers: Providers | None = None,
+    sess_options: SessionOptions | None = None,
+    shapes: Shapes | None = None,
+    strict: bool = False,
+) -> Placement:
+    """Write one file that `InferenceSession` opens without compiling, and give its placement.
+
+    A provider's device need not be present. A compiled file can run code, so open only those
+    that you trust.
+
+    Args:
+        model: As for a session. A compiled file is compiled again from the source that it holds.
+        output: Replaced at once when all is written, which does not harm sessions that use it.
+        shapes: Fixes the shape of inputs, or the size of dimensions, by name. A provider that
+            needs static shapes can compile nothing ahead of time without them.
+        strict: Raise `FallbackError` wherever there would be a `FallbackWarning`.
+    """
+    from epkit._artifacts.external_data import model_files
+    from epkit._planning.model_planner import ModelPlanner  # Slow: these import onnx.
+
+    options, requests = checked_copy(sess_options), read_requests(providers, None)
+    if not isinstance(output, str | os.PathLike):
+        raise InvalidOption(f"the output must be a path, not {output!r}")
+    contents = as_path_or_bytes(model)
+    if contents is None:
+        raise InvalidModel(
+            "a model to compile is a path, bytes or an onnx.ModelProto of up to 2 GiB, "
+            f"not this {type(model).__name__}"
+        )
+
+    with ExitStack() as cleanup:
+        source, earlier = cleanup.enter_context(closing(ModelFile.of(contents))), Sizes({})
+        if is_compiled := source.is_compiled_file():
+            file = cleanup.enter_context(closing(CompiledFile(contents)))
+            source, earlier = file.source, file.sizes
+            requests = complete_requests(requests, file.requests)
+        loaded = source.load()
+        own = model_files(contents) if isinstance(contents, str) and not is_compiled else []
+        target = _checked_output(output, own, requests)
+
+        nobody = _NoSession()
+        diagnostics = SessionDiagnostics(describe=nobody.describe, on_profile=nobody.on_profile)
+        cleanup.callback(diagnostics.close, quiet=True)
+        options.enable_compile_cache = False
+        context = context_of(options, diagnostics, strict=strict, fails_over=False)
+        sizes = earlier | context.sizes | _read_shapes(shapes or {}, loaded.graph)
+        planner = ModelPlanner(
+            loaded,
+            sizes,
+            Compiler(diagnostics, keep_digests=True),
+            strict=context.strict,
+            max_specializations=context.max_specializations,
+        )
+        opened = ProviderList(requests, context.settings, ProfileLevel.OFF, ahead_of_time=True)
+        cleanup.callback(opened.close)
+        unusable = unusable_fallbacks(opened, opened.first)
+        if unusable and context.strict:
+            raise FallbackError(describe_fallbacks(unusable))
+        with opened.lock:
+            plan = cleanup.enter_context(closing(planner.plan(opened, frozenset(), PLAIN)))
+
+        placement = replace(plan.placement, fallbacks=(*unusable, *plan.placement.fallbacks))
+        if placement.fallbacks:
+            warn_user(describe_fallbacks(placement.fallbacks), FallbackWarning)
+        if leftovers := _describe_leftovers(plan):
+            warn_user(leftovers, CompileWarning)
+        try:
+            with replacing(target, mode=0o666, durable=True) as written:
+                interface = planner.interface_of(plan)
+                write_compiled_file(Writer(written), source, sizes, plan, interface, opened)
+        except OSError as error:
+            raise WriteError(f"cannot write {target}: {error.strerror or error}") from error
+        return placement
+
+
+class _NoSession:
+    """Listeners see the phases of compiling, but no session comes of it."""
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def on_profile(self, level: ProfileLevel) -> None:
+        """Nothing runs."""
+
+
+def _checked_output(output: str | os.PathLike[str], own: list[str], requests: Requests) -> str:
+    try:
+        target = os.path.realpath(os.fsdecode(output))
+        if not os.path.isdir(os.path.dirname(target)):
+            raise WriteError(f"cannot write {target}: its folder does not exist")
+        if os.path.exists(target) and not os.path.isfile(target):
+            raise WriteError(f"cannot write {target}: it is not a regular file")
+        if is_among(target, own):
+            raise WriteError(f"{output} is part of the model; name another file to write")
+        if is_among(target, files_named_in(requests)):
+            raise WriteError(f"{output} is a provider's input; name another file to write")
+    except WriteError:
+        raise
+    except (OSError, ValueError) as error:
+        raise WriteError(f"cannot write {os.fsdecode(output)!r}: {error}") from error
+    return target
+
+
+def _read_shapes(given: Shapes, graph: Graph) -> Sizes:
+    if not isinstance(given, Mapping):
+        raise InvalidOption(f"shapes must be a dict by the names of inputs, not {given!r}")
+    inputs = {value.name: value for value in graph.inputs if isinstance(value.type, TensorType)}
+    named = [dim for value in inputs.values() for dim in value.shape or () if isinstance(dim, str)]
+    dimensions, shapes = {}, {}
+    for name, sizes in given.items():
+        listed = tuple(sizes) if isinstance(sizes, Iterable) else (sizes,)
+        if not all(isinstance(n, numbers.Integral) and 0 <= int(n) <= _MAX_SIZE for n in listed):
+            raise InvalidOption(f"the shape of {name!r} must be whole numbers, not {sizes!r}")
+        shape = tuple(map(int, listed))
+        if name in inputs:
+            declared = inputs[name].shape
+            if declared is not None and (
+                len(declared) != len(shape)
+                or any(isinstance(d, int) and d != n for d, n in zip(declared, shape, strict=True))
+            ):
+                raise InvalidOption(f"input {name!r} is {list(declared)}, not {list(shape)}")
+            shapes[name] = shape
+        elif name not in named:
+            known = list(dict.fromkeys([*inputs, *named]))
+            hint = suggest(str(name), known)
+            raise InvalidOption(f"there is no input or dimension {name!r}{hint}; there are {known}")
+        elif len(shape) != 1:
+            raise InvalidOption(f"dimension {name!r} has one size, not {sizes!r}")
+        else:
+            dimensions[name] = shape[0]
+    return Sizes(dimensions, shapes)
+
+
+def _describe_leftovers(plan: Plan) -> str:
+    """What each session will still have to compile, if anything."""
+    providers = {partition.name: partition.provider for partition in plan.placement.partitions}
+    causes = {
+        f"provider {providers[action.name]!r} "
+        + (
+            "offers no bytes to store"
+            if isinstance(action, Compiled)
+            else "needs shapes or values that only a run gives (fix the inputs' shapes, if free)"
+        ): None
+        for action in plan.partitions()
+        if not has_bytes(action)
+    }
+    outcome = "so opening the file loads its source model and compiles that part"
+    return f"{'; '.join(causes)}, {outcome}" if causes else ""

@@ -1,0 +1,246 @@
+"""The options of a session and of a run, named as in onnxruntime."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import numbers
+import os
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import NoReturn
+
+from epkit._artifacts.cache_folder import CacheFolder
+from epkit._events import SessionDiagnostics, core_logger
+from epkit._planning.interface import Sizes
+from epkit._runtime.context import SessionContext
+from epkit.errors import InvalidOption
+from epkit.sdk import Settings
+
+_MAX_THREADS = 4096
+_ARITHMETIC = "it would change results, and epkit has no such arithmetic"
+_REFUSED_ENTRIES = {
+    "session.set_denormal_as_zero": _ARITHMETIC,
+    "optimization.enable_gelu_approximation": _ARITHMETIC,
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": _ARITHMETIC,
+    "session.model_external_initializers_file_folder_path": "pass the model's path instead",
+    "session.load_model_format": "use the ONNX model that the .ort file was made from",
+    "session.save_model_format": "use `epkit compile`",
+    "ep.context_enable": "use `epkit compile`",
+}
+_LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+class _NoEntry(InvalidOption, RuntimeError):
+    """Programs for onnxruntime ask whether an entry is set by catching `RuntimeError`."""
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    """`ORT_DISABLE_ALL` turns folding and fusion off. All the other levels are alike."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(kw_only=True, slots=True)
+class SessionOptions:
+    """How to set up a session, which takes a copy.
+
+    Attributes:
+        intra_op_num_threads: The most host threads that one run may use; 0 for all.
+        enable_cpu_mem_arena: False gives working memory back after each run.
+        enable_profiling: Profile from the start, into a file named after `profile_file_prefix`.
+        enable_compile_cache: False neither reads nor writes the cache on disk.
+        max_specializations: How many sets of shapes stay compiled for each partition of a
+            provider that needs static shapes.
+        retry_delay: Seconds until a device that failed is first tried again. The delay doubles
+            with each failure, up to `max_retry_delay`.
+        optimized_model_filepath: Where to write a copy of the model, and of its external data.
+
+    The fields from `inter_op_num_threads` on are onnxruntime's, and change nothing here.
+    """
+
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    intra_op_num_threads: int = 0
+    enable_cpu_mem_arena: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str | os.PathLike[str] = "epkit_profile"
+    enable_compile_cache: bool = True
+    max_specializations: int = 16
+    retry_delay: float = 1.0
+    max_retry_delay: float = 60.0
+    optimized_model_filepath: str | os.PathLike[str] = ""
+
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
+    _config: dict[str, str] = field(default_factory=dict, repr=False)
+    _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
+    _denotations: dict[str, int] = field(default_factory=dict, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """Set an entry that providers see in `Settings.config`."""
+        if key in _REFUSED_ENTRIES and str(value) not in ("", "0", "ONNX"):
+            raise InvalidOption(f"{key} = {value!r} is not supported: {_REFUSED_ENTRIES[key]}")
+        self._config[str(key)] = str(value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._config:
+            raise _NoEntry(f"there is no session config entry {key!r}")
+        return self._config[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fix the size of every input dimension of that name."""
+        _check_dimension(name, size)
+        self._dimensions[name] = int(size)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Fix the size of every input dimension with that denotation, in any letter case."""
+        _check_dimension(denotation, size)
+        self._denotations[denotation.upper()] = int(size)
+
+    def add_initializer(self, *_: object) -> NoReturn:
+        raise InvalidOption("a model's weights cannot be replaced; feed overridable initializers")
+
+    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+
+    def register_custom_ops_library(self, *_: object) -> NoReturn:
+        raise InvalidOption("onnxruntime's operator libraries cannot be loaded; write a provider")
+
+
+def checked_copy(options: SessionOptions | None) -> SessionOptions:
+    if options is None:
+        options = SessionOptions()
+    if not isinstance(options, SessionOptions):
+        kind = f"{type(options).__module__}.{type(options).__name__}"
+        raise InvalidOption(f"sess_options must be an epkit.SessionOptions, not a {kind}")
+    for name, number, low, high in (
+        ("graph_optimization_level", numbers.Integral, 0, 99),
+        ("intra_op_num_threads", numbers.Integral, -1, _MAX_THREADS),
+        ("max_specializations", numbers.Integral, 1, float("inf")),
+        ("retry_delay", numbers.Real, 0, float("inf")),
+        ("max_retry_delay", numbers.Real, 0, float("inf")),
+    ):
+        _check_number(name, getattr(options, name), number, low, high)
+    if not isinstance(options.profile_file_prefix, str | os.PathLike):
+        raise InvalidOption(
+            f"profile_file_prefix must be a path, not {options.profile_file_prefix!r}"
+        )
+    config = dict(options._config)
+    if os.environ.get("EPKIT_STRICT") == "1":
+        config["session.disable_cpu_ep_fallback"] = "1"
+    return replace(
+        options,
+        _config=config,
+        _dimensions=dict(options._dimensions),
+        _denotations=dict(options._denotations),
+    )
+
+
+def _check_dimension(name: str, size: int) -> None:
+    if not (isinstance(name, str) and name):
+        raise InvalidOption(f"a dimension's name or denotation must be some text, not {name!r}")
+    _check_number(f"dimension {name!r}", size, numbers.Integral, 0, 2**62)
+
+
+def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:
+    if not (isinstance(value, kind) and low <= value <= high):
+        what = "an integer" if kind is numbers.Integral else "a number"
+        span = f"of at least {low}" if high == float("inf") else f"from {low} to {high}"
+        raise InvalidOption(f"{name} must be {what} {span}, not {value!r}")
+
+
+def context_of(
+    options: SessionOptions, diagnostics: SessionDiagnostics, *, strict: bool, fails_over: bool
+) -> SessionContext:
+    """What the rest of core needs to know of options that have been checked."""
+    cache = CacheFolder.from_environment() if options.enable_compile_cache else None
+    return SessionContext(
+        settings=Settings(
+            threads=max(0, int(options.intra_op_num_threads)),
+            optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+            keep_memory=bool(options.enable_cpu_mem_arena),
+            config=MappingProxyType(options._config),
+        ),
+        sizes=Sizes(options._dimensions, {}, options._denotations),
+        strict=strict or options._config.get("session.disable_cpu_ep_fallback") == "1",
+        fails_over=fails_over,
+        max_specializations=options.max_specializations,
+        retry_delay=options.retry_delay,
+        max_retry_delay=options.max_retry_delay,
+        cache=cache if cache is not None and cache.limit else None,
+        diagnostics=diagnostics,
+    )
+
+
+class RunOptions:
+    """Options for one or more runs. Other attributes than `terminate` change nothing."""
+
+    __slots__ = (
+        "_cancel_flag",
+        "_config",
+        "_shrinks",
+        "log_severity_level",
+        "log_verbosity_level",
+        "logid",
+        "only_execute_path_to_fetches",
+    )
+
+    def __init__(self) -> None:
+        self._cancel_flag = bytearray(1)
+        self._config: dict[str, str] = {}
+        self._shrinks = False
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.only_execute_path_to_fetches = False
+
+    @property
+    def terminate(self) -> bool:
+        """Set this from any thread, and the runs that use these options raise `Cancelled`."""
+        return bool(self._cancel_flag[0])
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._cancel_flag[0] = bool(value)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """`memory.enable_memory_arena_shrinkage` gives working memory back after the run."""
+        self._config[str(key)] = str(value)
+        self._shrinks = bool(self._config.get("memory.enable_memory_arena_shrinkage"))
+
+    def add_active_adapter(self, *_: object) -> NoReturn:
+        raise InvalidOption("LoRA adapters are not supported; feed the adapter's weights as inputs")
+
+    def get_run_config_entry(self, key: str) -> str:
+        if key not in self._config:
+            raise _NoEntry(f"there is no run config entry {key!r}")
+        return self._config[key]
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Set the level of the logger `epkit`, from 0 (verbose) to 4 (fatal)."""
+    _check_number("the severity", severity, numbers.Integral, 0, len(_LOG_LEVELS) - 1)
+    core_logger.setLevel(_LOG_LEVELS[severity])

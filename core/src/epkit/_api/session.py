@@ -1,0 +1,410 @@
+"""`InferenceSession`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from epkit._api.async_runs import Pool
+from epkit._api.binding import IOBinding
+from epkit._api.description import describe_session
+from epkit._api.node_arg import NodeArg
+from epkit._api.options import RunOptions, SessionOptions, checked_copy, context_of
+from epkit._api.values import OrtValue
+from epkit._artifacts.model_file import as_path_or_bytes
+from epkit._events import SessionDiagnostics, core_logger
+from epkit._planning.interface import ModelMetadata
+from epkit._planning.placement import Placement
+from epkit._plugins import registry
+from epkit._plugins.plugin import suggest
+from epkit._plugins.provider import Provider
+from epkit._plugins.requests import Providers, Requests, files_named_in, read_requests
+from epkit._runtime.engine import Engine
+from epkit._runtime.model import open_model
+from epkit._runtime.statistics import ProviderStats, RunInfo
+from epkit.errors import (
+    DeviceError,
+    Error,
+    InvalidInput,
+    InvalidModel,
+    InvalidOption,
+    SessionClosed,
+)
+from epkit.sdk import ProfileLevel
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.interruptions import reraise_interruption, unwraps_interruptions
+from epkit_graph.support.lifetime import when_collected
+
+if TYPE_CHECKING:
+    from epkit_diagnostics._profile import Profile
+    from epkit_graph.load.model import ModelSource
+
+_IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")
+_KEYWORDS = ("sess_options", "providers", "provider_options", "strict", "enable_fallback")
+
+
+class InferenceSession:
+    """A model, placed on providers and ready to run. Any number of threads may use it at once.
+
+    Args:
+        path_or_bytes: A model's path, its bytes, or an `onnx.ModelProto`. A file from
+            `epkit.compile` will do too, and brings its own list of providers.
+        providers: In order of priority, each a name or a name and its options. The installed
+            fallback providers come after them. With no list, epkit chooses.
+        provider_options: The options, as a list beside `providers`.
+        strict: Raise `FallbackError` wherever there would be a `FallbackWarning`.
+        enable_fallback: False raises a device's error rather than redo the run elsewhere.
+    """
+
+    @unwraps_interruptions
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        strict: bool = False,
+        enable_fallback: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        for keyword in kwargs.keys() - _IGNORED_KEYWORDS:
+            raise InvalidOption(f"unknown argument {keyword!r}{suggest(keyword, _KEYWORDS)}")
+        self._options = options = checked_copy(sess_options)
+        requests = read_requests(providers, provider_options)
+        self._lock = Lock()
+        self._pools: dict[bool, Pool] = {}
+        self._diagnostics = diagnostics = SessionDiagnostics(
+            describe=self._describe,
+            on_profile=self._profile_changed,
+            profile_prefix=options.profile_file_prefix,
+            enable_profiling=options.enable_profiling,
+        )
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(diagnostics.close, quiet=True)
+            self._context = context_of(
+                options, diagnostics, strict=strict, fails_over=enable_fallback
+            )
+            # Libraries read this on onnxruntime's sessions.
+            self._model_path = (
+                os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+            )
+            is_path = self._model_path is not None
+            with diagnostics.phase("model_loading_uri" if is_path else "model_loading_array"):
+                self._contents = as_path_or_bytes(path_or_bytes)
+                self._model = open_model(path_or_bytes, self._contents, requests, self._context)
+            self._retire_model = when_collected(self, self._model.lease.retire)
+            on_error.callback(self._retire_model)
+            diagnostics.inputs.update(self._model.files)
+            if options.optimized_model_filepath:
+                from epkit._artifacts.model_copy import write_model_copy  # Slow: it imports onnx.
+
+                write_model_copy(self._contents, options.optimized_model_filepath, options._config)
+            self._start_engine(requests)
+            on_error.pop_all()
+        diagnostics.ready()
+
+    def run(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """Compute the named outputs, or with `None` all of them. The results are the caller's.
+
+        Any inner value may be named too, at the cost of compiling another plan.
+        """
+        if run_options is None:
+            cancel_flag = None
+        elif type(run_options) is RunOptions and not run_options._shrinks:
+            cancel_flag = run_options._cancel_flag
+        else:
+            return self._run(output_names, input_feed, run_options)
+        engine = self._engine
+        try:
+            outputs = engine.fast_path(output_names, input_feed, cancel_flag)
+        except DeviceError as error:
+            reraise_interruption()
+            return self._run(output_names, input_feed, run_options, failure=(engine, error))
+        return self._run(output_names, input_feed, run_options) if outputs is None else outputs
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Like `run`, but each result stays on the device that computed it."""
+        names = self._model.signature.read_names(output_names)
+        return self._run(names, input_dict_ort_values, run_options, may_stay=set(names))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self._providers)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not isinstance(iobinding, IOBinding) or not iobinding._targets:
+            raise InvalidInput("run_with_iobinding needs an IOBinding with an output bound")
+        names, may_stay = list(iobinding._targets), iobinding._device_outputs()
+        iobinding._store(self._run(names, iobinding._inputs, run_options, may_stay=may_stay))
+
+    def run_async(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Queue a run. Its thread then calls `callback(results, user_data, error_message)`.
+
+        The run counts as under way from now on, so `close` and `set_providers` let it end.
+        """
+        names = list(output_names) if isinstance(output_names, list) else output_names
+        feeds, held = copy.copy(input_feed), contextlib.ExitStack()
+        engine = held.enter_context(self._current_engine())
+
+        def work() -> None:
+            try:
+                with held:
+                    results, message = self._run_on(engine, names, feeds, run_options), ""
+            except Exception as error:
+                results, message = [], str(error)
+            callback(results, user_data, message)
+
+        # A thread is a daemon if its starter is. A daemon's runs must not delay the exit.
+        is_daemon = threading.current_thread().daemon
+        pool = self._pools.get(is_daemon) or self._pools.setdefault(is_daemon, Pool())
+        try:
+            pool.submit(work)
+        except RuntimeError:
+            held.close()
+            raise
+
+    @property
+    def placement(self) -> Placement:
+        """Where each node runs now, and why."""
+        return self._engine.placement
+
+    @property
+    def last_run(self) -> RunInfo | None:
+        """Who served the last successful run on this thread."""
+        return self._context.statistics.last_run()
+
+    @property
+    def stats(self) -> dict[str, ProviderStats]:
+        """Runs, time and failovers by provider, since the session was created."""
+        statistics = self._context.statistics
+        names = (*(provider.name for provider in self._providers()), *statistics.counters.copy())
+        return {name: statistics.of(name) for name in names}
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg._of(each) for each in self._model.interface.inputs if not each.has_default]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [NodeArg._of(each) for each in self._model.interface.inputs if each.has_default]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg._of(slot) for slot in self._engine.outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return copy.deepcopy(self._model.interface.metadata)
+
+    def get_session_options(self) -> SessionOptions:
+        return copy.deepcopy(self._options)
+
+    def get_providers(self) -> list[str]:
+        """The long names of the providers in use, in order of priority."""
+        return [registry.long_name(provider.name) for provider in self._providers()]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Each provider's options, as text that `set_providers` takes back."""
+        return {
+            registry.long_name(provider.name): {
+                name: str(int(value) if isinstance(value, bool) else value)
+                for name, value in provider.option_values().items()
+                if value is not None
+            }
+            for provider in self._providers()
+        }
+
+    @unwraps_interruptions
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Move to other providers. Runs under way are not affected. An error changes nothing."""
+        requests = read_requests(providers, provider_options)
+        with self._lock:
+            retire_previous = self._retire_engine
+            self._start_engine(requests)
+        retire_previous()
+        self._diagnostics.changed()
+
+    def enable_fallback(self) -> None:
+        """Redo a run on the next providers when a device fails. This is the default."""
+        self._context.fails_over = True
+
+    def disable_fallback(self) -> None:
+        """Raise a device's error, rather than redo the run on the next providers."""
+        self._context.fails_over = False
+
+    def profile(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        level: ProfileLevel = ProfileLevel.KERNELS,
+    ) -> Profile:
+        """Record into `path`, or else into memory, until the `with` block ends."""
+        return self._diagnostics.profile(path, level=level)
+
+    def start_profiling(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        level: ProfileLevel = ProfileLevel.KERNELS,
+    ) -> None:
+        """Record into `path`, or else into a new file named after `profile_file_prefix`."""
+        self._diagnostics.start_profiling(path, level=level)
+
+    def end_profiling(self) -> str:
+        """Finish the file and give its path, or `""` if none was being written."""
+        return self._diagnostics.end_profiling()
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._diagnostics.profiling_start_ns
+
+    def close(self) -> None:
+        """Free the executables, devices and files, as soon as the runs under way have ended."""
+        with self._lock:
+            self._retire_model()
+            self._retire_engine()
+            self._contents = None
+        self._diagnostics.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the session's arguments, so the copy opens the model and its providers anew."""
+        context, model, engine = self._context, self._contents, self._engine
+        if engine.lease.retired and engine is self._engine:
+            raise SessionClosed("the session is closed")
+        if model is None:
+            raise InvalidModel("to pickle a session of over 2 GiB, create it from the model's path")
+        providers = list(engine.providers.requests.items())
+        arguments = model, self._options, providers, context.strict, context.fails_over
+        return _reopen, (type(self), *arguments)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_engine"):
+            return "<InferenceSession>"
+        state = "closed" if self._engine.lease.retired else self.placement.counts
+        return f"<InferenceSession {self._model.name!r}: {state}>"
+
+    def _run(
+        self,
+        output_names: Iterable[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        may_stay: Container[str] | None = None,
+        failure: tuple[Engine, DeviceError] | None = None,
+    ) -> list[Any]:
+        """With `may_stay`, the results are `OrtValue`s, and those named may be on a device."""
+        with self._current_engine() as engine:
+            return self._run_on(engine, output_names, feeds, options, may_stay, failure)
+
+    @contextlib.contextmanager
+    def _current_engine(self) -> Iterator[Engine | None]:
+        """The engine that serves now, kept open for the block; `None` if the session is closed."""
+        engine = None
+        while engine is not self._engine:  # `set_providers` may replace it at any moment.
+            engine = self._engine
+            with engine.lease as is_open:
+                if is_open:
+                    yield engine
+                    return
+        yield None
+
+    def _run_on(
+        self,
+        engine: Engine | None,
+        output_names: Iterable[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        may_stay: Container[str] | None = None,
+        failure: tuple[Engine, DeviceError] | None = None,
+    ) -> list[Any]:
+        """Call this within `_current_engine`, with what that gave."""
+        if engine is None:
+            raise SessionClosed("the session is closed")
+        try:
+            if options is not None and not isinstance(options, RunOptions):
+                raise InvalidOption(f"run_options must be an epkit.RunOptions, not {options!r}")
+            request = self._model.signature.read(output_names, feeds, engine.adopt)
+            error = failure[1] if failure is not None and failure[0] is engine else None
+            cancel_flag = None if options is None else options._cancel_flag
+            results = engine.run(request, cancel_flag, may_stay or (), error)
+            return results if may_stay is None else list(map(OrtValue, results))
+        except Error:
+            reraise_interruption()
+            raise
+        finally:
+            if isinstance(options, RunOptions) and options._shrinks:
+                for provider in engine.providers.opened():
+                    provider.trim()
+
+    def _start_engine(self, requests: Requests) -> None:
+        with self._diagnostics.phase("session_initialization"):
+            engine = Engine(self._model, requests, self._context)
+        self._engine = engine
+        self._diagnostics.inputs.update(files_named_in(engine.providers.requests))
+        self._retire_engine = when_collected(self, engine.lease.retire)
+        engine.providers.set_profiling(
+            self._diagnostics.profiling
+        )  # It may have changed meanwhile.
+        core_logger.info("placed %r: %s", self._model.name, engine.placement.counts)
+
+    def _providers(self) -> list[Provider]:
+        """The first fallback provider always counts, and a later one only if it has work."""
+        engine = self._engine
+        providers = engine.providers
+        with engine.lease as is_open:
+            if is_open and providers.fallbacks:
+                providers.get(providers.fallbacks[0])
+        names = {*providers.first, *providers.fallbacks[:1], *engine.placement.counts}
+        return [provider for provider in providers.opened() if provider.name in names]
+
+    def _profile_changed(self, level: ProfileLevel) -> None:
+        if hasattr(self, "_engine"):  # Else the first engine is still starting, and will ask.
+            with self._current_engine() as engine:
+                if engine is not None:
+                    engine.providers.set_profiling(level)
+
+    def _describe(self) -> dict[str, Any]:
+        return describe_session(self._model, self._engine, self._options, self._context)
+
+
+def _reopen(
+    kind: type[InferenceSession],
+    model: str | bytes,
+    options: SessionOptions,
+    providers: Providers,
+    strict: bool,
+    fails_over: bool,
+) -> InferenceSession:
+    """Pickles name this function, so its place and its arguments must stay."""
+    session = kind.__new__(kind)
+    InferenceSession.__init__(
+        session, model, options, providers, strict=strict, enable_fallback=fails_over
+    )
+    return session

@@ -1,0 +1,223 @@
+"""The cache folder: one container for each key, the least recently used dropped first.
+
+Processes share it without locks. An entry appears by a rename and is never written again, so a
+reader sees all of it or none, and keeps what it has mapped when the entry is removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from epkit._artifacts.container import (
+    MAP_THRESHOLD,
+    Container,
+    Damaged,
+    Writer,
+    open_for_reading,
+)
+from epkit._events import core_logger
+from epkit._writing import DRAFT_NAME, replacing
+from epkit.errors import InvalidOption
+from epkit_graph.load.storage import absolute
+from epkit_graph.support.frozen import frozen
+from epkit_graph.support.interruptions import ignoring, reraise_interruption
+
+FOLDER_VARIABLE = "EPKIT_CACHE_DIR"
+SIZE_VARIABLE = "EPKIT_CACHE_SIZE"
+DEFAULT_SIZE = 4 << 30
+MAX_ENTRIES = 2048
+
+_SUFFIX = ".entry"
+_ENTRY_NAME = r"[0-9a-f]{64}\.entry"
+_ABANDONED_AFTER_SECONDS = 3600
+_RECENT_SECONDS = 3600
+
+
+@frozen(kw_only=True)
+class CacheEntry:
+    """One file of the compile cache.
+
+    Attributes:
+        kind: `"partition"` for one provider's bytes, `"plan"` for all that a session needs to
+            start, and `"unreadable"` for an entry that is damaged or of another version.
+        subject: The model that it was made for.
+        size: In bytes.
+        last_used: In seconds since the epoch.
+    """
+
+    key: str
+    kind: str
+    providers: tuple[str, ...]
+    subject: str
+    size: int
+    last_used: float
+
+
+class CacheFolder:
+    """The compile cache on disk. A disk error is logged, and the session goes on uncached."""
+
+    def __init__(self, folder: str, limit: int) -> None:
+        self.folder = folder
+        self.limit = limit
+
+    @staticmethod
+    def from_environment() -> CacheFolder:
+        return CacheFolder(os.path.join(_configured_folder(), "compiled"), _configured_size())
+
+    def open(self, key: str) -> Container | None:
+        """The entry, for the caller to close; `None` if it is missing or unreadable."""
+        try:
+            container = _open_own(self._path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (Damaged, OSError) as error:
+            self.log_unusable(key, error)
+            return None
+        if container.contents.get("key") == key:
+            return container
+        container.close()
+        self.log_unusable(key, Damaged("was written for another key"))
+        return None
+
+    def log_unusable(self, key: str, error: Exception) -> None:
+        """Say why an entry is not used. If `error` was raised, call this while handling it."""
+        reraise_interruption()
+        why = error if isinstance(error, Damaged) else f"cannot be used: {error}"
+        core_logger.info("compiling again, because the cache entry %s %s", self._path(key), why)
+
+    def mark_used(self, key: str) -> None:
+        """Set the entry's access time. A new modification time would look like a changed file.
+
+        It still makes each session that has mapped the entry verify it again, so for an entry
+        that is large enough to be mapped, this is done at most once an hour.
+        """
+        path = self._path(key)
+        with ignoring(OSError):
+            status = os.stat(path)
+            if status.st_size < MAP_THRESHOLD or time.time() - status.st_atime > _RECENT_SECONDS:
+                os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
+
+    def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> None:
+        """`write` adds the sections and gives the contents, `subject` and `providers` included."""
+        try:
+            self._make_folder()
+            with replacing(self._path(key), mode=0o600, durable=False) as file:
+                writer = Writer(file)
+                writer.finish(kind, {**write(writer), "key": key})
+                if writer.size > self.limit:
+                    raise OSError(errno.EFBIG, f"the entry is larger than {SIZE_VARIABLE} allows")
+            self._trim(keep=key + _SUFFIX)
+        except OSError as error:
+            reraise_interruption()
+            core_logger.info("nothing is cached in %s: %s", self.folder, error.strerror or error)
+
+    def entries(self) -> list[CacheEntry]:
+        """The most recently used first."""
+        found = [self._describe(name, status) for name, status in self._files(_ENTRY_NAME)]
+        return sorted(found, key=lambda entry: -entry.last_used)
+
+    def clear(self) -> list[CacheEntry]:
+        """Remove epkit's own files, and give the entries that they were."""
+        removed = self.entries()
+        for pattern in (_ENTRY_NAME, DRAFT_NAME):
+            for name, _ in self._files(pattern):
+                self._remove(name)
+        return removed
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.folder, key + _SUFFIX)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, name))
+
+    def _make_folder(self) -> None:
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        status = os.stat(self.folder)
+        if not _is_own(status):
+            raise OSError(errno.EPERM, "the folder belongs to another user")
+        if status.st_mode & 0o077:
+            os.chmod(self.folder, stat.S_IMODE(status.st_mode) & 0o700)
+
+    def _files(self, pattern: str) -> Iterator[tuple[str, os.stat_result]]:
+        try:
+            names = os.listdir(self.folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for name in filter(re.compile(pattern).fullmatch, names):
+            with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+                yield name, os.lstat(os.path.join(self.folder, name))
+
+    def _trim(self, keep: str) -> None:
+        for name, status in self._files(DRAFT_NAME):
+            if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                self._remove(name)
+        newest_first = sorted(
+            self._files(_ENTRY_NAME), key=lambda file: (file[0] != keep, -file[1].st_atime_ns)
+        )
+        total = 0
+        for count, (name, status) in enumerate(newest_first, 1):
+            total += status.st_size
+            if total > self.limit or count > MAX_ENTRIES:
+                self._remove(name)
+
+    def _describe(self, name: str, status: os.stat_result) -> CacheEntry:
+        path = os.path.join(self.folder, name)
+        kind, providers, subject = "unreadable", [], ""
+        with ignoring(Damaged, OSError, KeyError, TypeError):
+            with contextlib.closing(_open_own(path)) as container:
+                contents = container.contents
+                providers, subject = list(contents["providers"]), str(contents["subject"])
+                kind = container.kind
+            if os.stat(path).st_atime_ns != status.st_atime_ns:  # Listing does not count as a use.
+                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return CacheEntry(
+            key=name.removesuffix(_SUFFIX),
+            kind=kind,
+            providers=tuple(map(str, providers)),
+            subject=subject,
+            size=status.st_size,
+            last_used=status.st_atime,
+        )
+
+
+def _open_own(path: str) -> Container:
+    """An entry can run code, so it is read only if no other user could have written it."""
+    descriptor = open_for_reading(path)
+    status = os.fstat(descriptor)
+    shared = os.name == "posix" and status.st_mode & 0o022
+    if not stat.S_ISREG(status.st_mode) or not _is_own(status) or shared:
+        os.close(descriptor)
+        raise Damaged("is not a file that only this user can write")
+    return Container(descriptor, f"the cache entry {path}")
+
+
+def _is_own(status: os.stat_result) -> bool:
+    return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
+
+
+def _configured_folder() -> str:
+    if chosen := os.environ.get(FOLDER_VARIABLE):
+        return absolute(os.path.expanduser(chosen))
+    root = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(root):
+        root = os.path.expanduser(os.path.join("~", ".cache"))
+    # A user without a home gets a folder that cannot be made, not one named "~".
+    return os.path.join(root if os.path.isabs(root) else os.devnull, "epkit")
+
+
+def _configured_size() -> int:
+    text = os.environ.get(SIZE_VARIABLE, "").strip()
+    if not text:
+        return DEFAULT_SIZE
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?", text.upper())
+    if match is None:
+        raise InvalidOption(f"{SIZE_VARIABLE} must be a size such as 500M, 4G or 0, not {text!r}")
+    return int(float(match[1]) * 1024 ** ("", "K", "M", "G", "T").index(match[2]))

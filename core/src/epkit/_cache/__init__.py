@@ -1,1 +1,0 @@
-"""Compiled bytes on disk: the container format, the keys, and the cache folder."""

@@ -1,0 +1,117 @@
+"""From a loaded model to its plans. Importing this module imports onnx."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from epkit._planning.compilation import Compiler
+from epkit._planning.interface import Input, Interface, ModelMetadata, Sizes, Variant
+from epkit._planning.plan import Plan, Slot
+from epkit._planning.planner import Planner
+from epkit._plugins.plugin import suggest
+from epkit._plugins.provider_list import ProviderList
+from epkit.errors import InvalidInput, InvalidOption
+from epkit.sdk import TensorType, Value, ValueType
+from epkit_graph.load.model import Model
+from epkit_graph.support.collector import full_collections_postponed
+
+
+class ModelPlanner:
+    """Prepares a model's graph for each variant that is asked for, and has it planned.
+
+    Attributes:
+        interface: With the types of the outputs as the model declares them.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        sizes: Sizes,
+        compiler: Compiler,
+        *,
+        strict: bool,
+        max_specializations: int,
+    ) -> None:
+        self._model = model
+        self._compiler = compiler
+        self._strict = strict
+        self._max_specializations = max_specializations
+        graph = model.graph
+        self._input_types = {
+            value: _with_sizes(value.name, value.type, model.denotations.get(value.name, {}), sizes)
+            for value in graph.inputs
+            if value.type is not None
+        }
+        inputs = [
+            Input(value.name, self._input_types.get(value), value.name in model.defaults)
+            for value in graph.inputs
+        ]
+        self._output_names = [value.name for value in graph.outputs]
+        outputs = list(map(Slot, self._output_names, model.declared_outputs))
+        fields = (field.name for field in dataclasses.fields(ModelMetadata))
+        metadata = ModelMetadata(**{name: getattr(model.metadata, name) for name in fields})
+        self.interface = Interface(inputs, outputs, metadata)
+
+    def plan(self, providers: ProviderList, excluded: frozenset[str], variant: Variant) -> Plan:
+        model = self._model
+        graph = model.graph
+        if variant.probes:
+            outputs = (*graph.outputs, *self._find(variant.probes))
+            graph = dataclasses.replace(graph, outputs=outputs)
+        constants = {
+            value: model.defaults[value.name]
+            for value in graph.inputs
+            if value.name in model.defaults and value.name not in variant.overridden
+        }
+        planner = Planner(
+            providers,
+            model.functions,
+            self._compiler,
+            self._strict,
+            self._max_specializations,
+            excluded,
+        )
+        with full_collections_postponed():
+            return planner.plan(graph, self._input_types, constants)
+
+    def interface_of(self, plan: Plan) -> Interface:
+        """The interface, with the types of the outputs completed by what planning inferred."""
+        inferred = tuple(Value("", plan.slots[slot].type) for slot in plan.outputs)
+        types = self._model.output_types(dataclasses.replace(self._model.graph, outputs=inferred))
+        outputs = list(map(Slot, self._output_names, types))
+        return dataclasses.replace(self.interface, outputs=outputs)
+
+    def _find(self, names: tuple[str, ...]) -> list[Value]:
+        graph = self._model.graph
+        values = {value.name: value for value in graph.inputs}
+        for node in graph.nodes:
+            values.update((value.name, value) for value in (*node.reads(), *node.writes()))
+        for name in names:
+            if name not in values:
+                raise InvalidInput(
+                    f"the model has no output or inner value {name!r}{suggest(name, values)}; "
+                    f"its outputs are {self._output_names}"
+                )
+        return [values[name] for name in names]
+
+
+def _with_sizes(
+    name: str, declared: ValueType, denotations: Mapping[int, str], sizes: Sizes
+) -> ValueType:
+    if isinstance(declared, TensorType) and name in sizes.shapes:
+        return TensorType(declared.dtype, sizes.shapes[name])
+    if not isinstance(declared, TensorType) or declared.shape is None:
+        return declared
+    shape = [sizes.dimensions.get(d, d) if isinstance(d, str) else d for d in declared.shape]
+    for axis, dim in enumerate(shape):
+        size = sizes.denotations.get(denotations.get(axis, "").upper())
+        if size is None:
+            continue
+        if isinstance(dim, int) and dim != size:
+            raise InvalidOption(
+                f"axis {axis} of input {name!r} has the size {dim}, so the override of its "
+                f"denotation {denotations[axis]!r} cannot make it {size}"
+            )
+        shape[axis] = size
+    return TensorType(declared.dtype, tuple(shape))

@@ -1,0 +1,118 @@
+"""A session's providers in order of priority: those that were listed, then the fallbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from epkit._events import core_logger
+from epkit._plugins import registry
+from epkit._plugins.provider import Provider, open_provider
+from epkit._plugins.requests import Requests
+from epkit._plugins.status import is_accelerator, is_available, keeps_precision, provider_status
+from epkit.errors import Error
+from epkit.sdk import ProfileLevel, Settings, Unavailable
+from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.interruptions import reraise_interruption
+
+_reported_broken: set[str] = set()
+
+
+class ProviderList:
+    """Listed providers are opened at once, and a fallback provider only when it is reached.
+
+    Attributes:
+        requests: What the user listed; empty if nothing.
+        first: The listed providers, or with no list the accelerators that core chose.
+        names: Those, and then the fallback providers, whether or not they can be used.
+        lock: Held while planning, so that one session calls one planning hook at a time.
+    """
+
+    def __init__(
+        self,
+        requests: Requests,
+        settings: Settings,
+        profiling: ProfileLevel,
+        *,
+        ahead_of_time: bool = False,
+    ) -> None:
+        self._ahead_of_time = ahead_of_time
+        self.requests = requests
+        self.settings = settings
+        self.first = tuple(requests or _default_accelerators())
+        self.fallbacks = registry.fallback_names()
+        self.names = tuple(dict.fromkeys((*self.first, *self.fallbacks)))
+        self.lock = Lock()
+        self._profiling = profiling
+        self._outcomes: dict[str, Provider | Unavailable] = {}
+        try:
+            for name in self.first:
+                self.get(name)
+        except BaseException:
+            self.close()
+            raise
+
+    def get(self, name: str) -> Provider | None:
+        """One of `names`, opened now if need be; `None` if it cannot be used."""
+        if name not in self._outcomes:
+            with self.lock:
+                if name not in self._outcomes:
+                    self._open(name)
+        outcome = self._outcomes[name]
+        return outcome if isinstance(outcome, Provider) else None
+
+    def usable(self, excluded: frozenset[str] = frozenset()) -> Iterator[Provider]:
+        return filter(None, (self.get(name) for name in self.names if name not in excluded))
+
+    def opened(self) -> list[Provider]:
+        outcomes = map(self._outcomes.get, self.names)
+        return [outcome for outcome in outcomes if isinstance(outcome, Provider)]
+
+    def unusable(self) -> dict[str, Unavailable]:
+        outcomes = self._outcomes.copy().items()
+        return {name: outcome for name, outcome in outcomes if isinstance(outcome, Unavailable)}
+
+    def expects(self, provider: Provider) -> bool:
+        """Whether the user would expect nodes to land on `provider`."""
+        return provider.name in self.requests if self.requests else provider.description.listed
+
+    def set_profiling(self, level: ProfileLevel) -> None:
+        if level == self._profiling:
+            return
+        self._profiling = level
+        for provider in self.opened():
+            _tell_profiling(provider, level)
+
+    def close(self) -> None:
+        for provider in self.opened():
+            provider.lease.retire()
+
+    def _open(self, name: str) -> None:
+        outcome = open_provider(
+            name, self.requests.get(name, {}), self.settings, self._ahead_of_time
+        )
+        self._outcomes[name] = outcome
+        if self._profiling and isinstance(outcome, Provider):
+            _tell_profiling(outcome, self._profiling)
+
+
+def _tell_profiling(provider: Provider, level: ProfileLevel) -> None:
+    if provider.device_state.loss is not None:
+        return
+    try:
+        provider.call("epkit_profile", level=level)
+    except Error as error:  # Profiling never fails an inference.
+        reraise_interruption()
+        core_logger.warning("%s", error)
+
+
+def _default_accelerators() -> Iterator[str]:
+    for name in registry.installed_names():
+        if name in registry.fallback_names():
+            continue
+        status = provider_status(name)
+        if is_available(status) and is_accelerator(status) and keeps_precision(status):
+            yield name
+        elif status.unavailable is not None and not status.loads and name not in _reported_broken:
+            _reported_broken.add(name)
+            cause, remedy = status.unavailable.cause, status.unavailable.remedy
+            core_logger.warning("provider %r does not load: %s; %s", name, cause, remedy)

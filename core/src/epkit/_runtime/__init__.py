@@ -1,0 +1,1 @@
+"""Running plans: feeds, control flow, copies between devices, and failover."""

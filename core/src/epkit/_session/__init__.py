@@ -1,1 +1,0 @@
-"""Sessions: options, feeds, running a plan, and failing over."""
