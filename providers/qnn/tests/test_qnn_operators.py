@@ -208,9 +208,19 @@ LAYER_NORM = """
     m = ReduceMean<axes = [-1]>(x) d = Sub(x, m) p = Pow(d, two) v = ReduceMean<axes = [-1]>(p)
     e = Add(v, tiny) s = Sqrt(e) n = Div(d, s) t = Mul(n, g) y = Add(t, g)
 """
+HARD_SWISH = "a = HardSigmoid<alpha = 0.16666667, beta = 0.5>(x) y = Mul(x, a)"
+UNSCALED_NORM = LAYER_NORM.replace("n = Div(d, s) t = Mul(n, g) y = Add(t, g)", "y = Div(d, s)")
 
 
-@pytest.mark.parametrize(("body", "fused"), [(GELU, "Gelu"), (LAYER_NORM, "LayerNorm")])
+@pytest.mark.parametrize(
+    ("body", "fused"),
+    [
+        (GELU, "Gelu"),
+        (HARD_SWISH, "HardSwish"),
+        (LAYER_NORM, "LayerNorm"),
+        (UNSCALED_NORM, "LayerNorm"),
+    ],
+)
 def test_patterns_become_one_operation(body, fused):
     numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "two": 2, "tiny": 1e-5, "g": normal(32)}
     constants = {name: np.float32(number) for name, number in numbers.items()}

@@ -1,8 +1,7 @@
-from ._attention import AttentionMatch as AttentionMatch
 from ._export import to_onnx as to_onnx
-from ._gates import GeluMatch as GeluMatch, SwishMatch as SwishMatch
+from ._find_patterns import find_patterns as find_patterns
+from ._fusions import Fusion as Fusion, find_fusions as find_fusions
 from ._halves import widen_halves as widen_halves
-from ._layer_norm import LayerNormMatch as LayerNormMatch
 from ._layout import (
     channels_first as channels_first,
     channels_last as channels_last,
@@ -11,7 +10,10 @@ from ._layout import (
 )
 from ._matching import Match as Match
 from ._operands import operand as operand, operands as operands, scalar as scalar
-from ._patterns import find_patterns as find_patterns
+from ._patterns.attention import AttentionMatch as AttentionMatch
+from ._patterns.gelu import GeluMatch as GeluMatch
+from ._patterns.layer_norm import LayerNormMatch as LayerNormMatch
+from ._patterns.swish import SwishMatch as SwishMatch
 from ._quantized import (
     Quantized as Quantized,
     QuantizedGroup as QuantizedGroup,

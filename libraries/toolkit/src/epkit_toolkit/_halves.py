@@ -8,7 +8,7 @@ from epkit.sdk import Graph
 def widen_halves(graph: Graph) -> Graph:
     """The graph with its float16 and bfloat16 arithmetic in float32, rounded only where it must be.
 
-    Call it on a partition, before `find_patterns`, and on each body: it does not enter those.
+    Call it on a partition, before `find_fusions`, and on each body: it does not enter those.
     Inputs, captures and outputs stay the same values. Halves are left only with:
 
     - Cast, BitCast, IsInf and OneHot, control flow and sequences;

@@ -1,10 +1,19 @@
-"""The steps that pattern matchers are made of."""
+"""The building blocks of pattern matchers."""
 
 from __future__ import annotations
 
-from epkit.sdk import Graph, Node, Value
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import zip_longest
+from typing import TypeVar
+
+import numpy as np
+
+from epkit.sdk import DataType, Graph, Node, Value
 from epkit_graph.support.frozen import frozen
 from epkit_toolkit._operands import scalar
+
+_FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 @frozen(kw_only=True)
@@ -19,6 +28,24 @@ class Mismatch(Exception):
     """Ends an attempt to match."""
 
 
+_Match = TypeVar("_Match", bound=Match)
+
+
+def matches_at(
+    graph: Graph, anchor: Node, matchers: Iterable[Callable[[Graph, Node], _Match]]
+) -> Iterator[_Match]:
+    """Try each matcher at a node. Patterns are matched only in floating-point arithmetic."""
+    for matcher in matchers:
+        result = anchor.output()
+        if result is None or result.dtype not in _FLOATS:
+            return
+        try:
+            match = matcher(graph, anchor)
+        except Mismatch:
+            continue
+        yield match
+
+
 def expect(condition: object) -> None:
     if not condition:
         raise Mismatch
@@ -31,7 +58,7 @@ def present(value: Value | None) -> Value:
 
 
 def changes_nothing(node: Node) -> bool:
-    """Identity, or a Cast to the type it was given. Exporters sprinkle both."""
+    """Whether it is an Identity, or a Cast to its input's type. Exporters leave many of both."""
     source, result = node.input(0), node.output()
     if node.op not in ("Identity", "Cast") or source is None or result is None:
         return False
@@ -47,7 +74,7 @@ def broadcasts_into(small: Value, large: Value) -> bool:
 
 
 def number(value: Value | None, beside: Value) -> float | None:
-    """The number in a constant that leaves the shape of `beside` alone."""
+    """The number in a one-element constant, provided that it broadcasts into `beside`."""
     if value is None or not value.is_constant or not broadcasts_into(value, beside):
         return None
     contents = scalar(value)
@@ -67,7 +94,7 @@ def scaling(node: Node) -> tuple[Value, float] | None:
 
 
 class Matcher:
-    """Walks a graph from an anchor, and collects the nodes it passes."""
+    """Walks a graph from an anchor. To take a node is to add it to the match."""
 
     def __init__(self, graph: Graph, anchor: Node) -> None:
         self.graph = graph
@@ -109,10 +136,34 @@ class Matcher:
             raise Mismatch
         return self.take(node)
 
-    def finish(self, output: Value, *operands: Value | None) -> tuple[Node, ...]:
-        """The nodes taken, after checking that only `output` escapes from them.
+    def polynomial(self, value: Value, x: Value, *, depth: int) -> list[float]:
+        """Take the nodes that compute `value` as a polynomial in `x`, at most `depth` in a row.
 
-        The match's `operands` must come from outside: what it computes itself will not exist.
+        Returns the coefficients, from the constant term up.
+        """
+        if value is x:
+            return [0.0, 1.0]
+        if (constant := number(value, x)) is not None:
+            expect(math.isfinite(constant))
+            return [constant]
+        expect(depth > 0)
+        node = self.back(value, "Add", "Mul", "Div", "Pow")
+        left = self.polynomial(present(node.input(0)), x, depth=depth - 1)
+        right = self.polynomial(present(node.input(1)), x, depth=depth - 1)
+        if node.op == "Add":
+            return [a + b for a, b in zip_longest(left, right, fillvalue=0.0)]
+        if node.op == "Div":
+            expect(len(right) == 1 and right[0] != 0)
+            return [a / right[0] for a in left]
+        if node.op == "Pow":
+            expect(right in ([2.0], [3.0]))
+            right = left if right == [2.0] else list(np.convolve(left, left))
+        return [float(coefficient) for coefficient in np.convolve(left, right)]
+
+    def finish(self, output: Value, *operands: Value | None) -> tuple[Node, ...]:
+        """The nodes taken, after checking that `output` is their only result used elsewhere.
+
+        The match's `operands` must be computed by other nodes, since the taken ones will not run.
         """
         expect(not any(self.graph.producer(operand) in self._nodes for operand in operands))
         for node in self._nodes:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from epkit.sdk import Node
 from epkit_graph.support.concurrency import cached_property
+from epkit_toolkit._replacement import misuses_fused_domain
 
 _Entry = TypeVar("_Entry")
 
@@ -42,7 +43,7 @@ class OperatorTable(Generic[_Entry]):
     def find(self, node: Node) -> _Entry | str:
         """The entry for `node`, or else the reason to refuse it."""
         entry = self.entries.get(node.op)
-        if entry is None:
+        if entry is None or misuses_fused_domain(node):
             return f"no kernel for {node.op}"
         if node.version > self._newest.get(node.domain, node.version):
             return f"version {node.version} of {node.op} is newer than this provider"

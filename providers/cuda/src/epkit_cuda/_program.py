@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from epkit.sdk import Array, Error, Node, Partition, Value
-from epkit_cuda._lowering.patterns import inputs_of, lower_pattern
 from epkit_cuda._placement import MEASURING, needed_on_host
-from epkit_cuda._registry import operators, present_operands
+from epkit_cuda._registry import operators, present_operands, refusal_of
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Buffer, Tensor
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
-from epkit_toolkit import Match, compute_shape_arithmetic, find_patterns, is_shape_arithmetic
+from epkit_toolkit import compute_shape_arithmetic, find_fusions, is_shape_arithmetic
 
 _SMALL = 64
 """Arithmetic on no more known elements than this is cheaper on the host than as a launch."""
@@ -23,7 +22,7 @@ _ENLARGING = frozenset({"ConstantOfShape", "Expand", "Range"})
 
 
 class _Step(NamedTuple):
-    """A node or a pattern. `lower` takes a tracer and a term for each input."""
+    """A node or a fusion. `lower` takes a tracer and a term for each input."""
 
     names: tuple[str, ...]
     lower: Callable[..., Term | Sequence[Term | None]]
@@ -110,20 +109,21 @@ def _in_own_buffer(tracer: Tracer, term: Term, taken: set[Buffer]) -> Tensor:
 
 
 def _steps(partition: Partition, needed: set[Value], optimize: bool) -> Iterator[_Step]:
-    matches: dict[Node, Match] = {}
-    for found in find_patterns(partition) if optimize else ():
-        if inputs_of(found):
-            matches.update(dict.fromkeys(found.nodes, found))
+    fusions = find_fusions(partition, lambda node: refusal_of(node) is None) if optimize else ()
+    fusion_of = {node: fusion for fusion in fusions for node in fusion.nodes}
     for node in partition.nodes:
-        match = matches.get(node)
-        if match is None:
-            lower = functools.partial(_lower_node, node, node.output() in needed)
-            inputs = present_operands(node)
-            yield _Step((node.name,), lower, inputs, node.outputs, node.op not in MEASURING)
-        elif node.output() is match.output:
-            names = tuple(each.name for each in match.nodes)
-            fused = functools.partial(lower_pattern, match)
-            yield _Step(names, fused, inputs_of(match), [match.output])
+        fusion = fusion_of.get(node)
+        if fusion is None:
+            yield _step(node, [node], needed)
+        elif node.output() is fusion.output:
+            yield _step(fusion.replacement, fusion.nodes, needed)
+
+
+def _step(node: Node, sources: Sequence[Node], needed: set[Value]) -> _Step:
+    """`sources` are the model's own nodes, which profiles and errors name."""
+    names = tuple(source.name for source in sources)
+    lower = functools.partial(_lower_node, node, node.output() in needed)
+    return _Step(names, lower, present_operands(node), node.outputs, node.op not in MEASURING)
 
 
 def _lower_node(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from epkit.sdk import Claim, Graph, Node, Refusal
 from epkit_qnn._backend import Backend
-from epkit_qnn._fusions import find_fusions, precision_of
+from epkit_qnn._fusions import find_groups, precision_of
 from epkit_qnn._program import Unsupported
 from epkit_qnn._translation import Translation, lowering_of, needed_constants
 from epkit_qnn._values import has_fixed_shape
@@ -16,11 +16,11 @@ def judge(
     backend: Backend, graph: Graph, nodes: Sequence[Node], *, fuse: bool
 ) -> Iterator[Claim | Refusal]:
     free = set(nodes)
-    for match in find_fusions(graph, quantized=backend.is_htp) if fuse else ():
+    for match in find_groups(graph, quantized=backend.is_htp) if fuse else ():
         if not free.issuperset(match.nodes) or not _is_settled(match.nodes):
             continue
         try:
-            Translation(backend).add_fusion(match)
+            Translation(backend).add_group(match)
         except Unsupported:
             continue
         free.difference_update(match.nodes)

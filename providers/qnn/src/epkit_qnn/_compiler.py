@@ -9,7 +9,7 @@ from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._builder import Builder
 from epkit_qnn._encoding import Encoder
 from epkit_qnn._executable import QnnExecutable
-from epkit_qnn._fusions import find_fusions
+from epkit_qnn._fusions import find_groups
 from epkit_qnn._interface import Check, Interface, Port, Result
 from epkit_qnn._program import Operation, Tensor, Unsupported, needed_for
 from epkit_qnn._session import Session
@@ -70,7 +70,7 @@ def compile_partition(partition: Partition, session: Session) -> QnnExecutable:
 def _translate(partition: Partition, session: Session) -> Translation:
     """Fusions are looked for again, since the partition's edge may cut one off from an input."""
     translation = Translation(session.backend)
-    fusions = find_fusions(partition, quantized=session.backend.is_htp) if session.fuse else ()
+    fusions = find_groups(partition, quantized=session.backend.is_htp) if session.fuse else ()
     fusion_of = {node: match for match in fusions for node in match.nodes}
     order = {node: index for index, node in enumerate(partition.nodes)}
     for node in partition.nodes:
@@ -79,7 +79,7 @@ def _translate(partition: Partition, session: Session) -> Translation:
             if node is not partition.producer(match.output):
                 continue
             with contextlib.suppress(Unsupported):
-                translation.add_fusion(match)
+                translation.add_group(match)
                 continue
         for member in sorted(match.nodes, key=order.__getitem__) if match else [node]:
             try:

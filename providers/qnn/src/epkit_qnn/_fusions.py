@@ -1,61 +1,40 @@
-"""Groups of nodes that become one QNN operation: GELU, layer norm, and quantized operators."""
+"""The groups of nodes that are lowered together: the toolkit's fusions, and quantized operators."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from epkit.sdk import Graph, Node, Precision
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
-from epkit_qnn._lowering.elementwise import gelu
-from epkit_qnn._lowering.normalization import layer_norm
 from epkit_qnn._lowering.quantization import convert, quantization_of
 from epkit_qnn._program import Quantization, Tensor, Type, require
 from epkit_qnn._registry import lowerings
 from epkit_qnn._values import Values, storage_of, unsigned_codes
-from epkit_toolkit import (
-    GeluMatch,
-    LayerNormMatch,
-    Match,
-    Quantized,
-    QuantizedGroup,
-    find_patterns,
-    find_quantized_groups,
-    normalized_axes,
-)
+from epkit_toolkit import Fusion, Quantized, QuantizedGroup, find_fusions, find_quantized_groups
+
+Group: TypeAlias = Fusion | QuantizedGroup
 
 
-def find_fusions(graph: Graph, *, quantized: bool) -> Iterator[Match]:
+def find_groups(graph: Graph, *, quantized: bool) -> Iterator[Group]:
     """No two share a node. Whether the backend takes one shows only when it is lowered."""
     taken: set[Node] = set()
-    for match in find_patterns(graph):
-        if isinstance(match, GeluMatch | LayerNormMatch):
-            taken.update(match.nodes)
-            yield match
+    for fusion in find_fusions(graph, lambda node: not isinstance(lowerings.find(node), str)):
+        taken.update(fusion.nodes)
+        yield fusion
     for group in find_quantized_groups(graph) if quantized else ():
         lowering = lowerings.entries.get(group.operator.op)
         if group.result and lowering and lowering.on_codes and taken.isdisjoint(group.nodes):
             yield group
 
 
-def precision_of(match: Match) -> Precision | None:
+def precision_of(match: Group) -> Precision | None:
     if not isinstance(match, QuantizedGroup) or match.output.dtype is None:
         return None
     return "int8" if match.output.dtype.numpy.itemsize == 1 else "int16"
-
-
-def lower_fusion(b: Builder, values: Values, match: Match) -> Tensor:
-    if isinstance(match, QuantizedGroup):
-        return _lower_quantized(b, values, match)
-    if isinstance(match, GeluMatch):
-        return gelu(b, values.plain(match.x), match.approximate)
-    assert isinstance(match, LayerNormMatch)
-    x = values.plain(match.x)
-    scale, bias = (values.plain(value) if value else None for value in (match.scale, match.bias))
-    (axis,) = normalized_axes([match.axis], x.rank)
-    return layer_norm(b, x, axis, match.epsilon, scale, bias, centered=match.centered)
 
 
 def _quantization(quantized: Quantized) -> Quantization:
@@ -63,7 +42,7 @@ def _quantization(quantized: Quantized) -> Quantization:
     return quantization_of(quantized.scale, quantized.zero_point, quantized.axis)
 
 
-def _lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tensor:
+def lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tensor:
     assert group.result is not None
     assert group.output.dtype is not None
     storage_of(group.output.dtype)

@@ -8,12 +8,12 @@ from epkit.sdk import DataType, InvalidInput, Node, Value
 from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._backend import Backend
 from epkit_qnn._builder import Builder
-from epkit_qnn._fusions import lower_fusion
+from epkit_qnn._fusions import Group, lower_quantized
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for, require
 from epkit_qnn._registry import Lowering, lowerings
 from epkit_qnn._values import Values, for_float16, storage_of
-from epkit_toolkit import Match, operands
+from epkit_toolkit import Fusion, operands
 
 # These only name a type, or read a shape.
 _IGNORED_INPUTS = {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}
@@ -51,18 +51,21 @@ class Translation:
         self.values = Values(self.builder)
 
     def add_node(self, node: Node) -> None:
+        self._add([node], node.outputs, lambda: self._lower(node))
+
+    def add_group(self, group: Group) -> None:
         def lower() -> Sequence[Tensor | None]:
-            codes = self.values.as_codes(node.input(0)) if node.op in _MOVE_CODES else None
-            call = Call(node, self.values, {0: codes} if codes else {})
-            results = lowering_of(node).lower(self.builder, call)
-            return [results] if isinstance(results, Tensor) else results
+            if isinstance(group, Fusion):
+                return self._lower(group.replacement)
+            return [lower_quantized(self.builder, self.values, group)]
 
-        self._add([node], node.outputs, lower)
+        self._add(group.nodes, [group.output], lower)
 
-    def add_fusion(self, match: Match) -> None:
-        self._add(
-            match.nodes, [match.output], lambda: [lower_fusion(self.builder, self.values, match)]
-        )
+    def _lower(self, node: Node) -> Sequence[Tensor | None]:
+        codes = self.values.as_codes(node.input(0)) if node.op in _MOVE_CODES else None
+        call = Call(node, self.values, {0: codes} if codes else {})
+        results = lowering_of(node).lower(self.builder, call)
+        return [results] if isinstance(results, Tensor) else results
 
     def _add(
         self,

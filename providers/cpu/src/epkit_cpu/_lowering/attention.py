@@ -7,6 +7,7 @@ from epkit_cpu._builder import Builder
 from epkit_cpu._registry import direct, lowers
 
 _MASK = 3
+_IN_ORDER = (0, 1, 2, 3)
 
 
 def _refuse_double(node: Node) -> str | None:
@@ -27,6 +28,21 @@ def _attention(builder: Builder, node: Node) -> None:
     if (mask := node.input(_MASK)) and mask.dtype is not DataType.BOOL:
         inputs[_MASK] = builder.cast(mask, DataType.FLOAT)
     builder.emit("Attention", inputs, node.outputs, **node.attributes)
+
+
+@lowers("epkit.fused.Attention", refuse=_refuse_double)
+def _fused_attention(builder: Builder, node: Node) -> None:
+    builder.op(
+        "Attend",
+        *node.inputs,
+        into=node.output(),
+        scale=node.attributes["scale"],
+        zero_nans=bool(node.attributes["zero_nans"]),
+        query_perm=_IN_ORDER,
+        key_perm=(0, 1, 3, 2),
+        value_perm=_IN_ORDER,
+        output_perm=_IN_ORDER,
+    )
 
 
 direct("RotaryEmbedding", "LinearAttention", refuse=_refuse_double)

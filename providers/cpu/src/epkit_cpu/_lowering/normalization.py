@@ -35,6 +35,13 @@ def _layer_normalization(builder: Builder, node: Node) -> None:
             builder.cast(result, output.dtype, into=output)
 
 
+@lowers("epkit.fused.Normalization")
+def _fused_normalization(builder: Builder, node: Node) -> None:
+    kernel = "LayerNormalization" if node.attributes["centered"] else "RMSNormalization"
+    axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
+    builder.op(kernel, *node.inputs, into=node.output(), axis=axis, epsilon=epsilon)
+
+
 @lowers("LpNormalization", refuse=_refuse_unknown_type)
 def _lp_normalization(builder: Builder, node: Node) -> None:
     x, dtype, p = required(node, 0), _element_type(node), node.attributes["p"]

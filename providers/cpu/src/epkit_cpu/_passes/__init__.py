@@ -3,7 +3,6 @@
 from epkit_cpu._passes.cleanup import drop_copies, drop_unused
 from epkit_cpu._passes.convolutions import choose_winograd, fuse_separable_blocks
 from epkit_cpu._passes.epilogues import fuse_epilogues
-from epkit_cpu._passes.hard_swish import fuse_hard_swish
 from epkit_cpu._passes.layout import propagate_layout
 from epkit_cpu._passes.padding import absorb_padding
 from epkit_cpu._passes.quantized import fuse_quantized_epilogues
@@ -14,7 +13,6 @@ from epkit_cpu._steps import Routine
 _PASSES = (
     drop_copies,
     fold_reshape_targets,
-    fuse_hard_swish,
     propagate_layout,
     drop_copies,
     absorb_padding,

@@ -6,12 +6,13 @@ import math
 
 from epkit.sdk import DataType, Node
 from epkit_cuda._compiler.kernels import FLOATS
-from epkit_cuda._lowering.attend import UNBOUNDED, Attention, attend, attend_in_stages
+from epkit_cuda._lowering.attend import UNBOUNDED, Attention, EmptyRows, attend, attend_in_stages
 from epkit_cuda._lowering.indexing import take
 from epkit_cuda._lowering.movement import concatenate
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
+from epkit_toolkit import broadcast_shape
 
 
 def split_heads(tracer: Tracer, x: Term, heads: int) -> Tensor:
@@ -109,6 +110,25 @@ def _attention(
     else:
         result = attend(tracer, attention)
     return [join_heads(tracer, result) if len(query.shape) == 3 else result, keys, values, scores]
+
+
+@lowers("epkit.fused.Attention", types=FLOATS)
+def _fused_attention(
+    tracer: Tracer, node: Node, query: Term, key: Term, value: Term, mask: Term | None = None
+) -> Term:
+    """`key` is transposed, and all four operands broadcast."""
+    scores = (*broadcast_shape(query.shape[:2], key.shape[:2]), query.shape[2], key.shape[3])
+    *outer, queries, keys = broadcast_shape(scores, mask.shape if mask else ())
+    batch = broadcast_shape(outer, value.shape[:2])
+    attention = Attention(
+        query=tracer.realize(query).broadcast((*batch, queries, query.shape[3])),
+        key=tracer.realize(key).moved(2, 3).broadcast((*batch, keys, key.shape[2])),
+        value=tracer.realize(value).broadcast((*batch, *value.shape[2:])),
+        scale=node.attributes["scale"],
+        mask=mask,
+        empty_rows=EmptyRows.ZERO_EVEN_IF_NAN if node.attributes["zero_nans"] else EmptyRows.NAN,
+    )
+    return attend(tracer, attention)
 
 
 @lowers("RotaryEmbedding", types=FLOATS)

@@ -139,6 +139,15 @@ def _rms_norm(tracer: Tracer, node: Node, x: Term, scale: Term) -> Term:
     return tracer.cast(normalized.result, scale.dtype)
 
 
+@lowers("epkit.fused.Normalization", types=FLOATS)
+def _fused_norm(
+    tracer: Tracer, node: Node, x: Term, scale: Term | None = None, bias: Term | None = None
+) -> Term:
+    axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
+    centered = bool(node.attributes["centered"])
+    return normalize(tracer, x, scale, bias, axis=axis, epsilon=epsilon, centered=centered).result
+
+
 def _result_and_sum(node: Node) -> list[Shape | None]:
     return [*same_shape(node), None, None, *same_shape(node)]
 

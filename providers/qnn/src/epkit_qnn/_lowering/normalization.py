@@ -108,6 +108,13 @@ def _rms_normalization(b: Builder, call: Call) -> Tensor:
     return layer_norm(b, call[0], axis, epsilon, call[1], centered=False)
 
 
+@lowers("epkit.fused.Normalization", floats_only=True)
+def _fused_normalization(b: Builder, call: Call) -> Tensor:
+    axis, epsilon = call.axis(call[0].rank), call.attribute("epsilon")
+    centered = bool(call.attribute("centered"))
+    return layer_norm(b, call[0], axis, epsilon, call.get(1), call.get(2), centered=centered)
+
+
 @lowers("BatchNormalization", floats_only=True, since=7)
 def _batch_normalization(b: Builder, call: Call) -> Tensor:
     require(not call.attribute("training_mode"), "QNN has no training mode")

@@ -6,7 +6,10 @@ import math
 
 from epkit.sdk import Graph, Node, Value
 from epkit_graph.support.frozen import frozen
+from epkit_toolkit._fusions import Fusion, replace_by
 from epkit_toolkit._matching import Match, Matcher, expect, number, present, scaling
+
+ANCHORS = ("Softmax",)
 
 
 @frozen(kw_only=True)
@@ -23,6 +26,18 @@ class AttentionMatch(Match):
     mask: Value | None
     scale: float
     zero_nans: bool
+
+
+def fuse(graph: Graph, softmax: Node) -> Fusion:
+    """ONNX's Attention would give other results, so the replacement is an operator of our own.
+
+    ONNX's does not broadcast its operands, pads a short mask where Add broadcasts it, and gives
+    zeros for a fully masked row where Softmax gives NaN.
+    """
+    match = match_attention(graph, softmax)
+    inputs = (match.query, match.transposed_key, match.value, match.mask)
+    attributes = {"scale": match.scale, "zero_nans": int(match.zero_nans)}
+    return replace_by(match, "epkit.fused.Attention", 1, *inputs, **attributes)
 
 
 def match_attention(graph: Graph, softmax: Node) -> AttentionMatch:

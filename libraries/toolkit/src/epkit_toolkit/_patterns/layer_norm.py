@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from epkit.sdk import Graph, Node, Value
+from epkit.sdk import DataType, Graph, Node, Value
 from epkit_graph.support.frozen import frozen
+from epkit_toolkit._fusions import Fusion, replace_by
 from epkit_toolkit._matching import (
     Match,
     Matcher,
@@ -15,6 +16,8 @@ from epkit_toolkit._matching import (
     present,
 )
 from epkit_toolkit._operands import operand
+
+ANCHORS = ("Sqrt",)
 
 
 @frozen(kw_only=True)
@@ -32,8 +35,23 @@ class LayerNormMatch(Match):
     centered: bool
 
 
+def fuse(graph: Graph, root: Node) -> Fusion:
+    match = match_layer_norm(graph, root)
+    x, scale, bias = match.x, match.scale, match.bias
+    stash_type = int(DataType.DOUBLE if x.dtype is DataType.DOUBLE else DataType.FLOAT)
+    common = {"axis": match.axis, "epsilon": match.epsilon}
+    if scale and match.centered:
+        inputs = (x, scale, bias) if bias else (x, scale)
+        return replace_by(match, "LayerNormalization", 17, *inputs, **common, stash_type=stash_type)
+    if scale and not bias:
+        return replace_by(match, "RMSNormalization", 23, x, scale, **common, stash_type=stash_type)
+    # ONNX's operators need a scale, and RMSNormalization takes no bias.
+    common["centered"] = int(match.centered)
+    return replace_by(match, "epkit.fused.Normalization", 1, x, scale, bias, **common)
+
+
 def match_layer_norm(graph: Graph, root: Node) -> LayerNormMatch:
-    """From the Sqrt of the variance."""
+    """`root` is the Sqrt of the variance."""
     matcher = Matcher(graph, root)
     shifted = matcher.back(root.input(0), "Add")
     variance, addend = present(shifted.input(0)), present(shifted.input(1))
