@@ -17,15 +17,16 @@ def operator_table(report: Report) -> str:
     by_operator = defaultdict(list)
     for result in results:
         by_operator[result.case.operator].append(result)
-    onnx_cases = [result for result in results if result.case.suite != "shapes"]
+    node_cases = [result for result in results if result.case.suite == "node"]
+    twins = [result for result in results if result.case.suite == "expanded"]
     lines = [
         f"# Operators of the {_text(report.provider)} provider",
         "",
         "Written by `epkit test --table`; do not edit.",
         "",
-        f"The provider passes {_score(onnx_cases)} node cases of onnx "
-        f"{importlib.metadata.version('onnx')}, and cases of {len(report.operators)} distinct "
-        "operators.",
+        f"The provider passes {_score(node_cases) or 'no'} node cases of onnx "
+        f"{importlib.metadata.version('onnx')}, {_score(twins) or 'no'} expanded twins, and cases "
+        f"of {len(report.operators)} distinct operators.",
         "An expanded twin is a node case with its operator replaced by that operator's definition.",
         "Operators for which there is no case are not listed.",
         "",
