@@ -1,0 +1,36 @@
+# The CUDA provider's targets.
+# The root Makefile includes this file, so paths start at the repository's root.
+
+CUDA ?= cuda
+
+.PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
+
+cuda: $(VENV)/.cuda ## Install the CUDA provider and NVRTC (CUDA=cuda12 for CUDA 12)
+
+test-cuda: build cuda ## Test the CUDA provider, MiniLM included: on a GPU, or else on the stand-in
+	$(BIN)/python -m benchmarks.prepare minilm
+	$(BIN)/pytest providers/cuda/tests $(ARGS)
+
+cuda-conformance: build cuda ## Put the whole conformance kit to the CUDA provider
+	$(BIN)/python providers/cuda/tests/cuda_driver.py $(BIN)/epkit test cuda $(ARGS)
+
+cuda-kernels: ## Compile the CUDA kernels with NVRTC 12.4, 12.9 and 13.0, for every architecture
+	for version in 12.4 12.9 13.0; do \
+		$(MAKE) VENV=.venv-nvrtc-$$version NVRTC=$$version cuda && \
+		.venv-nvrtc-$$version/bin/python providers/cuda/tests/machine_code.py $(ARGS) || exit; \
+	done
+
+cuda-gpu: build cuda ## On a real GPU: run the tests and the kit, then time beside torch
+	EPKIT_TEST_DRIVER=real $(MAKE) test-cuda cuda-conformance ARGS=
+	$(PIP) --group peers
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Only CUTLASS's headers are needed, so it is installed without its dependencies.
+# Set NVRTC to a version, such as 12.4, to pin that release of CUDA.
+CUDA_12_PINS = $(patsubst %,'nvidia-cuda-%-cu12==$(NVRTC).*',cccl nvcc nvrtc runtime)
+CUDA_PINS = $(if $(filter 12.%,$(NVRTC)),$(CUDA_12_PINS),$(NVRTC:%='nvidia-cuda-nvrtc==%.*'))
+$(VENV)/.cuda: providers/cuda/pyproject.toml $(VENV)/.pure $(VENV)/.group-test $(VENV)/.group-cuda
+	$(PIP) --no-deps nvidia-cutlass==4.2.0.0
+	$(PIP) --no-build-isolation $(CUDA_PINS) \
+		--editable "./providers/cuda[$(if $(filter 12.%,$(NVRTC)),cuda12,$(CUDA))]"
+	@touch $@
