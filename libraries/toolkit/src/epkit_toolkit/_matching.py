@@ -10,8 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from epkit.sdk import DataType, Graph, Node, Value
+from epkit_graph.ops.operands import scalar
 from epkit_graph.support.frozen import frozen
-from epkit_toolkit._operands import scalar
 
 _FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 
 from epkit.sdk import Graph, Node, Value
+from epkit_graph.ops.operands import operand, scalar
 from epkit_graph.support.frozen import frozen
 from epkit_toolkit._matching import Match
-from epkit_toolkit._operands import operand, scalar
 
 _QUANTIZE = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 _DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")

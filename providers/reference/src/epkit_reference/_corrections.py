@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Node
+from epkit_graph import ResizedAxis, compute_shape_arithmetic, operand, resized_axes
 from epkit_reference._faults import short_axis_fault
 from epkit_reference._kernels import Kernel, NotImplementedHere, make_kernel
-from epkit_toolkit import ResizedAxis, compute_shape_arithmetic, operand, resized_axes
 
 
 def corrected_kernel(node: Node) -> Kernel:

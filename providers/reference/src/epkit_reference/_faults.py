@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import importlib.util
 import operator
+import sys
 from collections.abc import Callable, Mapping
 
-from epkit.sdk import Node, Shape
+from epkit.sdk import InvalidInput, Node, Shape
+from epkit_graph import Window, sliding_windows
 
 
 def known_fault(node: Node) -> str | None:
@@ -26,18 +28,21 @@ def known_fault(node: Node) -> str | None:
 
 def short_axis_fault(node: Node, shape: Shape) -> str | None:
     """For a pool over an input of `shape`, as far as that is known."""
-    attributes, kernel = node.attributes, node.attributes["kernel_shape"]
-    if attributes["auto_pad"].startswith("SAME"):
+    if node.attributes["auto_pad"].startswith("SAME"):
         return None
-    dilations = attributes.get("dilations") or (1,) * len(kernel)
-    pads = attributes.get("pads", ())
-    for axis, (size, width, dilation) in enumerate(zip(shape[2:], kernel, dilations, strict=False)):
-        if (
-            isinstance(size, int)
-            and size + sum(pads[axis :: len(kernel)]) <= (width - 1) * dilation
-        ):
+    for size, window in zip(shape[2:], _windows(node), strict=False):
+        if isinstance(size, int) and window.before + size + window.after < window.extent:
             return "has no window for an axis that is shorter than it"
     return None
+
+
+def _windows(node: Node) -> list[Window]:
+    """A pool's windows over axes that are long enough for any. Invalid attributes give none."""
+    kernel = node.attributes["kernel_shape"]
+    try:
+        return sliding_windows(node.attributes, [sys.maxsize] * len(kernel), kernel)
+    except InvalidInput:
+        return []
 
 
 def _pool(node: Node) -> str | None:
@@ -75,26 +80,14 @@ def _overhangs(node: Node) -> list[int] | None:
     source, result = node.input(0), node.output()
     if source is None or result is None or source.shape is None or result.shape is None:
         return None
-    kernel = node.attributes["kernel_shape"]
-    rank = len(kernel)
-    strides = node.attributes.get("strides") or (1,) * rank
-    dilations = node.attributes.get("dilations") or (1,) * rank
-    pads = node.attributes.get("pads") or (0,) * (2 * rank)
     overhangs = []
-    for size, count, width, stride, dilation, before, after in zip(
-        source.shape[2:],
-        result.shape[2:],
-        kernel,
-        strides,
-        dilations,
-        pads,
-        pads[rank:],
-        strict=False,
+    for size, stops, window in zip(
+        source.shape[2:], result.shape[2:], _windows(node), strict=False
     ):
-        if not isinstance(size, int) or not isinstance(count, int):
+        if not isinstance(size, int) or not isinstance(stops, int):
             return None
-        overhangs.append((count - 1) * stride + (width - 1) * dilation + 1 - size - before - after)
-    return overhangs
+        overhangs.append(window._replace(size=size, stops=stops).overhang - window.after)
+    return overhangs or None
 
 
 def _transposed_convolution(node: Node) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from epkit.sdk import Graph, Node, Value
-from epkit_toolkit import to_onnx
+from epkit_graph import to_onnx
 
 Kernel: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From the values of `node.reads()` to those of `node.writes()`."""

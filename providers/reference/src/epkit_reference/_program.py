@@ -24,9 +24,9 @@ from epkit.sdk import (
     Value,
     ValueType,
 )
+from epkit_graph import widen_halves
 from epkit_reference._corrections import corrected_kernel
 from epkit_reference._kernels import Kernel, summary
-from epkit_toolkit import widen_halves
 
 
 class _Step(NamedTuple):

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 from epkit_graph.errors import InvalidModel
-from epkit_graph.infer.facts import TENSOR_KINDS, Dims, Fact, Inputs, Size, either, kinds_of
 from epkit_graph.ir.graph import Graph, Node, Value
-from epkit_graph.ir.protos import without_shapes
-from epkit_graph.ir.types import DataType, OptionalType, SequenceType, TensorType
+from epkit_graph.ir.types import DataType, OptionalType, SequenceType, TensorType, without_shapes
+from epkit_graph.ops.facts import TENSOR_KINDS, Dims, Fact, Inputs, Size, either, kinds_of
 
 Inferred: TypeAlias = tuple[Mapping[str, Graph], Sequence[Fact]]
 """A node's refined bodies, by attribute, and the facts about its outputs."""

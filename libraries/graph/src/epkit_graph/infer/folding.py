@@ -9,13 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from epkit_graph.errors import Cancelled, Error, OutOfMemory
-from epkit_graph.infer.facts import Fact
 from epkit_graph.infer.widening import widen_halves
 from epkit_graph.ir.graph import Graph, Node, Value
 from epkit_graph.ir.half_constants import rounded
 from epkit_graph.ir.limits import MAX_FOLD_BYTES, MAX_TOTAL_FOLD_BYTES, SMALL_FOLD_BYTES
 from epkit_graph.ir.types import Array, DataType
 from epkit_graph.load.tensors import contents
+from epkit_graph.ops.facts import Fact
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
 

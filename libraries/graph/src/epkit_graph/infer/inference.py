@@ -1,7 +1,7 @@
-"""Infers the outputs of one standard operator through onnx, remembering the answers.
+"""Infers the outputs of one standard operator through onnx, and caches the answers.
 
-Layers repeat, so a question is put in a form that does not mention any particular value: sizes
-that are not known are numbered in order of appearance.
+Layers repeat, so the cache key mentions no particular value: unknown sizes are numbered in order of
+appearance.
 """
 
 from __future__ import annotations
@@ -15,49 +15,26 @@ import numpy as np
 import onnx
 
 from epkit_graph.errors import InvalidModel
-from epkit_graph.infer import shape_rules
-from epkit_graph.infer.facts import Fact, Inputs, Size
+from epkit_graph.infer.rules import set_shapes
 from epkit_graph.ir.graph import Node
 from epkit_graph.ir.limits import MAX_ELEMENTS, MAX_RANK
 from epkit_graph.ir.protos import (
     element_type,
     read_type,
-    without_shapes,
     write_attribute,
     write_tensor,
     write_type,
 )
-from epkit_graph.ir.types import Array, DataType, Shape, TensorType, ValueType
+from epkit_graph.ir.types import Array, DataType, Shape, TensorType, ValueType, without_shapes
 from epkit_graph.load.tensors import contents
+from epkit_graph.ops.facts import Fact, Inputs, Size
 from epkit_graph.ops.schemas import Operator
+from epkit_graph.ops.table import rule_of
 from epkit_graph.support.interruptions import reraise_interruption
 
 _MAX_DATA_ELEMENTS = 1024
 _MAX_REMEMBERED_ITEMS = 256
 _DIVISORS = frozenset({"blocksize", "dilations", "group", "kernel_shape", "num_outputs", "strides"})
-
-# The inputs whose contents decide a shape. Showing onnx any others would only defeat the memory.
-_SHAPING_INPUTS: Mapping[str, tuple[int, ...]] = {
-    "AffineGrid": (1,),
-    "BlackmanWindow": (0,),
-    "CenterCropPad": (1,),
-    "Col2Im": (1, 2),
-    "DFT": (1, 2),
-    "HammingWindow": (0,),
-    "HannWindow": (0,),
-    "MelWeightMatrix": (0, 1),
-    "OneHot": (1,),
-    "Pad": (1, 3),
-    "STFT": (1, 3),
-    "Split": (1,),
-    "Tile": (1,),
-    "TopK": (1,),
-    **{
-        f"Reduce{name}": (1,)
-        for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")
-    },
-    "ReduceSumSquare": (1,),
-}
 
 
 class _Frozen(NamedTuple):
@@ -89,9 +66,9 @@ def infer_outputs(operator: Operator, node: Node, inputs: Inputs) -> list[Fact]:
     things that runtimes accept, so that is left to whoever runs the node.
     """
     sizes: dict[Size, str] = {}
-    shaping = _SHAPING_INPUTS.get(node.op_type, ())
-    # Runtimes depart from the shapes that onnx infers for classical machine learning.
-    types_only = node.domain == "ai.onnx.ml" or shape_rules.has_rule(node)
+    rule = rule_of(node)
+    # For ai.onnx.ml, runtimes give other shapes than onnx infers.
+    types_only = node.domain == "ai.onnx.ml" or bool(rule.shape or rule.shapes)
     question: list[_Input | None] = []
     for index, fact in enumerate(inputs):
         if fact is None:
@@ -103,7 +80,9 @@ def infer_outputs(operator: Operator, node: Node, inputs: Inputs) -> list[Fact]:
                 dim if isinstance(dim, int) else sizes.setdefault(dim, str(len(sizes)))
                 for dim in fact.dims
             ]
-            question.append((fact.kind, tuple(shape), _data(fact) if index in shaping else None))
+            # Contents that decide no shape would only make the cache miss.
+            data = _data(fact) if index in rule.shaping_inputs else None
+            question.append((fact.kind, tuple(shape), data))
 
     stated = _abridged(node.attributes) if node.domain == "ai.onnx.ml" else node.attributes
     attributes, is_brief = attribute_key(stated)
@@ -118,7 +97,7 @@ def infer_outputs(operator: Operator, node: Node, inputs: Inputs) -> list[Fact]:
         else:
             dims = [d if isinstance(d, int) else by_name.get(d) or Size() for d in answered]
             outputs.append(Fact(kind, tuple(dims)))
-    shape_rules.apply(node, inputs, outputs)
+    set_shapes(rule, node, inputs, outputs)
     for fact in outputs:
         if fact.dims and not _is_possible(fact.dims):
             fact.dims = None
@@ -126,7 +105,7 @@ def infer_outputs(operator: Operator, node: Node, inputs: Inputs) -> list[Fact]:
 
 
 def attribute_key(attributes: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any], ...], bool]:
-    """The attributes in a form that can be hashed, and whether it is brief enough to keep."""
+    """The attributes in a form that can be hashed, and whether it is small enough to cache."""
     items = []
     is_brief = True
     for name, value in attributes.items():
@@ -140,7 +119,7 @@ def attribute_key(attributes: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any],
 
 
 def _abridged(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A forest's tables can have millions of rows, and a few tell as much about types."""
+    """With long lists cut short. A forest may have millions of rows, but a few give the types."""
     return {
         name: value[:_MAX_REMEMBERED_ITEMS]
         if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
@@ -186,7 +165,7 @@ def _ask(
             for kind, shape in zip(kinds, shapes, strict=True)
         ]
         found = None
-        if _is_tame(attributes, shapes, data):
+        if _is_safe_for_onnx(attributes, shapes, data):
             found = _through_onnx(operator, attributes, shaped, data, outputs)
         if found is None:
             found = _through_onnx(operator, attributes, kinds, {}, outputs)
@@ -200,10 +179,10 @@ def _ask(
     return tuple(answer)
 
 
-def _is_tame(
+def _is_safe_for_onnx(
     attributes: Mapping[str, Any], shapes: Sequence[Shape | None], data: Mapping[int, Array]
 ) -> bool:
-    """Whether onnx may be shown the shapes. Its C++ divides and multiplies without much care."""
+    """Whether onnx can be given the shapes. Its C++ does not check for overflow or zeros."""
     numbers = [number for array in data.values() for number in array.ravel().tolist()]
     for name, value in attributes.items():
         items = [v for v in (value if isinstance(value, tuple) else [value]) if isinstance(v, int)]

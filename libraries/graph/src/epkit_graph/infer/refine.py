@@ -12,16 +12,15 @@ from typing import TypeAlias
 
 from epkit_graph.errors import InvalidModel, ProviderError
 from epkit_graph.infer import control_flow, folding
-from epkit_graph.infer.facts import Fact, both, kinds_of
 from epkit_graph.infer.folding import Evaluate
 from epkit_graph.infer.inference import attribute_key, infer_outputs
-from epkit_graph.infer.shape_values import entries_of
+from epkit_graph.infer.rules import infer_entries
 from epkit_graph.ir.graph import Graph, Node, Value
 from epkit_graph.ir.names import Names
-from epkit_graph.ir.protos import without_shapes
-from epkit_graph.ir.types import ValueType
+from epkit_graph.ir.types import ValueType, without_shapes
 from epkit_graph.load.building import NO_FUNCTIONS, Functions, captures_of, outer_values
 from epkit_graph.load.calls import instantiate
+from epkit_graph.ops.facts import Fact, both, kinds_of
 from epkit_graph.ops.schemas import Operator, find_operator
 
 Infer: TypeAlias = Callable[[Node], Sequence[ValueType | None] | None]
@@ -184,7 +183,7 @@ class Refiner:
         else:
             results = infer_outputs(operator, node, facts)
             if len(results) == 1 and node.outputs[0] is not None:
-                results[0].entries = entries_of(node, facts, results[0])
+                results[0].entries = infer_entries(node, facts, results[0])
                 if constant := folding.from_entries(node.outputs[0].name, results[0]):
                     self.bind(node.outputs[0], constant)
                     return

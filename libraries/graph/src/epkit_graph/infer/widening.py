@@ -43,7 +43,7 @@ _FIRST_CAST_TO_A_TYPE_NUMBER = 6
 
 
 def widen_halves(graph: Graph) -> Graph:
-    """See `epkit_toolkit.widen_halves`."""
+    """See `epkit_graph.widen_halves`."""
     if not any(map(_has_halves, graph.nodes)):
         return graph
     nodes = _Widener(graph).run()

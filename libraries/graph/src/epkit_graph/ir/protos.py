@@ -78,17 +78,6 @@ def write_type(value_type: ValueType | None) -> onnx.TypeProto:
     return onnx.TypeProto()
 
 
-def without_shapes(value_type: ValueType | None) -> ValueType | None:
-    match value_type:
-        case TensorType(dtype, shape) if shape is not None:
-            return TensorType(dtype)
-        case SequenceType(element) | OptionalType(element):
-            return type(value_type)(without_shapes(element))
-        case MapType(key, value):
-            return MapType(key, without_shapes(value))
-    return value_type
-
-
 def text(field: str | bytes) -> str:
     """A `string` field, which protobuf hands over as bytes when it is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")

@@ -141,3 +141,14 @@ class MapType:
 
 
 ValueType: TypeAlias = TensorType | SequenceType | OptionalType | MapType
+
+
+def without_shapes(value_type: ValueType | None) -> ValueType | None:
+    match value_type:
+        case TensorType(dtype, shape) if shape is not None:
+            return TensorType(dtype)
+        case SequenceType(element) | OptionalType(element):
+            return type(value_type)(without_shapes(element))
+        case MapType(key, value):
+            return MapType(key, without_shapes(value))
+    return value_type

@@ -17,7 +17,7 @@ _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
 
 
 def to_onnx(graph: Graph) -> onnx.ModelProto:
-    """See `epkit_toolkit.to_onnx`."""
+    """See `epkit_graph.to_onnx`."""
     model = onnx.ModelProto(producer_name="epkit")
     writer = _Writer()
     writer.write(graph, (*graph.inputs, *graph.captures), model.graph)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from epkit.sdk import DataType, Graph, Node, Value
+from epkit_graph.ops.operands import operand, scalar
 from epkit_toolkit._fusions import Fusion, replace_by
 from epkit_toolkit._matching import (
     Match,
@@ -20,7 +21,6 @@ from epkit_toolkit._matching import (
     present,
     scaling,
 )
-from epkit_toolkit._operands import operand, scalar
 
 ANCHORS = ("Clip", "HardSigmoid")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from epkit.sdk import DataType, Graph, Node, Value
+from epkit_graph.ops.operands import operand
 from epkit_graph.support.frozen import frozen
 from epkit_toolkit._fusions import Fusion, replace_by
 from epkit_toolkit._matching import (
@@ -15,7 +16,6 @@ from epkit_toolkit._matching import (
     other_input,
     present,
 )
-from epkit_toolkit._operands import operand
 
 ANCHORS = ("Sqrt",)
 

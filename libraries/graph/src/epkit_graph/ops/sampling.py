@@ -1,4 +1,4 @@
-"""Which elements of its input each element of a Resize or an Upsample is made of."""
+"""Resizing: the shape of the result, and the input elements that make up each of its elements."""
 
 from __future__ import annotations
 
@@ -8,10 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epkit.errors import InvalidInput
-from epkit.sdk import Array, Node
-from epkit_graph.ops.extents import scaled_size
-from epkit_toolkit._shapes import normalized_axes
+from epkit_graph.errors import InvalidInput
+from epkit_graph.ir.graph import Node
+from epkit_graph.ir.types import Array
+from epkit_graph.ops.dims import (
+    normalized_axes,
+)
+from epkit_graph.ops.facts import (
+    Dims,
+    Inputs,
+    Size,
+    contents_of,
+    dims_of,
+    fact_at,
+    vector_of,
+)
+from epkit_graph.ops.rule import Rule, Rules
 
 _TRANSFORMATION = "coordinate_transformation_mode"
 _CHOICES = {
@@ -182,7 +194,7 @@ def _sizes_and_scales(
     if not all(0 < factor < 2**31 for factor in factors):
         raise InvalidInput(f"the scales {factors} are not all positive")
     if factors:
-        new = [scaled_size(size, factor) for size, factor in zip(old, factors, strict=True)]
+        new = [_scaled_size(size, factor) for size, factor in zip(old, factors, strict=True)]
         return new, factors
     factors = [wanted / size if size else 1.0 for size, wanted in zip(old, new, strict=True)]
     policy = attributes.get("keep_aspect_ratio_policy", "stretch")
@@ -190,3 +202,56 @@ def _sizes_and_scales(
         return new, factors
     factor = min(factors) if policy == "not_larger" else max(factors)
     return [math.floor(factor * size + 0.5) for size in old], [factor] * len(old)
+
+
+def _scaled_size(size: int, scale: float) -> int:
+    """The length of an axis that is resized by `scale`.
+
+    An exporter that wants 10 to become 7 writes the float32 nearest to 0.7, which is slightly less.
+    So the product is rounded to float32 first, as in onnxruntime, while float32 can hold it.
+    """
+    product = size * scale
+    return math.floor(np.float32(product) if product < 2**24 else product)
+
+
+def _resize_shape(node: Node, inputs: Inputs) -> Dims | None:
+    source = dims_of(inputs)
+    if source is None:
+        return None
+    axes = node.attributes.get("axes") or range(len(source))
+    if not all(-len(source) <= axis < len(source) for axis in axes):
+        return None
+    dims = list(source)
+    for axis in axes:
+        dims[axis] = Size()
+
+    sizes, scales = vector_of(inputs, 3), _known_scales(inputs, 2 if node.op == "Resize" else 1)
+    crops = node.attributes.get(_TRANSFORMATION) == "tf_crop_and_resize"
+    if sizes and len(sizes) == len(axes) and not scales:
+        if node.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+            for axis, size in zip(axes, sizes, strict=True):
+                dims[axis] = Size() if size is None else size
+    elif len(scales) == len(axes) and (fact_at(inputs, 3) is None or sizes == ()) and not crops:
+        for axis, scale in zip(axes, scales, strict=True):
+            dims[axis] = _scaled_dim(source[axis], scale)
+    return tuple(dims)
+
+
+def _known_scales(inputs: Inputs, index: int) -> list[float]:
+    scales = None if vector_of(inputs, index) is None else contents_of(inputs, index)
+    return [] if scales is None else [float(scale) for scale in scales]
+
+
+def _scaled_dim(size: int | Size, scale: float) -> int | Size:
+    if scale == 1:
+        return size
+    if isinstance(size, Size) or not 0 < scale < 2**31:
+        return Size()
+    return _scaled_size(size, scale)
+
+
+RULES: Rules = {
+    "AffineGrid": Rule(shaping_inputs=(1,)),
+    "Resize": Rule(shape=_resize_shape),
+    "Upsample": Rule(shape=_resize_shape),
+}

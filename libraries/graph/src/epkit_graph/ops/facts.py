@@ -1,17 +1,17 @@
 """What inference knows about a value while it walks a graph.
 
-This is more than a `ValueType` can say. Equal names in a shape promise nothing, since exporters
-reuse them freely, but one `Size` is the same number wherever it appears.
+This is more than a `ValueType` can say. Two axes with the same name may differ in length, since
+exporters reuse names freely, but one `Size` object is the same number wherever it appears.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from epkit_graph.ir.graph import Value
-from epkit_graph.ir.protos import without_shapes
-from epkit_graph.ir.types import DataType, TensorType, ValueType
+from epkit_graph.ir.types import Array, DataType, TensorType, ValueType, without_shapes
 
 MAX_ENTRIES = 64
 ENTRY_TYPES = frozenset({DataType.INT64, DataType.INT32, DataType.BOOL})
@@ -28,7 +28,8 @@ class Size:
 
 Dims: TypeAlias = tuple[int | Size, ...]
 
-Entries: TypeAlias = tuple[int | Size | None, ...]
+Entry: TypeAlias = int | Size | None
+Entries: TypeAlias = tuple[Entry, ...]
 """The elements of a short integer vector or of a scalar, some of which may be unknown."""
 
 
@@ -102,9 +103,31 @@ Inputs: TypeAlias = Sequence[Fact | None]
 TENSOR_KINDS = {dtype: TensorType(dtype) for dtype in DataType}
 
 
+def unknown_dims(rank: int) -> Dims:
+    return tuple(Size() for _ in range(rank))
+
+
+def fact_at(inputs: Inputs, index: int) -> Fact | None:
+    return inputs[index] if index < len(inputs) else None
+
+
 def dims_of(inputs: Inputs, index: int = 0) -> Dims | None:
-    fact = inputs[index] if index < len(inputs) else None
+    fact = fact_at(inputs, index)
     return fact.dims if fact else None
+
+
+def contents_of(inputs: Inputs, index: int) -> Array | None:
+    """The contents of an input, if it is a constant."""
+    fact = fact_at(inputs, index)
+    return fact.constant.constant if fact and fact.constant else None
+
+
+def entries_of(fact: Fact | None) -> Entries | None:
+    """The entries of a short integer vector or scalar, if at least their number is known."""
+    if fact is None or fact.entries is not None:
+        return fact.entries if fact else None
+    shape = fact.static_shape if fact.holds_entries else None
+    return None if shape is None else (None,) * math.prod(shape)
 
 
 def vector_of(inputs: Inputs, index: int) -> Entries | None:
@@ -120,7 +143,7 @@ def kinds_of(facts: Inputs) -> list[ValueType | None]:
 
 
 def both(first: Fact, second: Fact) -> Fact:
-    """What holds for a value of which both are true. Where they clash, the first wins."""
+    """The combination of two facts about one value. Where they conflict, the first is kept."""
     if first.kind is None or (first.dims is None and first.kind == second.kind):
         return second
     if first.dims is None or second.dims is None or len(first.dims) != len(second.dims):
@@ -131,7 +154,7 @@ def both(first: Fact, second: Fact) -> Fact:
 
 
 def either(first: Fact, second: Fact) -> Fact:
-    """What holds for a value that is one or the other."""
+    """What is known of a value that is described by one of the two facts."""
     kind = first.kind or second.kind
     if first.dims is None or second.dims is None or len(first.dims) != len(second.dims):
         return Fact(kind)

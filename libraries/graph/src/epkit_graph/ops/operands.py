@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from epkit.sdk import DataType, Node, Value
+from epkit_graph.ir.graph import Node, Value
+from epkit_graph.ir.types import DataType
 
 _AXES = ("axes",)
 
