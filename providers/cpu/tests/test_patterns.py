@@ -60,6 +60,7 @@ def edited(body, old, new):
         (TANH_GELU, ["Activate"]),
         (edited(TANH_GELU, "p = Pow (x, three)", "o = Mul (x, x) p = Mul (o, x)"), ["Activate"]),
         (SWISH, ["Activate"]),
+        ("a = Mul (x, half)  y = Max (a, x)", ["Activate"]),
     ],
 )
 def test_patterns_are_fused(body, kernels):

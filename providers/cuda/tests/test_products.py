@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cpu_testing import assert_same, graph_model, normal, run_onnxruntime
+from cpu_testing import assert_same, graph_model, normal, run_onnxruntime, text_model
 from cuda_testing import FLOATS, TOLERANCES, check_node, run_cuda, widened
 from onnx.helper import make_node
 
@@ -68,6 +68,20 @@ def test_bias_residual_and_activation_are_one_launch(activation, rows, dtype):
     (expected,) = run_onnxruntime(graph_model(nodes, feeds, constants), feeds)
     assert_same(widened(result), expected, TOLERANCES[dtype])
     assert kernels.total() == 1
+
+
+@pytest.mark.parametrize(
+    "activation",
+    ["a = HardSigmoid <alpha = 0.16666667> (p)  y = Mul (p, a)", "a = Mul (p, c)  y = Max (p, a)"],
+    ids=["HardSwish", "LeakyRelu"],
+)
+def test_an_activation_that_is_spelt_out_joins_its_product(activation):
+    signature = "g (float[2,16] x, float[16,24] w) => (float y) <float c = {0.1}>"
+    model = text_model(f"{signature} {{ p = MatMul (x, w)  {activation} }}")
+    feeds = {"x": normal(2, 16), "w": normal(16, 24)}
+    results, kernels = run_cuda(model, feeds)
+    assert_same(results, run_onnxruntime(model, feeds), TOLERANCES[np.float32])
+    assert kernels == run_cuda(text_model(f"{signature} {{ y = MatMul (x, w) }}"), feeds)[1]
 
 
 @floats
