@@ -65,7 +65,7 @@ def as_text(sections):
 
 
 def _module(module, homes):
-    hooks = [name for name in vars(module) if re.fullmatch(r"epkit_[a-z]+", name)]
+    hooks = [name for name in vars(module) if re.fullmatch(r"epkit_[a-z_]+", name)]
     for name in sorted({*getattr(module, "__all__", ()), *hooks}):
         item = getattr(module, name)
         if module.__name__ == NAMES_ONLY:

@@ -2,7 +2,7 @@ import os
 import sys
 import zipfile
 
-from epkit._plugins import entry_points
+from epkit import _entry_points as entry_points
 
 POINTS = """
 [console_scripts]

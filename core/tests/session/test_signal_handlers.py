@@ -167,7 +167,7 @@ def test_compile_does_not_make_a_write_error_of_it(register, reaches, monkeypatc
 def test_a_provider_whose_import_it_cut_short_is_not_broken(reaches, monkeypatch, kind):
     monkeypatch.setattr("epkit._plugins.registry._loaded", {})
     with monkeypatch.context() as patch:
-        patch.setattr("epkit._plugins.entry_points.EntryPoint.load", interrupt)
+        patch.setattr("epkit._entry_points.EntryPoint.load", interrupt)
         reaches(lambda: epkit.provider_status("reference"), kind)
     assert epkit.provider_status("reference").usable
 

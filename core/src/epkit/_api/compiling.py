@@ -29,7 +29,6 @@ from epkit._plugins.requests import (
     read_requests,
 )
 from epkit._warnings import warn_user
-from epkit._writing import is_among, replacing
 from epkit.errors import (
     CompileWarning,
     FallbackError,
@@ -39,6 +38,7 @@ from epkit.errors import (
     WriteError,
 )
 from epkit.sdk import Graph, ProfileLevel, TensorType
+from epkit_graph.support.files import is_among, replacing
 from epkit_graph.support.interruptions import unwraps_interruptions
 
 if TYPE_CHECKING:

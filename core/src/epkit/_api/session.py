@@ -40,7 +40,7 @@ from epkit_graph.support.interruptions import reraise_interruption, unwraps_inte
 from epkit_graph.support.lifetime import when_collected
 
 if TYPE_CHECKING:
-    from epkit_diagnostics._profile import Profile
+    from epkit.diagnostics import Profile
     from epkit_graph.load.model import ModelSource
 
 _IGNORED_KEYWORDS = ("disabled_optimizers", "read_config_from_model")
@@ -262,7 +262,8 @@ class InferenceSession:
         level: ProfileLevel = ProfileLevel.KERNELS,
     ) -> Profile:
         """Record into `path`, or else into memory, until the `with` block ends."""
-        return self._diagnostics.profile(path, level=level)
+        profile: Profile = self._diagnostics.profile(path, level=level)
+        return profile
 
     def start_profiling(
         self,

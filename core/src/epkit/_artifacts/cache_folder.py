@@ -23,9 +23,9 @@ from epkit._artifacts.container import (
     open_for_reading,
 )
 from epkit._events import core_logger
-from epkit._writing import DRAFT_NAME, replacing
 from epkit.errors import InvalidOption
 from epkit_graph.load.storage import absolute
+from epkit_graph.support.files import DRAFT_NAME, replacing
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 

@@ -13,9 +13,9 @@ import onnx
 from epkit._artifacts.compiled_file import CompiledFile
 from epkit._artifacts.external_data import location_entries, locations_in
 from epkit._artifacts.model_file import ModelFile
-from epkit._writing import is_among, replacing
 from epkit.errors import InvalidOption
 from epkit_graph.load.storage import blocks_of
+from epkit_graph.support.files import is_among, replacing
 
 _DATA_NAME = "session.optimized_model_external_initializers_file_name"
 _MAX_OPEN_FILES = 128

@@ -1,7 +1,4 @@
-"""Looking inside a process: logs, profiles, listeners and the channel that `epkit trace` uses.
-
-Profiles and listeners are imported when they are first used, since most processes have neither.
-"""
+"""The event bus: what sessions and loggers publish, and the listener plugins that receive it."""
 
 from epkit._events.logs import core_logger, follow_log_level
 from epkit._events.session import SessionDiagnostics

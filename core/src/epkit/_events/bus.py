@@ -5,62 +5,14 @@ Publishing never waits for a reader. What does not fit in a queue is dropped, an
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import field
 
-from epkit_graph.support.frozen import frozen
+from epkit.sdk.events import Event, EventsDropped, Interest
+from epkit_graph.support.concurrency import after_fork
 
 QUEUE_CAPACITY = 50_000
-"""How many events, each kernel counted singly, may wait for one reader."""
-
-
-@frozen(kw_only=True)
-class Interest:
-    """Which events a listener wants.
-
-    Attributes:
-        sessions: Sessions opening, changing and closing, with their fallbacks and failovers.
-        log_level: The lowest of `logging`'s levels to deliver; `None` for no log records.
-        profile: A `ProfileLevel`.
-    """
-
-    sessions: bool = True
-    log_level: int | None = None
-    profile: int = 0
-
-
-@frozen(slots=True, kw_only=True)
-class Event:
-    """Something that happened.
-
-    Attributes:
-        session: The session's id, or `None` for what concerns the whole process.
-        time_ns: When it happened or began, on the clock of `time.monotonic_ns()`.
-        thread: The operating system's id of the thread on which it happened.
-    """
-
-    session: int | None = None
-    time_ns: int = field(default_factory=time.monotonic_ns)
-    thread: int = field(default_factory=threading.get_native_id)
-
-    def matches(self, interest: Interest) -> bool:
-        """Whether a listener with this interest is to get the event."""
-        return interest.sessions
-
-    @property
-    def weight(self) -> int:
-        """How much room the event takes in a queue."""
-        return 1
-
-
-@frozen(slots=True, kw_only=True)
-class EventsDropped(Event):
-    """The listener fell behind, and `count` events were lost since it last read."""
-
-    count: int
+"""How many events may wait for one reader. Each kernel counts as one event."""
 
 
 class Subscription:
@@ -68,8 +20,8 @@ class Subscription:
 
     Attributes:
         session: Restricts the queue to one session's events and those of the whole process.
-        wake: Called on the publisher's thread when the queue is getting full. Must not block.
-        inherited: Whether the subscription goes on in a forked child.
+        wake: Called on the publisher's thread when the queue is a quarter full. Must not block.
+        inherited: Whether the subscription continues in a forked child.
     """
 
     def __init__(
@@ -77,12 +29,13 @@ class Subscription:
         interest: Interest,
         *,
         session: int | None = None,
+        wake: Callable[[], None] | None = None,
         capacity: int = QUEUE_CAPACITY,
         inherited: bool = False,
     ) -> None:
         self.interest = interest
         self.session = session
-        self.wake: Callable[[], None] | None = None
+        self.wake = wake
         self.inherited = inherited
         self._capacity = capacity
         self._reset()
@@ -98,11 +51,11 @@ class Subscription:
         return self.session is None or session is None or session == self.session
 
     def put(self, event: Event) -> None:
-        """Queue an event whatever the interest, or count it as dropped."""
+        """Queue an event without checking the interest. If the queue is full, count it as lost."""
         weight = event.weight
         with self._lock:
             load = self._load
-            # The last event may overshoot, or one larger than the queue could never be delivered.
+            # The last event may exceed the capacity, so that even a huge one can be delivered.
             if load >= self._capacity:
                 self._dropped += weight
                 return
@@ -112,7 +65,7 @@ class Subscription:
             self.wake()
 
     def take(self) -> list[Event]:
-        """Empty the queue. An `EventsDropped` at the end stands for what did not fit."""
+        """Empty the queue. If events did not fit, the last one is an `EventsDropped`."""
         fresh: list[Event] = []
         with self._lock:
             events, self._events = self._events, fresh
@@ -148,7 +101,7 @@ class Bus:
         self._notify()
 
     def watch(self, watcher: Callable[[], None]) -> None:
-        """Call `watcher` whenever the levels that are asked for may have changed."""
+        """Call `watcher` whenever the wanted log or profile levels may have changed."""
         self._watchers.append(watcher)
 
     def profile_level(self, session: int) -> int:
@@ -186,6 +139,4 @@ class Bus:
 
 
 bus = Bus()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=bus.reset_in_child)
+after_fork(bus.reset_in_child)

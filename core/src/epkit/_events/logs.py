@@ -1,7 +1,10 @@
-"""Joins standard loggers to the event bus, and tells providers when their level changes.
+"""Connects standard loggers to the event bus, and tells providers when their log level changes.
 
-A listener never changes a logger's own level. The logger lets more records through, and those
-below the application's level go to the bus alone, so its handlers see no difference.
+A listener never changes a logger's own level. Instead the logger lets more records through, and
+sends those below the application's level only to the bus, so its handlers see no difference.
+
+This takes two patches of epkit's own loggers, because `logging` has no public means for either
+purpose. `_ConnectedLogger` and `_LevelCache` give the reasons.
 """
 
 from __future__ import annotations
@@ -12,117 +15,137 @@ import traceback
 from collections.abc import Callable
 
 from epkit._events.bus import bus
-from epkit._events.history import publish_and_keep
+from epkit._events.rundown import publish_and_keep
 from epkit.sdk import get_logger
 from epkit.sdk.events import Log
+from epkit_graph.support.concurrency import after_fork
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_graph.support.json_values import MAX_TEXT_LENGTH
 
-MAX_MESSAGE_LENGTH = 16_384
+
+class _ConnectedLogger(logging.Logger):
+    """A logger that also serves listeners.
+
+    A handler or a filter cannot do this. Neither sees a record below the logger's level, which
+    belongs to the application, or any record of a logger that `dictConfig` has disabled.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        # Takes no lock: a vendor's thread may ask while `setLevel` is calling into its library.
+        return level >= _lowest_wanted_level(self)
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            publish_and_keep(_to_event(record))
+        elif _listeners_level is not None:
+            bus.publish(_to_event(record))
+        if record.levelno >= _application_level(self):
+            super().handle(record)
 
 
 class _LevelCache(dict[int, bool]):
-    """Stands in for a logger's cache of levels, which `logging` clears whenever any level changes.
+    """Replaces the private level cache of the logger `epkit`, to learn of level changes.
 
-    That is the only notice it gives of `setLevel` on a logger or on one of its ancestors.
+    A provider must hear of a new level before `setLevel` returns. `logging` has no callback for
+    that, but it clears the cache of every logger whenever the level of any logger changes.
     """
 
     def clear(self) -> None:
         super().clear()
-        refresh()
+        _refresh()
 
 
-class _Tap:
-    """One logger, and the provider to tell about its level."""
+class _LevelFollower:
+    """A provider's callback, and the level that it was last given."""
 
-    def __init__(self, logger: logging.Logger) -> None:
-        self.logger = logger
-        self.on_change: Callable[[int], None] | None = None
-        self.announced: int | None = None
-        # Set on the instance, because the logger may exist already, and be of any class.
-        vars(logger).update(
-            isEnabledFor=self._is_enabled_for, handle=self._handle, _cache=_LevelCache()
-        )
+    def __init__(self, logger: logging.Logger, on_change: Callable[[int], None]) -> None:
+        self._logger = logger
+        self._on_change = on_change
+        self._level: int | None = None
 
-    def announce(self) -> None:
-        level = self._level()
-        if level == self.announced or self.on_change is None:
+    def update(self) -> None:
+        level = _lowest_wanted_level(self._logger)
+        if level == self._level:
             return
-        self.announced = level
+        self._level = level
         try:
-            self.on_change(level)
+            self._on_change(level)
         except Exception as error:
             reraise_interruption()
-            core_logger.warning("%s cannot follow its log level: %s", self.logger.name, error)
+            core_logger.warning("%s cannot follow its log level: %s", self._logger.name, error)
 
-    def _application_level(self) -> int:
-        return max(self.logger.getEffectiveLevel(), self.logger.manager.disable + 1)
 
-    def _level(self) -> int:
-        level = self._application_level()
-        return level if _listened_level is None else min(level, _listened_level)
+def follow_log_level(provider: str, on_change: Callable[[int], None] | None) -> None:
+    """Feed a provider's logger to listeners. Call `on_change` with its level, now and on change."""
+    logger = _connect(get_logger(provider))
+    if on_change is None:
+        _followers.pop(provider, None)
+    else:
+        _followers[provider] = _LevelFollower(logger, on_change)
+    _refresh()
 
-    def _is_enabled_for(self, level: int) -> bool:
-        # Takes no lock: a vendor's thread may ask while `setLevel` is calling into its library.
-        return level >= self._level()
 
-    def _handle(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            publish_and_keep(_to_event(record))
-        elif _listened_level is not None:
-            bus.publish(_to_event(record))
-        if record.levelno >= self._application_level():
-            type(self.logger).handle(self.logger, record)
+def _connect(logger: logging.Logger) -> logging.Logger:
+    """Make a logger a `_ConnectedLogger`, keeping any class that the application gave it.
+
+    `setLoggerClass` would affect the whole process, and miss a logger that exists already.
+    """
+    if not isinstance(logger, _ConnectedLogger):
+        original = type(logger)
+        logger.__class__ = type(original.__name__, (_ConnectedLogger, original), {})
+    return logger
+
+
+def _application_level(logger: logging.Logger) -> int:
+    return max(logger.getEffectiveLevel(), logger.manager.disable + 1)
+
+
+def _lowest_wanted_level(logger: logging.Logger) -> int:
+    level = _application_level(logger)
+    return level if _listeners_level is None else min(level, _listeners_level)
 
 
 def _to_event(record: logging.LogRecord) -> Log:
     try:
         message = record.getMessage()
-    except Exception:  # A faulty format; the application's handlers report it.
+    except Exception:  # A faulty format string. The application's handlers report it.
         reraise_interruption()
         message = str(record.msg)
     if record.exc_info and record.exc_info[1] is not None:
         message += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
-    return Log(logger=record.name, level=record.levelno, message=message[:MAX_MESSAGE_LENGTH])
+    return Log(logger=record.name, level=record.levelno, message=message[:MAX_TEXT_LENGTH])
 
 
-def follow_log_level(provider: str, on_change: Callable[[int], None] | None) -> None:
-    """Feed a provider's logger to listeners. Call `on_change` with its level, now and on change."""
-    logger = get_logger(provider)
-    if logger.name not in _taps:
-        _taps[logger.name] = _Tap(logger)
-    tap = _taps[logger.name]
-    tap.on_change, tap.announced = on_change, None
-    refresh()
+def _refresh() -> None:
+    """Recompute the levels, and pass any change on to the providers.
 
-
-def refresh() -> None:
-    """Bring providers up to date.
-
-    Never waits, since the caller may hold `logging`'s lock, which a provider's hook may need. A
-    thread that is already at work makes one more round instead.
+    This never blocks, since the caller may hold `logging`'s lock, which a provider's hook may need.
+    If another thread is already refreshing, that thread repeats its work instead.
     """
-    global _listened_level, _outdated
+    global _listeners_level, _outdated
     _outdated = True
     while _outdated and _refreshing.acquire(blocking=False):
         try:
             _outdated = False
-            _listened_level = bus.log_level()
-            for tap in list(_taps.values()):
-                tap.announce()
+            _listeners_level = bus.log_level()
+            for follower in list(_followers.values()):
+                follower.update()
         finally:
             _refreshing.release()
 
 
-def reset_in_child() -> None:
+def _reset_in_child() -> None:
     global _refreshing
     _refreshing = threading.Lock()
-    refresh()
+    _refresh()
 
 
-_listened_level: int | None = None
+_followers: dict[str, _LevelFollower] = {}
+_listeners_level: int | None = None
 _outdated = False
 _refreshing = threading.Lock()
 
-core_logger = logging.getLogger("epkit")
-_taps = {core_logger.name: _Tap(core_logger)}
-bus.watch(refresh)
+core_logger = _connect(logging.getLogger("epkit"))
+core_logger._cache = _LevelCache()  # type: ignore[attr-defined]
+bus.watch(_refresh)
+after_fork(_reset_in_child)

@@ -1,4 +1,4 @@
-"""All that a session does to be observable."""
+"""A session's side of the event bus: it publishes events, and asks a listener for profiles."""
 
 from __future__ import annotations
 
@@ -10,26 +10,17 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from epkit._events import logs, rundown, workers
+from epkit._events import listeners, rundown
 from epkit._events.bus import bus
-from epkit._events.history import publish_and_keep
 from epkit._events.logs import core_logger
+from epkit._events.rundown import publish_and_keep
 from epkit.errors import ProfileError, SessionClosed
 from epkit.sdk import ProfileLevel, RunContext, events
-from epkit_diagnostics import _channel as channel
-from epkit_diagnostics._trace_format import to_json_value
-from epkit_graph.support.concurrency import Lock
-from epkit_graph.support.interruptions import reraise_interruption
-
-if TYPE_CHECKING:
-    from epkit_diagnostics._profile import Profile
-
-_QUIET_CLOSE_PATIENCE = 10.0
-
-last_at_exit: list[Callable[[], None]] = []
-"""Called at exit, once every session has published its end."""
+from epkit_graph.support.concurrency import Lock, after_fork
+from epkit_graph.support.interruptions import ignoring, reraise_interruption
+from epkit_graph.support.json_values import to_json_value
 
 _ids = itertools.count(1)
 _open: dict[int, SessionDiagnostics] = {}
@@ -37,15 +28,15 @@ _exit_hook_pid = os.getpid()
 
 
 class SessionDiagnostics:
-    """One session's events, profiles, and place in the rundown.
+    """Publishes one session's events, and starts its profiles.
 
     `describe` and `on_profile` are methods of the session. They are held weakly, and this object
     closes itself when the session is collected.
 
     Attributes:
-        profiling: The highest level that anyone wants. While it is `OFF`, reading it is all that
-            a run has to do.
-        inputs: The files that the session was made from, which no trace may replace.
+        profiling: The highest level that any listener wants. While it is `OFF`, a run only reads
+            this attribute, and publishes nothing.
+        inputs: The files that the session was made from, which a trace must not overwrite.
     """
 
     def __init__(
@@ -63,25 +54,25 @@ class SessionDiagnostics:
         self._describe = weakref.WeakMethod(describe, lambda _: self.close(quiet=True))
         self._on_profile: weakref.WeakMethod[Callable[[ProfileLevel], None]] | None = None
         self._profile_prefix = os.fspath(profile_prefix)
-        self._profiles: list[Profile] = []
-        self._started: Profile | None = None
+        self._started: Any = None
         self._level_lock = Lock()
-        self._profiles_lock = Lock()
-        if "EPKIT_LISTENERS" in os.environ:
-            from epkit._events.listeners import start_from_environment
-
-            start_from_environment()
+        self._started_lock = Lock()
+        listeners.start_automatic()
         _close_with_multiprocessing_child()
         _open[self.id] = self
         self._follow_level()
         if enable_profiling:
-            self.start_profiling()
+            try:
+                self.start_profiling()
+            except BaseException:
+                self.close(quiet=True)
+                raise
         self._on_profile = weakref.WeakMethod(on_profile)
 
     def ready(self) -> None:
         """The session has been created."""
-        rundown.describers[self.id] = self._state
-        channel.follow_sessions()
+        rundown.live_sessions[self.id] = self._state
+        listeners.announce_opened(self.id)
         self._publish_state("created")
 
     def changed(self) -> None:
@@ -93,15 +84,9 @@ class SessionDiagnostics:
         if _open.pop(self.id, None) is None:
             return
         self.profiling = ProfileLevel.OFF
-        if rundown.describers.pop(self.id, None) is not None:
+        if rundown.live_sessions.pop(self.id, None) is not None:
             bus.publish(events.SessionEnded(session=self.id))
-            channel.follow_sessions()
-        profiles, self._profiles = self._profiles, []
-        for each in profiles:
-            each._stop(_QUIET_CLOSE_PATIENCE if quiet else None)
-        if not quiet:
-            for each in profiles:
-                each.end()
+        listeners.announce_closed(self.id, explicit=not quiet)
 
     @contextlib.contextmanager
     def phase(self, name: str, **details: object) -> Iterator[None]:
@@ -122,7 +107,7 @@ class SessionDiagnostics:
                 )
 
     def partition(self, context: RunContext, start_ns: int, info: events.PartitionInfo) -> None:
-        """An executable returned. Takes the spans that it recorded."""
+        """An executable has returned. Publish its time, and the spans that it recorded."""
         duration_ns = time.monotonic_ns() - start_ns
         if context.spans:
             spans, context.spans = context.spans, []
@@ -210,21 +195,16 @@ class SessionDiagnostics:
         path: str | os.PathLike[str] | None = None,
         *,
         level: ProfileLevel = ProfileLevel.KERNELS,
-    ) -> Profile:
-        """Start a recording, into `path` or else into memory. Several may overlap."""
-        from epkit_diagnostics._profile import Profile
-
+    ) -> Any:
+        """Have a listener start a recording, and return its object for it. Several may overlap."""
         if self.id not in _open:
             raise SessionClosed("The session is closed, so it cannot be profiled.")
         _close_with_multiprocessing_child()
-        state = self._state()
-        started = Profile(
-            self.id, path, level, first=[] if state is None else [state], inputs=tuple(self.inputs)
-        )
-        with self._profiles_lock:
-            self._profiles = [*(each for each in self._profiles if not each._ended), started]
+        start = listeners.profile_hook()
+        started = start(session=self.id, path=path, level=level, inputs=tuple(self.inputs))
         if self.id not in _open:  # Another thread closed the session meanwhile.
-            started._stop(None)
+            with ignoring(ProfileError):
+                started.end()
         return started
 
     def start_profiling(
@@ -234,18 +214,19 @@ class SessionDiagnostics:
         level: ProfileLevel = ProfileLevel.KERNELS,
     ) -> None:
         """Start a recording into `path`, or else into a new file named after the prefix."""
-        with self._profiles_lock:
-            if self._started is not None and not self._started._ended:
+        with self._started_lock:
+            if self._started is not None and self.id in _open:
                 raise ProfileError(
                     f"The session is already being profiled into {self._started.path!r}. "
                     "Call end_profiling() first, or use profile(), which may overlap."
                 )
+            listeners.profile_hook()  # If there is none, fail before a file is created.
             self._started = self.profile(path or _new_path(self._profile_prefix), level=level)
             self.profiling_start_ns = self._started.start_ns
 
     def end_profiling(self) -> str:
         """End what `start_profiling` began. Gives the file's path, or `""` if there is none."""
-        with self._profiles_lock:
+        with self._started_lock:
             started, self._started = self._started, None
         if started is None:
             return ""
@@ -256,7 +237,7 @@ class SessionDiagnostics:
         self, reason: Literal["created", "changed", "rundown"] = "rundown"
     ) -> events.SessionState | None:
         describe = self._describe()
-        if describe is None or self.id not in rundown.describers:
+        if describe is None or self.id not in rundown.live_sessions:
             return None
         try:
             description = to_json_value(describe())
@@ -287,7 +268,7 @@ class SessionDiagnostics:
 
 
 def _new_path(prefix: str) -> str:
-    """Name a trace as onnxruntime does, and reserve the name against other sessions."""
+    """Name a trace as onnxruntime does, and create the file so that no other session takes it."""
     now = time.time()
     stem = f"{prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S', time.localtime(now))}"
     stem += f"_{int(now % 1 * 1000):03}"
@@ -298,7 +279,7 @@ def _new_path(prefix: str) -> str:
                 break
         except FileExistsError:
             path = f"{stem}_{attempt}.json"
-        except (OSError, ValueError):  # The profile meets this again, and reports it.
+        except (OSError, ValueError):  # The profile gets the same error, and reports it.
             reraise_interruption()
             break
     return path
@@ -312,13 +293,14 @@ def _follow_levels() -> None:
 def _close_all() -> None:
     for session in list(_open.values()):
         session.close(quiet=True)
-    channel.close_for_exit()
-    for close in last_at_exit:
-        close()
+    listeners.close_for_exit()
 
 
 def _close_with_multiprocessing_child() -> None:
-    """A forked child of `multiprocessing` skips `atexit`, and has exit hooks of its own."""
+    """Complete traces in a forked child of `multiprocessing`, which does not run `atexit` hooks.
+
+    `Finalize` is undocumented, but it is the only hook that such a child runs when it ends.
+    """
     global _exit_hook_pid
     if _exit_hook_pid != os.getpid() and "multiprocessing.util" in sys.modules:
         _exit_hook_pid = os.getpid()
@@ -328,17 +310,9 @@ def _close_with_multiprocessing_child() -> None:
 def _reset_in_child() -> None:
     for session in list(_open.values()):
         session._started = None
-    workers.resume_in_child()
-    channel.reset_in_child()
-    logs.reset_in_child()
     _follow_levels()
 
 
 bus.watch(_follow_levels)
 atexit.register(_close_all)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=workers.pause_for_fork,
-        after_in_parent=workers.resume_in_parent,
-        after_in_child=_reset_in_child,
-    )
+after_fork(_reset_in_child)

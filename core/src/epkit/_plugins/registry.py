@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 
-from epkit._plugins.entry_points import EntryPoint, find_entry_points
+from epkit._entry_points import EntryPoint, cached_entry_points
 from epkit._plugins.plugin import Plugin, suggest
 from epkit.errors import Error, InvalidOption
 from epkit.sdk import Unavailable
@@ -32,7 +32,7 @@ class _Metadata:
 @functools.lru_cache(maxsize=1)
 def _scan(path: tuple[str, ...]) -> _Metadata:
     """Read the entry points, once for as long as `sys.path` stays the same."""
-    points = find_entry_points()
+    points = cached_entry_points()
 
     def select(group: str) -> list[EntryPoint]:
         return [point for point in points if point.group == group]

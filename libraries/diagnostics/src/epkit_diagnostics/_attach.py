@@ -1,4 +1,4 @@
-"""The other end of the channel: finding this user's processes, and following one."""
+"""The client's end of the channel: finding this user's processes, and following one."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Attachment:
         try:
             if not sockets.peer_is_this_user(connection):
                 raise AttachError(f"Process {pid} belongs to another user.")
-            with contextlib.suppress(OSError):  # The missing answer explains it.
+            with contextlib.suppress(OSError):  # Reading the greeting then fails, with a reason.
                 connection.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
             greeting = self._expect()
             if "error" in greeting:
@@ -78,14 +78,14 @@ class Attachment:
         return tuple(event["args"] for event in states if event["name"] == "session")
 
     def events(self, seconds: float | None = None) -> Iterator[TraceEvent]:
-        """What happens from now on, for so long or until the process closes its last session."""
+        """What happens from now on, for `seconds` or until the process closes its last session."""
         deadline = None if seconds is None else time.monotonic() + seconds
         with ignoring(TimeoutError):
             while (event := self._next(deadline)) is not None:
                 yield self._checked(event)
 
     def detach(self) -> list[TraceEvent]:
-        """Leave, and give the events still under way. The process is then as it was before."""
+        """Disconnect, and return the remaining events. The process's levels are restored."""
         rest = []
         with self._connection, contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)

@@ -1,4 +1,4 @@
-"""The socket through which `epkit ps` and `epkit trace` look into this process.
+"""The listener whose socket `epkit ps` and `epkit trace` connect to.
 
 A client sends one line of JSON, and gets a greeting and then trace events, a line each. It ends
 by closing its sending side. One thread serves all clients, and never blocks on any of them.
@@ -6,48 +6,49 @@ by closing its sending side. One thread serves all clients, and never blocks on 
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import json
+import logging
 import os
 import select
+import socket
 import sys
 import time
 
-from epkit._events import rundown
-from epkit._events.bus import Interest, Subscription, bus
-from epkit._events.logs import core_logger
-from epkit._events.workers import READ_INTERVAL, Worker
-from epkit.sdk import ProfileLevel
+from epkit.sdk import ProfileLevel, hookimpl
+from epkit.sdk.events import EventQueue, Interest, ListenerControl
 from epkit_diagnostics import _sockets as sockets
-from epkit_diagnostics._trace_format import TraceFormatter, to_json_value
-from epkit_graph.support.concurrency import Lock
+from epkit_diagnostics._trace_format import TraceFormatter
+from epkit_graph.support.concurrency import Lock, after_fork
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
+from epkit_graph.support.json_values import to_json_value
+from epkit_graph.support.workers import POLL_INTERVAL, Worker
 
 MAX_CLIENTS = 32
 
-_CLIENT_PATIENCE = 10.0
+_CLIENT_TIMEOUT = 10.0
 """Seconds that a client may take to send its request, or to make room for its last events."""
-_FAREWELL_PATIENCE = 0.25
-_STOP_PATIENCE = 2.0
+_FLUSH_TIMEOUT = 0.25
+"""Seconds that clients get to read their last events when the server stops."""
+_STOP_TIMEOUT = 2.0
 
 
 class _Client:
     """One connection: awaiting a request, then subscribed, then leaving once all is sent."""
 
-    def __init__(self, connection: _socket.socket, server: _Server) -> None:
+    def __init__(self, connection: socket.socket, server: _Server) -> None:
         connection.setblocking(False)
         self.connection = connection
         self.unsent = memoryview(b"")
         self.leaving = False
         self._server = server
         self._request = b""
-        self._subscription: Subscription | None = None
+        self._queue: EventQueue | None = None
         self._formatter = TraceFormatter()
-        self._deadline = time.monotonic() + _CLIENT_PATIENCE
+        self._deadline = time.monotonic() + _CLIENT_TIMEOUT
 
     def serve(self) -> bool:
-        """Do what can be done without waiting. False once the connection has no more use."""
+        """Do what can be done without waiting. Returns false when the connection is done."""
         try:
             if not self.leaving:
                 self._receive()
@@ -56,14 +57,14 @@ class _Client:
             return False
         if self.leaving and not self.unsent:
             return False
-        subscribed = self._subscription is not None and not self.leaving
+        subscribed = self._queue is not None and not self.leaving
         return subscribed or time.monotonic() < self._deadline
 
     def leave(self) -> None:
-        if not self.leaving and self._subscription is not None:
-            bus.unsubscribe(self._subscription)
+        if not self.leaving and self._queue is not None:
+            self._queue.close()
         self.leaving = True
-        self._deadline = time.monotonic() + _CLIENT_PATIENCE
+        self._deadline = time.monotonic() + _CLIENT_TIMEOUT
 
     def close(self) -> None:
         self.leave()
@@ -74,7 +75,7 @@ class _Client:
             data = self.connection.recv(sockets.MAX_REQUEST_SIZE)
         except BlockingIOError:
             return
-        if not data or self._subscription is not None:
+        if not data or self._queue is not None:
             self.leave()
             return
         self._request += data
@@ -84,23 +85,22 @@ class _Client:
             if b"\n" in data:
                 self._start(_parse_request(self._request))
         except (ValueError, RecursionError) as error:
-            self._queue([json.dumps({"error": str(error)})])
+            self._buffer([json.dumps({"error": str(error)})])
             self.leave()
 
     def _start(self, interest: Interest) -> None:
         self._formatter = TraceFormatter()
-        self._subscription = Subscription(interest)
-        self._subscription.wake = self._server.wake
-        bus.subscribe(self._subscription)
-        known = self._formatter.lines(rundown.rundown())
+        control = self._server.control
+        self._queue = control.open_queue(interest, wake=self._server.wake)
+        known = self._formatter.lines(control.rundown())
         greeting = {
             "version": sockets.PROTOCOL_VERSION,
             "command": to_json_value(sys.orig_argv[:32]),
             "rundown": 1 + len(known),
         }
-        self._queue([json.dumps(greeting), self._formatter.header(), *known])
+        self._buffer([json.dumps(greeting), self._formatter.header(), *known])
 
-    def _queue(self, lines: list[str]) -> None:
+    def _buffer(self, lines: list[str]) -> None:
         fitting = [
             line if len(line) < sockets.MAX_LINE_SIZE else self._formatter.dropped_line(1)
             for line in lines
@@ -110,16 +110,16 @@ class _Client:
     def _send(self) -> None:
         self._send_unsent()
         # Events stay in their bounded queue for as long as the client has not read earlier ones.
-        if not self.unsent and self._subscription is not None:
-            self._queue(self._formatter.lines(self._subscription.take()))
+        if not self.unsent and self._queue is not None:
+            self._buffer(self._formatter.lines(self._queue.take()))
             self._send_unsent()
 
     def _send_unsent(self) -> None:
         if self.unsent:
             with contextlib.suppress(BlockingIOError):
-                sent = self.connection.send(self.unsent, _socket.MSG_NOSIGNAL)
+                sent = self.connection.send(self.unsent, socket.MSG_NOSIGNAL)
                 self.unsent = self.unsent[sent:]
-                self._deadline = time.monotonic() + _CLIENT_PATIENCE
+                self._deadline = time.monotonic() + _CLIENT_TIMEOUT
 
 
 def _parse_request(line: bytes) -> Interest:
@@ -137,10 +137,13 @@ def _parse_request(line: bytes) -> Interest:
 
 
 class _Server:
-    def __init__(self, directory: str) -> None:
+    """The listening socket, its clients, and the thread that serves them."""
+
+    def __init__(self, control: ListenerControl, directory: str) -> None:
+        self.control = control
         self._listener, self.path = sockets.listen_in(directory)
         try:
-            self._wake_sender, self._wake_receiver = _socket.socketpair()
+            self._wake_sender, self._wake_receiver = socket.socketpair()
         except OSError:
             self._listener.close()
             sockets.remove(self.path)
@@ -151,7 +154,7 @@ class _Server:
 
     def wake(self) -> None:
         with ignoring(OSError):
-            self._wake_sender.send(b"!", _socket.MSG_NOSIGNAL)
+            self._wake_sender.send(b"!", socket.MSG_NOSIGNAL)
 
     def close_descriptors(self) -> None:
         connections = [client.connection for client in self._clients]
@@ -163,7 +166,7 @@ class _Server:
         poll = select.poll()
         poll.register(self._listener, select.POLLIN)
         poll.register(self._wake_receiver, select.POLLIN)
-        ready = self._wait(poll, READ_INTERVAL if self._clients else None)
+        ready = self._wait(poll, POLL_INTERVAL if self._clients else None)
         if self._wake_receiver.fileno() in ready:
             self._wake_receiver.recv(4096)
         self._serve_clients()
@@ -184,9 +187,9 @@ class _Server:
 
     def _accept(self) -> None:
         try:
-            connection = sockets.accept(self._listener)
-        except OSError:  # Out of descriptors, most likely, and the listener stays readable.
-            time.sleep(READ_INTERVAL)
+            connection, _ = self._listener.accept()
+        except OSError:  # Probably out of descriptors. Retrying at once would spin.
+            time.sleep(POLL_INTERVAL)
             return
         if sockets.peer_is_this_user(connection) and len(self._clients) < MAX_CLIENTS:
             self._clients.append(_Client(connection, self))
@@ -197,7 +200,7 @@ class _Server:
         sockets.remove(self.path)
         for client in self._clients:
             client.leave()
-        deadline = time.monotonic() + _FAREWELL_PATIENCE
+        deadline = time.monotonic() + _FLUSH_TIMEOUT
         self._serve_clients()
         while self._clients and (remaining := deadline - time.monotonic()) > 0:
             self._wait(select.poll(), remaining)
@@ -205,63 +208,77 @@ class _Server:
         self.close_descriptors()
 
 
-_server: _Server | None = None
-_lock = Lock()
-_has_warned = False
-_is_exiting = False
+class Channel:
+    """A default listener that runs a server for as long as the process has a session."""
 
+    def __init__(self) -> None:
+        self._sessions: set[int] = set()
+        self._server: _Server | None = None
+        self._lock = Lock()
+        self._has_warned = False
+        self._is_closed = False
 
-def follow_sessions() -> None:
-    """Listen if the process has a live session, and not otherwise."""
-    global _server
-    retired = None
-    with _lock:
-        wanted = bool(rundown.describers) and not _is_exiting
-        if wanted and _server is None:
-            _server = _start_server()
-        if not wanted and _server is not None:
-            retired, _server = _server, None
-            sockets.remove(retired.path)
-    if retired is not None:
-        retired.worker.stop(_STOP_PATIENCE)
+    @hookimpl
+    def epkit_listen(self, control: ListenerControl) -> None:
+        self._control = control
+        after_fork(self._reset_in_child)
 
+    @hookimpl
+    def epkit_session_opened(self, session: int) -> None:
+        self._sessions.add(session)
+        self._update_server()
 
-def close_for_exit() -> None:
-    """A daemon thread may go on opening sessions, whose socket nobody would remove."""
-    global _is_exiting
-    _is_exiting = True
-    follow_sessions()
+    @hookimpl
+    def epkit_session_closed(self, session: int) -> None:
+        if session in self._sessions:
+            self._sessions.discard(session)
+            self._update_server()
 
+    @hookimpl
+    def epkit_unlisten(self) -> None:
+        # A daemon thread may be opening a session right now, and nobody would remove its socket.
+        self._is_closed = True
+        self._update_server()
 
-def reset_in_child() -> None:
-    """Let go of the parent's socket without removing it, and listen on a new one."""
-    global _server
-    if _server is not None:
-        _server.close_descriptors()
-        _server = None
-    follow_sessions()
+    def _update_server(self) -> None:
+        """Start the server if there is a session, and stop it if there is none."""
+        stopping = None
+        with self._lock:
+            wanted = bool(self._sessions) and not self._is_closed
+            if wanted and self._server is None:
+                self._server = self._start_server()
+            if not wanted and self._server is not None:
+                stopping, self._server = self._server, None
+                sockets.remove(stopping.path)
+        if stopping is not None:
+            stopping.worker.stop(_STOP_TIMEOUT)
 
+    def _reset_in_child(self) -> None:
+        """Close the child's copy of the parent's socket, and listen on a new one."""
+        if self._server is not None:
+            self._server.close_descriptors()
+            self._server = None
+        self._update_server()
 
-def _start_server() -> _Server | None:
-    global _has_warned
-    switch = os.environ.get("EPKIT_DIAGNOSTICS", "").strip().lower()
-    if not sockets.SUPPORTED or switch in ("0", "off", "false", "no"):
+    def _start_server(self) -> _Server | None:
+        switch = os.environ.get("EPKIT_DIAGNOSTICS", "").strip().lower()
+        if not sockets.SUPPORTED or switch in ("0", "off", "false", "no"):
+            return None
+        failures = []
+        for directory in sockets.directories():
+            try:
+                server = _Server(self._control, directory)
+            except OSError as error:
+                reraise_interruption()
+                failures.append(str(error))
+            else:
+                server.worker.start()
+                return server
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("epkit").warning(
+                "`epkit trace` cannot reach this process: %s. Set EPKIT_DIAGNOSTICS_DIR to a "
+                "private directory, or EPKIT_DIAGNOSTICS=0.",
+                "; ".join(failures),
+            )
         return None
-    failures = []
-    for directory in sockets.directories():
-        try:
-            server = _Server(directory)
-        except OSError as error:
-            reraise_interruption()
-            failures.append(str(error))
-        else:
-            server.worker.start()
-            return server
-    if not _has_warned:
-        _has_warned = True
-        core_logger.warning(
-            "`epkit trace` cannot reach this process: %s. Set EPKIT_DIAGNOSTICS_DIR to a private "
-            "directory, or EPKIT_DIAGNOSTICS=0.",
-            "; ".join(failures),
-        )
-    return None

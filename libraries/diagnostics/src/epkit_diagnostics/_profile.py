@@ -9,20 +9,20 @@ import weakref
 from collections.abc import Sequence
 from typing import Self
 
-from epkit._events.bus import Event, Interest, Subscription
-from epkit._events.logs import core_logger
-from epkit._events.reader import Reader
-from epkit._writing import is_among
 from epkit.errors import InvalidOption, ProfileError
 from epkit.sdk import ProfileLevel
+from epkit.sdk.events import EventQueue, Interest, ListenerControl, SessionState
 from epkit_diagnostics._summary import Summary, summarize
 from epkit_diagnostics._trace_file import TraceFile, read_trace, save_trace, unwritable
 from epkit_diagnostics._trace_format import TraceEvent, TraceFormatter
 from epkit_graph.support.concurrency import after_fork
+from epkit_graph.support.files import is_among
+from epkit_graph.support.workers import PeriodicWorker
 
 MEMORY_LIMIT = 64 << 20
 """The most bytes of events that a profile without a file keeps."""
 
+_logger = logging.getLogger("epkit")
 _recording: weakref.WeakSet[Profile] = weakref.WeakSet()
 
 
@@ -38,17 +38,19 @@ class Profile:
 
     def __init__(
         self,
+        control: ListenerControl,
         session: int | None,
         path: str | os.PathLike[str] | None,
         level: ProfileLevel,
-        first: Sequence[Event] = (),
-        inputs: Sequence[str] = (),
+        inputs: Sequence[str],
     ) -> None:
-        """`inputs` are the session's files, which no trace may replace."""
+        """`inputs` are the session's files, which a trace must not overwrite."""
         if level not in (ProfileLevel.RUNS, ProfileLevel.KERNELS):
             raise InvalidOption(f"A profile's level is RUNS (1) or KERNELS (2), not {level!r}.")
         self.path = None if path is None else os.path.abspath(path)
         self._inputs = inputs
+        rundown = [] if session is None else control.rundown(session)
+        first = [event for event in rundown if isinstance(event, SessionState)]
         self._formatter = TraceFormatter()
         self.start_ns = self._formatter.start_ns
         self._lines: list[str] = []
@@ -57,28 +59,27 @@ class Profile:
         self._file: TraceFile | None = None
         self._error: ProfileError | None = None
         self._ended = False
-        interest = Interest(log_level=logging.WARNING, profile=level)
-        self._reader = Reader(
-            "epkit-profile",
-            Subscription(interest, session=session),
-            deliver=self._deliver,
-            finish=self._close_file,
+        self._queue: EventQueue | None = None
+        self._worker = PeriodicWorker(
+            "epkit-profile", task=self._read_queue, finish=self._close_file
         )
         if self.path is not None:
             try:
-                self._spare_inputs(self.path)
+                self._refuse_input(self.path)
                 self._file = TraceFile(self.path)
             except ProfileError as error:
                 self._fail(error)
         self._store([self._formatter.header(), *self._formatter.lines(first)])
         _recording.add(self)
         if self._error is None:
-            self._reader.start()
+            self._worker.start()
+            interest = Interest(log_level=logging.WARNING, profile=level)
+            self._queue = control.open_queue(interest, session=session, wake=self._worker.wake)
 
     @property
     def events(self) -> list[TraceEvent]:
         """The Chrome trace events so far, in order of completion."""
-        self._reader.flush()
+        self._worker.run_now()
         if self.path is not None:
             return list(read_trace(self.path))
         return [json.loads(line) for line in self._kept_lines()]
@@ -86,19 +87,19 @@ class Profile:
     @property
     def dropped(self) -> int:
         """How many events were lost, because they came too fast or exceeded the memory limit."""
-        self._reader.flush()
+        self._worker.run_now()
         return self._formatter.dropped + self._overflow
 
     def summary(self, *, skip_runs: int = 0) -> Summary:
         """Time by provider and by operator, leaving out the first `skip_runs` runs."""
-        self._reader.flush()
+        self._worker.run_now()
         if self.path is not None:
             return summarize(read_trace(self.path), skip_runs=skip_runs)
         return summarize(map(json.loads, self._kept_lines()), skip_runs=skip_runs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events so far as a trace file."""
-        self._spare_inputs(path)
+        self._refuse_input(path)
         events = self.events
         if self.path is None or not is_among(path, [self.path]):  # Else they are there already.
             save_trace(path, events)
@@ -120,16 +121,22 @@ class Profile:
             self._stop(None)
             self._error = None
 
-    def _spare_inputs(self, path: str | os.PathLike[str]) -> None:
+    def _refuse_input(self, path: str | os.PathLike[str]) -> None:
         if is_among(path, self._inputs):
             raise unwritable(path, "it is one of the session's inputs")
 
     def _stop(self, timeout: float | None) -> None:
-        self._reader.close(timeout)
+        self._stop_reading(timeout)
         self._ended = True
 
-    def _deliver(self, batch: Sequence[Event]) -> None:
-        self._store(self._formatter.lines(batch))
+    def _stop_reading(self, timeout: float | None) -> None:
+        if self._queue is not None:
+            self._queue.close()
+        self._worker.stop(timeout)
+
+    def _read_queue(self) -> None:
+        if self._queue is not None:
+            self._store(self._formatter.lines(self._queue.take()))
 
     def _store(self, lines: Sequence[str]) -> None:
         if self.path is None:
@@ -144,7 +151,7 @@ class Profile:
                 self._file.write_lines(lines)
             except ProfileError as error:
                 self._fail(error)
-                self._reader.close(0)
+                self._stop_reading(0)
 
     def _kept_lines(self) -> list[str]:
         if not self._overflow:
@@ -160,10 +167,10 @@ class Profile:
             self._file = None
 
     def _fail(self, error: ProfileError) -> None:
-        """Log at once, since there may never be a call to raise from."""
+        """Keep the error for `end()`, and log it now, since `end()` may never be called."""
         self._error = error
         self._abandon_file()
-        core_logger.error("%s", error)
+        _logger.error("%s", error)
 
     def _abandon_file(self) -> None:
         if self._file is not None:
@@ -172,7 +179,7 @@ class Profile:
 
 
 def _reset_in_child() -> None:
-    """Leave the parent's recordings, and their files, to the parent."""
+    """End the child's copies of the parent's profiles, without writing to their files."""
     for profile in list(_recording):
         profile._abandon_file()
         profile._error = None

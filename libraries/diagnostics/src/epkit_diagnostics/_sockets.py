@@ -1,30 +1,22 @@
-"""Where the channel's sockets live, who may use them, and what both ends agree on.
-
-Every process with a session listens, so that end uses `_socket`: importing `socket`, which wraps
-it, takes longer than all the rest of the channel.
-"""
+"""Where the channel's sockets are, who may use them, and the limits that both ends agree on."""
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import os
 import re
+import socket
 import stat
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from epkit_graph.support.interruptions import ignoring
-
-if TYPE_CHECKING:
-    import socket
 
 PROTOCOL_VERSION = 1
 MAX_REQUEST_SIZE = 4096
 MAX_LINE_SIZE = 1 << 20
 
-SUPPORTED = hasattr(_socket, "AF_UNIX") and hasattr(_socket, "SO_PEERCRED")
+SUPPORTED = hasattr(socket, "AF_UNIX") and hasattr(socket, "SO_PEERCRED")
 """Without a way to check the peer's user there is no channel."""
 
 _SOCKET_NAME = re.compile(r"([0-9]{1,9})-[0-9a-f]{8}\.sock")
@@ -35,7 +27,7 @@ def directories() -> list[str]:
     """A process listens in the first of these that it can. A client looks in all."""
     if chosen := os.environ.get("EPKIT_DIAGNOSTICS_DIR"):
         return [os.path.abspath(chosen)]
-    # /tmp leads, because a service and the shell that looks for it rarely share these variables.
+    # /tmp is first, as a service and the shell that looks for it rarely share these variables.
     parents = ["/tmp", os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR")]
     name = f"epkit-{os.geteuid()}"
     return list(dict.fromkeys(os.path.abspath(f"{parent}/{name}") for parent in parents if parent))
@@ -52,15 +44,15 @@ def check_private(directory: str) -> None:
         raise PermissionError(f"{directory} is open to other users (chmod 700 closes it)")
 
 
-def peer_is_this_user(connection: _socket.socket) -> bool:
-    layout = struct.Struct("iII")
-    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, layout.size)
-    _pid, uid, _gid = layout.unpack(credentials)
+def peer_is_this_user(connection: socket.socket) -> bool:
+    ucred = struct.Struct("iII")
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, ucred.size)
+    _pid, uid, _gid = ucred.unpack(credentials)
     return bool(uid == os.geteuid())
 
 
-def listen_in(directory: str) -> tuple[_socket.socket, str]:
-    """Make this process's socket, and give it with its path."""
+def listen_in(directory: str) -> tuple[socket.socket, str]:
+    """Remove stale sockets, and create this process's. Returns it with its path."""
     with contextlib.suppress(FileExistsError):
         os.makedirs(directory, 0o700)
     check_private(directory)
@@ -71,7 +63,7 @@ def listen_in(directory: str) -> tuple[_socket.socket, str]:
     # Containers that share the directory also share process ids, hence the random part.
     path = os.path.join(directory, f"{os.getpid()}-{os.urandom(4).hex()}.sock")
     unfinished = f"{path}.new"  # Until it listens, a socket looks stale to others.
-    listener = _socket.socket(_socket.AF_UNIX)
+    listener = socket.socket(socket.AF_UNIX)
     try:
         with _address(unfinished) as address:
             listener.bind(address)
@@ -85,11 +77,6 @@ def listen_in(directory: str) -> tuple[_socket.socket, str]:
     return listener, path
 
 
-def accept(listener: _socket.socket) -> _socket.socket:
-    descriptor, _ = listener._accept()  # type: ignore[attr-defined]
-    return _socket.socket(fileno=descriptor)
-
-
 def sockets_in(directory: str) -> list[tuple[int, str]]:
     """The process id and path of each socket."""
     matches = filter(None, map(_SOCKET_NAME.fullmatch, os.listdir(directory)))
@@ -98,8 +85,6 @@ def sockets_in(directory: str) -> list[tuple[int, str]]:
 
 def connect(path: str, timeout: float) -> socket.socket:
     """Connect to a socket, and remove it if nobody listens there any more."""
-    import socket
-
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(timeout)

@@ -1,4 +1,4 @@
-"""Where the time of a trace went."""
+"""Adding up a trace's time by provider, operator, copy and phase."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Summary:
         seconds: The time of all `runs` together.
         providers: Time inside partitions; where a trace has none, inside kernels.
         operators: Time inside kernels. Fused nodes count as one operator, such as `Conv+Relu`.
-        dropped: Events that the trace lost. The totals fall short by as many.
+        dropped: How many events the trace lost. They are missing from the totals.
     """
 
     runs: int
@@ -45,7 +45,7 @@ class Summary:
         return dataclasses.asdict(self)
 
 
-class _Tally:
+class _Totals:
     def __init__(self) -> None:
         self._calls: Counter[tuple[str, str]] = Counter()
         self._nanoseconds: Counter[tuple[str, str]] = Counter()
@@ -64,8 +64,8 @@ class _Tally:
 
 
 def summarize(events: Iterable[TraceEvent], *, skip_runs: int = 0) -> Summary:
-    """Add up a trace of epkit's or onnxruntime's, leaving out all up to the `skip_runs`th run."""
-    partitions, kernels, operators, copies, phases = (_Tally() for _ in range(5))
+    """Add up a trace of epkit's or onnxruntime's, leaving out the first `skip_runs` runs."""
+    partitions, kernels, operators, copies, phases = (_Totals() for _ in range(5))
     runs = run_nanoseconds = dropped = 0
     for event in events:
         arguments = event.get("args", {})

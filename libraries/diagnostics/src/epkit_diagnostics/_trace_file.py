@@ -10,22 +10,22 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TextIO
 
-from epkit._writing import whole_file
 from epkit.errors import ProfileError
 from epkit_diagnostics._trace_format import HEADER_NAME, TRACE_VERSION, TraceEvent
+from epkit_graph.support.files import whole_file
 from epkit_graph.support.interruptions import reraise_interruption
 
 _TRAILER = b"\n]\n"
 _READ_SIZE = 1 << 20
 _MAX_EVENT_SIZE = 16 << 20
 _UNFINISHED_TOKEN = r"|t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|[eE][+-]?|\\?u[0-9a-fA-F]{0,4}"
-"""What the JSON decoder stops at, in text that is sound but ends early."""
+"""What the JSON decoder stops at, in text that is valid but truncated."""
 
 
 class TraceFile:
     """A JSON array with one event a line. Methods raise `ProfileError`.
 
-    Each write overwrites the closing bracket and ends with a new one, so a regular file is whole
+    Each write overwrites the closing bracket and ends with a new one, so a regular file is valid
     JSON between any two writes. A pipe gets its bracket on `close`.
     """
 
@@ -66,7 +66,7 @@ class TraceFile:
                 self._write_all(_TRAILER)
 
     def abandon(self) -> None:
-        """Close without another byte: after a failure, or in the child of the writing process."""
+        """Close without writing more: after a failure, or in the child of the writing process."""
         with contextlib.suppress(OSError):
             self._file.close()
 
@@ -114,7 +114,7 @@ def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
-    """The events of a trace written by epkit or onnxruntime, read a piece at a time.
+    """The events of a trace written by epkit or onnxruntime, read incrementally.
 
     A file whose writer was killed gives the events that are whole. Other damage is an error.
     """
@@ -168,14 +168,14 @@ def _array_items(file: TextIO) -> Iterator[Any]:
             yield item
 
     rest = (text[position + 1 :] + file.read(_READ_SIZE)).strip()
-    # A live trace grows past the bracket that was read a moment ago.
+    # Text after the bracket is no damage if the file is still being written, and has grown.
     if rest and os.fstat(file.fileno()).st_size == size:
         raise ValueError(f"it is damaged: it goes on after its closing bracket, at {rest[:40]!r}")
 
 
 def _is_cut_short(text: str, starts_line: bool) -> bool:
-    """Whether the end of a file is the sound beginning of one event, and nothing else."""
-    # Within a line, a lost quote or brace can make one event of all the rest, up to the bracket.
+    """Whether the end of a file is the valid beginning of one event, and nothing else."""
+    # If events share a line, a missing quote or brace can make all the rest look like one event.
     if "\n" in text or text[:1] not in "{" or (text.endswith("]") and not starts_line):
         return False
     try:

@@ -9,7 +9,6 @@ import functools
 import json
 import logging
 import math
-import numbers
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,13 +16,12 @@ from typing import Any, TypeAlias
 
 from epkit.sdk import DataType, events
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_graph.support.json_values import MAX_TEXT_LENGTH, to_json_value
 
 TRACE_VERSION = 1
 HEADER_NAME = "epkit_trace"
 DROPPED_NAME = "events_dropped"
 
-_MAX_DEPTH = 16
-_MAX_TEXT = 16_384
 _MAX_CACHED = 8_192
 _MAX_OPS_IN_NAME = 3
 
@@ -35,30 +33,11 @@ _Work: TypeAlias = tuple[Sequence[str], Sequence[Any], Sequence[_Tensors], Seque
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def to_json_value(value: object, depth: int = _MAX_DEPTH) -> Any:
-    """The nearest thing to `value` that strict JSON can hold."""
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return value[:_MAX_TEXT]
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else str(value)
-    if depth == 0:
-        return "..."
-    if isinstance(value, Mapping):
-        return {str(key): to_json_value(item, depth - 1) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [to_json_value(item, depth - 1) for item in value]
-    return str(value)[:_MAX_TEXT]
-
-
 class TraceFormatter:
     """Formats the events of one trace, whose time starts now.
 
-    This competes with inference for the interpreter and for a core. So the lines of runs are put
-    together from pieces that are encoded once.
+    Formatting competes with inference for the GIL and for a CPU core. So the lines of runs are
+    assembled from cached fragments of JSON, instead of being encoded from dictionaries.
 
     Attributes:
         dropped: How many events the trace has reported as lost.
@@ -98,7 +77,7 @@ class TraceFormatter:
 
     def _add(self, event: events.Event, lines: list[str]) -> None:
         if isinstance(event, events.TimedEvent | events.KernelsFinished):
-            if event.time_ns < self.start_ns:  # Begun for another listener.
+            if event.time_ns < self.start_ns:  # It began before this trace did.
                 return
             if isinstance(event, events.KernelsFinished):
                 lines += self._kernels(event)
@@ -122,7 +101,7 @@ class TraceFormatter:
                 "ph": "i",
                 "pid": self._pid,
                 "tid": event.thread,
-                "ts": max(elapsed_ns // 1000, 0),  # Viewers refuse a replayed event's true time.
+                "ts": max(elapsed_ns // 1000, 0),  # Viewers reject a negative time.
                 "dur": 0,
                 "args": to_json_value({"session": event.session, "time": unix_time, **arguments}),
             }
@@ -138,7 +117,7 @@ class TraceFormatter:
                 providers = ",".join(map(_quote, event.providers))
                 more = f'"run_id":{event.run_id},"providers":[{providers}]'
                 if event.error is not None:
-                    more += f',"error":{_encode(event.error[:_MAX_TEXT])}'
+                    more += f',"error":{_encode(event.error[:MAX_TEXT_LENGTH])}'
             case events.CopyFinished():
                 category, name = "Copy", f"{event.source} to {event.target}"
                 more = (
@@ -175,7 +154,7 @@ class TraceFormatter:
         return lines
 
     def _describe_work(self, partition: events.PartitionInfo, work: _Work) -> list[str]:
-        """Each kernel's line, up to its times. A partition mostly repeats its last call's work."""
+        """Each kernel's line without its times. Cached, as most calls repeat the previous one."""
         known = self._last_work.get(partition)
         if known is not None and known[0] == work:
             return known[1]
@@ -250,7 +229,7 @@ def _node_indices(partition: events.PartitionInfo) -> dict[str, int]:
 
 
 def _hashable(tensors: _Tensors) -> _Tensors:
-    """Tuples are kept as they are, since comparing one with itself takes no time."""
+    """Convert lists to tuples. A tuple is returned as it is, which makes comparing it fast."""
     try:
         hash(tensors)
     except TypeError:

@@ -1,7 +1,7 @@
-"""What the messages of the channel must hold, so that their readers need check nothing more.
+"""Validates the messages of the channel, so that their readers can rely on the fields.
 
 A pattern is a type, a test, a list of one pattern for all items, or a dict of patterns by key, in
-which the key `...` stands for all keys. Further keys and categories are left to later versions.
+which the key `...` stands for all keys. Unknown keys and categories are accepted.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def fault_in_greeting(message: Any) -> str | None:
 
 
 def fault_in_event(message: Any) -> str | None:
-    """The path of the first field that is missing or unfit, such as `event.args.time`."""
+    """The path of the first field that is missing or invalid, such as `event.args.time`."""
     if fault := _fault(message, _EVENT, "event"):
         return fault
     return _fault(message["args"], _arguments_of(message["cat"], message["name"]), "event.args")

@@ -44,7 +44,12 @@ def start_if_requested() -> None:
 
 @functools.cache
 def _start(path: str) -> None:
-    from epkit_diagnostics._profile import Profile
+    from epkit.diagnostics import listen
+    from epkit_diagnostics._profiler import Profiler
 
+    # The default profiler is not on before the first session, whose loading belongs in the trace.
+    profiler = Profiler()
+    listen(profiler)
+    profile = profiler.epkit_start_profile(None, path, ProfileLevel.KERNELS, inputs=())
     # Leaving the block, unlike `end()`, raises nothing here: a failure has been logged already.
-    atexit.register(Profile(None, path, ProfileLevel.KERNELS).__exit__, SystemExit)
+    atexit.register(profile.__exit__, SystemExit)

@@ -1,7 +1,8 @@
-"""The entry points of epkit's groups.
+"""Finds the entry points of epkit's groups, for providers and listeners.
 
-Importing `importlib_metadata` and asking it takes longer than starting a small model from the
-cache. So plain folders on `sys.path` are read here, and it is called for anything else.
+`importlib_metadata` would add about 40 ms, or a quarter, to a process that starts a small model
+from the cache. So ordinary folders on `sys.path` are read here. The library is used when the path
+holds anything else, such as a zip file, or when a custom finder provides distributions.
 """
 
 from __future__ import annotations
@@ -33,8 +34,18 @@ class EntryPoint(NamedTuple):
 
 
 def find_entry_points() -> list[EntryPoint]:
-    """In the order of `sys.path`, on which a distribution hides later ones of its name."""
+    """In the order of `sys.path`. Of two distributions with one name, only the first counts."""
     return list(_from_folders() if _has_only_folders() else _from_library())
+
+
+def cached_entry_points() -> tuple[EntryPoint, ...]:
+    """Like `find_entry_points`, but read again only when `sys.path` has changed."""
+    return _entry_points_on(tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points_on(path: tuple[str, ...]) -> tuple[EntryPoint, ...]:
+    return tuple(find_entry_points())
 
 
 def _has_only_folders() -> bool:

@@ -1,7 +1,9 @@
-"""Background threads that step aside for `fork`."""
+"""Background threads that stop before a `fork` and start again after it."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import sys
 import threading
@@ -9,24 +11,25 @@ import time
 import warnings
 from collections.abc import Callable
 
-from epkit._events.logs import core_logger
 from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import reraise_interruption
 
-READ_INTERVAL = 0.2
-"""Seconds between two reads of a queue that is in no danger of filling up."""
+POLL_INTERVAL = 0.2
+"""Seconds between two rounds of a worker that nothing wakes sooner."""
 
-_FORK_PATIENCE = 0.5
+_FORK_TIMEOUT = 0.5
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 
+_logger = logging.getLogger("epkit")
 _workers: set[Worker] = set()
 
 
 class Worker:
-    """Calls `step` again and again on a daemon thread, and `finish` once after `stop`.
+    """Calls `step` repeatedly on a daemon thread, and `finish` once after `stop`.
 
-    The thread ends before a fork and starts again after it, so that the child inherits no lock in
-    mid-use and Python has no cause to warn. It starts in the child only if `inherited`.
+    `wake` must make a blocked `step` return. The thread ends before a fork and starts again after
+    it. The child thus inherits no held lock, and Python does not warn that a process with threads
+    has forked. The thread also starts in the child if `inherited` is true.
     """
 
     def __init__(
@@ -77,7 +80,7 @@ class Worker:
             try:
                 self._step()
             except Exception:
-                core_logger.exception("The thread %r failed and has stopped.", self._name)
+                _logger.exception("The thread %r failed and has stopped.", self._name)
                 self.stop(None)
         self._finish()
 
@@ -98,34 +101,81 @@ class Worker:
                 thread.start()
             except RuntimeError as error:
                 reraise_interruption()
-                core_logger.warning("The thread %r cannot start: %s.", self._name, error)
+                _logger.warning("The thread %r cannot start: %s.", self._name, error)
             else:
                 self._thread = thread
 
 
-def pause_for_fork() -> None:
-    _forget_fork_warning_filter()
-    deadline = time.monotonic() + _FORK_PATIENCE
+class PeriodicWorker:
+    """Calls `task` every `POLL_INTERVAL` on a `Worker`. After `stop`, calls `task` and `finish`."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        task: Callable[[], None],
+        finish: Callable[[], None],
+        inherited: bool = False,
+    ) -> None:
+        self._task = task
+        self._finish = finish
+        self._task_lock = Lock()
+        # Released to wake the thread. Unlike setting an Event, that is safe in a finalizer.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+        self._worker = Worker(
+            name, step=self._step, wake=self.wake, finish=self._last_step, inherited=inherited
+        )
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def stop(self, timeout: float | None) -> None:
+        self._worker.stop(timeout)
+
+    def wake(self) -> None:
+        """Have the thread call `task` without waiting for the interval to end. Never blocks."""
+        with contextlib.suppress(RuntimeError):  # It has been woken already.
+            self._asleep.release()
+
+    def run_now(self) -> None:
+        """Call `task` on the calling thread, after any call that is in progress."""
+        with self._task_lock:
+            self._task()
+
+    def _step(self) -> None:
+        self._asleep.acquire(timeout=POLL_INTERVAL)
+        self.run_now()
+
+    def _last_step(self) -> None:
+        self.run_now()
+        self._finish()
+
+
+def _pause_for_fork() -> None:
+    _remove_fork_warning_filter()
+    deadline = time.monotonic() + _FORK_TIMEOUT
     for thread in [worker._pause() for worker in list(_workers)]:
         if thread is None or thread is threading.current_thread():
             continue
         thread.join(max(deadline - time.monotonic(), 0))
-        # Python counts the kernel's threads, and those outlive `join` by a moment.
+        # Python counts the operating system's threads, and one exists for a moment after `join`.
         task = f"/proc/self/task/{thread.native_id}"
         while os.path.exists(task) and time.monotonic() < deadline:
             time.sleep(1e-4)
 
 
-def resume_in_parent() -> None:
+def _resume_in_parent() -> None:
     if _workers and sys.version_info >= (3, 13) and _is_single_threaded():
-        # Some versions count threads only after this hook, and would blame the fork for the ones
-        # started below. The filter holds for this fork alone, which had no thread to warn about.
+        # Some versions count threads only after this hook, and would warn about those started
+        # below. No later hook exists to start them from, so only a filter can prevent that. It is
+        # added when there was no thread to warn about, and is removed before the next fork.
         warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
     for worker in list(_workers):
         worker._resume()
 
 
-def resume_in_child() -> None:
+def _resume_in_child() -> None:
     for worker in list(_workers):
         worker._thread = None
         if worker._inherited:
@@ -142,7 +192,13 @@ def _is_single_threaded() -> bool:
         return threading.active_count() == 1
 
 
-def _forget_fork_warning_filter() -> None:
+def _remove_fork_warning_filter() -> None:
     for entry in list(warnings.filters):
         if getattr(entry[1], "pattern", None) == _FORK_WARNING:
             warnings.filters.remove(entry)  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_pause_for_fork, after_in_parent=_resume_in_parent, after_in_child=_resume_in_child
+    )
