@@ -176,3 +176,20 @@ def test_a_gpu_that_cannot_be_used_is_explained(stand_in, monkeypatch, variable,
         "CUDA_VISIBLE_DEVICES", variable
     )  # A new value makes the provider ask again.
     assert cause in epkit.provider_status("cuda").unavailable.cause
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        ("Gelu <speed = 0> (x)", "unknown attribute 'speed'"),
+        (
+            "GroupQueryAttention <num_heads = 1, kv_num_heads = 1, causal = 0>"
+            '(x, x, x, "", "", n, n)',
+            "causal is not supported",
+        ),
+    ],
+)
+def test_an_attribute_of_a_microsoft_operator_is_never_ignored(call, reason):
+    model = text_model(f"g (float[1,2,8] x, int32[1] n) => (y) {{ y = com.microsoft.{call} }}")
+    with pytest.raises(epkit.Error, match=f"cuda.*{reason}"):
+        cuda_session(model)

@@ -249,3 +249,9 @@ def test_the_cpu_backend_computes_in_float32(cpu_backend):
     for seed in range(40):
         chain = random_graphs.Chain(seed)
         assert_agrees(chain.model(), chain.feeds, 1e-4, cpu_backend)
+
+
+def test_an_unknown_attribute_of_a_microsoft_operator_is_refused():
+    model = model_of("y = com.microsoft.Gelu <speed = 0> (x)", {"x": normal(4)})
+    with pytest.raises(epkit.UnsupportedModel, match=r"qnn: [^;]*unknown attribute 'speed'"):
+        on_qnn(model)

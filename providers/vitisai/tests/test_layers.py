@@ -1,8 +1,10 @@
 """What is claimed computes as a DPU would, and what is refused says why."""
 
 import numpy as np
+import onnx
 import pytest
 
+import epkit
 from epkit.errors import FallbackWarning, InvalidOption
 from providers.vitisai.tests import qdq
 
@@ -201,3 +203,13 @@ def test_profiling_starts_in_a_live_session():
 def test_bad_option(options, message):
     with pytest.raises(InvalidOption, match=message):
         qdq.emulated(qdq.branching_model(1), **options)
+
+
+@pytest.mark.parametrize("position", [1, -2])
+def test_an_unknown_attribute_of_a_microsoft_conversion_is_refused(position):
+    net = qdq.Net(*SHAPE)
+    output = net.layer("MaxPool", net.x, kernel_shape=[2, 2])
+    net.nodes[position].domain = "com.microsoft"
+    net.nodes[position].attribute.append(onnx.helper.make_attribute("speed", 0))
+    with pytest.raises(epkit.UnsupportedModel, match=r"vitisai: [^;]*unknown attribute 'speed'"):
+        qdq.emulated(net.model(output))

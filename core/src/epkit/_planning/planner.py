@@ -27,6 +27,7 @@ from epkit.sdk import Array, Graph, Node, Value, ValueType
 from epkit_graph.infer.functions import expand
 from epkit_graph.infer.refine import refine
 from epkit_graph.load.building import Functions
+from epkit_graph.ops import microsoft
 from epkit_graph.ops.schemas import find_operator
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
@@ -110,9 +111,9 @@ class Planner:
         return next((answer for answer in answers if answer is not None), None)
 
     def _is_known(self, node: Node) -> bool:
-        """Whether ONNX or some provider defines the node's operator."""
-        defined = find_operator(node.domain, node.op_type, node.version) is not None
-        return defined or self._infer(node) is not None
+        """Whether epkit has a schema for the node's operator, or some provider defines it."""
+        schema = find_operator(node.domain, node.op_type, node.version) or microsoft.schema_of(node)
+        return schema is not None or self._infer(node) is not None
 
     def _expand(self, node: Node, graph: Graph) -> Graph | None:
         return expand(

@@ -3,6 +3,7 @@ from ._fusions import Fusion as Fusion, find_fusions as find_fusions
 from ._graph import (
     ResizedAxis as ResizedAxis,
     Window as Window,
+    attributes_of as attributes_of,
     broadcast_shape as broadcast_shape,
     compute_shape_arithmetic as compute_shape_arithmetic,
     contested_pooling as contested_pooling,
@@ -22,6 +23,7 @@ from ._graph import (
     sliding_windows as sliding_windows,
     to_onnx as to_onnx,
     transposed_windows as transposed_windows,
+    unknown_features as unknown_features,
     unknown_resizing as unknown_resizing,
     widen_halves as widen_halves,
 )

@@ -7,6 +7,10 @@ from epkit_graph.ops.dims import (
     normalized_axes as normalized_axes,
 )
 from epkit_graph.ops.generate import range_length as range_length
+from epkit_graph.ops.microsoft import (
+    attributes_of as attributes_of,
+    unknown_features as unknown_features,
+)
 from epkit_graph.ops.movement import (
     pad_margins as pad_margins,
     reshaped as reshaped,

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from epkit.sdk import Graph, Node, Value
+from epkit_graph.ops.microsoft import unknown_features
 from epkit_graph.ops.operands import operand, scalar
 from epkit_graph.support.frozen import frozen
 from epkit_toolkit._matching import Match
@@ -118,6 +119,8 @@ def _bounds(node: Node) -> tuple[float, float] | None:
 def _describe(node: Node, codes: Value | None) -> Quantized | None:
     scale, zero_point = node.input(1), node.input(2)
     if codes is None or scale is None or not scale.is_constant:
+        return None
+    if unknown_features(node, supported=["block_size"]):
         return None
     single = ((), (1,))
     if zero_point is not None:

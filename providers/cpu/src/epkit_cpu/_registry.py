@@ -9,7 +9,7 @@ from epkit.sdk import Node, ValueType
 from epkit_cpu import _native
 from epkit_cpu._builder import Builder
 from epkit_cpu._python_steps import Maker, PythonStep, makers
-from epkit_toolkit import OperatorTable, operands
+from epkit_toolkit import OperatorTable, operands, unknown_features
 
 Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]
@@ -22,6 +22,7 @@ class _Operator(NamedTuple):
     infer: Infer | None
 
 
+_FEATURES = {"com.microsoft.GroupQueryAttention": ("causal",)}
 _table = OperatorTable[_Operator]("epkit_cpu._lowering", newest={"": 29, "ai.onnx.ml": 5})
 
 
@@ -74,6 +75,8 @@ def refusal_of(node: Node) -> str | None:
     operator = _table.find(node)
     if isinstance(operator, str):
         return operator
+    if reason := unknown_features(node, _FEATURES.get(node.op, ())):
+        return reason
     if any((value.rank or 0) > _native.MAX_RANK for value in (*node.reads(), *node.writes())):
         return f"tensors have at most {_native.MAX_RANK} axes"
     for body in node.bodies():

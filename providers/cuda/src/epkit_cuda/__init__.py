@@ -21,7 +21,6 @@ from epkit.sdk import (
     Refusal,
     Settings,
     Unavailable,
-    ValueType,
     hookimpl,
 )
 from epkit_cuda import _log
@@ -63,13 +62,6 @@ def epkit_memory(state: Workspace) -> DeviceMemory:
     from epkit_cuda._device.memory import CudaMemory
 
     return CudaMemory(state)
-
-
-@hookimpl
-def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
-    from epkit_cuda._registry import infer_types
-
-    return infer_types(node)
 
 
 @hookimpl

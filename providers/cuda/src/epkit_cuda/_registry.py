@@ -8,16 +8,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from epkit.sdk import DataType, Node, Shape, TensorType, Value, ValueType
+from epkit.sdk import DataType, Node, Value
 from epkit_cuda._compiler.kernels import C_TYPES
 from epkit_cuda._tracing.tracer import Term
-from epkit_toolkit import OperatorTable, operands
+from epkit_toolkit import OperatorTable, operands, unknown_features
 
 Lower: TypeAlias = Callable[..., Term | Sequence[Term | None]]
 """Takes a tracer, the node, and the node's `operands`, of which `None` are the absent ones."""
 
 Refuse: TypeAlias = Callable[[Node], str | None]
-Infer: TypeAlias = Callable[[Node], Sequence[Shape | None]]
 
 _Function = TypeVar("_Function", bound=Lower)
 
@@ -30,7 +29,6 @@ class Operator:
     types: Collection[DataType]
     on_host: tuple[int, ...]
     refuse: Refuse | None
-    infer: Infer | None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -45,7 +43,6 @@ def lowers(
     types: Collection[DataType] = C_TYPES.keys(),
     on_host: tuple[int, ...] = (),
     refuse: Refuse | None = None,
-    infer: Infer | None = None,
 ) -> Callable[[_Function], _Function]:
     """Register a function that lowers `ops`, which are named as by `Node.op`.
 
@@ -53,12 +50,10 @@ def lowers(
         types: What the first input may be.
         on_host: The operands that decide shapes. The function gets them as arrays.
         refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
-        infer: For an operator that onnx does not define: the shapes of the outputs that have the
-            type of the first input, and `None` for the others.
     """
 
     def register(lower: _Function) -> _Function:
-        operators.add(ops, Operator(lower, types, on_host, refuse, infer))
+        operators.add(ops, Operator(lower, types, on_host, refuse))
         return lower
 
     return register
@@ -69,6 +64,8 @@ def refusal_of(node: Node) -> str | None:
     operator = operators.find(node)
     if isinstance(operator, str):
         return operator
+    if reason := unknown_features(node):
+        return reason
     for value in (*node.reads(), *node.writes()):
         if value.dtype not in C_TYPES:
             return f"no kernels for {value.type or 'values of unknown type'}"
@@ -79,21 +76,6 @@ def refusal_of(node: Node) -> str | None:
     if (first := node.input(0)) and first.dtype not in operator.types:
         return f"no kernel for {node.op} on {first.dtype}"
     return operator.refuse(node) if operator.refuse else None
-
-
-def infer_types(node: Node) -> Sequence[ValueType | None] | None:
-    operator, first = operators.entries.get(node.op), node.input(0)
-    if operator is None or operator.infer is None or first is None or first.dtype is None:
-        return None
-    shapes = [*operator.infer(node), *[None] * len(node.outputs)][: len(node.outputs)]
-    if all(shape is None for shape in shapes):  # Without a rank, the type is still worth knowing.
-        return [TensorType(first.dtype), *[None] * (len(shapes) - 1)]
-    return [None if shape is None else TensorType(first.dtype, shape) for shape in shapes]
-
-
-def same_shape(node: Node) -> list[Shape | None]:
-    first = node.input(0)
-    return [first.shape if first else None]
 
 
 def present_operands(node: Node) -> list[Value | None]:

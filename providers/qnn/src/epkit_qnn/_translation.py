@@ -13,7 +13,7 @@ from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for, require
 from epkit_qnn._registry import Lowering, lowerings
 from epkit_qnn._values import Values, for_float16, storage_of
-from epkit_toolkit import Fusion, operands
+from epkit_toolkit import Fusion, operands, unknown_features
 
 # These only name a type, or read a shape.
 _IGNORED_INPUTS = {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}
@@ -25,6 +25,8 @@ def lowering_of(node: Node) -> Lowering:
     lowering = lowerings.find(node)
     if isinstance(lowering, str):
         raise Unsupported(lowering)
+    if reason := unknown_features(node):
+        raise Unsupported(reason)
     require(node.version >= lowering.since, f"QNN needs opset {lowering.since} or later for it")
     unread = (*lowering.constants, _IGNORED_INPUTS.get(node.op))
     data = [value for index, value in enumerate(operands(node)) if value and index not in unread]

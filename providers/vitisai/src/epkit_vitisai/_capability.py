@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from epkit.sdk import Claim, Graph, Node, Refusal
-from epkit_toolkit import QuantizedGroup, find_quantized_groups, operand, scalar
+from epkit_toolkit import QuantizedGroup, find_quantized_groups, operand, scalar, unknown_features
 from epkit_vitisai._layers import QUANTIZE_ADVICE, Fixed, Layer, ShapeUnknown, Unsupported
 from epkit_vitisai._limits import check_limits
 from epkit_vitisai._operators import CORRECTED, TRANSLATORS
@@ -63,7 +63,7 @@ def _feeds_only(graph: Graph, source: Fixed, operators: set[Node]) -> bool:
 
 def _general_reason(node: Node, quantized: bool) -> str:
     if node.op_type in _CONVERSIONS:
-        return "it converts for something that does not run on the DPU"
+        return unknown_features(node) or "it converts for something that does not run on the DPU"
     if node.op in TRANSLATORS or (node.op in _ACTIVATIONS and not quantized):
         return f"a DPU cannot compute in floats; {QUANTIZE_ADVICE}"
     return _no_such_operator(node)

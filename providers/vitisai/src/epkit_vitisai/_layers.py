@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epkit.sdk import DataType, Node, Value
-from epkit_toolkit import scalar
+from epkit_toolkit import scalar, unknown_features
 
 QUANTIZE_ADVICE = "quantize the model with AMD Quark's XINT8 preset"
 
@@ -33,6 +33,8 @@ class Fixed:
 
     @staticmethod
     def of(node: Node) -> Fixed:
+        if reason := unknown_features(node):
+            raise Unsupported(reason)
         source, result = node.input(0), node.output()
         assert source is not None
         assert result is not None

@@ -20,6 +20,7 @@ from epkit_graph.ir.names import Names
 from epkit_graph.ir.types import ValueType, without_shapes
 from epkit_graph.load.building import NO_FUNCTIONS, Functions, captures_of, outer_values
 from epkit_graph.load.calls import instantiate
+from epkit_graph.ops import microsoft
 from epkit_graph.ops.facts import Fact, both, kinds_of
 from epkit_graph.ops.schemas import Operator, find_operator
 
@@ -214,7 +215,9 @@ class Refiner:
                 self._known[old] = self._lookup(result)
 
     def _infer_custom(self, node: Node) -> list[Fact]:
-        types = list((self._infer(node) if self._infer else None) or ())
+        """Providers come first, since one may know a newer form of a com.microsoft operator."""
+        answer = self._infer(node) if self._infer else None
+        types = list((microsoft.output_types(node) if answer is None else answer) or ())
         if not all(each is None or isinstance(each, ValueType) for each in types):
             raise ProviderError(f"epkit_infer must give types, not {types!r}", node=node.name)
         types += [None] * (len(node.outputs) - len(types))

@@ -23,6 +23,7 @@ from epkit_graph.ir.ordering import running_order
 from epkit_graph.ir.protos import PLAIN_READERS, read_type, text
 from epkit_graph.ir.types import DataType, TensorType, ValueType
 from epkit_graph.load.tensors import TensorReader, contents
+from epkit_graph.ops import microsoft
 from epkit_graph.ops.schemas import Operator, find_operator, newest_opset
 from epkit_graph.support.frozen import frozen
 
@@ -228,9 +229,12 @@ class GraphBuilder:
             if output is not None:
                 scope.define(output_name, output)
         captures = captures_of(attributes) if draft.attributes else ()
-        return Node(
+        node = Node(
             name, op_type, domain, version, inputs, outputs, attributes, captures, self._origin
         )
+        if (schema := microsoft.schema_of(node)) and (domain, op_type) not in self._functions:
+            schema.check(node)
+        return node
 
     def _operator(self, proto: onnx.NodeProto) -> tuple[str, str, int, Operator | None]:
         spelling = (proto.domain, proto.op_type, proto.overload)
@@ -238,7 +242,7 @@ class GraphBuilder:
             domain, op_type = key = operator_key(*spelling)
             if not op_type:
                 raise InvalidModel("it names no operator")
-            if key == ("com.microsoft", "EPContext"):
+            if key == (microsoft.DOMAIN, "EPContext"):
                 raise UnsupportedModel(
                     "this model was precompiled for onnxruntime (it has an EPContext node), and "
                     "only onnxruntime can run it. Load the .onnx model it was compiled from."

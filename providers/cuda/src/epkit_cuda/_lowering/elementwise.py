@@ -9,11 +9,11 @@ from typing import Any
 
 from epkit.sdk import DataType, Node
 from epkit_cuda._compiler.kernels import FLOATS
-from epkit_cuda._registry import lowers, same_shape
+from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.products import Activation, ActivationKind, Product
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import broadcast_shape, operand, scalar
+from epkit_toolkit import attributes_of, broadcast_shape, operand, scalar
 
 _FORMULAS = {
     "Abs": "absolute({0})",
@@ -249,9 +249,9 @@ def _swish(tracer: Tracer, node: Node, x: Term) -> Term:
     return activate(tracer, x, ActivationKind.SWISH, node.attributes["alpha"])
 
 
-@lowers("com.microsoft.QuickGelu", types=FLOATS, infer=same_shape)
+@lowers("com.microsoft.QuickGelu", types=FLOATS)
 def _quick_gelu(tracer: Tracer, node: Node, x: Term) -> Term:
-    return activate(tracer, x, ActivationKind.SWISH, node.attributes.get("alpha", 1.702))
+    return activate(tracer, x, ActivationKind.SWISH, attributes_of(node)["alpha"])
 
 
 @lowers("HardSwish", types=FLOATS)
@@ -264,13 +264,7 @@ def _gelu(tracer: Tracer, node: Node, x: Term) -> Term:
     return gelu(tracer, x, node.attributes["approximate"])
 
 
-@lowers(
-    "com.microsoft.Gelu",
-    "com.microsoft.BiasGelu",
-    "com.microsoft.FastGelu",
-    types=FLOATS,
-    infer=same_shape,
-)
+@lowers("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu", types=FLOATS)
 def _biased_gelu(tracer: Tracer, node: Node, x: Term, bias: Term | None = None) -> Term:
     biased = x if bias is None else add(tracer, x, bias)
     return gelu(tracer, biased, "tanh" if node.op_type == "FastGelu" else "none")

@@ -6,17 +6,17 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from epkit.sdk import DataType, Node, Shape
+from epkit.sdk import DataType, Node
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, GEMV_ROWS, TILES, WARP_SIZE, Arithmetic, Kernel
 from epkit_cuda._lowering.elementwise import add
-from epkit_cuda._registry import lowers, same_shape
+from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Sizes, Tensor, count_pieces, expect, expect_broadcast
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import broadcast_shape
+from epkit_toolkit import attributes_of, broadcast_shape
 
 
 def tiled_kernel(
@@ -123,25 +123,16 @@ def _gemm(tracer: Tracer, node: Node, a: Term, b: Term, c: Term | None = None) -
 
 
 def _unusual_quantization(node: Node) -> str | None:
-    attributes, zero_points = node.attributes, node.input(3)
-    if not {"K", "N", "block_size"} <= attributes.keys():
-        return "K, N or block_size is missing"
+    attributes, zero_points = attributes_of(node), node.input(3)
     block_size = attributes["block_size"]
-    if attributes.get("bits", 4) != 4 or block_size < 16 or block_size & (block_size - 1):
+    if attributes["bits"] != 4 or block_size < 16 or block_size & (block_size - 1):
         return "only weights of 4 bits, in blocks of 16, 32, 64 and so on, have a kernel"
     if node.input(4) or (zero_points and zero_points.dtype is not DataType.UINT8):
         return "no kernel for reordered groups, or for zero points that are not packed"
-    return "no kernel for prepacked weights" if attributes.get("weight_prepacked") else None
+    return None
 
 
-def _with_n_columns(node: Node) -> list[Shape | None]:
-    (shape,) = same_shape(node)
-    return [(*shape[:-1], node.attributes.get("N")) if shape else None]
-
-
-@lowers(
-    "com.microsoft.MatMulNBits", types=FLOATS, refuse=_unusual_quantization, infer=_with_n_columns
-)
+@lowers("com.microsoft.MatMulNBits", types=FLOATS, refuse=_unusual_quantization)
 def _matmul_4bit(
     tracer: Tracer,
     node: Node,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from epkit.sdk import Array, DataType, InvalidInput, Node, Shape
+from epkit.sdk import Array, DataType, InvalidInput, Node
 from epkit_cuda._compiler.kernels import FLOATS
 from epkit_cuda._lowering.attend import UNBOUNDED, Attention, attend
 from epkit_cuda._lowering.attention import join_heads, rotate, split_heads, with_past
@@ -10,35 +10,23 @@ from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._lowering.indexing import take
 from epkit_cuda._lowering.matmul import matmul
 from epkit_cuda._lowering.movement import concatenate
-from epkit_cuda._registry import lowers, same_shape
+from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.codegen import Scatter
 from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import MAX_ELEMENTS, Term, Tracer
+from epkit_toolkit import attributes_of
 
-_MASKED = -10000.0
 
-
-def _beyond(node: Node, outputs: int, *known: str) -> str | None:
-    """These operators keep gaining attributes, so any that is set and is not `known` is refused."""
-    if not node.attributes.get("num_heads"):
-        return "num_heads is missing"
-    if any(node.outputs[outputs:]):
-        return "no kernel gives its later outputs"
-    known = (*known, "num_heads", "scale")
-    unknown = [name for name, value in node.attributes.items() if value and name not in known]
-    return f"no kernel knows the attribute {unknown[0]}" if unknown else None
+def _unusual_heads(node: Node, outputs: int) -> str | None:
+    if not node.attributes["num_heads"]:
+        return "num_heads is 0"
+    return "no kernel gives its later outputs" if any(node.outputs[outputs:]) else None
 
 
 def _unusual_mask(node: Node, position: int) -> str | None:
     mask = node.input(position)
     return "only masks of rank 2 or 3 have a kernel" if mask and mask.rank not in (2, 3) else None
-
-
-def _result_and_cache(node: Node) -> list[Shape | None]:
-    (shape,) = same_shape(node)
-    cache = [(None,) * 5] if node.op_type == "Attention" else [(None,) * 4] * 2
-    return [(*(shape or (None, None))[:2], None), *cache]
 
 
 def _parts(tracer: Tracer, x: Term, *lengths: int) -> list[Tensor]:
@@ -59,7 +47,7 @@ def _attend_with_padding(
     if padding is not None and padding.shape not in ((query.shape[0], 1), (1, 1)):
         batch, *rest = padding.shape
         spread = tracer.reshape(padding, (batch, *[1] * (3 - len(rest)), *rest))
-        filler = float(node.attributes.get("mask_filter_value", _MASKED))
+        filler = attributes_of(node)["mask_filter_value"]
         hiding = tracer.apply("{0} > 0 ? 0 : {1}", spread, filler, dtype=query.dtype)
         bias = hiding if bias is None else add(tracer, hiding, bias)
     attention = Attention(
@@ -75,13 +63,10 @@ def _attend_with_padding(
 
 
 def _unusual_self_attention(node: Node) -> str | None:
-    known = ("mask_filter_value", "qkv_hidden_sizes", "unidirectional")
-    return _beyond(node, 2, *known) or _unusual_mask(node, 3)
+    return _unusual_heads(node, 2) or _unusual_mask(node, 3)
 
 
-@lowers(
-    "com.microsoft.Attention", types=FLOATS, refuse=_unusual_self_attention, infer=_result_and_cache
-)
+@lowers("com.microsoft.Attention", types=FLOATS, refuse=_unusual_self_attention)
 def _self_attention(
     tracer: Tracer,
     node: Node,
@@ -116,15 +101,10 @@ def _unusual_multi_head(node: Node) -> str | None:
     ranks = [value and value.rank for value in node.inputs[:3]]
     if ranks != [3, 3, 3]:
         return "only separate queries, keys and values of rank 3 have a kernel"
-    return _beyond(node, 3, "mask_filter_value", "unidirectional") or _unusual_mask(node, 4)
+    return _unusual_heads(node, 3) or _unusual_mask(node, 4)
 
 
-@lowers(
-    "com.microsoft.MultiHeadAttention",
-    types=FLOATS,
-    refuse=_unusual_multi_head,
-    infer=_result_and_cache,
-)
+@lowers("com.microsoft.MultiHeadAttention", types=FLOATS, refuse=_unusual_multi_head)
 def _multi_head_attention(
     tracer: Tracer,
     node: Node,
@@ -147,21 +127,14 @@ def _multi_head_attention(
 
 
 def _unusual_grouping(node: Node) -> str | None:
-    if not node.attributes.get("kv_num_heads"):
-        return "kv_num_heads is missing"
+    if not node.attributes["kv_num_heads"]:
+        return "kv_num_heads is 0"
     if node.attributes.get("smooth_softmax", 0) > 0:
         return "no kernel for a smoothed softmax"
-    known = ("kv_num_heads", "local_window_size", "softcap", "smooth_softmax")
-    return _beyond(node, 3, *known, "do_rotary", "rotary_interleaved")
+    return _unusual_heads(node, 3)
 
 
-@lowers(
-    "com.microsoft.GroupQueryAttention",
-    types=FLOATS,
-    on_host=(6,),
-    refuse=_unusual_grouping,
-    infer=_result_and_cache,
-)
+@lowers("com.microsoft.GroupQueryAttention", types=FLOATS, on_host=(6,), refuse=_unusual_grouping)
 def _grouped_attention(
     tracer: Tracer,
     node: Node,
@@ -178,7 +151,7 @@ def _grouped_attention(
     """`last_keys` has the index of each batch's last valid key, and `total` the longest length."""
     if last_keys is None or total is None or total.size != 1 or len(query.shape) != 3:
         raise InvalidInput("it needs queries of rank 3, seqlens_k and total_sequence_length")
-    attributes, (batch, tokens, hidden) = node.attributes, query.shape
+    attributes, (batch, tokens, hidden) = attributes_of(node), query.shape
     heads, key_heads = attributes["num_heads"], attributes["kv_num_heads"]
     if key is None or value is None:
         depth = hidden // (heads + 2 * key_heads)
@@ -207,13 +180,13 @@ def _grouped_attention(
         _written(tracer, past, new, places, total.item())
         for past, new in ((past_key, keys), (past_value, values))
     )
-    window = attributes.get("local_window_size", -1)
+    window = attributes["local_window_size"]
     attention = Attention(
         query=queries,
         key=keys,
         value=values,
         scale=attributes.get("scale") or None,
-        softcap=attributes.get("softcap", 0.0),
+        softcap=attributes["softcap"],
         lengths=None if is_prompt else lengths,
         left=window - 1 if window > 0 else UNBOUNDED,
         right=0,

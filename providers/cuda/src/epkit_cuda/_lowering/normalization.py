@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from epkit.sdk import DataType, Node, Shape
+from epkit.sdk import DataType, Node
 from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, WARP_SIZE, full_pack
 from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._lowering.reduce import reduce
-from epkit_cuda._registry import lowers, same_shape
+from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect, expect_broadcast
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import normalized_axes
+from epkit_toolkit import attributes_of, normalized_axes
 
 _ROWS_PER_BLOCK = 4
 _LONGEST_ROW_FOR_A_WARP = 8 * WARP_SIZE  # In loads.
@@ -148,16 +148,7 @@ def _fused_norm(
     return normalize(tracer, x, scale, bias, axis=axis, epsilon=epsilon, centered=centered).result
 
 
-def _result_and_sum(node: Node) -> list[Shape | None]:
-    return [*same_shape(node), None, None, *same_shape(node)]
-
-
-@lowers(
-    "com.microsoft.SkipLayerNormalization",
-    types=FLOATS,
-    refuse=_gives_statistics,
-    infer=_result_and_sum,
-)
+@lowers("com.microsoft.SkipLayerNormalization", types=FLOATS, refuse=_gives_statistics)
 def _skip_layer_norm(
     tracer: Tracer,
     node: Node,
@@ -168,18 +159,13 @@ def _skip_layer_norm(
     bias: Term | None = None,
 ) -> list[Term | None]:
     total = tracer.dense(add(tracer, x if bias is None else add(tracer, x, bias), skip))
-    epsilon = node.attributes.get("epsilon", 1e-12)
+    epsilon = attributes_of(node)["epsilon"]
     centered = node.op_type == "SkipLayerNormalization"
     normalized = normalize(tracer, total, scale, shift, axis=-1, epsilon=epsilon, centered=centered)
     return [normalized.result, None, None, total]
 
 
-@lowers(
-    "com.microsoft.SkipSimplifiedLayerNormalization",
-    types=FLOATS,
-    refuse=_gives_statistics,
-    infer=_result_and_sum,
-)
+@lowers("com.microsoft.SkipSimplifiedLayerNormalization", types=FLOATS, refuse=_gives_statistics)
 def _skip_rms_norm(
     tracer: Tracer, node: Node, x: Term, skip: Term, scale: Term, bias: Term | None = None
 ) -> list[Term | None]:

@@ -9,7 +9,7 @@ from typing import Any
 from epkit.sdk import Array, DataType, Node, Value
 from epkit_qnn._program import Sizes, Tensor, Unsupported
 from epkit_qnn._values import Values, fixed_shape
-from epkit_toolkit import normalized_axes, operand
+from epkit_toolkit import attributes_of, normalized_axes, operand
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Call:
         return [] if array is None else list(array.ravel().tolist())
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes.get(name, default)
+        return attributes_of(self.node).get(name, default)
 
     def axis(self, rank: int, default: int = 0) -> int:
         return normalized_axes([self.attribute("axis", default)], rank)[0]

@@ -304,7 +304,7 @@ def _gelu(b: Builder, call: Call) -> Tensor:
 
 @lowers("com.microsoft.QuickGelu", floats_only=True)
 def _quick_gelu(b: Builder, call: Call) -> Tensor:
-    return b.mul(call[0], b.map("Sigmoid", b.scale(call[0], call.attribute("alpha", 1.702))))
+    return b.mul(call[0], b.map("Sigmoid", b.scale(call[0], call.attribute("alpha"))))
 
 
 @lowers("Erf", floats_only=True)

@@ -1,0 +1,154 @@
+"""com.microsoft's quantized operators. Unlike in onnxruntime, most zero points are optional."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from epkit_graph.ir.graph import Node
+from epkit_graph.ir.types import DataType
+from epkit_graph.ops.microsoft.schema import (
+    WINDOW,
+    Kind,
+    Schema,
+    Types,
+    dtype_of,
+    like_input,
+    product_shape,
+    real_type_of,
+    shape_of,
+    tensor,
+)
+
+
+def _quantized_types(node: Node) -> Types:
+    return [tensor(dtype_of(node, 2) or DataType.UINT8, shape_of(node, 0))]
+
+
+def _dequantized_types(node: Node) -> Types:
+    return [tensor(real_type_of(node, 1), shape_of(node, 0))]
+
+
+def _product_types(node: Node) -> Types:
+    return [tensor(real_type_of(node, 2), product_shape(shape_of(node, 0), shape_of(node, 1)))]
+
+
+def _gemm_types(node: Node) -> Types:
+    return [tensor(dtype_of(node, 8) or DataType.FLOAT, (None, None))]
+
+
+def _low_bit_product_types(node: Node) -> Types:
+    shape = product_shape(shape_of(node, 0), (None, max(node.attributes.get("N", 0), 0)))
+    return [tensor(dtype_of(node, 0), shape)]
+
+
+def _gather_types(node: Node) -> Types:
+    data, indices = shape_of(node, 0), shape_of(node, 1)
+    axis = node.attributes.get("gather_axis", 0)
+    shape = None
+    if data and indices is not None and -len(data) <= axis < len(data):
+        axis %= len(data)
+        sizes = (*data[:-1], None)  # The last axis may be packed.
+        shape = (*sizes[:axis], *indices, *sizes[axis + 1 :])
+    return [tensor(real_type_of(node, 2), shape)]
+
+
+def _lstm_types(node: Node) -> Types:
+    x = shape_of(node, 0)
+    steps, batch, _ = x if x and len(x) == 3 else (None, None, None)
+    directions = 2 if node.attributes.get("direction") == "bidirectional" else 1
+    hidden = node.attributes.get("hidden_size", 0)
+    state = (directions, batch, hidden if hidden > 0 else None)
+    return [tensor(DataType.FLOAT, shape) for shape in ((steps, *state), state, state)]
+
+
+def _with_rank_of(*inputs: int, typed_like: int = 0) -> Callable[[Node], Types]:
+    """One output with the highest rank among `inputs`, and unknown sizes."""
+
+    def types(node: Node) -> Types:
+        shapes = [shape_of(node, index) for index in inputs]
+        rank = max(len(shape or ()) for shape in shapes)
+        return [tensor(dtype_of(node, typed_like), None if None in shapes else (None,) * rank)]
+
+    return types
+
+
+_UNARY = "X x_scale x_zero_point? y_scale y_zero_point?"
+_BINARY = Schema(
+    "A a_scale a_zero_point? B b_scale b_zero_point? c_scale c_zero_point?", _with_rank_of(0, 3)
+)
+
+SCHEMAS: Mapping[str, Schema] = {
+    "DequantizeLinear": Schema(
+        "x x_scale x_zero_point?",
+        _dequantized_types,
+        {"axis": Kind.INT},
+        features={"block_size": 0},
+    ),
+    "DynamicQuantizeLSTM": Schema(
+        "X W R B? sequence_lens? initial_h? initial_c? P? W_scale W_zero_point? R_scale "
+        "R_zero_point?",
+        _lstm_types,
+        {
+            "activation_alpha": Kind.FLOATS,
+            "activation_beta": Kind.FLOATS,
+            "activations": Kind.STRINGS,
+            "clip": Kind.FLOAT,
+            "direction": "forward",
+            "hidden_size": Kind.INT,
+            "input_forget": 0,
+        },
+    ),
+    "DynamicQuantizeMatMul": Schema("A B b_scale b_zero_point? bias?", _product_types),
+    "GatherBlockQuantized": Schema(
+        "data indices scales zero_points?",
+        _gather_types,
+        {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
+    ),
+    "MatMulIntegerToFloat": Schema(
+        "A B a_scale b_scale a_zero_point? b_zero_point? bias?", _product_types
+    ),
+    "MatMulNBits": Schema(
+        "A B scales zero_points? g_idx? bias?",
+        _low_bit_product_types,
+        {"K": Kind.INT, "N": Kind.INT, "accuracy_level": 0, "bits": 4, "block_size": Kind.INT},
+        required=("K", "N", "block_size"),
+        features={"weight_prepacked": 0},
+    ),
+    "QGemm": Schema(
+        "A a_scale a_zero_point? B b_scale b_zero_point? C? y_scale? y_zero_point?",
+        _gemm_types,
+        {"alpha": 1.0, "transA": 0, "transB": 0},
+    ),
+    "QLinearAdd": _BINARY,
+    "QLinearAveragePool": Schema(
+        _UNARY,
+        _with_rank_of(0),
+        {**WINDOW, "ceil_mode": 0, "channels_last": 0, "count_include_pad": 0},
+        required=("kernel_shape",),
+    ),
+    "QLinearConcat": Schema(
+        "y_scale y_zero_point inputs...",
+        _with_rank_of(2, typed_like=1),
+        {"axis": Kind.INT},
+        required=("axis",),
+    ),
+    "QLinearConv": Schema(
+        "x x_scale x_zero_point? w w_scale w_zero_point? y_scale y_zero_point? B?",
+        _with_rank_of(0, typed_like=7),
+        {**WINDOW, "channels_last": 0, "group": 1},
+    ),
+    "QLinearGlobalAveragePool": Schema(_UNARY, _with_rank_of(0), {"channels_last": 0}),
+    "QLinearLeakyRelu": Schema(_UNARY, like_input, {"alpha": 0.01}),
+    "QLinearMul": _BINARY,
+    "QLinearSigmoid": Schema(_UNARY, like_input),
+    "QLinearSoftmax": Schema(
+        _UNARY, like_input, {"axis": -1, "opset": Kind.INT}, required=("opset",)
+    ),
+    "QLinearWhere": Schema(
+        "condition X x_scale x_zero_point? Y y_scale y_zero_point? z_scale z_zero_point?",
+        _with_rank_of(0, 1, 4, typed_like=1),
+    ),
+    "QuantizeLinear": Schema(
+        "x y_scale y_zero_point?", _quantized_types, {"axis": Kind.INT}, features={"block_size": 0}
+    ),
+}
