@@ -17,6 +17,7 @@ endif
 
 PURE_PACKAGES := core $(wildcard libraries/*) tools providers/reference
 EXAMPLES := $(wildcard plugins_example/*)
+TOOLKIT_HEADERS := $(wildcard libraries/toolkit/src/epkit_toolkit/include/epkit/*)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 
 .DELETE_ON_ERROR:
@@ -126,7 +127,8 @@ $(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) $(VENV)/.group-build
 	@touch $@
 
 # OpenVINO comes without its dependencies, since one of them sends telemetry.
-$(VENV)/.examples: $(EXAMPLES:=/pyproject.toml) $(wildcard plugins_example/*/native/*) $(VENV)/.pure
+$(VENV)/.examples: $(EXAMPLES:=/pyproject.toml) $(wildcard plugins_example/*/native/*) \
+		$(TOOLKIT_HEADERS) $(VENV)/.pure
 	$(PIP) --no-build-isolation $(addprefix --editable ./,$(EXAMPLES))
 	$(PIP) --no-deps openvino
 	@touch $@

@@ -36,6 +36,9 @@ endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources} native/simd/dispatch.cpp)
+# The toolkit's header. An isolated build cannot import the toolkit, so it is found by its folder.
+# A source distribution has a copy in native/.
+target_include_directories(_native PRIVATE ../../libraries/toolkit/src/epkit_toolkit/include)
 # Saved programs are tied to the build that packed their weights.
 target_link_options(_native PRIVATE LINKER:--build-id=sha1)
 

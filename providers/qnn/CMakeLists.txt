@@ -20,6 +20,9 @@ endif()
 
 pybind11_add_module(_native NO_EXTRAS
   native/backend.cpp native/graph.cpp native/log.cpp native/module.cpp)
+# The toolkit's header. An isolated build cannot import the toolkit, so it is found by its folder.
+# A source distribution has a copy in native/.
+target_include_directories(_native PRIVATE native ../../libraries/toolkit/src/epkit_toolkit/include)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 
 install(TARGETS _native DESTINATION epkit_qnn)

@@ -29,6 +29,9 @@ endif()
 link_libraries(${vart-runner_LIBRARY} ${xir_LIBRARY} ${unilog_LIBRARY} ${glog_LIBRARY})
 
 pybind11_add_module(_native NO_EXTRAS native/module.cpp)
+# The toolkit's header. An isolated build cannot import the toolkit, so it is found by its folder.
+# A source distribution has a copy in native/.
+target_include_directories(_native PRIVATE ../../libraries/toolkit/src/epkit_toolkit/include)
 target_link_libraries(_native PRIVATE
   ${vart-dpu-controller_LIBRARY} ${target-factory_LIBRARY} ${protobuf_LIBRARY})
 

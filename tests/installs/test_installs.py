@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -168,6 +169,21 @@ def test_from_a_checkout(environment, install, tmp_path):
     install(clone)
     shutil.rmtree(clone)
     environment.assert_has(ALWAYS)
+
+
+def test_a_new_native_provider_builds_in_isolation(environment, install, wheels):
+    install("--find-links", wheels, "epkit")
+    environment.run("epkit", "new", "chip", "--native")
+    install("./chip")
+    assert environment.diagnose("-p", "chip")["chip"]["computes"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "qnn", "vitisai"])
+def test_a_source_distribution_has_the_toolkits_header(uv, tmp_path, name):
+    folder = clone_into(tmp_path) / "providers" / name
+    run(uv, "build", "--sdist", "--out-dir", tmp_path, folder, cwd=tmp_path)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        assert any(path.endswith("/native/epkit/gil.h") for path in archive.getnames())
 
 
 def test_removing_one_provider_leaves_the_rest_working(environment, wheels):

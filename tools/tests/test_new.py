@@ -8,9 +8,45 @@ from pathlib import Path
 
 import pytest
 
+# The threads spend nearly all their time in the kernel. Python is made slow to exit, so that each
+# comes back from it, and asks for the GIL, in the meantime.
+EXIT_UNDER_DAEMON_THREADS = """
+import threading, time
+import numpy as np, onnx.parser
+import epkit
+
+header = '<ir_version: 10, opset_import: ["": 21]>'
+model = onnx.parser.parse_model(header + "g (float[N] x) => (float[N] y) { y = Relu(x) }")
+session = epkit.InferenceSession(model, providers=["my-chip"], strict=True)
+feeds = {"x": np.ones(1 << 22, np.float32)}
+running = threading.Barrier(4)
+
+def work():
+    session.run(None, feeds)
+    running.wait()
+    while True:
+        session.run(None, feeds)
+
+class SlowToFree:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.5)
+
+for _ in range(3):
+    threading.Thread(target=work, daemon=True).start()
+running.wait()
+time.sleep(0.05)
+time.freed_at_exit = SlowToFree()
+"""
+
+
+def python_with_the_package(*arguments):
+    environment = {**os.environ, "PYTHONPATH": os.path.abspath("site")}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
 
 @pytest.mark.parametrize("flags", [[], ["--native"]], ids=["python", "native"])
-def test_the_package_installs_and_passes_its_tests(cli, flags):
+def test_the_package_installs_passes_its_tests_and_exits_cleanly(cli, flags):
     assert cli("new", "my-chip", *flags).status == 0
     install = [
         "pip",
@@ -23,16 +59,13 @@ def test_the_package_installs_and_passes_its_tests(cli, flags):
     ]
     subprocess.run([sys.executable, "-m", *install], check=True)
 
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "my-chip"],
-        env={**os.environ, "PYTHONPATH": os.path.abspath("site")},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    done = python_with_the_package("-m", "pytest", "-q", "my-chip")
     assert done.returncode == 0, done.stdout
     assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > 30
     assert any(Path("site/epkit_my_chip").glob("_native*")) == bool(flags)
+
+    done = python_with_the_package("-c", EXIT_UNDER_DAEMON_THREADS)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "epkit/gil.h"
+
 namespace py = pybind11;
 
 namespace {
@@ -52,7 +54,7 @@ Kernel kernel_named(const std::string& name) {
   throw std::invalid_argument("no kernel named " + name);
 }
 
-// One session's line to the chip.
+// One session's queue of work on the chip.
 class Queue {
  public:
   void set_timing(bool on) { timing_ = on; }
@@ -64,11 +66,10 @@ class Queue {
     const Kernel compute = kernel_named(kernel);
     const bool timed = timing_;
     const int64_t start = timed ? now_ns() : 0;
-    // Not py::gil_scoped_release: at exit Python ends a daemon thread that asks for the GIL by
-    // unwinding its stack, and that aborts the process if it starts in a destructor.
-    PyThreadState* const thread = PyEval_SaveThread();
-    std::ranges::transform(a.floats, b.floats, y.floats.begin(), compute);
-    PyEval_RestoreThread(thread);
+    {
+      const epkit::WithoutGil let_other_threads_run;
+      std::ranges::transform(a.floats, b.floats, y.floats.begin(), compute);
+    }
     return timed ? py::object(py::make_tuple(start, now_ns() - start)) : py::none();
   }
 

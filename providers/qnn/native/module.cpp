@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "epkit/gil.h"
 #include "graph.h"
 #include "log.h"
 
@@ -27,21 +28,10 @@ std::vector<Bytes> bytes_of_each(const py::list& objects, int flags) {
   return each;
 }
 
-// A daemon thread that asks for the GIL during shutdown is unwound, which must not start in a
-// destructor. So this takes the GIL back by a plain call, where pybind11's guard would abort.
 template <typename Work>
 auto without_gil(Work work) {
-  std::optional<decltype(work())> result;
-  std::exception_ptr failure;
-  PyThreadState* thread = PyEval_SaveThread();
-  try {
-    result.emplace(work());
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  PyEval_RestoreThread(thread);
-  if (failure) std::rethrow_exception(failure);
-  return std::move(*result);
+  const epkit::WithoutGil released;
+  return work();
 }
 
 std::shared_ptr<Tensor> make_tensor(std::string name, uint32_t role, uint32_t type,
@@ -66,7 +56,7 @@ py::list messages() {
   return decoded;
 }
 
-// Freeing a graph waits for any compilation, during which other threads should have the GIL.
+// Freeing a graph blocks while another is being compiled, so close() releases the GIL.
 struct GraphHandle {
   std::shared_ptr<Graph> graph;
 
@@ -77,7 +67,7 @@ struct GraphHandle {
 
   void close() {
     std::shared_ptr<Graph> closing = std::move(graph);
-    without_gil([&] { return closing = nullptr; });
+    without_gil([&] { closing = nullptr; });
   }
 };
 

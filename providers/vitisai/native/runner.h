@@ -1,36 +1,15 @@
 // The one way in which a subgraph is run. Hardware and emulation differ only in `library`.
 #pragma once
 
-#include <cxxabi.h>
-#include <unistd.h>
-
 #include <array>
 #include <chrono>
 #include <cstring>
 #include <vart/runner_ext.hpp>
 
+#include "epkit/gil.h"
 #include "xmodel.h"
 
 namespace epkit::vitisai {
-
-// pybind11's guard aborts the process when Python, in shutting down, ends a daemon thread that asks
-// for the GIL. With this one the thread waits for the end of the process.
-class WithoutGil {
- public:
-  WithoutGil() = default;
-  WithoutGil(const WithoutGil&) = delete;
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(thread_);
-    } catch (abi::__forced_unwind&) {
-      while (true)
-        pause();
-    }
-  }
-
- private:
-  PyThreadState* thread_ = PyEval_SaveThread();
-};
 
 class Runner {
  public:

@@ -27,6 +27,7 @@ from ._graph import (
     unknown_resizing as unknown_resizing,
     widen_halves as widen_halves,
 )
+from ._headers import get_include as get_include
 from ._layout import (
     channels_first as channels_first,
     channels_last as channels_last,

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "python/gil.h"
+#include "epkit/gil.h"
 #include "runtime/program.h"
 
 namespace epkit {

@@ -1,8 +1,8 @@
 // The Python face of the executor. _native.pyi documents it.
 #include <optional>
 
+#include "epkit/gil.h"
 #include "python/convert.h"
-#include "python/gil.h"
 #include "python/saving.h"
 #include "python/spans.h"
 #include "runtime/machine.h"

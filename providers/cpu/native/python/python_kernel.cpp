@@ -1,6 +1,6 @@
 // The way out for string and map plumbing: a step that calls a Python function.
+#include "epkit/gil.h"
 #include "python/convert.h"
-#include "python/gil.h"
 #include "runtime/kernel.h"
 
 namespace epkit {

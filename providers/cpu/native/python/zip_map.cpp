@@ -1,6 +1,6 @@
 // ZipMap, whose result is Python's: a list with a dict for each row.
+#include "epkit/gil.h"
 #include "python/convert.h"
-#include "python/gil.h"
 #include "runtime/kernel.h"
 
 namespace epkit {

@@ -8,7 +8,7 @@ BUILD=$PWD/build/arm64
 ROOT=$BUILD/root
 SITE=$ROOT/usr/lib/python3/dist-packages
 ARM_PYTHON=$BUILD/bin/python
-PACKAGES=(./core ./providers/reference ./providers/cpu)
+PACKAGES=(./core ./libraries/* ./providers/reference ./providers/cpu)
 DEBIAN_PACKAGES=(python3 libpython3-dev libstdc++6)
 KERNEL_TESTS=@providers/cpu/tests/kernel_tests.txt
 

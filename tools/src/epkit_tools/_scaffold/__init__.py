@@ -8,6 +8,7 @@ import shutil
 import string
 from pathlib import Path
 
+from epkit_toolkit import get_include
 from epkit_tools._diagnosis import known_providers
 from epkit_tools._errors import UsageError
 
@@ -35,10 +36,19 @@ def write_package(name: str, folder: Path, *, native: bool) -> list[Path]:
                 text = _Template(template.read_text("utf-8")).substitute(name=name, module=module)
                 path.write_text(text, "utf-8")
                 written.append(path)
+        if native:
+            written += _copy_headers(folder / "native")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     return sorted(written)
+
+
+def _copy_headers(folder: Path) -> list[Path]:
+    """The package gets its own copy, since pip builds it in an environment that has no epkit."""
+    (folder / "epkit").mkdir()
+    headers = Path(get_include(), "epkit").glob("*.h")
+    return [shutil.copyfile(header, folder / "epkit" / header.name) for header in headers]
 
 
 def _check(name: str, module: str) -> None:
