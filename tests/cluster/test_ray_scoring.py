@@ -18,7 +18,7 @@ from core.tests.support import model
 
 SCRIPT = Path(__file__).parents[2] / "examples/ray_scoring/score.py"
 FILES, ROWS = 24, 500
-PATIENCE = 600
+TIMEOUT = 600
 
 _chance = np.random.default_rng(0)
 FEATURES = _chance.standard_normal((FILES * ROWS, 16), np.float32)
@@ -48,7 +48,7 @@ def test_workers_choose_by_their_hardware_and_every_row_is_scored_once(machines,
     with log.open("w") as output:
         scoring = subprocess.Popen([*command, "--batch", str(ROWS)], stdout=output, stderr=output)
     try:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not victim.is_symlink():
             assert scoring.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
@@ -58,7 +58,7 @@ def test_workers_choose_by_their_hardware_and_every_row_is_scored_once(machines,
         else:
             machines.kill(with_chip)
             machines.add()
-        assert scoring.wait(PATIENCE) == 0, log.read_text()
+        assert scoring.wait(TIMEOUT) == 0, log.read_text()
     finally:
         scoring.kill()
         scoring.wait()

@@ -21,7 +21,7 @@ import epkit
 from core.tests.support import Flaky, model
 from epkit.diagnostics import ProfileLevel, attach
 
-PATIENCE = 60
+TIMEOUT = 60
 MODEL = model("g (float[n, n] x) => (float[n, n] y) { s = MatMul(x, x)  y = Neg(s) }")
 
 stopping = threading.Event()
@@ -83,7 +83,7 @@ def fork_once(session):
     if (pid := os.fork()) == 0:
         be_the_child(session)
     check_run(session)
-    for _ in range(100 * PATIENCE):
+    for _ in range(100 * TIMEOUT):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             code = os.waitstatus_to_exitcode(status)
@@ -108,7 +108,7 @@ def main(activity, forks):
     chance = random.Random(0)
     with contextlib.ExitStack() as stack:
         if activity == "profiling":
-            stack.enter_context(attach(os.getpid(), profile=ProfileLevel.KERNELS, timeout=PATIENCE))
+            stack.enter_context(attach(os.getpid(), profile=ProfileLevel.KERNELS, timeout=TIMEOUT))
         threads = stack.enter_context(ThreadPoolExecutor(2))
         stack.callback(stopping.set)
         working = [threads.submit(repeat, work, session) for work in (check_run, companion)]

@@ -161,7 +161,7 @@ static_assert(sizeof(Event) == 56);
 using LogCallback = void (*)(const char* format, uint32_t level, uint64_t time, va_list arguments);
 using GetProviders = Status (*)(const Provider*** providers, uint32_t* count);
 
-// A place in the provider's table of functions, with the arguments of the function there.
+// An index into the provider's table of functions, typed with that function's arguments.
 template <typename... Arguments>
 struct Slot {
   int index;

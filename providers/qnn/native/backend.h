@@ -46,7 +46,8 @@ class Backend {
   abi::Handle handle() const { return backend_; }
   abi::Handle device() const { return device_; }
 
-  // Held to validate, build, save and free graphs, which share the compiler's state. Not to run.
+  // Hold it to validate, build, save or free a graph, since those share the compiler's state.
+  // Running a graph does not need it.
   std::mutex& compiler_mutex() const { return compiler_mutex_; }
 
   template <typename... Arguments>

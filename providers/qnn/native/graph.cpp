@@ -106,7 +106,7 @@ abi::Status validate(const Backend& backend, const Operation& operation) {
   return submit(backend, abi::kBackendValidate, backend.handle(), operation);
 }
 
-// The others delegate to this one, so that the destructor runs if they throw.
+// The other constructors delegate to this one, so that the destructor runs if they throw.
 Graph::Graph(const Backend& backend, Tensors inputs, Tensors outputs)
     : backend_(backend), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 

@@ -20,8 +20,8 @@ struct Tensor {
   uint32_t type;
   std::vector<uint32_t> shape;
   std::vector<abi::ScaleOffset> scales;  // Empty unless quantized.
-  std::optional<int32_t> axis;           // Along which there is a scale for each index.
-  Bytes contents;                        // A constant's. Borrowed until the graph is compiled.
+  std::optional<int32_t> axis;           // If set, each index along it has its own scale.
+  Bytes contents;                        // A constant's data, borrowed until the graph is compiled.
   uint32_t id;                           // 0 until QNN has given it one.
 
   // QNN reads past the end of a buffer that is too small, so sizes are checked here.
@@ -49,10 +49,10 @@ using Event = std::tuple<uint32_t, uint32_t, uint64_t, std::string>;
 // A graph in a context of its own, since QNN frees only whole contexts. Not for concurrent use.
 class Graph {
  public:
-  // Compiles. Both settings are HTP's, and 0 leaves the choice to it.
+  // Compiles a graph. The last two arguments are HTP's settings; 0 leaves the choice to HTP.
   Graph(const Backend& backend, const std::vector<Operation>& operations, Tensors inputs,
         Tensors outputs, uint32_t optimization_level, uint32_t vtcm_mb);
-  // Restores. The tensors must have the ids that they were given when the graph was compiled.
+  // Restores a saved graph. The tensors must have the ids that they got when it was compiled.
   Graph(const Backend& backend, Bytes binary, Tensors inputs, Tensors outputs);
   Graph(const Graph&) = delete;
   ~Graph();

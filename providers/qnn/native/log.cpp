@@ -28,7 +28,7 @@ void receive_message(const char* format, uint32_t level, uint64_t, va_list argum
   char text[kMaxLength];
   if (format == nullptr || std::vsnprintf(text, sizeof text, format, arguments) < 0) return;
   std::lock_guard lock(inbox().mutex);
-  // Chatter must not crowd out the error that follows it.
+  // Errors and warnings have a higher limit, so that verbose messages cannot crowd them out.
   if (inbox().messages.size() < (level <= kWarning ? 2 * kMaxMessages : kMaxMessages)) {
     inbox().messages.emplace_back(level, text);
   } else {

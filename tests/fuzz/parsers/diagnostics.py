@@ -19,7 +19,7 @@ from epkit_tools.cli import main
 from tests.diagnostics import support
 from tests.fuzz.parsers.mutations import damage_bytes, damage_json
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _NO_SUCH_PID = 999_999_999
 
 
@@ -32,7 +32,7 @@ def _conversation():
     chip = support.register()
     everything = {"log_level": logging.DEBUG, "profile": ProfileLevel.KERNELS}
     with support.open_session() as session:
-        attachment = attach(os.getpid(), timeout=_PATIENCE, **everything)
+        attachment = attach(os.getpid(), timeout=_TIMEOUT, **everything)
         session.run(None, support.FEEDS)
         chip.failure = epkit.DeviceError("too hot")
         session.run(None, support.FEEDS)
@@ -90,7 +90,7 @@ def requests(folder):
         (path,) = [path for pid, path in sockets.sockets_in(directory) if pid == os.getpid()]
         request = rng.choice([damage_bytes(rng, _line(intact)), _line(damage_json(rng, intact))])
         answer = b""
-        with sockets.connect(path, _PATIENCE) as connection, contextlib.suppress(ConnectionError):
+        with sockets.connect(path, _TIMEOUT) as connection, contextlib.suppress(ConnectionError):
             cut = rng.randint(0, len(request))
             connection.sendall(request[:cut])
             connection.sendall(request[cut:])
@@ -99,7 +99,7 @@ def requests(folder):
                 answer += data
         messages = [json.loads(line) for line in answer.splitlines()]
         try:
-            with attach(os.getpid(), timeout=_PATIENCE) as attachment:
+            with attach(os.getpid(), timeout=_TIMEOUT) as attachment:
                 assert len(attachment.sessions) == 1
         except epkit.Error as error:
             raise AssertionError("the channel has stopped") from error
@@ -125,7 +125,7 @@ def replies(folder):
         with _process_that_says(reply, folder):
             if rng.random() < 0.5:
                 return _command(*rng.choice(commands))
-            with attach(_NO_SUCH_PID, timeout=_PATIENCE) as attachment:
+            with attach(_NO_SUCH_PID, timeout=_TIMEOUT) as attachment:
                 assert all(isinstance(word, str) for word in attachment.command)
                 assert all(isinstance(session, dict) for session in attachment.sessions)
                 summarize([*attachment.rundown, *attachment.events()])

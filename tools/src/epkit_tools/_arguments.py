@@ -74,7 +74,7 @@ def parse_sizes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
 
 
 def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:
-    """Texts such as `"a=b"` as a mapping. `where` and `form` word the errors."""
+    """Parse texts such as `"a=b"` into a mapping. `where` and `form` appear in error messages."""
     assigned: dict[str, str] = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -110,7 +110,10 @@ def served_by(session: InferenceSession) -> list[str]:
 
 
 def refuse_to_overwrite(output: Path | None, inputs: Iterable[str | Path | None]) -> None:
-    """Stop if `output` is one of `inputs`, by whatever link. They are listed only if it exists."""
+    """Raise if `output` is the same file as one of `inputs`, even through a link.
+
+    `inputs` is iterated only if `output` exists.
+    """
     if output is None or not os.path.isfile(output):
         return
     for source in inputs:

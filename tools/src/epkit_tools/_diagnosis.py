@@ -1,4 +1,4 @@
-"""How far a provider gets: installed, loaded, with a device, and computing rightly."""
+"""Checks whether a provider is installed, loads, has a device, and computes correctly."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _REPAIR = "reinstall it and its vendor libraries, or report this to its authors"
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A step that was not reached is `None`."""
+    """The result of each check, or `None` for one that was not reached."""
 
     name: str
     installed: bool = True
@@ -59,7 +59,7 @@ def diagnose(name: str, options: Mapping[str, str]) -> Diagnosis:
         )
         return replace(failed, cause=str(death), remedy=_REPAIR)
     finally:
-        worker.stop(patience=5)
+        worker.stop(timeout=5)
     return diagnosis
 
 
@@ -97,7 +97,7 @@ def _compute(diagnosis: Diagnosis, options: Mapping[str, str]) -> Diagnosis:
 
 
 def _serve() -> None:
-    """Answer each request with one more step, so that a crash shows how far the provider got."""
+    """Run one more check for each request, so that a crash shows which check caused it."""
     with conversation() as (requests, reply):
         try:
             for diagnosis in _steps(**next(requests)):

@@ -1,4 +1,4 @@
-"""Comparing two sessions of one model, and finding the node at which they part."""
+"""Comparing two sessions of one model, and finding the first node whose results differ."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Step:
-    """One of the model's own nodes, though a provider may have taken it expanded."""
+    """One of the model's own nodes, even if a provider ran it as an expanded function."""
 
     name: str
     op: str
@@ -44,7 +44,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Divergence:
-    """`when_fused`: it shows only while the values before the node are left unfetched."""
+    """The first node whose result is wrong.
+
+    `when_fused` says that the error disappears when the values before the node are fetched too,
+    which stops the provider from fusing them.
+    """
 
     step: Step
     difference: Difference
@@ -53,7 +57,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`tolerance` is relative L2. Left out, it follows from the precision and the element type."""
+    """`tolerance` is a relative L2 error. By default it follows from the precision and the type."""
 
     tested: epkit.InferenceSession
     trusted: epkit.InferenceSession
@@ -82,7 +86,7 @@ class Comparison:
             return self._bisect(steps, wrong)
 
     def _bisect(self, steps: list[Step], wrong: Difference) -> Divergence:
-        """Fetch one node at a time, so that all before it is fused as usual."""
+        """Fetch one node's outputs at a time, so that the nodes before it are fused as usual."""
         *suspects, culprit = steps
         while suspects:
             middle = suspects[len(suspects) // 2]
@@ -155,11 +159,11 @@ def _errors(actual: Array, expected: Array) -> tuple[float, float]:
 
 
 def _steps(tested: epkit.Placement, trusted: epkit.Placement, output: str) -> list[Step]:
-    """In an order in which they can run, each with the outputs that something else reads."""
+    """The model's nodes in execution order, each with those of its outputs that are used."""
     groups: dict[str, list[epkit.PlacedNode]] = {}
     for node in tested.nodes:
         if node.parent is None:
-            # A group takes the place of its last node.
+            # The nodes of an expanded function are ordered by the last of them.
             groups[node.origin or node.name] = [*groups.pop(node.origin or node.name, ()), node]
     inputs = {
         name: {value for node in nodes for value in node.inputs}

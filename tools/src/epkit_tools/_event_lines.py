@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def event_lines(event: TraceEvent) -> Iterator[str]:
-    """Nothing for partitions, copies and kernels, which are too many to read as they come."""
+    """The lines for one event. Partitions, copies and kernels get none: there are too many."""
     arguments = event["args"]
     session = f"session {arguments['session']}"
     match event["cat"], event["name"]:

@@ -24,17 +24,17 @@ class WorkerDied(Exception):
 
 @contextlib.contextmanager
 def conversation() -> Iterator[tuple[Iterator[Any], Callable[[object], None]]]:
-    """The worker's side: the requests, and a function that sends a reply."""
+    """For the child process: gives the incoming requests, and a function that sends a reply."""
     faulthandler.enable()
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "w", buffering=1) as replies:
-        # What a provider prints or reads must not get into the conversation.
+        # Keep a provider's own printing and reading away from the pipes of requests and replies.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         yield map(json.loads, requests), lambda reply: print(json.dumps(reply), file=replies)
 
 
 class WorkerProcess:
-    """Runs `module`, which holds a `conversation`, with `variables` added to its environment."""
+    """Runs `module`, which calls `conversation`, with `variables` added to its environment."""
 
     def __init__(self, module: str, variables: Mapping[str, str] | None = None) -> None:
         environment = {**os.environ, "EPKIT_DIAGNOSTICS": "0", **(variables or {})}
@@ -53,7 +53,7 @@ class WorkerProcess:
     def ask(self, request: object, timeout: float) -> Any:
         assert self._process.stdin is not None
         self._output.truncate(0)
-        with contextlib.suppress(BrokenPipeError):  # The missing reply tells.
+        with contextlib.suppress(BrokenPipeError):  # A dead worker is reported below.
             self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
             self._process.stdin.flush()
         try:
@@ -66,12 +66,12 @@ class WorkerProcess:
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         raise WorkerDied(f"the process ended ({ending}). {self._last_words()}".strip())
 
-    def stop(self, patience: float = 0) -> None:
+    def stop(self, timeout: float = 0) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.close()
         try:
-            self._process.wait(patience)
+            self._process.wait(timeout)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -1,6 +1,6 @@
 """All that commands print. Results go to standard output, everything else to standard error.
 
-Text from models, providers and users is only ever text: never markup, never a terminal escape.
+Text from models, providers and users is never interpreted as markup or as terminal escapes.
 """
 
 from __future__ import annotations

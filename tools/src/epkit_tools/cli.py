@@ -69,7 +69,7 @@ def _epkit(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and give its exit status. A user's error is one line, not a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the locale's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
@@ -82,7 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except BrokenPipeError:
-        # The reader left. Python would complain again when it flushes at exit.
+        # The pipe's reader has closed it. Without this, Python would fail again when it flushes at
+        # exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError, MemoryError) as error:

@@ -40,7 +40,7 @@ class Record(NamedTuple):
 
 
 def records(event: events.Event) -> Iterator[Record]:
-    """ETW stamps a record when it is written, so each also says when and where it happened."""
+    """ETW stamps a record when it is written, so each also has the event's own time and thread."""
     origin = {"Session": event.session or 0, "TimeNs": event.time_ns, "Thread": event.thread}
     if isinstance(event, events.TimedEvent):
         origin["DurationNs"] = event.duration_ns

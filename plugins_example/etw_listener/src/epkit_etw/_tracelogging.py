@@ -11,7 +11,7 @@ from typing import TypeAlias
 Fields: TypeAlias = Mapping[str, str | int | bool]
 
 MAX_TEXT_BYTES = 14_000
-"""Of one field. No event has more than four long ones, and ETW refuses an event above 64 KiB."""
+"""For one field. An event has at most four long fields, and ETW refuses events above 64 KiB."""
 
 _NAME_SPACE = bytes.fromhex("482c2db2c39047c887f81a15bfc130fb")
 _UTF16_TEXT, _INT64, _BOOL32 = 1, 9, 13

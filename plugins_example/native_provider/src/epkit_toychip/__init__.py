@@ -63,7 +63,7 @@ def epkit_memory() -> Memory:
 def epkit_capability(
     graph: sdk.Graph, nodes: Sequence[sdk.Node]
 ) -> Iterator[sdk.Claim | sdk.Refusal]:
-    # Of claims that overlap the first counts, so patterns come before their parts.
+    # When claims overlap the first one wins, so claim patterns before single nodes.
     for match in toolkit.find_patterns(graph):
         if match.output.dtype is not sdk.DataType.FLOAT:
             continue
@@ -81,7 +81,7 @@ def _refusal(node: sdk.Node) -> str | None:
         return "the chip only adds, and computes Relu and the exact Gelu"
     if any(value.dtype is not sdk.DataType.FLOAT for value in node.reads()):
         return "the chip holds only float tensors"
-    # Symbolic sizes prove nothing, but core asks again once it knows the real ones.
+    # Equal symbolic sizes may differ in a run, but core asks again once it knows the real ones.
     if len({value.shape for value in node.reads()}) > 1:
         return "the chip cannot broadcast"
     return None

@@ -69,7 +69,7 @@ def _refusal(node: sdk.Node) -> str | None:
         return "OpenVINO computes int64 in 32 bits"
     if node.op == "Cast" and values[-1].dtype is sdk.DataType.INT64:
         return "OpenVINO computes int64 in 32 bits"
-    # The bounds of a Slice mean the same once clamped.
+    # A Slice's bounds need no check: clamping them to 32 bits does not change their meaning.
     moved = [value for value in node.reads() if node.op != "Slice" or value is node.input(0)]
     if any(v.dtype is sdk.DataType.INT64 and _is_too_wide(v.constant) for v in moved):
         return "a constant does not fit in 32 bits"
@@ -119,7 +119,7 @@ def epkit_load(data: memoryview, settings: sdk.Settings) -> sdk.Executable:
 
 
 def _config(settings: sdk.Settings) -> dict[str, object]:
-    # Left alone, OpenVINO drops to 16 bits on processors that have them.
+    # By default, OpenVINO computes in 16 bits on processors that support it.
     return {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": settings.threads}
 
 

@@ -24,7 +24,7 @@ class OpenTelemetryListener:
     @hookimpl
     def epkit_listen(self, control: events.ListenerControl) -> None:
         control.set_interest(events.Interest(profile=events.ProfileLevel.RUNS))
-        control.request_rundown()  # For the models of sessions that exist already.
+        control.request_rundown()  # To learn the models of sessions that exist already.
 
     @hookimpl
     def epkit_event(self, event: events.Event) -> None:

@@ -37,8 +37,8 @@ class Operand {
   Shape shape_, strides_;
 };
 
-// Inputs: query, key, value and an optional mask. Each `*_perm` stands for a Transpose that was
-// absorbed; the inputs' lead to [batch, head, row, element].
+// Inputs: query, key, value and an optional mask. Each `*_perm` stands for an absorbed Transpose.
+// Those of the inputs put their axes in the order [batch, head, row, element].
 class Attend final : public Kernel {
  public:
   explicit Attend(const Setup& setup)

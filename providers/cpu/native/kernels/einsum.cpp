@@ -210,7 +210,7 @@ struct Batch {
     });
   }
 
-  // A product to a thread.
+  // Runs each product on a single thread, several at a time.
   void run_side_by_side(Run& run, float* c, int threads) const {
     run.parallel(shape.count(), threads, [&](int64_t i, Worker& worker) {
       multiply(worker, at(a, a_strides, i), at(b, b_strides, i), c + i * a.rows * b.columns,

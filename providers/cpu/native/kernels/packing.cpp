@@ -1,4 +1,4 @@
-// Pack and Unpack: small codes as the digits of groups, and those as a stream of bits.
+// Pack and Unpack. Small codes are the digits of a group's number, and groups form a bit stream.
 #include <bit>
 
 #include "kernels/primitives/axis.h"

@@ -65,7 +65,7 @@ class Softmax final : public Kernel {
       y[winner] = 1;
       return;
     }
-    // The winner's own term is 1, and would swallow the others when they are tiny.
+    // Leave out the largest element's term, which is 1: adding tiny terms to it would lose them.
     double others = std::isfinite(peak) ? 0 : NAN;
     for (int64_t i = 0; i < length; ++i) {
       others += i == winner ? 0 : std::exp(x[i] - peak);

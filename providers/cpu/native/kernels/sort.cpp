@@ -32,7 +32,7 @@ struct Entry {
   int64_t index;
 };
 
-// One sort may take many seconds, so its comparisons look out for the signal to stop.
+// One sort may take many seconds, so its comparisons check the stop signal.
 auto entry_order(Worker& worker) {
   return [&worker](const Entry& a, const Entry& b) {
     worker.tick();
@@ -45,7 +45,7 @@ void move_least_to_front(Worker& worker, std::span<Entry> entries, int64_t k) {
 }
 
 // Gives the `k` least entries of a row, in order, at the front of a buffer. Whenever the buffer
-// fills up it is cut back, which lowers the bar for those to come.
+// fills up it is cut back to the least `k`, which tightens the threshold for later entries.
 template <class T>
 Scratch<Entry> select_least(Worker& worker, const T* x, int64_t length, int64_t stride, Key flip,
                             int64_t k) {
@@ -147,7 +147,7 @@ class TopK final : public Kernel {
   Key flip_;
 };
 
-// The numbers below `count` in the order of `less`, with equals in their own order.
+// The numbers below `count`, stably sorted by `less`.
 Scratch<int64_t> sorted_order(Run& run, int64_t count, FunctionRef<bool(int64_t, int64_t)> less) {
   Scratch<int64_t> order = run.scratch<int64_t>(count);
   run.parallel_ranges(count, 8, [&](int64_t begin, int64_t end) {

@@ -1,4 +1,4 @@
-// The Python face of the executor. _native.pyi documents it.
+// The Python bindings of the executor. _native.pyi documents them.
 #include <optional>
 
 #include "epkit/gil.h"
@@ -128,7 +128,8 @@ py::list execute(const Program& program, Workspace& workspace, Run& run, const p
 
 py::list run(const Program& program, Workspace& workspace, const py::tuple& inputs,
              py::handle cancel_flag, py::handle recorder) {
-  // Python runs signal handlers when asked to. What they raise replaces the resulting fault.
+  // Python's signal handlers run when we poll. An exception from one is raised instead of the
+  // fault.
   std::optional<py::error_already_set> interruption;
   const auto check_signals = [&] {
     WithGil gil;
@@ -144,7 +145,8 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
     throw py::error_already_set();
   }
   return translating_faults("InvalidInput", [&] {
-    // After a failure the arena is not given back, which frees whatever the run had asked for.
+    // After a failure the arena is not returned to the pool, which frees all that the run
+    // allocated.
     std::unique_ptr<Arena> arena = workspace.arenas.borrow();
     SpareBlocks spares = workspace.spares->lend();
     Recording recording;

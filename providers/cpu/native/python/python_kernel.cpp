@@ -1,4 +1,4 @@
-// The way out for string and map plumbing: a step that calls a Python function.
+// A step that calls a Python function, for operators on strings and maps.
 #include "epkit/gil.h"
 #include "python/convert.h"
 #include "runtime/kernel.h"
@@ -42,7 +42,7 @@ class PythonKernel final : public Kernel {
     }
   }
 
-  // The function's arrays die with this call.
+  // Copies a result, since the arrays that the function returned are freed after this call.
   static void own(Value& value, Run& run) {
     const auto copy = [&](Tensor& tensor) {
       Tensor owned = run.temporary(tensor.dtype(), tensor.shape());

@@ -40,7 +40,7 @@ std::unique_ptr<Kernel> create_recording(Setup& setup, py::object& recorded) {
     if (!constant || !setup.consumed(input) || !tape.replaces(constant->raw())) {
       return false;
     }
-    // An address cannot tell apart two inputs that share their memory.
+    // Inputs are identified by address, so two that share memory must both be saved.
     for (int other = 0; other < setup.input_count(); ++other) {
       const Tensor* twin = setup.constant(other);
       if (other != input && twin && twin->raw() == constant->raw()) {

@@ -29,7 +29,7 @@ py::object field_of(py::handle span, SpanField field) {
   return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(span.ptr(), field));
 }
 
-// Calling the class would run Python code for every step.
+// Fills the tuple directly, since calling the class would run Python code for every step.
 py::object new_span(PyTypeObject* type, std::array<py::object, kFieldCount> fields) {
   PyObject* span = type->tp_alloc(type, kFieldCount);
   if (!span) {
@@ -60,7 +60,7 @@ py::list SpanMaker::spans_of(const Recording& recording) {
 
 py::object SpanMaker::Entry::tuple_of(Recording::Signature wanted) {
   if (!tuple || !std::ranges::equal(signature, wanted)) {
-    // Made first, since allocating may collect garbage and so let another thread in here.
+    // Build it first: allocating may run the garbage collector, and let another thread in here.
     py::tuple made = to_tuple(wanted);
     signature.assign(wanted.begin(), wanted.end());
     tuple = std::move(made);

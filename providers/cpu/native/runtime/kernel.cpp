@@ -18,7 +18,7 @@ const Value kNothing;
 
 bool register_kernel(KernelFactory factory, std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    // A name that two kernels claim belongs to neither, whatever the order of linking.
+    // A name registered twice resolves to neither kernel, so that link order cannot matter.
     const auto [entry, added] = factories().emplace(name, factory);
     if (!added) {
       entry->second = nullptr;

@@ -48,7 +48,8 @@ void read_folder(const std::string& folder, CgroupLimits& limits) {
   tighten(limits.memory, read_number(folder + "/memory.limit_in_bytes"));
 }
 
-// Version 2 has one hierarchy and names no controllers. Version 1 has a dozen, slow to search.
+// Whether a cgroup hierarchy can limit CPU or memory. Version 2 has one, which names no
+// controllers. Version 1 has a dozen, and searching them all is slow.
 bool sets_limits(const std::string& controllers) {
   const std::string list = "," + controllers + ",";
   return controllers.empty() || list.find(",cpu,") != std::string::npos ||

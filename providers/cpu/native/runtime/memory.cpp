@@ -78,7 +78,7 @@ Arena::~Arena() {
 
 std::byte* Arena::take(int64_t bytes) {
   check_allocation(live_bytes_ + bytes);
-  // Each live block can split a free range. With room for that, giving back never allocates.
+  // Each live block can split a free range. Reserve room now, so that freeing never allocates.
   if (const size_t ranges = live_blocks_ + chunks_.size() + 2; ranges > free_.capacity()) {
     free_.reserve(2 * ranges);
   }

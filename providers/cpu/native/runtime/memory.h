@@ -14,8 +14,8 @@ namespace epkit {
 
 constexpr int64_t kAlignment = 64;
 
-// Linux grants more than it has and kills the process later, so a request above the machine's or
-// the cgroup's memory is refused here. Call this before growing a container by a model's say-so.
+// Linux overcommits memory and kills the process later, so a request above the machine's or the
+// cgroup's memory is refused here. Call this before growing a container to a size from a model.
 void check_allocation(int64_t bytes);
 
 // Aligned heap memory, to be released with std::free.

@@ -13,7 +13,7 @@ thread_local Tape* current_tape = nullptr;
 // on many threads would end up holding a model's weights once for each, so they get their own
 // pages.
 #ifdef __SANITIZE_ADDRESS__
-constexpr int64_t kMinMappedBytes = INT64_MAX;  // It only sees overruns of malloc's blocks.
+constexpr int64_t kMinMappedBytes = INT64_MAX;  // ASan only sees overruns of malloc's blocks.
 #else
 constexpr int64_t kMinMappedBytes = 128 << 10;
 #endif

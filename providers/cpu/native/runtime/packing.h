@@ -23,9 +23,9 @@ struct Bytes {
 // The calling thread's tape, for as long as it lives.
 class Tape {
  public:
-  // Records.
+  // A tape that records.
   Tape();
-  // Replays. Each of `items` is aligned to kAlignment.
+  // A tape that replays. Each of `items` is aligned to kAlignment.
   explicit Tape(std::vector<Bytes> items);
   Tape(const Tape&) = delete;
   ~Tape();
@@ -50,7 +50,7 @@ class Tape {
 
 Bytes allocate(int64_t size);
 
-// An aligned array that is written while packing, all of it, and only read afterwards.
+// An aligned array that is written completely while packing, and only read afterwards.
 template <class T>
 class Array {
  public:

@@ -11,7 +11,7 @@ namespace epkit {
 
 struct Step;
 
-// Kernels sweep the caches between any two records, so these are compact and allocate nothing.
+// Kernels evict the caches between any two records, so these are compact and allocate nothing.
 class Recording {
  public:
   // Types and shapes: for each tensor its DType, its rank, and that many dimensions.

@@ -27,7 +27,7 @@ class Setup {
         std::vector<const Tensor*> constants, int output_count);
   ~Setup();
 
-  // The name the kernel was asked for by, for a class registered under several.
+  // The name under which the kernel was requested, for a class registered under several.
   const std::string& kernel() const { return kernel_; }
   int input_count() const { return static_cast<int>(constants_.size()); }
   int output_count() const { return output_count_; }

@@ -1,4 +1,4 @@
-// The memory of results that the caller has let go, kept for the results of later runs.
+// The memory of results that the caller has released, kept for the results of later runs.
 #pragma once
 
 #include <cstdint>

@@ -50,7 +50,7 @@ class Tensor {
     return reinterpret_cast<T*>(data_);
   }
 
-  // For operands that steer a kernel. They accept any ordinary number type that fits.
+  // For operands such as axes and sizes. They accept any ordinary number type that fits.
   int64_t to_integer() const;
   double to_real() const;
   std::vector<int64_t> to_integers() const;

@@ -18,7 +18,7 @@ EPKIT_INLINE IntVec middle_bytes_swapped() {
 
 #if defined(__aarch64__)
 
-// Arm multiplies uint8 only by uint8, so an int8 weight is lifted by flipping its top bit.
+// Arm multiplies uint8 only by uint8, so 128 is added to an int8 weight by flipping its top bit.
 constexpr uint8_t kWeightLift = 0x80;
 
 EPKIT_INLINE IntVec arrange_weights(IntVec packed) {
@@ -26,19 +26,19 @@ EPKIT_INLINE IntVec arrange_weights(IntVec packed) {
   return IntVec(ordered) ^ in_each_byte(kWeightLift);
 }
 
-// The same four uint8 meet the arranged weights of every lane.
+// Multiplies the same four uint8 by the arranged weights of every lane.
 EPKIT_INLINE void add_dots(IntVec& sum, const uint8_t* inputs, IntVec weights) {
   const int32x2_t group = {load_as<int32_t>(inputs), 0};
   sum = IntVec(vdotq_lane_u32(uint32x4_t(sum), uint8x16_t(weights), uint8x8_t(group), 0));
 }
 
-// The same four int8 meet the weights of every lane, which are from 0 to 127.
+// Multiplies the same four int8 by the weights of every lane, which are from 0 to 127.
 EPKIT_INLINE void add_dots(IntVec& sum, const int8_t* inputs, IntVec weights) {
   const int32x2_t group = {load_as<int32_t>(inputs), 0};
   sum = vdotq_lane_s32(sum, int8x16_t(weights), int8x8_t(group), 0);
 }
 
-// Each lane gains its own four uint8.
+// Adds to each lane the sum of its own four uint8.
 EPKIT_INLINE void add_byte_sums(IntVec& sum, IntVec bytes) {
   sum = IntVec(vdotq_u32(uint32x4_t(sum), uint8x16_t(bytes), uint8x16_t(in_each_byte(1))));
 }
@@ -57,7 +57,7 @@ EPKIT_INLINE IntVec arrange_weights(IntVec packed) {
 
 EPKIT_INLINE IntVec vnni(IntVec sum, IntVec unsigned_bytes, IntVec signed_bytes) {
   sum = IntVec(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
-  asm("" : "+v"(sum));  // Here and now: GCC would put it off, and spill the factors meanwhile.
+  asm("" : "+v"(sum));  // Forces the addition here: GCC would delay it, and spill the factors.
   return sum;
 }
 

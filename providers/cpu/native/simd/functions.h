@@ -42,7 +42,7 @@ EPKIT_INLINE Vec power_of_two(IntVec exponent) {
 
 EPKIT_INLINE Vec exp(Vec x) {
   const auto [mantissa, exponent] = exp_parts(clip(x, -104.0f, 89.0f));
-  // Two factors reach both the subnormals and infinity.
+  // Scale in two steps, so that the result can reach both the subnormals and infinity.
   const IntVec half = exponent >> 1;
   return mantissa * power_of_two(half) * power_of_two(exponent - half);
 }

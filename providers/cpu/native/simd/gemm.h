@@ -1,4 +1,4 @@
-// The register-blocked heart of every matrix product and convolution.
+// The register-blocked inner loop of every matrix product and convolution.
 #pragma once
 
 #include "simd/elementwise.h"
@@ -12,7 +12,7 @@ constexpr int kTileVectors = kRegisters / 8;
 constexpr int kFloatsPerLine = 16;
 constexpr int kDepthUnroll = 4;
 
-// Where the tiles of a block have got to in fetching the next panel.
+// The progress of a block's tiles in prefetching the next panel.
 struct Prefetcher {
   const float* next;
   int64_t step;  // Per turn of the unrolled loop, so that the panel is spread over the block.
@@ -68,7 +68,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
     sums[row][v] = bias ? load(bias + v * kLanes, n) : Vec{};
   });
 
-  // A tile with few sums would wait on each of them, so it keeps a second set for every other k.
+  // A tile with few sums would stall on FMA latency, so it keeps a second set for every other k.
   constexpr bool kTwoSets = Rows * Vectors <= 4;
   Vec other_sums[Rows][Vectors] = {};
 

@@ -1,4 +1,4 @@
-// Products of a vector with a matrix that is read where it lies.
+// Products of a vector with a matrix that is read in place, without packing.
 #pragma once
 
 #include "simd/vector.h"

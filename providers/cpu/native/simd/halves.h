@@ -56,7 +56,7 @@ EPKIT_INLINE Vec widen(HalfVec x) {
 EPKIT_INLINE HalfVec narrow(Vec x) {
   const Vec size = at_most(magnitude(x), splat(0x1p16f));
   const IntVec normal = (bits(size) - kBiasDifference + 0xfff + (bits(size) >> 13 & 1)) >> 13;
-  // The last place of a half is that of the subnormals, so the addition does the rounding.
+  // Floats near 0.5 are spaced like float16's subnormals, so adding 0.5 does the rounding.
   const IntVec subnormal = bits(size + 0.5f) - bits(splat(0.5f));
   const IntVec code = x != x ? kHalfNan : size < 0x1p-14f ? subnormal : normal;
   return __builtin_convertvector(code | (bits(x) >> 16 & 0x8000), HalfVec);

@@ -36,8 +36,8 @@ template <int Rows, bool First>
   tile.write();
 }
 
-// Of the very bytes that a tile reads, those past the end of a segment included. The weights there
-// equal their zero points, so whatever such bytes add is taken away again.
+// Sums exactly the bytes that a tile reads, including those past the end of a segment. The weights
+// there equal their zero points, so whatever such bytes add is subtracted again.
 EPKIT_INLINE int32_t sum_of_inputs(const IntegerBlock& block, const Slab& slab, int64_t row) {
   IntVec sums = {};
   for (const IntegerStretch* stretch = slab.stretches; stretch != slab.end; ++stretch) {

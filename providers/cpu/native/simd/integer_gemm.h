@@ -1,4 +1,4 @@
-// The register-blocked heart of every product and convolution of 8-bit integers.
+// The register-blocked inner loop of every product and convolution of 8-bit integers.
 #pragma once
 
 #include "simd/integer_dots.h"

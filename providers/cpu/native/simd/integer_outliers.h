@@ -1,4 +1,4 @@
-// What lets a product treat its inputs as small: the few that are not get a pass of their own.
+// Lets a product assume small inputs: the few large ones, the outliers, get a separate pass.
 //
 // After a Relu, most inputs are far below the largest that their quantization allows.
 #pragma once

@@ -22,7 +22,7 @@ struct Slab {
   const int8_t* b;
   int64_t bytes;
   bool accumulates;
-  // The tiles take turns to fetch as many bytes from behind the slab, so many for each group.
+  // The tiles share the prefetching of the next slab: `upcoming_step` bytes for each group.
   const int8_t* upcoming;
   int64_t upcoming_step;
 };

@@ -10,7 +10,7 @@
 #define EPKIT_DOTS false
 #endif
 
-// Whether, for want of that, products of bytes are summed in 16 bits where they are small enough.
+// Whether, without that instruction, small enough products of bytes are summed in 16 bits.
 #if defined(__AVX2__) && !EPKIT_DOTS
 #define EPKIT_BYTE_FORMS true
 #else
@@ -129,7 +129,7 @@ EPKIT_INLINE void add_in_place(WordVec& sum, WordVec term) {
 #endif
 
 #if !EPKIT_DOTS
-// sum += term, here and now. Left alone, compilers reorder a tile's integer sums and spill them.
+// sum += term, at exactly this point. Otherwise compilers reorder a tile's sums and spill them.
 EPKIT_INLINE void add_in_place(IntVec& sum, IntVec term) {
 #if defined(__AVX2__)
   asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));

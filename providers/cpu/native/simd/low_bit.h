@@ -37,7 +37,7 @@ void low_bit_gemv_of(const LowBitPanel& panel, const float* a, const float* bloc
         UintVec fields[kLowBitVectors];
         EPKIT_UNROLL
         for (int v = 0; v < kLowBitVectors; ++v) {
-          // Two bytes on, the high half of each word is the low half.
+          // Loading two bytes further on puts the high half of each word in the low half.
           fields[v] =
               load_as<UintVec>(reinterpret_cast<const uint16_t*>(words + v * kLanes) + half);
         }

@@ -44,7 +44,7 @@ constexpr int kMaxWeightSum = 128;  // Times 255 is below 2^15.
 constexpr int kMaxInputSum = 256;   // Times -128 is -2^15.
 constexpr int kGroupDepth = 4;
 constexpr int kMaxStretchDepth = 512;
-// Inputs are examined so many at a time, and have an outlier flag for every so many.
+// Inputs are examined in chunks of kInputChunk, with an outlier flag for every kInputsPerFlag.
 constexpr int kInputChunk = 32;
 constexpr int kInputsPerFlag = 8;
 
@@ -127,7 +127,7 @@ constexpr int kMaxLowBitPanelWidth = 64;
 struct QuantizedTable {
   int64_t integer_panel_width;
   int64_t integer_tile_rows;  // An IntegerBlock is fastest with a multiple of this many rows.
-  IntegerForm general_form;   // What suits any operands: kDots where there is that, else kWords.
+  IntegerForm general_form;   // The form for any operands: kDots where available, else kWords.
   bool has_byte_forms;        // Whether there are the forms that sum bytes in 16 bits.
   int64_t low_bit_panel_width;
 

@@ -34,7 +34,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 
 #define EPKIT_INLINE [[gnu::always_inline]] inline
-// For a lambda that captures a tile's sums: inlined any later, it may leave them in memory.
+// For a lambda that captures a tile's sums: if it is inlined late, they may stay in memory.
 #define EPKIT_INLINE_LAMBDA __attribute__((always_inline))
 #define EPKIT_UNROLL _Pragma("GCC unroll 32")
 
@@ -143,8 +143,8 @@ EPKIT_INLINE void for_each_vector(int64_t count, Body body) {
   }
 }
 
-// sum += a * b, in the register that holds `sum`. Left to itself, GCC rotates a tile's sums through
-// the registers of their factors, and with only 16 to go round it ends up spilling them.
+// sum += a * b, in the register that holds `sum`. Otherwise GCC rotates a tile's sums through the
+// registers of their factors, and with only 16 registers it ends up spilling them.
 EPKIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #ifdef __FMA__
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

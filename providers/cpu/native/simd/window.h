@@ -7,8 +7,8 @@ namespace epkit::simd {
 namespace {
 
 // `Window` gives start(row, channel, lanes), and step(sum, input, weight) for each tap. The taps
-// come in runs of `Run`, in which each reads for a pixel what the tap before it read for the next
-// pixel; so one load serves several.
+// come in runs of `Run`. Within a run, tap t + 1 of a pixel reads the same input as tap t of the
+// next pixel, so one load serves several.
 template <class Window, int Pixels, int Vectors, int Run = 1>
 EPKIT_INLINE void window_tile(const WindowRow& row, const Finish& finish, int64_t pixel,
                               int64_t channel, int64_t lanes) {

@@ -1,6 +1,6 @@
 """epkit's CUDA provider: Python traces a partition into kernel launches, once for each shape.
 
-Listing providers imports this module, so all that is slow to import waits for a session.
+Listing providers imports this module, so slow imports are put off until a session opens.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Whether there is a GPU to use.
 
-A process that has started CUDA cannot use it in a forked child, so another process does the asking.
-What that and the toolchain need is slow to import, and waits until a driver has been found.
+A process that has started CUDA cannot use it in a forked child, so a subprocess asks the driver.
+The modules for that and for the toolchain are slow to import, so they load only if a driver exists.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def find_device(ordinal: int) -> Device | Unavailable:
 
 @functools.cache
 def _survey(visible_devices: str | None) -> dict[str, Any] | Unavailable:
-    """The probe's answer. It inherits `visible_devices`, which is here as the key of the cache."""
+    """Run the probe. It inherits `visible_devices`, which is an argument only to key the cache."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

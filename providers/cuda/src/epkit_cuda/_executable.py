@@ -75,7 +75,7 @@ class CudaExecutable:
         try:
             self._plan(tuple((each.dtype, each.shape) for each in inputs), inputs)
         except InvalidInput:
-            pass  # The partition may be in a branch that no run takes. If not, the run reports it.
+            pass  # The partition may be in a branch that never runs. A run reports the error.
         except DeviceLost:
             raise
         except DeviceError as error:

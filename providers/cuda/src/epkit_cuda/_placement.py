@@ -1,7 +1,7 @@
 """Which nodes the provider takes, and which of their values the host has to know.
 
-The host queues all of a partition's kernels without waiting for one. So whatever decides a shape
-has to follow from shapes, constants and the partition's inputs, by arithmetic on the host.
+The host queues all of a partition's kernels without waiting for any. So a value that decides a
+shape must be computable on the host, from shapes, constants and the partition's inputs.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from epkit_cuda._registry import operators, refusal_of
 from epkit_toolkit import is_shape_arithmetic, operand
 
 MEASURING = frozenset({"Shape", "Size"})
-"""They read no element of their input."""
+"""Operators that read only the shape of their input."""
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "com.microsoft.MatMulNBits"})
 _DECIDES_SHAPE = "its result decides a shape, and waiting for it would stall the GPU"
@@ -32,7 +32,7 @@ def answer_offer(graph: Graph, nodes: Sequence[Node], use_tf32: bool) -> Iterato
 
 
 def needed_on_host(nodes: Sequence[Node]) -> set[Value]:
-    """The values that decide the shapes within `nodes`, which are in an order that can run."""
+    """The values that decide the shapes within `nodes`, which must be in execution order."""
     needed: set[Value] = set()
     for node in reversed(nodes):
         on_host = operators.entries[node.op].on_host

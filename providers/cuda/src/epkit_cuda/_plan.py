@@ -28,9 +28,10 @@ _FEWEST_LAUNCHES_IN_A_GRAPH = 2
 
 
 class Plan:
-    """A run has a table of addresses: the fault word, the inputs, and the blocks it allocates.
+    """Each run makes a table of addresses: the fault word, the inputs, and the blocks it allocates.
 
-    All arguments lie in one array of words, to some of which an address of the table is added.
+    All kernel arguments lie in one array of 8-byte words. For a word that points into one of those
+    buffers, the run adds the buffer's address from the table.
     """
 
     def __init__(
@@ -169,7 +170,7 @@ def _flat(argument: Argument) -> Iterator[Argument]:
 
 
 def _word(member: Argument) -> int:
-    """A kernel that declares fewer than eight bytes gets the low ones."""
+    """An argument as 8 bytes. A kernel that declares a narrower type reads the low ones."""
     if isinstance(member, int):
         return member
     if isinstance(member, Tensor):

@@ -16,7 +16,7 @@ from epkit_cuda._tracing.tracer import Term, Tracer, check_size
 from epkit_toolkit import compute_shape_arithmetic, find_fusions, is_shape_arithmetic
 
 _SMALL = 64
-"""Arithmetic on no more known elements than this is cheaper on the host than as a launch."""
+"""Arithmetic on up to this many known elements is cheaper on the host than as a launch."""
 
 _ENLARGING = frozenset({"ConstantOfShape", "Expand", "Range"})
 
@@ -87,7 +87,7 @@ class Program:
         return outputs
 
     def _settled(self, tracer: Tracer, value: Value, term: Term) -> Term:
-        """A result can stay lazy if it has one reader, which may then take it in."""
+        """Keep a result lazy if it has only one reader, which may fuse it. Otherwise compute it."""
         if isinstance(term, Tensor):
             return term
         term.nodes = tuple(dict.fromkeys((*term.nodes, *tracer.nodes)))

@@ -41,7 +41,7 @@ def doctor(providers: shared.Providers = None, as_json: shared.AsJson = False) -
         _terminal.say()
         _show(diagnoses)
 
-    # A provider for hardware that this machine lacks is no fault, unless it was asked for.
+    # Missing hardware counts as a failure only if the user asked for that provider.
     if any(d.is_broken or (chosen and not d.device) for d in diagnoses):
         raise typer.Exit(1)
 

@@ -85,7 +85,7 @@ def profile(
 
 
 def _is_trace(path: Path) -> bool:
-    """No ONNX file starts with a bracket."""
+    """Whether the file is a JSON trace. An ONNX file never starts with a bracket."""
     if path.suffix == ".json":
         return True
     if not path.is_file():

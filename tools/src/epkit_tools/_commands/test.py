@@ -141,7 +141,7 @@ def _run(
             idle.put(runner)
             advance(1)
 
-    if len(runners) == 1:  # On this thread, an interrupt need not wait for the case to end.
+    if len(runners) == 1:  # Stay on the main thread, so that Ctrl-C acts at once.
         return list(map(run, cases))
     pool = ThreadPoolExecutor(len(runners))
     try:

@@ -128,7 +128,10 @@ def _batches(
 
 @contextlib.contextmanager
 def _interruptions() -> Iterator[list[int]]:
-    """Note the first Ctrl-C or SIGTERM, so that the trace can be finished. A second one acts."""
+    """Record the first Ctrl-C or SIGTERM, so that the trace can be finished.
+
+    A second one goes to the previous handler.
+    """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received

@@ -39,7 +39,7 @@ TOLERANCES: Mapping[Precision, Tolerance] = MappingProxyType(
         "int8": Tolerance(0.05, 0.05, steps=1),
     }
 )
-"""By the precision that a provider declares. At `"model"`, onnx's node cases bring their own."""
+"""By the precision that a provider declares. At `"model"`, onnx's node cases use their own."""
 
 _TWO_BFLOAT16_STEPS = Tolerance(0, 2**-6)
 

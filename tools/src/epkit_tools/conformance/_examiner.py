@@ -1,4 +1,4 @@
-"""Putting one case to a provider, in this process."""
+"""Running one case on a provider, in this process."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Examiner:
         *,
         helped: bool,
     ) -> Iterator[epkit.InferenceSession]:
-        """Whatever goes wrong inside becomes `NotPassed`, the provider's own faults first.
+        """Open a session. Any exception becomes `NotPassed`, for the provider's first fault if any.
 
         If `helped`, `reference` takes the other nodes, so that partial claims are tested too.
         """

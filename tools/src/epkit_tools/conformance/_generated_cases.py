@@ -45,7 +45,7 @@ def _cases_of(template: Template, suite: Suite, operator: str) -> Iterator[Case]
             yield case(f"{suite}_{template.name}_{label}", suite, sizes, [sizes, sizes])
         else:
             yield case(f"empty_{template.name}_{label}", "contract", sizes, [sizes])
-    # Coming back to the first sizes catches what a provider remembers from the others.
+    # Returning to the first sizes catches stale state that the other sizes left in the provider.
     yield case(f"{suite}_{template.name}_dynamic", suite, {}, [*filled, filled[0]])
     if filled != every:
         yield case(f"empty_{template.name}_dynamic", "contract", {}, every[::-1])
@@ -81,7 +81,7 @@ def _model_of(template: Template, sizes: _Sizes, rng: np.random.Generator) -> on
     )
     for name, weight_shape in template.weights.items():
         weight = _random(rng, weight_shape, template.positive)
-        # Sums then stay near 1, where the tolerances mean most.
+        # This keeps sums near 1, the size that the tolerances are meant for.
         weight /= math.sqrt(weight.size / weight_shape[0])
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
     return onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
@@ -92,6 +92,6 @@ def _dimensions(shape: str, sizes: _Sizes) -> list[str]:
 
 
 def _random(rng: np.random.Generator, shape: Sequence[int], positive: bool) -> Array:
-    """Values that every float type holds exactly, so that Floor or Less cannot tip over."""
+    """Values that every float type holds exactly, so rounding cannot flip a Floor or a Less."""
     low, high = (16, 128) if positive else (-128, 128)
     return np.asarray(rng.integers(low, high, shape) / 64, np.float32)

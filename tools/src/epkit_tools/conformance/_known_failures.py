@@ -27,9 +27,10 @@ class _Entry:
 
 
 class KnownFailures:
-    """Each entry excuses one outcome of some cases, and becomes an error once that changes.
+    """Each entry expects one outcome of some cases. It is an error if the outcome changes.
 
-    Generated graphs are not among `case_names`, since any seed makes one. Each is listed in full.
+    Generated graphs are not among `case_names`, since any seed makes one. An entry must give a
+    graph's full name.
     """
 
     def __init__(self, path: Path | None, case_names: Sequence[str]) -> None:
@@ -45,7 +46,7 @@ class KnownFailures:
                         raise UsageError(f"{path}: two entries list {name}")
 
     def judge(self, result: Result) -> Result:
-        """`result`, with what the list says about it."""
+        """`result`, marked with the outcome and the reason that the list has for it."""
         entry = self._entries.get(result.case.name)
         if entry is None:
             return result

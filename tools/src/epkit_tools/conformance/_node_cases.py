@@ -70,7 +70,7 @@ def _open_cache() -> zipfile.ZipFile:
         if archive.testzip() is None and _INDEX in archive.namelist():
             return archive
     data = _pack_cases()
-    with contextlib.suppress(OSError):  # A read-only or full disk only costs the caching.
+    with contextlib.suppress(OSError):  # On a read-only or full disk, go without a cache.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with whole_file(path) as file:
             file.write(data)
@@ -111,7 +111,7 @@ def _read_case(archive: zipfile.ZipFile, name: str) -> Contents:
 
 
 def _pack_values(values: Iterable[Any]) -> bytes:
-    """Each as an optional, the one message that holds a tensor, a sequence or nothing."""
+    """Store each value as an OptionalProto, which can hold a tensor, a sequence or nothing."""
     return onnx.SequenceProto(optional_values=map(_to_optional, values)).SerializeToString()
 
 

@@ -1,4 +1,4 @@
-"""What came of the cases."""
+"""The results of the cases."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        """How the case counts. One that belies the list of known failures has failed."""
+        """How the case counts. One that contradicts the list of known failures has failed."""
         if self.listed_as not in (None, self.outcome):
             return "failed"
         if self.outcome is Outcome.PASSED:
@@ -92,7 +92,7 @@ class Report:
 
     @property
     def operators(self) -> list[str]:
-        """The distinct operators of which a case passed. `_expanded` twins do not count."""
+        """The distinct operators with a passed case, not counting `_expanded` cases."""
         passed = (result.case for result in self.results if result.verdict == "passed")
         return sorted({case.operator for case in passed if case.suite in ("node", "shapes")})
 

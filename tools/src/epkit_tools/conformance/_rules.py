@@ -48,7 +48,7 @@ def _unknown_domain(examiner: Examiner, subject: Case) -> None:
 
 
 def _concurrent_runs(examiner: Examiner, subject: Case) -> None:
-    """Threads share a session. Core takes turns for a provider that is not `concurrent`."""
+    """Threads share a session. Core serialises the calls of a provider that is not `concurrent`."""
     together = threading.Barrier(_THREADS)
     interval = sys.getswitchinterval()
     with examiner.session(subject, Observations(watch_memory=False)) as session:
@@ -117,7 +117,7 @@ def _live_profile(examiner: Examiner, subject: Case) -> None:
 
 def _close(examiner: Examiner, subject: Case) -> None:
     """Closed sessions leave no threads or descriptors behind."""
-    examiner.examine(subject)  # The first session may start what the process then keeps.
+    examiner.examine(subject)  # The first session may start threads that the process keeps.
     before = _resources()
     for _ in range(_SESSIONS_FOR_LEAKS):
         examiner.examine(subject)

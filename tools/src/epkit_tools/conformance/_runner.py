@@ -1,4 +1,4 @@
-"""Putting cases to a provider from a safe distance."""
+"""Running cases on a provider in a child process."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Runner:
         except WorkerDied as death:
             self._stop()
             return Result(case, Outcome.CRASHED, str(death))
-        except BaseException:  # Its late reply would be taken for the next case's.
+        except BaseException:  # A late reply would be mistaken for the next case's.
             self._stop()
             raise
         if reply["spent"]:
@@ -142,8 +142,8 @@ class Runner:
             raise UsageError(reply["error"])
         return reply
 
-    def _stop(self, patience: float = 0) -> None:
+    def _stop(self, timeout: float = 0) -> None:
         if self._worker is not None:
-            self._worker.stop(patience)
+            self._worker.stop(timeout)
             self._worker = None
             self._cache.cleanup()

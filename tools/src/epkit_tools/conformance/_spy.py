@@ -1,7 +1,6 @@
-"""A stand-in that passes core's calls on to the tested provider, and watches what comes back.
+"""A proxy that passes core's calls on to the tested provider, and checks the results.
 
-Core copes with many of a provider's faults, by falling back or by copying. Seen from here they
-cannot hide.
+Core hides many of a provider's faults, by falling back or by copying. The proxy sees them first.
 """
 
 from __future__ import annotations
@@ -250,7 +249,7 @@ def _overlap(first: Any, second: Any) -> bool:
 
 
 def _aligned(serialized: Any) -> memoryview:
-    """As core would pass it to `epkit_load`."""
+    """The bytes with the alignment that core gives them for `epkit_load`."""
     data = b"".join(serialized) if isinstance(serialized, list | tuple) else bytes(serialized)
     storage = np.empty(len(data) + 64, np.uint8)
     start = -storage.ctypes.data % 64

@@ -215,7 +215,7 @@ MODELS: Sequence[Template] = (
             **dict.fromkeys(("scale", "bias"), (32,)),
         },
     ),
-    # What a fusion must not swallow: values that are also outputs, or have a second reader.
+    # Inner values that a fusion must keep: those that are also outputs, or have a second reader.
     Template(
         "observed_intermediates",
         """y = MatMul (x, w)

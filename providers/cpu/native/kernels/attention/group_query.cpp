@@ -21,7 +21,7 @@ enum Input {
 };
 enum Output { kY, kPresentKey, kPresentValue };
 
-// Where each sequence of the batch stands.
+// The length and the position of each sequence of the batch.
 class Lengths {
  public:
   Lengths(const Call& call, const HeadTensor& q, int64_t fresh_keys)
@@ -152,7 +152,7 @@ class GroupQueryAttention final : public Kernel {
       if (ids) {
         return counts_up ? positions[0] + row : positions[batch * ids->shape()[1] + row];
       }
-      // Padding may reach past the caches' end.
+      // A padding token's position may lie past the end of the rotary caches, so clamp it.
       return std::min(lengths.start(batch) + row, lengths.longest() - 1);
     };
     const Tensor y = call.run.temporary(DType::kFloat, x.shape());

@@ -23,7 +23,7 @@ struct HeadTensor {
 // A new output of the shape [batch, row, head * element] if `joined`, else of rank 4.
 HeadTensor output_heads(Call& call, int index, const Shape& shape, bool joined);
 
-// Somewhere for a cache to go: the output, or a temporary if the node has none there.
+// The tensor to write a cache to: the output, or a temporary if the node lacks that output.
 Tensor cache_output(Call& call, int index, const Shape& shape);
 
 // Fills `cache` with the first kept(batch) rows of `past`, then `fresh`, then zeros. Rows of

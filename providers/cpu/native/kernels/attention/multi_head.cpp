@@ -1,4 +1,4 @@
-// com.microsoft's MultiHeadAttention, which its Attention and QAttention come down to as well.
+// com.microsoft's MultiHeadAttention. Its Attention and QAttention are lowered to this too.
 #include "kernels/attention/heads.h"
 
 namespace epkit {
@@ -38,7 +38,7 @@ Tensor with_bias(Run& run, const HeadTensor& x, const float* bias) {
   return sum;
 }
 
-// One flag for all the keys would shift a row's scores together, which changes no weight.
+// A mask with one flag for all keys adds the same to each score of a row, so it changes no weight.
 bool treats_keys_alike(const Tensor& mask, const AttentionProblem& p) {
   return mask.shape() == Shape{p.batch, 1} || mask.shape() == Shape{1, 1};
 }

@@ -104,7 +104,7 @@ class TfIdfVectorizer final : public Kernel {
   enum class Mode { kCount, kPresence, kWeightedCount };
 
   struct Gram {
-    int64_t column = -1;  // If the node ends none.
+    int64_t column = -1;  // -1 if no n-gram ends at this node.
     float weight = 0;
   };
 
@@ -138,7 +138,7 @@ class TfIdfVectorizer final : public Kernel {
   void count(const int64_t* words, int64_t length, float* y) const {
     const int64_t max_skip = longest_ > 1 ? std::min(max_skip_, length) : 0;
     for (int64_t step = 1; step <= max_skip + 1; ++step) {
-      // A single word is the same at every step.
+      // Single words do not depend on the step, so count them only at step 1.
       const int64_t shortest = std::max<int64_t>(shortest_, step > 1 ? 2 : 1);
       for (int64_t first = 0; first < length; ++first) {
         int64_t node = 0;

@@ -7,7 +7,7 @@
 namespace epkit {
 namespace {
 
-// A vector is one row. Of more axes, all but the first are features.
+// A vector is one row. With more axes, the first counts the rows and the rest are features.
 Shape as_rows(const Shape& shape) {
   const int first = shape.rank() > 1 ? 1 : 0;
   return {shape.count(0, first), shape.count(first, shape.rank())};

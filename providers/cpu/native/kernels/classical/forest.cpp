@@ -160,7 +160,7 @@ class Forest final : public Kernel {
     }
   }
 
-  // Out of line, since the walks need every register.
+  // Not inlined, since the tree walks need every register.
   template <bool kManyRows>
   [[gnu::noinline]] void walk(int64_t tree, const Key* keys, Key* leaves) const {
     trees_.template walk<kManyRows>(&trees_.roots[tree], keys, leaves);

@@ -44,7 +44,7 @@ class SupportKernel final : public Kernel {
  private:
   enum class Kind { kLinear, kPolynomial, kRadial, kSigmoid };
 
-  // Not by way of a product, which loses precision on features that are far from zero.
+  // Computed directly: using a matrix product would lose precision on features far from zero.
   static void square_distances(const float* x, const Matrix<float>& vectors, float* __restrict y) {
     std::fill_n(y, vectors.columns, 0.0f);
     for (int64_t feature = 0; feature < vectors.rows; ++feature) {

@@ -57,13 +57,13 @@ class Planter {
         states_(branches_.tests.size()),
         nodes_(branches_.tests.size()) {}
 
-  // Gives the root's position.
+  // Adds a tree, and returns its root's position.
   Key plant(int64_t root) {
     grow(root);
     return place(node_of(root), node_of(root));
   }
 
-  // A branch that no root leads to may be a real root, cut off by a cycle.
+  // Checks the branches that no root reaches: a cycle through a tree's root would hide the tree.
   void check_the_rest() {
     for (int64_t id = 0; id < std::ssize(nodes_); ++id) {
       grow(id);
@@ -71,7 +71,7 @@ class Planter {
   }
 
  private:
-  // Children first, with a stack of its own since a tree may be as deep as it is large.
+  // Translates children first. It uses an explicit stack, since a tree may be very deep.
   void grow(int64_t root) {
     std::vector<int64_t> pending;
     const auto visit = [&](int64_t id) {
@@ -99,7 +99,7 @@ class Planter {
 
   enum class State : uint8_t { kNew, kOpen, kDone };
 
-  // A node is whole without its position, so it can be copied to wherever a parent wants it.
+  // A node does not depend on its own position, so it can be copied to wherever a parent wants it.
   struct Node {
     Key threshold, column, next;
   };
@@ -167,7 +167,8 @@ class Planter {
     fail("the node mode ", branches_.tests[id], " is unknown");
   }
 
-  // The members cut the keys into ranges that are outside and inside by turns.
+  // Tests membership of a set. The members divide the keys into ranges, alternately outside and
+  // inside.
   Node among(int64_t feature, std::span<const double> members, bool missing_is_inside,
              const Node& inside, const Node& outside) {
     std::vector<Key> keys, cuts;

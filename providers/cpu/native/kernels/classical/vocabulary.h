@@ -9,7 +9,7 @@ namespace epkit {
 
 class Vocabulary {
  public:
-  // Of equal words the last counts. All NaNs are one word, as are both zeros.
+  // For duplicate words, the last position is used. All NaNs are equal, and so are 0 and -0.
   explicit Vocabulary(const Tensor& words);
 
   int64_t size() const { return size_; }

@@ -8,7 +8,7 @@ Body::Body(const Setup& setup)
       node_inputs_(setup.input_count() - captures_) {}
 
 std::vector<Value> Body::operator()(Call& call, std::vector<Value> values) const {
-  call.run.poll();  // A body may have no step that would.
+  call.run.poll();  // A body may have no step that polls.
   for (int index = node_inputs_; index < call.input_count(); ++index) {
     values.push_back(call.value(index));
   }

@@ -10,12 +10,12 @@ class Body {
  public:
   explicit Body(const Setup& setup);
 
-  // How many inputs the step has, and the body, apart from the captures.
+  // The number of inputs of the step, and of the body, without the captures.
   int node_inputs() const { return node_inputs_; }
   int inputs() const { return program_->input_count() - captures_; }
   int outputs() const { return program_->output_count(); }
 
-  // One round. The values that it is given may be overwritten; the captures are not.
+  // Runs one iteration. The values that it is given may be overwritten; the captures are not.
   std::vector<Value> operator()(Call& call, std::vector<Value> values) const;
 
  private:

@@ -5,7 +5,7 @@
 namespace epkit {
 namespace {
 
-// Input 0, to be changed.
+// Takes input 0 as a sequence that the kernel may change.
 Sequence take_sequence(Call& call) {
   as_sequence(call.value(0));
   return std::get<Sequence>(call.take(0));

@@ -12,8 +12,8 @@ enum Input { kX, kWeights, kBias };
 // A piece of a line stays in the first-level cache while every tap is added to it.
 constexpr int64_t kPieceElements = 2048;
 
-// Lines run along the last axis. Finds those of the forward window's output that read its input
-// line at `position`, each with its tap on the other axes.
+// A line runs along the last axis. Finds the output lines of the equivalent forward convolution
+// that read its input line at `position`, each with its tap on the other axes.
 void collect_sources(const Window& window, const Shape& position, int axis, Tap outer,
                      std::vector<Tap>& sources) {
   if (axis + 1 == window.rank()) {
@@ -78,7 +78,7 @@ Matrix<T> group_weights(const Sizes& sizes, const HeapArray<T>& reordered, int64
 template <class T>
 void add_rows(const T* terms, int64_t terms_stride, T* __restrict sums, int64_t sums_stride,
               int64_t rows, int64_t columns) {
-  if (columns == 1) {  // As for a mask or a waveform, where a loop per row would dominate.
+  if (columns == 1) {  // Common for masks and waveforms. A loop per row would be slow.
     for (int64_t row = 0; row < rows; ++row) {
       sums[row * sums_stride] += terms[row * terms_stride];
     }

@@ -4,7 +4,7 @@
 namespace epkit {
 namespace {
 
-// Shorter pieces of a row would cost the tile more than gathering them does.
+// With fewer channels, reading a row's short segments in place is slower than copying them.
 constexpr int64_t kMinChannelsInPlace = 16;
 // A plane, and a group's weights, which every row of pixels reads again, must stay in the cache.
 constexpr int64_t kMaxPlaneFloats = 256 << 10;
@@ -58,9 +58,9 @@ class PatchRows final : public RowSource {
   bool gathers_;
 };
 
-// One group's channels of one image, copied side by side within their padding. Each line of a patch
-// is then one piece, so the patches of a row of pixels can be read where they lie. For narrow
-// groups, gathering them would take longer than the product.
+// One group's channels of one image, copied into a dense, padded buffer. Each line of a patch is
+// then contiguous, so the patches of a row of pixels can be read in place. For narrow groups,
+// gathering the patches would take longer than the product.
 class Plane final : public RowSource {
  public:
   static bool suits(const Window& window, int64_t channels) {

@@ -9,9 +9,9 @@ namespace {
 
 enum Input { kX, kResidual };
 
-// Enough rows for a product to hide the reading of its weights.
+// With this many rows, a product's arithmetic outweighs the time to read its weights.
 constexpr int64_t kMinBandPixels = 48;
-// Neighbouring tasks both compute the rows that their windows share, so tasks must not be thin.
+// Neighbouring tasks both compute the rows that their windows share, so each needs enough rows.
 constexpr int64_t kMinTaskRows = 6;
 
 struct Stages {
@@ -109,8 +109,8 @@ class Bands {
   int64_t wide_row_, row_;  // Pixels per row, before and after the depthwise stage.
 };
 
-// `stages` is the program of the two or three convolutions. It takes this kernel's inputs, and runs
-// as it stands where bands would not pay.
+// `stages` is the program of the two or three convolutions. It takes this kernel's inputs, and is
+// run unfused where working in bands of rows would not be faster.
 class SeparableBlock final : public Kernel {
  public:
   explicit SeparableBlock(const Setup& setup) : program_(setup.program("stages")) {

@@ -1,8 +1,8 @@
 // Winograd's method for dense 3 x 3 convolutions. Each tile of m x m outputs takes (m + 2)^2
 // products per pair of channels where the direct method takes 9 m^2: a quarter for m = 4.
 //
-// The method mixes all pixels of a tile and relies on them to cancel again. A pixel that dwarfs its
-// neighbours does not cancel, so a tile that holds one is computed by the direct method instead.
+// The method mixes all pixels of a tile and relies on them to cancel again. The rounding error of a
+// pixel far larger than its neighbours does not, so such a tile uses the direct method instead.
 #include <cfloat>
 
 #include "kernels/convolution/filter.h"
@@ -12,14 +12,14 @@ namespace epkit {
 namespace {
 
 constexpr int kMaxPoints = 36;
-// Enough rows for a product to hide the reading of its weights.
+// With this many rows, a product's arithmetic outweighs the time to read its weights.
 constexpr int64_t kMinBlockTiles = 24;
 // A block's transformed inputs and outputs should stay in the second-level cache.
 constexpr int64_t kBlockFloats = 96 << 10;
 // Keeps the points of a tile from competing for one cache set.
 constexpr int64_t kSkew = 16;
-// Rounding errors follow the largest pixel of a tile, which may be this many times the largest of a
-// window. Each result then keeps about four digits.
+// Rounding errors scale with a tile's largest pixel. It may be up to this many times the largest
+// pixel of any one window, which leaves each result about four correct digits.
 constexpr float kMaxContrast = 64;
 // The transforms make no sum larger than this many times the products that it is made of.
 constexpr float kMaxGrowth = 1 << 14;
@@ -121,7 +121,7 @@ class WinogradFilter final : public Filter {
     });
   }
 
-  // With few tiles the time goes into reading weights, so the threads share those out instead.
+  // With few tiles, reading the weights takes most time, so the threads split the weights instead.
   void convolve_in_phases(Run& run, const Convolution& c, const Tiles& tiles, int threads) const {
     const Points x(run, points_, tiles.count, inputs_);
     const Points y(run, points_, tiles.count, outputs_);
@@ -213,8 +213,8 @@ class WinogradFilter final : public Filter {
     tiles.uneven[tile] = !stays_finite || largest > kMaxContrast * least_of_centre(c, tiles, tile);
   }
 
-  // Every window of a tile holds one of the four pixels at its centre, or the nearest to it that is
-  // not padding. So none has less than this for its largest magnitude.
+  // A lower bound on the largest magnitude in each window of a tile. Every window holds one of the
+  // four pixels at the tile's centre, or the nearest pixel to it that is not padding.
   float least_of_centre(const Convolution& c, const Tiles& tiles, int64_t tile) const {
     const int64_t height = c.window.input[0], width = c.window.input[1];
     const int64_t top = tiles.top(tile) - c.window.pads_before[0] + size_ / 2;
@@ -239,7 +239,7 @@ class WinogradFilter final : public Filter {
 
   void transform_output(const Convolution& c, const Tiles& tiles, int64_t tile, const float* points,
                         int64_t stride) const {
-    // The residual may lie where the output goes, and the direct method still needs it.
+    // Skip a tile that is left to the direct method: writing it could overwrite its residual.
     if (tiles.uneven[tile]) {
       return;
     }

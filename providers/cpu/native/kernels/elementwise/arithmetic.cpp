@@ -48,7 +48,7 @@ void check_divisors(const Call& call) {
   }
 }
 
-// Dividing the lowest integer by this one would trap.
+// Whether the divisor is -1: dividing the lowest integer by that would trap.
 template <class T>
 bool is_minus_one(T divisor) {
   return std::is_signed_v<T> && divisor == static_cast<T>(-1);

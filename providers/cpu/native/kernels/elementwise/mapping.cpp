@@ -10,7 +10,7 @@ namespace {
 
 // Rows shorter than this cost more to start than to compute.
 constexpr int64_t kShortRow = 64;
-// For rows up to this, it even pays to write out a whole operand.
+// For rows up to this length, it is even faster to write out the whole broadcast operand.
 constexpr int64_t kTinyRow = 6;
 constexpr int64_t kPatternBytes = 4096;
 

@@ -101,7 +101,8 @@ class Compress final : public Kernel {
   int64_t axis_;
 };
 
-// Along one axis, for element numbers that ascend. Neighbours share their divisions.
+// Writes the coordinate along one axis of ascending element numbers. It divides once for each run
+// of neighbours, not once for each element.
 void write_coordinates(const int64_t* numbers, int64_t count, int64_t stride, int64_t size,
                        int64_t* y) {
   const int64_t period = stride * size;

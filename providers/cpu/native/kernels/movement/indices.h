@@ -7,7 +7,7 @@
 
 namespace epkit {
 
-// Checked, counted from the front, and in the arena.
+// Indices that are checked, not negative, and stored in the arena.
 class Positions {
  public:
   Positions(Run& run, int64_t count) : items_(run.scratch<int64_t>(count)), count_(count) {}
@@ -24,19 +24,19 @@ class Positions {
 // Each index is along an axis of `size`.
 Positions axis_positions(Run& run, const Tensor& indices, int64_t size);
 
-// The number of the element of `shape` that each index means, when it replaces its own coordinate
-// along `axis`.
+// For each index, the flat position in `shape` of the element that it selects: the index's own
+// coordinates, with the one along `axis` replaced by its value.
 Positions element_positions(Run& run, const Tensor& indices, const Shape& shape, int axis);
 
 // For indices whose last axis holds coordinates, after `batch_rank` axes shared with `shape`.
 struct TupleIndexing {
   TupleIndexing(const Shape& indices, const Shape& shape, int64_t batch_rank);
 
-  // The number of the slice that each tuple means.
+  // The flat position of the slice that each tuple selects.
   Positions positions(Run& run, const Tensor& indices) const;
 
   Shape batch, indexed, slice;  // The parts of the tensor's shape.
-  Shape picked;                 // The shape of all the slices that are meant.
+  Shape picked;                 // The shape of all the selected slices together.
 };
 
 }  // namespace epkit

@@ -1,4 +1,4 @@
-// Ways to make an output that data movement shares.
+// Helpers that create the outputs of operators that move data.
 #pragma once
 
 #include "kernels/primitives/axis.h"

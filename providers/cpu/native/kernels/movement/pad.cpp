@@ -43,7 +43,7 @@ class Border {
   // Fills `count` slices next to the slice `edge`, going in `direction`, which is 1 or -1.
   void grow(Mode mode, const Tensor& value, int64_t edge, int64_t direction, int64_t count) const {
     const int64_t size = block_[axis_];
-    // What is already filled can be copied in its turn, so long borders take few rounds.
+    // Each copy can read what earlier ones filled, so long borders take few copies.
     for (int64_t done = 0, length; done < count; done += length) {
       const int64_t last = edge + direction * done;
       const bool repeats = mode == Mode::kConstant || mode == Mode::kEdge || size == 1;

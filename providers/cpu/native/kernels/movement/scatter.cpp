@@ -79,7 +79,7 @@ void accumulate(Run& run, Reduction reduction, const Destinations& where, const 
   }
 }
 
-// Their sum would wrap around in a byte.
+// Adding bools is done as a maximum, since their sum could wrap around in a byte.
 Reduction for_bools(Reduction reduction) {
   return reduction == Reduction::kAdd ? Reduction::kMax : reduction;
 }

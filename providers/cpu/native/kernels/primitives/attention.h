@@ -36,8 +36,9 @@ struct AttentionProblem {
   std::optional<FunctionRef<KeyRange(int64_t, int64_t)>> visible = {};
   // A query that is masked from every key gets zeros, where a plain softmax would give NaN.
   bool zero_when_masked = false;
-  bool zero_nans = false;        // So does one whose weights are NaN for any other reason.
-  const float* sinks = nullptr;  // Per head, a score that takes its share of weight to no value.
+  bool zero_nans = false;  // So does one whose weights are NaN for any other reason.
+  // Per head, an extra score that joins the softmax but has no value.
+  const float* sinks = nullptr;
 };
 
 void attend(Run& run, const AttentionProblem& problem);

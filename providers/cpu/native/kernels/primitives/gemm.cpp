@@ -10,7 +10,7 @@ constexpr int64_t kMaxBlockDepth = 384;
 // A block of A stays in the second-level cache while the panels of B stream past.
 constexpr int64_t kBlockFloats = 56 << 10;
 constexpr int64_t kMaxBlockRows = 288;
-// Enough rows for a product to hide the reading of B.
+// With this many rows, a product's arithmetic outweighs the time to read B.
 constexpr int64_t kMinBandRows = 24;
 constexpr int64_t kRegionsPerThread = 6;
 // A multiply-add costs far less than the simple operation that work is counted in.
@@ -82,7 +82,8 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
     for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
       const GemmOutput part = out.at(region.row, column);
       const int64_t next_column = column + table.panel_width;
-      // Past the last panel lie the weights that the caller is likely to use next, if any.
+      // The last panel prefetches what follows it: the weights that the caller is likely to use
+      // next.
       const float* upcoming = next_column < region.end_column ? b.panel(k, next_column)
                               : !last                         ? b.panel(k + depth, region.column)
                               : next_column < b.columns()     ? b.panel(0, next_column)
@@ -109,8 +110,8 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
   } while (k < b.depth());
 }
 
-// The output cut into regions, numbered row by row. Threads get bands of rows where they can: they
-// then all read B, but that streams well, whereas rows that another core wrote come slowly.
+// The output divided into regions, numbered row by row. Threads get bands of rows where possible.
+// They then all read B, which is fast, and avoid rows that another core wrote, which are slow.
 class Grid {
  public:
   Grid(const RowSource& a, int64_t rows, const PackedMatrix& b, int threads)
@@ -118,7 +119,7 @@ class Grid {
     const int64_t bands = panels_ < threads ? std::min<int64_t>(threads, rows)
                                             : std::clamp<int64_t>(rows / kMinBandRows, 1, threads);
     row_blocks_ = std::min(rows, round_up(ceil_div(rows, max_block_rows(b)), bands));
-    // Finer regions let a thread that falls behind be helped, but each gathers its rows anew.
+    // Smaller regions balance the load better, but each must gather its rows again.
     const int64_t wanted = threads == 1 || a.gathers() ? threads : kRegionsPerThread * threads;
     const double products = 1.0 * rows / row_blocks_ * columns_ * b.depth();
     column_blocks_ =

@@ -1,4 +1,4 @@
-// Numbers as the text of string tensors. The locale has no say.
+// Numbers as the text of string tensors, independent of the locale.
 #pragma once
 
 #include <cstdint>

@@ -7,7 +7,7 @@
 
 #include "runtime/value.h"
 
-// Before a loop whose rounds do not depend on each other, though its output may be its input.
+// Put this before a loop whose iterations are independent, though its output may be its input.
 #if defined(__clang__)
 #define EPKIT_INDEPENDENT
 #else

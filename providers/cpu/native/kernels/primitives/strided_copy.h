@@ -1,4 +1,4 @@
-// The primitive behind Transpose, Slice, Expand, Concat, Pad and their kin.
+// The primitive behind Transpose, Slice, Expand, Concat, Pad and similar operators.
 #pragma once
 
 #include "runtime/run.h"

@@ -21,8 +21,8 @@ struct Window {
   Shape output_shape(int64_t batch, int64_t channels) const;
 };
 
-// An axis that is shorter than the window, even with its padding, is an error in a convolution. A
-// pool stops on it once if less than a stride is missing, and not at all if less than two are.
+// An axis shorter than the window, even with its padding, is an error in a convolution. A pool
+// gives one output if it is short by less than a stride, and none if by less than two strides.
 enum class ShortAxis { kRefused, kAllowed };
 
 // The attributes that convolutions and pools share.

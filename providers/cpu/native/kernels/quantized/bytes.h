@@ -8,7 +8,7 @@
 
 namespace epkit {
 
-// What turns the elements of `x` into uint8. Fails unless it is a tensor of int8 or uint8.
+// The XOR mask that turns the elements of `x` into uint8. Fails unless `x` is int8 or uint8.
 inline uint8_t flip_of(const Tensor& x) {
   require(x.dtype() == DType::kUint8 || x.dtype() == DType::kInt8,
           "expected elements of type int8 or uint8, got ", x.dtype());
@@ -22,7 +22,7 @@ inline void check_zero_point(const Tensor& x, const Tensor* zero) {
   }
 }
 
-// The one zero point of `x`, which may be left out, among its elements turned into uint8.
+// The single, optional zero point of `x`, shifted in the same way as its elements are to uint8.
 inline uint8_t unsigned_zero(const Tensor& x, const Tensor* zero) {
   check_zero_point(x, zero);
   return static_cast<uint8_t>(zero ? zero->to_integer() : 0) ^ flip_of(x);
@@ -32,14 +32,14 @@ inline simd::ByteSource byte_source(const Tensor& x, float scale, const Tensor* 
   return {x.raw<uint8_t>(), flip_of(x), unsigned_zero(x, zero), scale};
 }
 
-// To the whole range of `dtype`.
+// Rounding that saturates at the limits of `dtype`.
 inline simd::ByteRounding byte_rounding(DType dtype, int64_t zero) {
   require(dtype == DType::kUint8 || dtype == DType::kInt8, "cannot quantize to ", dtype, " here");
   const int32_t low = dtype == DType::kInt8 ? INT8_MIN : 0;
   return {static_cast<int32_t>(zero), low, low + UINT8_MAX};
 }
 
-// Rounding keeps the order of numbers, so to clip before it is to clip after it.
+// Rounding is monotonic, so a clip before it can be folded into its limits.
 inline simd::ByteRounding clipped(simd::ByteRounding range, const simd::Activation& clip,
                                   float scale) {
   if (clip.kind == simd::Activation::Kind::kNone) {

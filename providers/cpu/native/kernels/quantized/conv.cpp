@@ -49,7 +49,7 @@ class GemmFilter final : public IntegerFilter {
     const FilterShape& shape = given.shape;
     const int64_t taps = shape.kernel.count();
     const int64_t depth = taps * group_inputs_;
-    // Few channels make short segments, but a line of taps can be read as one.
+    // With few channels each tap is a short segment, so read a whole line of taps as one segment.
     if (shape.groups == 1 && undilated && group_inputs_ < 256 && taps > 0) {
       merged_taps_ = shape.kernel.back();
     }
@@ -73,7 +73,7 @@ class GemmFilter final : public IntegerFilter {
           .depth_stride = 1,
           .zeros = given.zeros ? given.zeros + first * given.zero_step : nullptr,
           .zero_step = given.zero_step};
-      // The groups share one image, so they must share a form.
+      // The groups read the same padded image, so they must use the same IntegerForm.
       groups_.emplace_back(matrix, reused && shape.groups == 1);
     }
   }

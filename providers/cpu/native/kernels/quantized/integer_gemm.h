@@ -24,8 +24,8 @@ inline int64_t cache_friendly_pitch(int64_t bytes) {
   return bytes % 512 == 0 ? bytes + kAlignment : bytes;
 }
 
-// The left-hand side, as uint8 in a form that the weights suit. Rows may overlap, which makes
-// a convolution a product without copying its windows.
+// The left-hand side, as uint8 in an IntegerForm that the weights support. Rows may overlap, so a
+// convolution can be a product without copying its windows.
 struct IntegerRows {
   const uint8_t* data;
   int64_t count;

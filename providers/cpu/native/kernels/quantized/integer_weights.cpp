@@ -11,14 +11,14 @@ namespace {
 constexpr int64_t kWordDepth = simd::kGroupDepth;
 constexpr int kGroupOrder[] = {0, 2, 1, 3};
 constexpr int64_t kByteDepth = 2 * simd::kGroupDepth;
-// With more extra steps than one in so many, the byte form is no faster than the word form.
+// The byte form beats the word form only with at most one extra step for this many ordinary ones.
 constexpr int64_t kStepsPerExtraStep = 6;
 
 int64_t panel_width() {
   return simd::quantized_table().integer_panel_width;
 }
 
-// What makes weights and zero points int8, which keeps their difference.
+// The XOR mask that makes weights and zero points int8. It leaves their difference unchanged.
 uint8_t flip_to_signed(const IntegerMatrix& source) {
   return source.is_signed ? 0 : simd::kSignFlip;
 }
@@ -39,7 +39,7 @@ void gather_columns(const uint8_t* first, int64_t stride, uint8_t flip, int64_t 
   for (int64_t column = 0; column < columns; ++column) {
     std::memcpy(group + column * kWordDepth, first + column * stride, kWordDepth);
   }
-  // A pass of its own, so that columns go in vectors.
+  // A separate loop, so that it vectorises across columns.
   for (int64_t column = 0; column < columns; ++column) {
     uint32_t four;
     std::memcpy(&four, group + column * kWordDepth, sizeof four);
@@ -107,7 +107,7 @@ class PanelReader {
     if (depth == kWordDepth && source_.depth_stride == 1) {
       return gather_columns(corner, source_.column_stride, flip_, columns, group);
     }
-    // Past the end of a segment a weight is its zero point, and so counts for nothing.
+    // Past the end of a segment, a weight is set to its zero point, so that it adds nothing.
     for (int64_t column = 0; column < columns; ++column, corner += source_.column_stride) {
       for (const int k : kGroupOrder) {
         *group++ = k < depth ? corner[k * source_.depth_stride] ^ flip_ : zeros_[column];
@@ -134,13 +134,13 @@ void widen_group(const int8_t* __restrict group, const int16_t* __restrict zeros
   }
 }
 
-// Moves as much of the weights, which are [depth][column], into a step as cannot overflow.
-// Tells whether any is left. All in 16 bits and without branches, so that columns go in vectors.
+// Moves as much of each weight ([depth][column]) into a step as a 16-bit sum can take. Returns
+// whether a remainder is left. It is 16-bit and branch-free, so that it vectorises across columns.
 bool fill_byte_step(int16_t* __restrict weights, int64_t width, int8_t* __restrict step) {
   int16_t left = 0;
 #pragma GCC ivdep
   for (int64_t column = 0; column < width; ++column) {
-    // Each quad of weights that is summed in 16 bits has room for so much above and below zero.
+    // How much positive and negative weight each of the two 16-bit sums can still take.
     int16_t above[] = {simd::kMaxWeightSum, simd::kMaxWeightSum};
     int16_t below[] = {-simd::kMaxWeightSum, -simd::kMaxWeightSum};
 #pragma GCC unroll 8
@@ -206,15 +206,15 @@ void IntegerWeights::pack_words(const IntegerMatrix& source) {
   }
 }
 
-// Where a step's weights are too large, what is over goes into extra steps that read the same
-// elements of A again. Gives up if there are many.
+// Packs for kSmallWeights. If a step's weights could overflow a 16-bit sum, the excess goes into
+// extra steps that read the same elements of A again. Returns false if that takes too many.
 bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
   const int64_t width = panel_width();
   const int64_t length = source.segment_length;
   const int64_t step_size = width * kByteDepth;
   const int64_t panel_steps = source.segments * ceil_div(length, kByteDepth);
   const int64_t panel_count = ceil_div(source.columns, width);
-  // Short segments waste much of a step, which costs as much as one and a half of words.
+  // A byte step costs 1.5 word steps, and short segments leave much of it unused.
   if (3 * ceil_div(length, kByteDepth) > 2 * ceil_div(length, kWordDepth) || length == 0) {
     return false;
   }

@@ -21,16 +21,16 @@ struct IntegerMatrix {
   int64_t depth() const { return segments * segment_length; }
 };
 
-// Panels of columns, each in the order in which a tile reads it. They take a byte a weight.
+// Panels of columns, each in the order in which a tile reads it. Each weight takes one byte.
 class IntegerWeights {
  public:
-  // Weights that are `reused` are worth examining for the faster form.
+  // If the weights are `reused`, it is worth checking whether they fit the faster form.
   IntegerWeights(const IntegerMatrix& source, bool reused);
 
   simd::IntegerForm form() const { return form_; }
   int64_t columns() const { return std::ssize(column_sums_); }
   int64_t depth() const { return depth_; }
-  // Of the weights less their zero points.
+  // The sum of each column's weights, after subtracting their zero point.
   const int32_t* column_sums() const { return column_sums_.data(); }
   // Whether the forms for small inputs can stand in for kWords.
   bool suits_small_inputs() const { return suits_small_inputs_; }

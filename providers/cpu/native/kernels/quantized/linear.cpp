@@ -26,7 +26,7 @@ class Granularity {
       return run.parallel_ranges(
           x.count(), work, [&](int64_t begin, int64_t end) { body(begin, end - begin, 0, 0); });
     }
-    // A vector has only one axis to mean, whatever the attribute's default says.
+    // The attribute defaults to 1, but for a vector that can only mean axis 0.
     const int axis = x.rank() == 1 && axis_ == 1 ? 0 : normalize_axis(axis_, x.rank());
     const int64_t size = x.shape()[axis];
     const int64_t blocks = block_size_ ? ceil_div(size, block_size_) : size;

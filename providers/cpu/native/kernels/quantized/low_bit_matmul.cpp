@@ -15,7 +15,8 @@ enum Input { kA, kB, kBias, kResidual, kScales, kZeros };
 // With more rows than this, turning a panel into floats once beats unpacking it for each row.
 constexpr int64_t kMaxRowsUnexpanded = 3;
 
-// Sums gather apart from the output, since that may hold the residual. This overwrites them.
+// Adds the bias and the residual to `sums` in place, and stores their activation. The sums have a
+// buffer of their own because the output's memory may hold the residual.
 void finish(float* sums, int64_t stride, int64_t rows, int64_t columns, const GemmOutput& out) {
   const simd::Table& table = simd::table();
   for (int64_t row = 0; row < rows; ++row, sums += stride) {
@@ -78,7 +79,7 @@ void multiply_packed(Run& run, const float* a, int64_t rows, const LowBitWeights
   });
 }
 
-// Through the float product, a cacheful of weights at a time.
+// Expands the weights to floats, one cache-sized block at a time, for the float product.
 void multiply_expanded(Run& run, const float* a, int64_t rows, const LowBitWeights& weights,
                        const GemmOutput& out) {
   constexpr int64_t kDepth = 256, kRows = 192, kColumns = 128;
@@ -126,7 +127,7 @@ void quantize_block(const float* x, int64_t count, simd::NibbleStep* steps, int6
   const simd::QuantizedTable& table = simd::quantized_table();
   float low = 0, high = 0;
   table.extend_range(x, count, &low, &high);
-  // Rounding would lose a NaN. The sum keeps it, and hands it to the scale.
+  // Rounding to int8 would lose a NaN, so detect one through the sum and make the scale NaN.
   const float scale =
       std::isnan(simd::table().sum(x, count)) ? NAN : std::max(-low, high) / INT8_MAX;
   for (int64_t index = 0; index < step_count; ++index) {

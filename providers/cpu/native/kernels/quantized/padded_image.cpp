@@ -65,7 +65,7 @@ simd::IntegerForm form_for_inputs(const Tensor& x) {
   uint8_t sample[kSamples * kChunk], low_bits[sizeof sample], high_bits[sizeof sample];
   uint8_t flags[sizeof sample / simd::kInputsPerFlag];
   const int64_t chunks = x.count() / kChunk;
-  const int64_t stride = chunks / kSamples | 1;  // Odd, so as to meet all channels.
+  const int64_t stride = chunks / kSamples | 1;  // Odd, so that every channel is sampled.
   for (int64_t i = 0; i < kSamples; ++i) {
     std::copy_n(x.raw<uint8_t>() + i * stride % chunks * kChunk, kChunk, sample + i * kChunk);
   }

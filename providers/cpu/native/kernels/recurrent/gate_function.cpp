@@ -11,7 +11,7 @@ namespace {
 
 using Kind = GateFunction::Kind;
 
-// A function has the parameters that have a default here.
+// A function takes alpha or beta only if it has a default for it here.
 struct Definition {
   const char* name;
   Kind kind;
@@ -114,7 +114,7 @@ std::vector<GateFunction> read_gate_functions(const Setup& setup, int directions
                                               const std::vector<std::string>& defaults) {
   const std::vector<std::string> names = setup.texts("activations");
   const size_t count = directions * defaults.size();
-  // The schema's default for RNN names two, whatever the direction.
+  // RNN's default in the schema lists two activations, even for one direction.
   require(names.empty() || names.size() == count || (count == 1 && names.size() == 2), "expected ",
           count, " activations, got ", names.size());
   Parameters alphas(setup.reals("activation_alpha")), betas(setup.reals("activation_beta"));

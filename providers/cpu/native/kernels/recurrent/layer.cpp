@@ -5,7 +5,7 @@ namespace {
 
 enum Input { kX = 0, kBias = 3, kLengths, kInitialHidden, kInitialMemory, kPeepholes };
 
-// Between looks at the signal to stop, when each direction has a thread to itself.
+// The steps between checks of the stop signal, when each direction has its own thread.
 constexpr int64_t kStepsPerTask = 64;
 constexpr int64_t kLine = kAlignment / sizeof(float);
 
@@ -64,7 +64,7 @@ struct Operands {
   T *y, *final_hidden, *final_memory;
 };
 
-// One direction's way through the sequence.
+// One direction's pass over the sequence.
 template <class T>
 class Pass {
  public:
@@ -186,7 +186,7 @@ class Pass {
     }
   }
 
-  // The gates are update, reset and candidate. A GRU has no memory, so that serves as scratch.
+  // The gates are update, reset and candidate. A GRU has no cell state, so `memory_` is scratch.
   void add_gru_candidates(Worker& worker, int64_t step, int64_t stride) const {
     const bool resets_last = layer_.linear_before_reset;
     for (int64_t item = 0; item < extent_.batch; ++item) {
@@ -334,8 +334,8 @@ void RecurrentLayer::run(Call& call, const RecurrentWeights<T>& weights) const {
   for (int direction = 0; direction < directions; ++direction) {
     passes[direction].emplace(run, *this, weights, extent, operands, direction);
   }
-  // Threads that share a step meet after each product. Those with a direction each never do, so
-  // that is the better split unless a step has work for many.
+  // Threads that share a step must synchronise after each product. With one thread for each
+  // direction they never do, so that is faster unless a step has enough work for many threads.
   const double step_work = extent.batch / 8.0 * gates() * extent.hidden * extent.hidden;
   const bool by_direction = directions == 2 && run.threads_for(step_work) < 4;
   for (int64_t first = 0; first < extent.steps; first += kStepsPerTask) {

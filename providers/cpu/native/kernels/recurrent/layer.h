@@ -1,4 +1,4 @@
-// A recurrent layer: all of RNN, GRU and LSTM but the form in which their weights come.
+// A recurrent layer: all that RNN, GRU and LSTM do, for any representation of their weights.
 #pragma once
 
 #include "kernels/recurrent/gate_function.h"

@@ -25,8 +25,8 @@ class PackedProjection final : public Projection<float> {
   PackedWeights weights_;
 };
 
-// For weights that a few rows meet again and again. They are read in strips, forwards and backwards
-// by turns, so that each product starts on what the last one left in the cache.
+// For weights that are multiplied by a few rows many times. They are read in strips, alternately
+// forwards and backwards, so that each product starts with what the last one left in the cache.
 class StripedProjection final : public Projection<float> {
  public:
   StripedProjection(const float* weights, int64_t outputs, int64_t inputs)

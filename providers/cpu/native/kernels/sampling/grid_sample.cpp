@@ -158,7 +158,7 @@ class GridSample final : public Kernel {
           const float* corner = plane + squares[i].offset;
           const Quad weights = squares[i].weights;
           const Quad pixels{corner[0], corner[1], corner[width], corner[width + 1]};
-          // A pixel without weight may be NaN.
+          // A pixel with zero weight may be NaN, which must not reach the result.
           const Quad terms = weights != 0 ? weights * pixels : Quad{};
           target[i] = (terms[0] + terms[2]) + (terms[1] + terms[3]);
         }
@@ -210,7 +210,7 @@ class GridSample final : public Kernel {
     return padding_ == Padding::kReflection ? reflected(x, -margin, length - 1 + margin) : x;
   }
 
-  // Further out every tap is padding. NaN goes there too.
+  // Clamps a coordinate to where every tap is padding already. NaN is sent there too.
   double within_reach(double x, int64_t length) const {
     return std::min(std::max(-4.0, mirrored(x, length)), length + 3.0);
   }

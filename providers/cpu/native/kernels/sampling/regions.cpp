@@ -8,7 +8,7 @@
 namespace epkit {
 namespace {
 
-// Keeps a wild region from taking for ever.
+// Limits the time that an absurdly large region can take.
 constexpr int64_t kMaxSamplesPerRegion = 1 << 26;
 
 constexpr int64_t kChannelsAtOnce = 64;
@@ -108,7 +108,7 @@ class RoiAlign final : public Kernel {
     const double samples = 1.0 * bins * rows.per_bin * columns.per_bin;
     require(samples <= kMaxSamplesPerRegion, "a region needs more than ", kMaxSamplesPerRegion,
             " samples");
-    // Channels that lie apart would evict each other from the cache.
+    // Take several channels at once only if they are contiguous; others would evict each other.
     const int64_t block = strides[1] == 1 ? kChannelsAtOnce : 1;
     run.parallel_ranges(ceil_div(channels, block), 4 * samples * block,
                         [&](int64_t begin, int64_t end) {

@@ -88,8 +88,8 @@ void filter_axis(Run& run, const Tensor& x, int axis, const Taps<T>& taps, const
   });
 }
 
-// The axes that change, in the order that keeps the tensor smallest when the innermost one, which
-// does not vectorise, has its turn.
+// The axes that change, in the order to resize them. The innermost axis does not vectorise, so it
+// is done when the tensor is smallest: after the other axes shrink, and before they grow.
 Shape filter_order(const ResizeAxes& axes, int rank) {
   Shape order;
   for (int axis = 0; axis < rank; ++axis) {

@@ -23,8 +23,8 @@ int64_t to_size(double size) {
   return static_cast<int64_t>(size);
 }
 
-// 10 * 0.7f falls short of 7 and is meant to be 7, so the product is rounded to float first, as far
-// as floats can count.
+// 10 * 0.7f is just below 7 but is meant to be 7. So the product is rounded to float first, for
+// sizes that a float holds exactly.
 int64_t scaled_size(int64_t size, double scale) {
   const double product = size * scale;
   return to_size(product < 0x1p24 ? static_cast<float>(product) : product);
@@ -218,7 +218,7 @@ Taps<T> ResizeGeometry::taps(Run& run, const ResizeAxis& axis) const {
         if (exclude_outside_ && (position < 0 || position >= axis.from)) {
           weight = 0;
         }
-        // A tap without weight must not bring in a NaN from next door.
+        // A tap with zero weight must not read a neighbour, which may be NaN.
         positions[tap] = std::clamp<int64_t>(weight == 0 ? below : position, 0, axis.from - 1);
         weights[tap] = static_cast<T>(weight);
         sum += weight;

@@ -7,7 +7,7 @@
 namespace epkit {
 namespace {
 
-// The sum of terms[k] * cos(k * angle), where the angle goes once round.
+// The sum of terms[k] * cos(k * angle), where the angle goes from 0 to 2 pi.
 class CosineWindow final : public Kernel {
  public:
   explicit CosineWindow(const Setup& setup)

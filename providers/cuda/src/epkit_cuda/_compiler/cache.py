@@ -21,7 +21,7 @@ _MAX_BYTES = 1 << 30
 
 
 class Cubin(NamedTuple):
-    """Machine code, and the compiler's account of its registers and spills."""
+    """Machine code, and the compiler's report of its registers and spills."""
 
     image: bytes
     log: str
@@ -47,7 +47,7 @@ def load(key: str) -> Cubin | None:
 
 
 def store(key: str, cubin: Cubin) -> None:
-    """A folder that cannot be written costs time, and is logged."""
+    """If the folder cannot be written, log that. The kernel is then compiled again next time."""
     body = cubin.log.encode() + b"\0" + cubin.image
     try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)

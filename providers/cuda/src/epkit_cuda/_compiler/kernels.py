@@ -26,7 +26,7 @@ C_TYPES = {
 FLOATS = (DataType.FLOAT16, DataType.FLOAT)
 
 PACK_BYTES = 16
-"""The most that one instruction moves, and so the alignment that the kernels like."""
+"""The most bytes that one instruction moves, and so the alignment that the kernels prefer."""
 
 WARP_SIZE = 32
 TILES = (64, 128)
@@ -110,7 +110,7 @@ def attention_scalar(dtype: DataType, queries: int, head_size: int) -> Kernel:
 
 
 def catalog() -> Iterator[Kernel]:
-    """A kernel of each source that float16 and float32 models use, but for the generated ones."""
+    """One kernel for each source that float16 and float32 models use, except generated ones."""
     for arithmetic, tile in product(get_args(Arithmetic), TILES):
         yield tiled("gemm", arithmetic, tile)
         yield tiled("convolution", arithmetic, tile)

@@ -75,14 +75,14 @@ def _toolchain() -> Toolchain:
 
 
 def _key(source: str, architecture: int) -> str:
-    # The library that was loaded need not be the wheel's.
+    # The loaded library may not be the one from the wheel.
     version = _call(nvrtc.nvrtcVersion)
     parts = (_fingerprint(source), architecture, _OPTIONS, version, _toolchain().identity)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _fingerprint(text: str) -> str:
-    """Of a source and of all our files that it includes."""
+    """A digest of a source and of all our files that it includes."""
     included = map(_fingerprint_of_file, _OWN_INCLUDE.findall(text))
     return hashlib.sha256("".join([text, *included]).encode()).hexdigest()
 

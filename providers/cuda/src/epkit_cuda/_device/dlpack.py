@@ -1,7 +1,7 @@
 """Sharing device memory with other libraries.
 
-A capsule needs a destructor written in C. So numpy makes ours, for an array that has the device's
-address and is never read, and we correct the device that the capsule names.
+A DLPack capsule needs a destructor written in C. So we let numpy make the capsule, for an array
+that has the device's address and is never read, and then correct the device in the capsule.
 """
 
 from __future__ import annotations
@@ -55,7 +55,8 @@ class _Disguise:
             "version": 3,
             "shape": region.shape,
             "typestr": region.dtype.numpy.str,
-            "data": (region.address or 1, False),  # numpy takes no null, even for no elements.
+            # numpy refuses a null address, even for an empty array.
+            "data": (region.address or 1, False),
         }
 
 

@@ -24,7 +24,7 @@ class DeviceFull(DeviceError):
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call the driver, and give the one result, if there is one."""
+    """Call the driver and check its status. Returns the call's result, if it has one."""
     status, *results = function(*arguments)
     if status:
         raise failure(function.__name__, status)
@@ -80,7 +80,7 @@ class Gpu:
         return [self._functions[kernel] for kernel in wanted]
 
     def release(self, destroy: Callable[..., Any], handle: object) -> None:
-        """For finalisers, which may run at any time: in a capture, after a fault or a fork."""
+        """Free a handle. Finalisers call this at any time: in a capture, after a fault or fork."""
         if self._capture.postponed is not None:
             self._capture.postponed.append((destroy, handle))
         elif os.getpid() == self._process:

@@ -1,7 +1,7 @@
 """Replaying launches as CUDA graphs.
 
-A graph has addresses built into it. The pool gives equal runs equal blocks, so a graph is kept for
-each set of addresses that comes back, and no tensor is ever copied to suit a graph.
+A graph has fixed addresses. The pool gives identical runs the same blocks, so we keep a graph for
+each set of addresses that repeats, and never copy a tensor to where a graph expects it.
 """
 
 from __future__ import annotations
@@ -43,7 +43,10 @@ class Replays:
         self._lock = threading.Lock()
 
     def launch(self, addresses: Hashable, lane: Lane, enqueue: Callable[[Any], None]) -> None:
-        """Queue what `enqueue` would put on a stream. `addresses` include one of the lane's."""
+        """Queue what `enqueue` would put on a stream, as a graph once `addresses` repeat.
+
+        `addresses` must include one that belongs to the lane, so that no two lanes share a graph.
+        """
         with self._lock:
             is_known = addresses in self._seen
             graph = self._seen[addresses] = self._seen.pop(addresses, None)

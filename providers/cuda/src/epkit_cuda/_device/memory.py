@@ -1,4 +1,4 @@
-"""Tensors on the GPU, as core sees them. One that core holds is never still being written."""
+"""Tensors on the GPU, as core sees them. Core gets one only after all writes to it are done."""
 
 from __future__ import annotations
 
@@ -66,14 +66,14 @@ class CudaMemory(DeviceMemory):
         self._move(driver.cuMemcpyDtoDAsync, _address(target), _address(source), source.nbytes)
 
     def synchronize(self) -> None:
-        """Our own work is done already. Another library's may be filling a bound input."""
+        """Wait for other libraries, which may be filling a bound input. Our own work is done."""
         with self._workspace.lane():
             call(driver.cuStreamSynchronize, _LEGACY_STREAM)
 
     def from_dlpack(self, tensor: Any) -> CudaTensor | None:
         if tuple(tensor.__dlpack_device__()) != (dlpack.CUDA, self._ordinal):
             return None
-        with self._workspace.lane() as lane:  # The producer makes the lane wait for its work.
+        with self._workspace.lane() as lane:  # The exporter makes this stream wait for its work.
             try:
                 capsule = tensor.__dlpack__(stream=int(lane.stream) or _LEGACY_STREAM)
             except (BufferError, RuntimeError, TypeError) as error:

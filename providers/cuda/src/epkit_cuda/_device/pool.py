@@ -1,7 +1,7 @@
 """A session's device memory. Allocating from the driver is slow, so blocks are kept and reused.
 
-Every call into the provider waits for its own work before it lets go of a block. So a free block
-is in use on no stream, and any stream may have it.
+Every call into the provider waits for its own work before it releases a block. So no stream is
+still using a free block, and any stream may take it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _SMALLEST_BLOCK = 512
 
 
 class Block:
-    """Device memory that goes back when the last reference to it goes."""
+    """Device memory that returns to the pool when its last reference is dropped."""
 
     __slots__ = ("_pool", "address", "reusable", "size")
 
@@ -34,7 +34,7 @@ class Block:
 
 
 class Pool:
-    """Without `keeps`, each block is the driver's own allocation of just that size."""
+    """If `keeps` is false, each block is a driver allocation of its exact size, not reused."""
 
     def __init__(self, gpu: Gpu, limit: int | None, keeps: bool) -> None:
         self._gpu = gpu
@@ -44,11 +44,11 @@ class Pool:
         self._lock = threading.Lock()
         # Heaps of addresses, by size. The lowest goes first, so that equal runs get equal blocks.
         self._free: defaultdict[int, list[int]] = defaultdict(list)
-        # A finaliser may run while the lock is held, so it only leaves a note here.
+        # A finaliser may run while the lock is held, so it only appends its block to this queue.
         self._returned: deque[tuple[int, int | None]] = deque()
 
     def allocate(self, size: int, *, lasting: bool = False) -> Block:
-        """A `lasting` block, such as a weight's, is not worth rounding up or keeping."""
+        """A `lasting` block, such as a weight's, is neither rounded up nor kept for reuse."""
         if size == 0:
             return Block(self, 0, 0, reusable=False)
         reusable = self._keeps and not lasting
@@ -114,6 +114,6 @@ class Pool:
 
 
 def _size_class(size: int) -> int:
-    """One of four sizes between each power of two and the next."""
+    """Round up to a size class. There are four between each power of two and the next."""
     step = max(_SMALLEST_BLOCK, 1 << max(0, size.bit_length() - 3))
     return -(-size // step) * step

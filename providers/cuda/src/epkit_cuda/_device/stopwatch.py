@@ -13,7 +13,7 @@ from epkit_cuda._device.workspace import Lane
 
 
 class Stopwatch:
-    """Starts on an idle stream, where an event happens at once, which ties it to our clock."""
+    """Start it on an idle stream: its first event then happens at once, at a known host time."""
 
     def __init__(self, lane: Lane) -> None:
         self._lane = lane

@@ -16,12 +16,12 @@ from epkit_toolkit import when_collected
 
 
 class Lane:
-    """What one run, or one copy, has to itself.
+    """The stream and the error flag that one run, or one copy, uses exclusively.
 
     Attributes:
         stream: Where its work goes: `own_stream`, or the user's.
-        fault: A word of host memory, in which kernels note a bad index. They know it by
-            `fault_address`.
+        fault: A word of host memory in which kernels report a bad index. Its address on the device
+            is `fault_address`.
     """
 
     def __init__(self, gpu: Gpu, user_stream: int | None) -> None:

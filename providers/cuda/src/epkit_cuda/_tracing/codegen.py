@@ -36,7 +36,7 @@ extern "C" __global__ void {name}(
 
 
 class Scatter(NamedTuple):
-    """Stores each element `offset` places further on, or combines it with what is there."""
+    """Writes each element `offset` places further on, replacing or combining with the old one."""
 
     offset: Elementwise
     combine: str | None

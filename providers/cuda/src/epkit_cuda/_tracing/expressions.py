@@ -33,7 +33,7 @@ class Expression:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Table:
-    """As the first operand of `LOOK_UP`, the address of each element instead of its value."""
+    """For `LOOK_UP`: an operand that gives each element's address instead of its value."""
 
     tensor: Tensor
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions that wait to take in the operators after them."""
+"""Matrix products and convolutions not yet launched, so that later operators can be fused in."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Product:
 
     @property
     def is_open(self) -> bool:
-        """Whether more can be taken in."""
+        """Whether more operators can be fused into it."""
         return self.result is None and self.activation.kind is ActivationKind.NONE
 
     def epilogue(self, output: Tensor) -> Argument:

@@ -78,7 +78,7 @@ class Tensor:
 
     @property
     def number(self) -> Any:
-        """The one number that all elements are, if the host knows it. Else `None`."""
+        """The one number that every element equals, if the host knows it. Else `None`."""
         contents = self.buffer.contents
         if contents is None or self.size == 0:
             return None
@@ -171,7 +171,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
 def merge_axes(
     shape: Sequence[int], layouts: Sequence[Sequence[int]]
 ) -> tuple[list[int], list[list[int]]]:
-    """The fewest axes, though at least one, that walk each of the strides in the same order."""
+    """Merge axes where all the strides allow it, in the same order. At least one is left."""
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in layouts]
     for axis, size in enumerate(shape):

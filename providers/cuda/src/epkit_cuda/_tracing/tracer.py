@@ -39,7 +39,7 @@ MAX_ELEMENTS = 2**31 - 2**16
 """Kernels count in 32 bits, and may count a little past the end."""
 
 _MAX_COMPLEXITY = 40  # Keeps an expression's registers and arguments within bounds.
-_MAX_LAYOUTS = 8  # Of one weight. Slices of it may differ with each shape.
+_MAX_LAYOUTS = 8  # Cached layouts of one weight, whose slices may differ with each shape.
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -53,7 +53,7 @@ class Tracer:
 
     Attributes:
         nodes: The names of the nodes that are being lowered.
-        index_checks: The node and the complaint for each check. Kernels number them from 1.
+        index_checks: The node and the error message of each check. Kernels number them from 1.
     """
 
     def __init__(self, multiprocessors: int, use_tf32: bool) -> None:
@@ -110,12 +110,12 @@ class Tracer:
         return self.apply("widen(narrow<f16>({0}))" if rounds else "{0}", term, dtype=dtype)
 
     def unrounded(self, term: Term) -> Term:
-        """Halves that are yet to be computed, as floats, so that no digit is lost in memory."""
+        """A float16 expression as float32, so that storing it loses no precision."""
         is_lazy_half = isinstance(term, Expression) and term.dtype is DataType.FLOAT16
         return self.cast(term, DataType.FLOAT) if is_lazy_half else term
 
     def declared_as(self, term: Term, dtype: DataType) -> Term:
-        """Unlike `cast`, it leaves the rounding to whoever stores the result."""
+        """Change a term's type. Unlike `cast`, it is not rounded until the result is stored."""
         return term if term.dtype is dtype else self.apply("{0}", term, dtype=dtype)
 
     def full(self, number: float, dtype: DataType, shape: Sequence[int]) -> Tensor:
@@ -123,7 +123,7 @@ class Tracer:
         return Tensor.of(number, dtype).broadcast(tuple(shape))
 
     def checked_offset(self, indices: Term, table: Tensor, axis: int) -> Expression:
-        """How far into `table` the indices lead along `axis`. A run reports any that are bad."""
+        """The offsets into `table` of the indices along `axis`. A run reports any out of range."""
         size = table.shape[axis]
         complaint = f"an index is out of range for an axis of size {size}"
         expect(size > 0 or 0 in indices.shape, complaint)
@@ -133,7 +133,7 @@ class Tracer:
         return self.apply(formula, indices, *numbers, dtype=DataType.INT32)
 
     def look_up(self, starts: Tensor, offsets: Term) -> Expression:
-        """The elements that lie `offsets` places beyond those of `starts`."""
+        """Read, for each element of `starts`, the one that lies `offsets` places after it."""
         return self.apply(LOOK_UP, Table(starts), offsets)
 
     def assign(self, target: Tensor, term: Term, scatter: Scatter | None = None) -> Tensor:
@@ -240,7 +240,7 @@ class Tracer:
 
 
 def natural_order(term: Term) -> Sizes | None:
-    """The layout that a term has, or that its inputs have. So channels-last spreads by itself."""
+    """The layout of a term, or else of its inputs. This is how channels-last propagates."""
     if isinstance(term, Product):
         return term.order
     for part in parts(term):
@@ -269,7 +269,7 @@ def _has_aligned_rows(tensor: Tensor, multiple: int) -> bool:
 def _rearranged(
     tensor: Tensor, layout: Hashable, arrange: Callable[[Array], Array]
 ) -> Tensor | None:
-    """A weight, laid out on the host once for all shapes. `None` leaves the copy to each run."""
+    """Rearrange a weight on the host, once for all shapes. `None` if each run must copy it."""
     key = (tensor.shape, tensor.strides, tensor.offset, layout)
     copies, known = tensor.buffer.rearranged, tensor.known
     if (

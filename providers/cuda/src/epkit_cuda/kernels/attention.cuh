@@ -30,9 +30,10 @@ struct Attention {
   const void* mask;  // Null, or of T and added to the scores, or of bool and true where visible.
   i64 mask_strides[4];
   i64 mask_is_boolean;
-  const i64* lengths;  // Null, or for each batch the valid keys, of which the queries are the last.
+  // Null, or each batch's number of valid keys. The queries are the last of those.
+  const i64* lengths;
   i64 heads, heads_per_key_head, queries, keys, depth, value_depth;
-  i64 first_position;  // Of the queries among the keys, without `lengths`.
+  i64 first_position;  // The first query's position among the keys, if `lengths` is null.
   i64 left, right;     // How far from its position a query can see.
   Real scale, softcap;
   EmptyRows empty_rows;
@@ -95,7 +96,7 @@ struct QueryBlock {
   }
 };
 
-// What to subtract from scores. While all are masked, anything finite will do.
+// What to subtract from scores before exp(). While all are masked, any finite number will do.
 __device__ inline f32 softmax_origin(f32 largest) {
   return largest == -infinity() ? 0.0f : largest;
 }

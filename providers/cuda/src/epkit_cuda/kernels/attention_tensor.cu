@@ -1,8 +1,8 @@
 // Attention in float16 on tensor cores, built from CUTLASS's warp-level operations.
 //
 // A block takes 64 queries, 16 to a warp, and goes through the keys 64 at a time. Scores, weights
-// and sums stay in registers. The values arrive while the keys are used, and the other way round.
-// Needs DEPTH, a multiple of 16.
+// and sums stay in registers. Values are loaded while the keys are in use, and keys while the
+// values are. Needs DEPTH, a multiple of 16.
 
 #include <cutlass/arch/memory_sm75.h>
 #include <cutlass/arch/memory_sm80.h>
@@ -20,7 +20,7 @@ constexpr int kTokens = 64;
 constexpr int kThreads = 128;
 using Block = QueryBlock<f16, kTokens>;
 
-// The padding spreads the rows over the banks.
+// The padding avoids bank conflicts in shared memory.
 using Tile = f16[kTokens][DEPTH + 8];
 
 using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, kWarpSize, half_t, RowMajor,
@@ -119,7 +119,7 @@ struct Query {
     largest = grown;
     total *= factor;
     each(sums, [&](f32& sum, int) { sum *= factor; });
-    // The total is of the weights as the tensor cores get them, so that they sum to one.
+    // Add up the weights after rounding them for the tensor cores, so that they sum to one.
     each(scores, [&](f32& x, int) {
       x = widen(narrow<f16>(__expf(x - origin)));
       total += x;

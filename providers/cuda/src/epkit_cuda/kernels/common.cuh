@@ -100,7 +100,7 @@ __device__ inline f32 not_a_number() {
   return __int_as_float(0x7fc00000);
 }
 
-// As in numpy, a NaN wins.
+// As in numpy, the result is NaN if either operand is.
 template <typename T>
 __device__ T maximum(T a, T b) {
   return a > b || a != a ? a : b;
@@ -115,7 +115,7 @@ __device__ inline u32 global_thread() {
   return blockIdx.x * blockDim.x + threadIdx.x;
 }
 
-// Over each run of kLanes lanes, all of which get the result.
+// Reduces over each group of kLanes neighbouring lanes, all of which get the result.
 template <int kLanes = kWarpSize>
 __device__ f32 sum_lanes(f32 x) {
 #pragma unroll

@@ -20,7 +20,8 @@ using Mma = cutlass::conv::kernel::DefaultConv2dFprop<
     cutlass::arch::OpMultiplyAdd, cutlass::conv::IteratorAlgorithm::kOptimized,
     cutlass::conv::StrideSupport::kUnity, kAlignment, kAlignment>::Mma;
 
-// The iterators index their parameters by variables, which in registers would mean local memory.
+// Kept in shared memory: the iterators index their parameters by variables, which would move them
+// from registers to slow local memory.
 struct Shared {
   Storage<Mma> storage;
   Mma::IteratorA::Params image;

@@ -33,7 +33,7 @@ template <int kRank>
 struct Strides {
   i64 of[kRank];
 
-  // Of the element that is `step` places further along the last axis.
+  // The offset of the element that is `step` places further along the last axis.
   __device__ i32 offset(const Position<kRank>& position, int step = 0) const {
     i32 sum = step * static_cast<i32>(of[kRank - 1]);
 #pragma unroll
@@ -54,7 +54,8 @@ struct Operand {
   }
 };
 
-// A bad index is replaced by a good one, and `site` is left in `fault` for the host to find.
+// Replaces an index out of range by a valid one, and writes `site` to `fault` for the host to
+// report.
 __device__ inline i32 checked_index(i64 index, i32 size, i32 site, i32* fault) {
   if (index < -size || index >= size) {
     *fault = site;

@@ -73,8 +73,8 @@ struct Lines {
   }
 };
 
-// `team` threads share a line: a power of two, and at most `length`. They are neighbours if the
-// elements of a line are, and otherwise neighbouring threads take neighbouring lines.
+// `team` threads share a line; it is a power of two, and at most `length`. If a line is contiguous,
+// its threads are neighbours. Otherwise neighbouring threads take neighbouring lines.
 extern "C" __global__ void reduce(Lines<const ELEMENT> input, RESULT* output, u32 lines, i32 length,
                                   u32 team) {
   __shared__ State states[kThreads];

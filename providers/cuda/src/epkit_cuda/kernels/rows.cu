@@ -74,7 +74,8 @@ extern "C" __global__ void softmax(const T* input, T* output, u32 rows, i32 leng
 
   const f32 largest = row.largest();
   if (logarithmic) {
-    // The ones are summed apart, since they would swallow terms that are much smaller.
+    // Count the largest elements, whose terms are 1, separately: adding tiny terms to 1 would lose
+    // them.
     const f32 ones = row.sum([&](f32 x) { return x - largest == 0.0f; });
     const f32 rest = row.sum([&](f32 x) { return x - largest == 0.0f ? 0.0f : expf(x - largest); });
     const f32 logarithm = log1pf(ones - 1.0f + rest);

@@ -1,4 +1,4 @@
-// What the CUTLASS matrix product and convolution share: tile shapes, and the way out of a tile.
+// What the CUTLASS matrix product and convolution share: tile shapes, and storing a tile's sums.
 //
 // Needs ELEMENT, TENSOR_CORES, TILE, THREADS and SHARED_BYTES.
 

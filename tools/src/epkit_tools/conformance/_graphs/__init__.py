@@ -1,5 +1,8 @@
-"""The suite `graphs`: seeded random graphs of the motifs that providers fuse, and near misses.
+"""The suite `graphs`: seeded random graphs that test a provider's fusions.
 
-`generator` strings `motifs` together with a `builder`. `evaluation` gives the `bounds` within which
-each output must lie, and `examination` holds a provider to them.
+A *motif* is a group of nodes that providers fuse, such as a GELU. A *near miss* is a motif with a
+small change, after which the usual fusion would be wrong.
+
+`generator` joins `motifs` with a `builder`. `evaluation` computes the `bounds` within which each
+output must lie, and `examination` checks a provider against them.
 """

@@ -12,7 +12,7 @@ import numpy as np
 from epkit.sdk import Array
 from epkit_tools.conformance._graphs.bounds import Bounds
 
-# An addend this much smaller than the other is lost whole, in every type.
+# An addend this much smaller than the other does not change the sum, in any float type.
 _ABSORBED = 2.0**-60
 # A fused kernel may scale the terms of a product before it sums them.
 _HEADROOM = 16
@@ -23,10 +23,10 @@ class Arithmetic:
     """How well a provider must compute.
 
     Attributes:
-        error: Of one operation, relative to the size of its terms.
-        smallest: Less than this may become zero.
-        largest: More than this may become infinite, or be kept in a wider type.
-        has_infinities: Otherwise whatever is not finite is open.
+        error: The error of one operation, relative to the size of its terms.
+        smallest: A smaller magnitude may become zero.
+        largest: A larger magnitude may become infinite, or be kept in a wider type.
+        has_infinities: If false, any result is accepted where the right one is not finite.
         keeps_nan: Whether a maximum, a minimum or a clipping of NaN must be NaN.
         steps: How far a quantized integer may be from the nearest.
     """
@@ -39,7 +39,7 @@ class Arithmetic:
     steps: int = 0
 
     def rounded(self, exact: Bounds, size: Array | float | None = None) -> Bounds:
-        """With the error of an operation whose terms have `size`, by default the result's own."""
+        """Widen by the error of one operation whose terms have `size`, by default the result's."""
         margin = self.error * (exact.magnitude if size is None else size) + self.smallest
         low, high = exact.low - margin, exact.high + margin
         if exact.is_finite and exact.magnitude.max() < self.largest / 2:
@@ -86,7 +86,7 @@ class Arithmetic:
         return self.rounded(x.map(np.sqrt).inheriting(x))
 
     def saturating(self, function: Callable[[Array], Array], x: Bounds) -> Bounds:
-        """Through a rising function whose values, and so its kernels' errors, are of size 1."""
+        """Apply an increasing function with values and errors of size 1, such as tanh."""
         return self.rounded(x.map(function).inheriting(x), 1)
 
     def maximum(self, a: Bounds, b: Bounds) -> Bounds:
@@ -97,11 +97,11 @@ class Arithmetic:
         return self.maximum(a.negated(), b.negated()).negated()
 
     def compared(self, result: Bounds) -> Bounds:
-        """The result of comparisons, for which ONNX does not say what NaN does."""
+        """Accept anything for NaN unless `keeps_nan`: ONNX leaves its comparison undefined."""
         return result if self.keeps_nan else result.opened(result.nan)
 
     def sum(self, x: Bounds, axes: tuple[int, ...]) -> Bounds:
-        """In any order, so a part of the sum may overflow where the whole does not."""
+        """Allows any order of summation, so a partial sum may overflow where the total does not."""
 
         def total(terms: Array) -> Array:
             return np.asarray(terms.sum(axes, keepdims=True))
@@ -124,7 +124,7 @@ class Arithmetic:
         depth: int,
         least_size: Array | float = 0,
     ) -> Bounds:
-        """Through a function, such as `np.matmul`, that sums `depth` products for each result.
+        """Apply a function, such as `np.matmul`, that sums `depth` products for each result.
 
         In judging the rounding, every element of `a` counts as at least `least_size`.
         """
@@ -151,7 +151,7 @@ class Arithmetic:
 
 
 def error_growth(terms: int) -> float:
-    """How many operations' errors a sum has. Those of its additions mostly cancel."""
+    """A sum's error, in units of one operation's. The errors of its additions mostly cancel."""
     return 1 + math.sqrt(terms) / 4
 
 
@@ -186,6 +186,9 @@ def _radius(x: Bounds) -> Array:
 
 
 def _signs(x: Bounds) -> Array:
-    """Stand-ins whose sum of products is an infinity where that is certain, and NaN if unsure."""
+    """Signs and infinities, whose sum of products shows where the real one is infinite.
+
+    That sum is an infinity where the real one is certain to be, and NaN where this is unsure.
+    """
     sign = np.where(_has_zero(x), 0, np.sign(x.low))
     return np.where(np.isfinite(x.high - x.low), sign, np.where(x.low == x.high, x.low, np.nan))

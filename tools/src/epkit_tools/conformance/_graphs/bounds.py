@@ -11,7 +11,7 @@ import numpy as np
 
 from epkit.sdk import Array
 
-# Every arithmetic holds the whole numbers up to this one, and their sums.
+# Whole numbers up to this one, and their sums, are exact at every precision.
 _MAX_WHOLE = 128
 
 
@@ -19,8 +19,8 @@ _MAX_WHOLE = 128
 class Bounds:
     """The least and the greatest right value of each element, in float64 whatever its type.
 
-    Both are NaN where the element must be NaN. An element that lies between both infinities is
-    *open*: anything is right there, NaN included.
+    Both are NaN where the element must be NaN. An element whose bounds are minus and plus infinity
+    is *open*: any value is accepted there, NaN included.
     """
 
     low: Array
@@ -63,12 +63,12 @@ class Bounds:
 
     @cached_property
     def magnitude(self) -> Array:
-        """The greater size of each element's ends, leaving out those that are not finite."""
+        """The larger absolute value of each element's two bounds, ignoring those not finite."""
         ends = self if self.is_finite else self.map(_finite_or_zero)
         return np.asarray(np.maximum(np.abs(ends.low), np.abs(ends.high)))
 
     def map(self, function: Callable[[Array], Any]) -> Bounds:
-        """Through a function that moves elements, or that never falls as they rise."""
+        """Apply a function that only moves elements, or that is non-decreasing."""
         if self.is_exact:
             return Bounds.exactly(function(self.low))
         return Bounds(np.asarray(function(self.low)), np.asarray(function(self.high)))
@@ -81,7 +81,7 @@ class Bounds:
         return Bounds(nearest, np.maximum(-self.low, self.high)).inheriting(self)
 
     def hull(self, other: Bounds) -> Bounds:
-        """What holds a value from either."""
+        """The smallest bounds that contain both."""
         both = Bounds(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
         return both.opened(self.nan != other.nan)
 
@@ -95,7 +95,7 @@ class Bounds:
         return self._replaced(where, np.nan, np.nan)
 
     def inheriting(self, *operands: Bounds) -> Bounds:
-        """As the result of an elementwise operator, which hands on NaN and open elements.
+        """Propagate the NaN and open elements of `operands`, as an elementwise operator does.
 
         A NaN that arises here, as from `0 * inf`, is left open: a fused kernel may take the limit.
         """

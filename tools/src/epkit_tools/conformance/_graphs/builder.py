@@ -31,10 +31,11 @@ _AXES_AS_INPUT_USUALLY_SINCE = 13
 
 
 class Builder:
-    """Brings the near misses that any motif can have.
+    """Builds a graph, and at random adds the near misses that any motif can have.
 
-    Those are an inner value that is seen from outside, a copy in between, another constant, a
-    constant that adds an axis, swapped operands, and weights that are fed.
+    Those are: an inner value that is also used outside the motif, a copy between two nodes, a
+    changed constant, a constant that adds an axis, swapped operands, and weights that are graph
+    inputs.
     """
 
     def __init__(self, chance: Chance, opset: int, dtype: DType) -> None:
@@ -50,7 +51,7 @@ class Builder:
         self._weights: dict[object, Tensor] = {}
 
     def free_size(self, low: int, high: int) -> Size:
-        """A size that a model may leave open, such as that of the batch."""
+        """A size that a model may leave symbolic, such as that of the batch."""
         count = EXAMPLES if self._symbolic else 1
         return size_of([self.chance.between(low, high) for _ in range(count)])
 
@@ -76,7 +77,7 @@ class Builder:
         return tensor
 
     def parameter(self, shape: Shape, draw: Callable[[list[int]], Any], dtype: Any) -> Tensor:
-        """A constant, unless its shape is symbolic or it is one of the weights that are fed."""
+        """A constant; or a graph input, if its shape is symbolic or a near miss makes it one."""
         sizes = [size for size in shape if isinstance(size, int)]
         if len(sizes) < len(shape) or self.chance.deviates():
             return self.feed(shape, draw, dtype)
@@ -92,7 +93,7 @@ class Builder:
         return self._weights[kind]
 
     def number(self, value: float, beside: Tensor) -> Tensor:
-        """The scalar operand of an elementwise operator. It keeps its sign."""
+        """The scalar operand of an elementwise operator. A near miss keeps its sign."""
         value *= self.chance.usually(1, 0.5, 1.01, 1.1, 2, 10)
         rank = self.chance.usually(self.chance.choose(0, 0, 0, 1), beside.rank, beside.rank + 1)
         shape = (1,) * min(rank, 5)
@@ -108,7 +109,7 @@ class Builder:
     def node(
         self, op: str, inputs: Sequence[Tensor | None], dtypes: Sequence[Any], **attributes: Any
     ) -> list[Tensor]:
-        """Exactly this node. Attributes that are `None` are left out."""
+        """Add the node as given, with no near miss. Attributes that are `None` are left out."""
         given = {name: value for name, value in attributes.items() if value is not None}
         inputs = list(inputs)
         while inputs[-1] is None:
@@ -134,7 +135,7 @@ class Builder:
         return self._disturbed(result) if self.chance.deviates() else result
 
     def ordered(self, op: str, a: Tensor, b: Tensor) -> Tensor:
-        """A Sub or a Div, whose operands a near miss swaps."""
+        """A Sub or a Div. A near miss swaps its operands."""
         return self.op(op, *self.chance.usually((a, b), (b, a)))
 
     def on_axes(self, op: str, x: Tensor, axes: Sequence[int], **attributes: Any) -> Tensor:
@@ -146,7 +147,7 @@ class Builder:
         return self.op("Cast", x, dtype=dtype, to=np_dtype_to_tensor_dtype(dtype))
 
     def axis(self, axis: int, x: Tensor) -> int:
-        """The same axis, counted from either end."""
+        """The same axis, counted at random from the front or from the back."""
         return axis % x.rank - self.chance.choose(0, x.rank)
 
     def output(self, tensor: Tensor) -> None:

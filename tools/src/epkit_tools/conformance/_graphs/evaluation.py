@@ -14,7 +14,7 @@ from epkit_tools.conformance._graphs.bounds import Bounds
 from epkit_tools.conformance._graphs.graph import HALF, Graph, Node, Tensor
 from epkit_tools.conformance._graphs.operators import RULES, Call
 
-# An operation may be off by eight of float32's steps, or by two of a narrower type's.
+# An operation may be off by 8 units in the last place of float32, or by 2 of a narrower type.
 _FLOAT32 = Arithmetic(error=2**-20, smallest=2**-126, largest=float(np.finfo(np.float32).max))
 _FLOAT16 = Arithmetic(error=2**-9, smallest=2**-24, largest=float(np.finfo(np.float16).max))
 _DEVICE_FLOAT16 = replace(_FLOAT16, smallest=2**-14, has_infinities=False, steps=1)
@@ -36,7 +36,7 @@ class Standard(NamedTuple):
 
 
 STRICT = Standard(*[replace(_FLOAT32, keeps_nan=True)] * 2)
-"""More than ONNX asks: float16 stays float32 between nodes, and comparisons hand NaN on."""
+"""Stricter than ONNX: float16 stays float32 between nodes, and comparisons propagate NaN."""
 
 
 def permitted(precisions: Collection[Precision] = ()) -> Standard:
@@ -56,7 +56,7 @@ def _coarsest(kinds: Collection[Arithmetic]) -> Arithmetic:
 
 
 class Evaluation:
-    """One example's way through a graph, which may still be growing."""
+    """The bounds of each tensor for one set of feeds. The graph may still be growing."""
 
     def __init__(self, standard: Standard) -> None:
         self._standard = standard
@@ -74,7 +74,11 @@ class Evaluation:
         return evaluation
 
     def give(self, tensor: Tensor, values: Array) -> None:
-        """A fused kernel may use the number that was meant. Reduced precision rounds any."""
+        """Set the bounds of a feed or a constant.
+
+        They include the exact number that a constant was rounded from, which a fused kernel may
+        use. At reduced precision, they also allow for rounding the values.
+        """
         bounds, arithmetic = Bounds.exactly(values), self._standard.single
         if tensor.meant is not None and (values != np.float64(tensor.meant)).any():
             bounds = bounds.hull(Bounds.exactly(tensor.meant))

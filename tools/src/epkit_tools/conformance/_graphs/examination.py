@@ -1,4 +1,4 @@
-"""Putting one graph to a provider: optimised, unoptimised, and loaded from the compile cache."""
+"""Running one graph on a provider: optimised, unoptimised, and loaded from the compile cache."""
 
 from __future__ import annotations
 
@@ -74,7 +74,10 @@ def _examine(examiner: Examiner, expectation: Expectation, oracle: OnnxRuntime |
 
 
 def _is_stored(examiner: Examiner, run: _Run) -> bool:
-    """Or ought to be: core keeps a whole plan if one provider's bytes serve every shape."""
+    """Whether the run was stored in the compile cache, or should have been.
+
+    Core stores a whole plan if one provider ran all of it, and can serialize it for any shapes.
+    """
     description = examiner.status.description
     is_whole = run.alone and description is not None and not description.static_shapes
     return run.seen.cached and bool(run.seen.saved or (is_whole and run.seen.serializable))

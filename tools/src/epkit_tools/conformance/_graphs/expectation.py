@@ -50,7 +50,7 @@ class Expectation:
     def mismatch_in(
         self, example: int, output: Tensor, actual: Array, standard: Standard
     ) -> str | None:
-        # Whatever meets the strict standard meets the others, which then need no evaluating.
+        # A result that meets the strict standard meets the others too, so skip evaluating those.
         found = _mismatch(actual, output, self.bounds(example, output, STRICT))
         if found and standard != STRICT:
             found = _mismatch(actual, output, self.bounds(example, output, standard))

@@ -15,7 +15,7 @@ Extreme: TypeAlias = Callable[[Chance, Array], Array]
 
 
 def _sprinkled(chance: Chance, x: Array, value: float) -> Array:
-    """In few places, so that most results do not depend on it."""
+    """Put `value` in only a few places, so that most results do not depend on it."""
     x.flat[chance.values.integers(x.size, size=chance.between(1, 2))] = value
     return x
 
@@ -40,12 +40,12 @@ def _nans(chance: Chance, x: Array) -> Array:
 
 
 def _huge(chance: Chance, x: Array) -> Array:
-    """From where exp() overflows to where squares do."""
+    """Values from the size at which exp() overflows up to that at which squares do."""
     return x * chance.choose(*((12, 300, 3000) if x.dtype == HALF else (12, 300, 1e6, 1e20)))
 
 
 def _tiny(chance: Chance, x: Array) -> Array:
-    """From where an epsilon matters to where squares vanish."""
+    """Values from the size at which an epsilon matters down to that at which squares underflow."""
     return x * chance.choose(*((3e-3, 1e-4) if x.dtype == HALF else (3e-3, 3e-3, 1e-6, 1e-25)))
 
 

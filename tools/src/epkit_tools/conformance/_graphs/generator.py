@@ -103,7 +103,7 @@ class Generated(NamedTuple):
 
 
 def generate(seed: int) -> Generated:
-    """Few motifs to a graph: each one widens the bounds, and so would hide faults in the others."""
+    """A graph has few motifs: each one widens the bounds, which could hide faults in the others."""
     chance = Chance(seed)
     form, domain = chance.choose(*_FORMS), chance.choose(_ROWS, _ROWS, _ROWS, _IMAGES, _IMAGES)
     builder = form.builder(chance, chance.choose(*form.opsets), form.dtype)

@@ -16,7 +16,7 @@ EXAMPLES = 2
 """Each graph is fed this often: first with ordinary values, then perhaps with extreme ones."""
 
 Size: TypeAlias = int | tuple[int, ...]
-"""A symbolic size is a tuple, of what it is in each example."""
+"""A symbolic size is a tuple, with its value in each example."""
 Shape: TypeAlias = tuple[Size, ...]
 DType: TypeAlias = np.dtype[Any]
 
@@ -37,7 +37,7 @@ def size_of(sizes: Sequence[int]) -> Size:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`meant` is the number that a constant was rounded from, such as the root of one half."""
+    """`meant` is the exact number that a constant was rounded from, such as sqrt(0.5)."""
 
     name: str
     dtype: DType
@@ -54,7 +54,7 @@ class Tensor:
         return self.dtype in (FLOAT, HALF)
 
     def size(self, axis: int) -> int:
-        """That of an axis which is known not to be symbolic."""
+        """The size of an axis that is known not to be symbolic."""
         size = self.shape[axis]
         assert isinstance(size, int)
         return size
@@ -74,7 +74,8 @@ class Node(NamedTuple):
 class Graph:
     """`nodes` has each node with its outputs, in an order in which they can run.
 
-    The model declares only the ranks of its outputs, and unless `declares_sizes` of its inputs.
+    The model declares the ranks of its inputs and outputs. With `declares_sizes`, it also declares
+    the sizes of its inputs.
     """
 
     opset: int

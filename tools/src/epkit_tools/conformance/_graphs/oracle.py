@@ -54,13 +54,14 @@ class OnnxRuntime:
 
 
 class Opinion:
-    """What onnxruntime makes of one graph.
+    """onnxruntime's results on one graph.
 
-    It is held to the bounds like anyone. If it leaves them, a witness must keep to them before it
-    is called wrong: itself without its optimiser, or else onnx.reference.
+    They are checked against the same bounds as a provider's. If they fail, the bounds might be at
+    fault. So onnxruntime is called wrong only if a second run meets them: onnxruntime without its
+    optimiser, or else onnx.reference.
 
     Attributes:
-        note: Empty if onnxruntime is right, else what it gets wrong and who says so.
+        note: Empty if onnxruntime is right, else what it gets wrong and which run confirms that.
     """
 
     def __init__(self, runtime: OnnxRuntime, expectation: Expectation) -> None:
@@ -94,7 +95,7 @@ class Opinion:
         return self._expectation.mismatch_in(example, tensor, actual, STRICT)
 
     def _hear(self, answer: Callable[[], Answers]) -> str | None:
-        """Keep a runtime's answers, and give what is wrong with them."""
+        """Store a runtime's answers, and return what is wrong with them, if anything."""
         try:
             self._answers = answer()
         except Exception as error:

@@ -98,7 +98,7 @@ class StaticQuantizer(_Quantizer):
         return result
 
     def output(self, tensor: Tensor) -> None:
-        """The result of the graph is quantized too, more often than not."""
+        """Usually quantizes the graph's result too."""
         is_last = self.graph.nodes and tensor in self.graph.nodes[-1][1]
         if is_last and tensor.dtype == FLOAT and self.chance.happens(0.7):
             codes, coding = self._quantize(tensor)
@@ -106,7 +106,7 @@ class StaticQuantizer(_Quantizer):
         super().output(tensor)
 
     def _calibrated(self, x: Tensor) -> _Coding:
-        """On the ordinary example, and at times so tightly that values saturate."""
+        """Calibrate on the ordinary example, sometimes so tightly that values saturate."""
         values = np.nan_to_num(self.evaluations[0].bounds[x].middle, posinf=0, neginf=0)
         values = values.clip(-1e4, 1e4) * self.chance.choose(1, 1, 0.6)
         wide = (np.uint16, np.int16) if self.opset >= _WORDS_AND_BLOCKS_SINCE else ()
@@ -123,7 +123,7 @@ class StaticQuantizer(_Quantizer):
         return self._coded[x]
 
     def _through_codes(self, x: Tensor) -> Tensor:
-        """Readers share a DequantizeLinear, or have one each."""
+        """Quantize and dequantize x. Its readers share a DequantizeLinear, or have one each."""
         if x not in self._dequantized or self.chance.happens():
             self._dequantized[x] = self._dequantize(*self._quantize(x))
         return self._dequantized[x]

@@ -108,7 +108,7 @@ def _masked(b: Builder, scores: Tensor) -> Tensor:
     shape = _mask_shape(b, scores.shape)
 
     def visible(sizes: list[int]) -> Array:
-        """Causal or at random. At times a whole row is hidden."""
+        """Which keys each query sees: causal, or random. Sometimes a whole row is hidden."""
         if len(sizes) > 1 and b.chance.happens(0.4):
             seen = np.tril(np.ones(sizes, bool), max(0, sizes[-1] - sizes[-2]))
         else:

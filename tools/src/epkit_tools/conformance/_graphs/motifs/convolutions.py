@@ -27,7 +27,7 @@ def _centered(x: Tensor, size: int) -> dict[str, Any]:
 
 
 def _any_window(b: Builder, x: Tensor, dilates: bool) -> dict[str, Any]:
-    """One that fits the image in every example."""
+    """A random window that fits the image in every example."""
     sizes = [least(size) for size in x.shape[2:]]
     kernel = [min(size, b.chance.choose(1, 2, 3, 3, 5)) for size in sizes]
     strides = [min(size, b.chance.choose(1, 1, 2)) for size in kernel]
@@ -56,7 +56,7 @@ def layer(b: Builder, x: Tensor) -> Tensor:
 
 
 def wide_layer(b: Builder, x: Tensor) -> Tensor:
-    """3 x 3 on enough channels for Winograd's method."""
+    """A 3 x 3 convolution with enough channels for Winograd's method."""
     if x.size(1) < 16:
         x = b.data((x.shape[0], b.chance.choose(16, 17, 24), *x.shape[2:]), x.dtype)
     window = b.chance.usually(_centered(x, 3), _any_window(b, x, dilates=True))
@@ -64,7 +64,7 @@ def wide_layer(b: Builder, x: Tensor) -> Tensor:
 
 
 def pad(b: Builder, x: Tensor) -> Tensor:
-    """Usually with zeros around the image, which a convolution could add itself."""
+    """Pad the image, usually with zeros, which a convolution could add itself."""
     mode = b.chance.choose(None, None, None, None, "reflect", "edge")
     axes = b.chance.usually(range(2, x.rank), range(x.rank))
     most = [min(2, least(x.shape[axis]) - 1) if mode else 2 for axis in axes]
@@ -87,7 +87,7 @@ def padded_layer(b: Builder, x: Tensor) -> Tensor:
 
 
 def separable_block(b: Builder, x: Tensor) -> Tensor:
-    """MobileNet's: perhaps an expansion, a depthwise convolution and a projection."""
+    """MobileNet's block: an optional expansion, a depthwise convolution and a projection."""
     y = x
     if b.chance.happens(0.6):
         y = activation(b, b.chance.usually(pointwise, convolution)(b, x))

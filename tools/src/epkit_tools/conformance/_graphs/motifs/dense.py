@@ -14,7 +14,7 @@ from epkit_tools.conformance._graphs.motifs.operands import broadcasting, width
 
 
 def project(b: Builder, x: Tensor, columns: int) -> Tensor:
-    """By weights that keep the values' size."""
+    """Multiply by weights that keep the magnitude of the values."""
     depth = x.shape[-1]
     spread = 1 / math.sqrt(least(depth))
     if b.chance.happens(0.15):
@@ -65,7 +65,7 @@ def gated_layer(b: Builder, x: Tensor) -> Tensor:
 
 
 def transposed_product(b: Builder, x: Tensor) -> Tensor:
-    """Of two computed operands. Only some of the transposes are those that a kernel can absorb."""
+    """A product of two computed operands. A kernel can absorb only some of the transposes."""
 
     def arriving_transposed(shape_of: Tensor, columns: int) -> Tensor:
         batch = [b.chance.choose(size, size, 1) for size in shape_of.shape[:-2]]

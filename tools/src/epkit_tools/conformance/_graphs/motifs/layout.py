@@ -1,4 +1,4 @@
-"""What stands between sliding windows, and so must work in whatever layout those prefer."""
+"""Operators between convolutions and pools, which must work in whatever layout those prefer."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def between_windows(b: Builder, x: Tensor) -> Tensor:
 
 
 def channels_last_block(b: Builder, x: Tensor) -> Tensor:
-    """ConvNeXt's: the model has transposes of its own, around a layer on the channels."""
+    """ConvNeXt's block: the model has its own transposes around a layer on the channels."""
     y = convolution(b, x)
     there, back = [0, *range(2, y.rank), 1], [0, y.rank - 1, *range(1, y.rank - 1)]
     y = b.op("Transpose", y, perm=there)
@@ -45,7 +45,7 @@ def _any_axis(b: Builder, x: Tensor) -> int:
 
 
 def _sibling(b: Builder, x: Tensor) -> Tensor:
-    """Of the same shape: from a convolution too, or in ONNX's own layout."""
+    """A tensor of x's shape: a convolution's result, or a feed, which is in ONNX's layout."""
     return pointwise(b, x, x.size(1)) if b.chance.happens() else b.data(x.shape, x.dtype)
 
 

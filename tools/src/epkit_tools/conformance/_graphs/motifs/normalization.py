@@ -18,7 +18,7 @@ def _after_residual(b: Builder, x: Tensor) -> Tensor:
 
 
 def _mean(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Leaving the axes out is valid where what remains still broadcasts with x."""
+    """A mean over `axes`. A near miss drops them, where the result still broadcasts with x."""
     if b.chance.deviates():
         axes = [b.chance.between(-x.rank, -1)]
     remaining = [size for axis, size in enumerate(x.shape, -x.rank) if axis not in axes]
@@ -49,7 +49,7 @@ def _divided(b: Builder, x: Tensor, divisor: Tensor) -> Tensor:
 
 
 def spelt_out(b: Builder, x: Tensor) -> Tensor:
-    """Models in float16 often do it in float32, between two Casts."""
+    """The norm in elementary operators. Models in float16 often do it in float32, between Casts."""
     dtype = x.dtype
     x = _after_residual(b, x)
     if dtype == HALF and b.chance.happens(0.3):

@@ -7,7 +7,7 @@ from epkit_tools.conformance._graphs.graph import Shape, Tensor
 
 
 def is_rows(x: Tensor) -> bool:
-    """Features along the last axis."""
+    """Whether x has features along its last axis."""
     return 2 <= x.rank <= 4 and isinstance(x.shape[-1], int)
 
 
@@ -17,12 +17,12 @@ def is_image(x: Tensor) -> bool:
 
 
 def width(b: Builder) -> int:
-    """Below, at and above the widths of vector registers."""
+    """A number of features: below, at or above the width of a vector register."""
     return b.chance.choose(1, 2, 3, 4, 4, 6, 8, 8, 12, 16, 16, 17, 24, 32, 33, 48)
 
 
 def new_rows(b: Builder) -> Tensor:
-    """At times square, since only then can a wrong axis go without a wrong shape."""
+    """Sometimes square, since only then does a wrong axis still give the right shape."""
     features = width(b)
     length = min(features, 16) if b.chance.happens(0.25) else b.free_size(1, 9)
     leading = [b.free_size(1, 3) for _ in range(b.chance.choose(0, 1, 1, 1, 2))]

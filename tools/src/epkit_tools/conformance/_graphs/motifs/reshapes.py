@@ -12,7 +12,7 @@ from epkit_tools.conformance._graphs.motifs.activations import activation
 
 
 def _size(b: Builder, x: Tensor, axis: int) -> Tensor:
-    """As a list of one, looked up at run time."""
+    """The size of an axis as a one-element tensor, computed at run time."""
     axis %= x.rank
     if b.opset >= 15 and b.chance.happens(0.3):
         return b.op("Shape", x, dtype=np.int64, start=b.axis(axis, x), end=axis + 1)
@@ -37,7 +37,7 @@ def keeping_leading_axes(b: Builder, x: Tensor, count: int, rest: Sequence[int])
 
 
 def computed_reshape(b: Builder, x: Tensor) -> Tensor:
-    """The sizes stay in their places or change them, and may be another tensor's."""
+    """Reshape to sizes computed at run time, which may be reordered or come from another tensor."""
     source = (
         b.op("Transpose", x, perm=b.chance.shuffled(range(x.rank))) if b.chance.happens(0.3) else x
     )
@@ -53,7 +53,7 @@ def computed_reshape(b: Builder, x: Tensor) -> Tensor:
 
 
 def transposes(b: Builder, x: Tensor) -> Tensor:
-    """The second undoes the first, or does not."""
+    """Two transposes, of which the second may or may not undo the first."""
     order = b.chance.shuffled(range(x.rank))
     y = b.op("Transpose", x, perm=b.chance.usually(order, None))
     if b.chance.happens():
@@ -63,6 +63,6 @@ def transposes(b: Builder, x: Tensor) -> Tensor:
 
 
 def casts(b: Builder, x: Tensor) -> Tensor:
-    """There and back again, which loses precision in one of the two directions."""
+    """Cast to the other float type and back. One of the two casts loses precision."""
     y = b.cast(activation(b, x), HALF if x.dtype == FLOAT else FLOAT)
     return b.cast(activation(b, y) if b.chance.happens() else y, x.dtype)

@@ -92,7 +92,7 @@ def _gelu(call: Call, x: Bounds) -> Bounds:
 
 @rule("Cast")
 def _cast(call: Call, x: Bounds) -> Bounds:
-    """To a float type. A float16 that was kept in float32 until here may be rounded, or not."""
+    """Cast to a float type. A float16 that was kept in float32 until here may be rounded or not."""
     (source,), (target,) = call.node.inputs, call.node.dtypes
     assert source is not None
     if source.dtype == HALF:

@@ -11,8 +11,8 @@ from epkit_tools.conformance._graphs.bounds import Bounds
 from epkit_tools.conformance._graphs.operators.registry import Call, rule
 from epkit_tools.conformance._graphs.operators.windows import windows
 
-# Fast methods, such as Winograd's, sum a pixel's neighbours with large factors and take them out
-# again. So each pixel may round as if it were this many times the size of an ordinary one.
+# Fast methods, such as Winograd's, add a pixel's neighbours with large factors and subtract them
+# again. So each pixel may have the rounding error of one this many times the typical size.
 _FAST_METHOD_NOISE = 4
 
 
@@ -49,7 +49,7 @@ def conv(call: Call, x: Bounds, weights: Bounds, bias: Bounds | None = None) -> 
 
 
 def _ordinary_size(x: Bounds) -> float:
-    """A size that a few outliers do not move."""
+    """The typical magnitude, which a few outliers do not affect."""
     sizes = x.magnitude[x.magnitude > 0]
     rank = sizes.size * 3 // 4
     return float(np.partition(sizes, rank)[rank]) if sizes.size else 0

@@ -1,4 +1,4 @@
-"""Quantized operators. A value that is all but a tie may become either neighbour."""
+"""Quantized operators. A value that is nearly halfway between two codes may round to either."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _dequantize(call: Call, x: Bounds, scale: Bounds, zero: Bounds | None = None
     codes = call.node.inputs[0]
     if codes is None or not call.get("block_size"):
         return real
-    # Kernels for blocks sum the codes as they are, and take the zero point out afterwards.
+    # Kernels for blocked weights sum the raw codes, and subtract the zero point afterwards.
     return call.math.rounded(real, scale.magnitude * 2 ** ml_dtypes.iinfo(codes.dtype).bits)
 
 

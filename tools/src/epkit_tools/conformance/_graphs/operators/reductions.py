@@ -14,7 +14,7 @@ _VANISHING = 104
 
 
 def largest(call: Call, x: Bounds, axes: tuple[int, ...]) -> Bounds:
-    """Kernels start from the type's lowest number as often as from minus infinity."""
+    """The maximum. A kernel may start from the type's lowest number instead of minus infinity."""
     low, high = (end.max(axes, keepdims=True) for end in (x.low, x.high))
     high = np.maximum(high, float(np.finfo(call.node.dtypes[0]).min))
     return call.math.compared(Bounds(low, high).opened(np.asarray(x.open.any(axes, keepdims=True))))

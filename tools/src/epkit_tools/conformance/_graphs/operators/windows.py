@@ -14,7 +14,7 @@ from epkit_tools.conformance._graphs.operators.registry import Call, rule
 
 
 def windows(call: Call, x: Array, kernel: Sequence[int], fill: float) -> Array:
-    """With the axes batch, channel, those of the output, and those of the kernel."""
+    """The windows of x, with the axes batch, channel, then the output's, then the kernel's."""
     rank, sizes = len(kernel), x.shape[2:]
     strides, dilations = call.get("strides", [1] * rank), call.get("dilations", [1] * rank)
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
