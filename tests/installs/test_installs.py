@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_minimal_install import RUN_ON_REFERENCE
+
 ROOT = Path(__file__).parents[2]
 
 ALWAYS = {"cpu", "reference"}
@@ -192,3 +194,13 @@ def test_removing_one_provider_leaves_the_rest_working(environment, wheels):
         environment.pip("uninstall", "--yes", f"epkit-{name}")
         environment.assert_has((ALWAYS | OPTIONAL) - {name})
         environment.pip("install", "--no-index", "--find-links", wheels, f"epkit-{name}")
+
+
+def test_core_the_graph_library_and_reference_are_enough(environment, wheels):
+    environment.pip("install", "--no-compile", "--find-links", wheels, "epkit-reference")
+    installed = {
+        path.name.partition("-")[0] for path in environment.folder.rglob("epkit*.dist-info")
+    }
+    assert installed == {"epkit_core", "epkit_graph", "epkit_reference"}
+    environment.pip("check")
+    environment.run("python", "-c", RUN_ON_REFERENCE)

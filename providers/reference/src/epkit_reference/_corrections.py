@@ -1,4 +1,4 @@
-"""Where onnx.reference gives the right answer once it is asked in another way."""
+"""Workarounds for operators that onnx.reference gets right only if it is called differently."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def corrected_kernel(node: Node) -> Kernel:
 
 
 def _in_numpy(node: Node) -> Kernel:
-    """onnx.reference neither skips Concat's empty inputs nor takes empty axes for none."""
+    """onnx.reference neither skips Concat's empty inputs nor treats empty axes as absent."""
     stated = operand(node, 1) if "axes" in node.attributes else None
     extra = [stated.constant] if stated else []
     return lambda inputs: [compute_shape_arithmetic(node, [*inputs, *extra])]
@@ -71,7 +71,7 @@ def _scatter_elements(node: Node) -> Kernel:
 
 
 def _by_rows(*positions: int) -> Callable[[Node], Kernel]:
-    """A vector at one of `positions` runs down the rows, where numpy would lay it along them."""
+    """A vector at one of `positions` has a value per row, but numpy would broadcast per column."""
 
     def correct(node: Node) -> Kernel:
         kernel = make_kernel(node)
@@ -91,7 +91,7 @@ def _by_rows(*positions: int) -> Callable[[Node], Kernel]:
 
 
 def _resize(node: Node) -> Kernel:
-    """onnx.reference takes a scale for exact, where the exporter has rounded it to float32."""
+    """onnx.reference treats a scale as exact, though the exporter has rounded it to float32."""
     kernel = make_kernel(node)
     present = [position for position, value in enumerate(node.inputs) if value]
 
@@ -110,7 +110,7 @@ def _resize(node: Node) -> Kernel:
 
 
 def _sufficient_scale(axis: ResizedAxis) -> float:
-    """Raised by a hair if the exact product falls short of the length that is meant."""
+    """The scale, raised slightly if the exact product is less than the intended length."""
     if axis.size * axis.scale >= axis.new_size:
         return axis.scale
     return math.nextafter(axis.new_size / axis.size, math.inf)
@@ -148,7 +148,7 @@ def _one_hot(node: Node) -> Kernel:
 
 
 def _layer_norm(node: Node) -> Kernel:
-    """onnxruntime had it before ONNX did."""
+    """onnxruntime accepts it in opsets before 17, and onnx.reference does not."""
     return make_kernel(dataclasses.replace(node, version=max(node.version, 17)))
 
 

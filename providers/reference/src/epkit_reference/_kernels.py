@@ -57,11 +57,11 @@ def _alone(node: Node) -> Graph:
         opsets[""] = 11
         alone = dataclasses.replace(alone, op_type="ScatterElements")  # Its name from then on.
     elif node.op == "BatchNormalization" and 7 <= node.version < 14:
-        opsets[""] = 14  # The code for these versions trains. That for 14 computes what they mean.
+        opsets[""] = 14  # onnx.reference always trains in these versions, but not in 14.
         attributes = {"epsilon": node.attributes["epsilon"]}
         alone = dataclasses.replace(alone, version=14, attributes=attributes)
     elif node.op == "DequantizeLinear" and node.version < 19:
-        opsets[""] = 19  # The first that has code. It only adds types.
+        opsets[""] = 19  # The first that onnx.reference implements. It only adds types.
     return Graph(node.name, tuple(alone.reads()), tuple(node.writes()), (alone,), opsets)
 
 

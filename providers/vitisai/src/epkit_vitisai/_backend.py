@@ -103,7 +103,7 @@ class Backend:
             forward_messages()
 
     def _check_fingerprint(self) -> None:
-        """VART gives a runner any core, and aborts if that core's fingerprint is another."""
+        """VART may give a runner any core, and aborts if that core has a different fingerprint."""
         installed = _installed_fingerprints()
         if installed != (self._target.fingerprint,):
             found = " and ".join(map(hex, installed))

@@ -15,7 +15,7 @@ class Edge:
 
     Attributes:
         position: Among the partition's inputs, or its outputs.
-        label: Part of the op's name. AMD's compiler adds to names, so the whole is not known.
+        label: Part of the op's name. AMD's compiler extends names, so only a part is known.
         shape: The op's, for a batch of one.
         dtype: The partition's: `int8`, `uint8`, or `float32` for numbers that codes hold exactly.
     """

@@ -20,7 +20,7 @@ from epkit_vitisai._layers import Fixed, Layer, channels_last, item_shape
 from epkit_vitisai._xmodel import Op, fix_attributes
 
 _MOST_BYTES = 2**31 - 2**24
-"""What protobuf can hold, less room for all but the weights."""
+"""Protobuf's size limit, less a margin for everything that is not a weight."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class _Builder:
         return self._fix(op, layer.output.fix_point)
 
     def _reshape(self, source: Op, shape: tuple[int, ...], fix_point: int) -> Op:
-        """ONNX reshapes with channels first. That matters unless pixels or channels are single."""
+        """ONNX reshapes with channels first. That matters unless there is one pixel or channel."""
         if len(source.shape) == 4 and 1 < source.shape[3] < math.prod(source.shape):
             source = self._transpose(source, (0, 3, 1, 2))
         if len(shape) == 4 and 1 < shape[1] < math.prod(shape):

@@ -43,7 +43,8 @@ def fuse(ops: Sequence[Op], target: Target) -> list[Subgraph]:
         later = {name for each in stages[number + 1 :] for op in each for name in op.sources()}
         attributes = {
             "device": "DPU",
-            "runner": {"run": "libvart-dpu-runner.so"},  # VART insists on it, but is overruled.
+            # VART requires this entry, but the provider overrides its value.
+            "runner": {"run": "libvart-dpu-runner.so"},
             "dpu_name": target.name,
             "dpu_fingerprint": target.fingerprint,
             "workload": sum(_workload(op, fixed) for op in stage),
@@ -54,7 +55,7 @@ def fuse(ops: Sequence[Op], target: Target) -> list[Subgraph]:
 
 
 def _fixed_op(fix: Op, ops: Mapping[str, Op]) -> Op:
-    """One op that does all that leads up to `fix`, under its name."""
+    """One op that replaces `fix` and the ops that feed it, and takes the name of `fix`."""
     op = ops[fix.inputs["input"][0]]
     fix_point = fix.attributes["fix_point"]
     attributes: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""AMD's libraries abort the process on errors, so doubtful calls are first made in a child."""
+"""AMD's libraries abort the process on errors, so risky calls are tried in a child process."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ class Unsupported(Exception):
 
 
 class ShapeUnknown(Exception):
-    """The question must wait until core asks again, with concrete shapes."""
+    """The layer can be judged only when core asks again, with concrete shapes."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Passing what AMD's libraries tell glog on to the provider's logger."""
+"""Forwards the glog messages of AMD's libraries to the provider's logger."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ def _settle(
 ) -> tuple[Graph, list[Fact], list[Fact]]:
     """Find facts about the carried values that hold in every iteration.
 
-    Guess that they keep their first shapes, and weaken the guess until the body bears it out.
+    Guess that they keep their first shapes, and weaken the guess until the body confirms it.
     Returns the body, the carried values after the last iteration, and the body's outputs.
     """
     carried = list(map(_entering, initial, body.inputs[len(before) :]))
@@ -118,7 +118,7 @@ def _settle(
         if guesses == 0:
             carried = [Fact(fact.kind) for fact in carried]
         guesses -= 1
-        # Within the body, a carried size is that of this iteration and no other value's.
+        # A carried size may change between iterations, so it equals no other size.
         entering = [Fact(fact.kind, _renewed(fact.dims)) for fact in carried]
         refined, results = refiner.body(body, [*before, *entering, *after])
         leaving = results[skipped : skipped + len(carried)]
@@ -134,7 +134,9 @@ def _settle(
 
 def _entering(initial: Fact, declared: Value) -> Fact:
     if isinstance(declared.type, OptionalType) and not isinstance(initial.kind, OptionalType):
-        return Fact(OptionalType(initial.kind))  # It may be given plain, and then go missing.
+        return Fact(
+            OptionalType(initial.kind)
+        )  # A plain initial value may become an empty optional.
     return Fact(initial.kind or without_shapes(declared.type), initial.dims)
 
 

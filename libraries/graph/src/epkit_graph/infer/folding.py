@@ -64,7 +64,7 @@ class Folder:
         """
         if node.op_type in _NEVER_FOLDED or not all(fact.dtype for fact in outputs):
             return None
-        # Halves are folded in float32, and keep those digits for whatever reads them next.
+        # Halves are folded in float32, and their readers can still get that precision.
         (wide,) = widen_halves(Graph(node.name, (), (), (node,), graph.opsets)).nodes
         if wide is node:
             return self._fold(node, outputs, graph)
@@ -84,7 +84,7 @@ class Folder:
         if None in sizes:
             if node.op_type not in _SELECTING or input_bytes > SMALL_FOLD_BYTES:
                 return None
-        elif not self._affords(sum(filter(None, sizes)), input_bytes):
+        elif not self._fits_budget(sum(filter(None, sizes)), input_bytes):
             return None
         try:
             arrays = self._evaluate(node, graph)
@@ -96,13 +96,13 @@ class Folder:
         if arrays is None or len(arrays) != len(outputs) or not all(map(_fits, arrays, outputs)):
             return None
         output_bytes = sum(array.nbytes for array in arrays)
-        if not self._affords(output_bytes, input_bytes):
+        if not self._fits_budget(output_bytes, input_bytes):
             return None
         self._bytes_left -= output_bytes
         names = (value.name for value in node.writes())
         return [Value.of(n, np.asarray(a, order="C")) for n, a in zip(names, arrays, strict=True)]
 
-    def _affords(self, output_bytes: int, input_bytes: int) -> bool:
+    def _fits_budget(self, output_bytes: int, input_bytes: int) -> bool:
         return output_bytes <= min(max(input_bytes, SMALL_FOLD_BYTES), self._bytes_left)
 
 

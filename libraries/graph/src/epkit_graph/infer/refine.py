@@ -1,6 +1,6 @@
 """One pass over a graph that infers types and shapes, folds constants and drops dead nodes.
 
-A shape that comes out of it holds in every run that succeeds, given the types of the inputs.
+A shape that it infers is true in every run that succeeds, given the types of the inputs.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def refine(
     """A graph that computes the same, with all that can be known ahead of a run worked out.
 
     Names and the order of inputs and outputs are kept. An If whose condition turns out constant
-    gives way to the nodes of its branch.
+    is replaced by the nodes of its branch.
 
     Args:
         input_types: Narrower types for some of the inputs and captures.
@@ -66,7 +66,7 @@ def refine(
 
 
 class Refiner:
-    """Maps each value of a graph, and of the bodies in it, to its successor and its fact."""
+    """Maps each value of a graph, and of its bodies, to its replacement and its fact."""
 
     def __init__(
         self, evaluate: Evaluate | None, infer: Infer | None, functions: Functions
@@ -224,8 +224,8 @@ class Refiner:
         return [Fact.of_type(each) for each in types]
 
     def _infer_call(self, call: Node) -> list[Fact]:
-        """Look through a model's own function, once for each different way it is called."""
-        # The body is shown no more of its inputs than the key holds.
+        """Infer the outputs of a model's own function, once for each different way it is called."""
+        # The body must see only what the cache key records about its inputs.
         entries = [Fact.of(value).entries if value else None for value in call.inputs]
         inputs = tuple(
             Value(value.name, value.type) if value and known is None else value

@@ -62,7 +62,7 @@ def _operand_facts(node: Node, inputs: Inputs) -> Inputs:
     if values is node.inputs:
         return inputs
     known = dict(zip(node.inputs, inputs, strict=True))
-    return [value and (known.get(value) or Fact.of(value)) for value in values]
+    return [(known.get(value) or Fact.of(value)) if value else None for value in values]
 
 
 def _converted(entry: Entry, dtype: DataType) -> Entry:

@@ -22,7 +22,7 @@ _REARRANGING = frozenset(
 )
 # They write into their first input, as a decoder does into its cache.
 _UPDATING = frozenset({"Concat", "Scatter", "ScatterElements", "ScatterND", "TensorScatter"})
-# They lose nothing in halves.
+# They give the same results in halves as in float32.
 _EXACT = frozenset(
     {
         *_REARRANGING,
@@ -86,7 +86,7 @@ class _Widener:
         return value in self._computed or unrounded(value) is not None
 
     def _updates_cache(self, node: Node) -> bool:
-        """Then it is the few new elements that are converted, and not the whole cache."""
+        """For such a node only the few new elements are converted, and not the whole cache."""
         cache = node.input(0)
         if node.op not in _UPDATING or cache is None or not self._graph.is_output(node.output()):
             return False
@@ -109,7 +109,7 @@ class _Widener:
         self._nodes.append(replace(node, inputs=inputs, outputs=outputs, attributes=attributes))
 
     def _add_model_cast(self, node: Node) -> None:
-        """It rounds to its own type. One that names the type it is given changes nothing."""
+        """A Cast rounds to its target type, unless that is its input's declared type."""
         source, target = node.input(0), node.output()
         assert source is not None
         assert target is not None
@@ -177,7 +177,7 @@ def _needs_declared_types(node: Node) -> bool:
         return True
     if any(value.dtype in (None, DataType.STRING) for value in node.writes()):
         return True
-    return any(value.type and value.dtype is None for value in node.reads())  # As sequences are.
+    return any(value.type and value.dtype is None for value in node.reads())  # Sequences, say.
 
 
 def _is_arithmetic(node: Node) -> bool:

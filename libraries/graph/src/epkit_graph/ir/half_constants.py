@@ -35,7 +35,7 @@ class _Converted:
 
 
 def rounded(constant: Value, dtype: DataType) -> Value:
-    """A float32 constant as halves. It keeps its digits for those who compute in float32."""
+    """A float32 constant as halves. `unrounded` still gives its full precision."""
     return Value(constant.name, TensorType(dtype, constant.shape), _Converted(constant, dtype))
 
 

@@ -7,7 +7,7 @@ MAX_RANK = 64
 """As many axes as a numpy array can have."""
 
 MAX_ELEMENTS = 2**48
-"""The elements of one tensor, not counting axes of size zero. No address space holds more."""
+"""The elements of one tensor, not counting axes of size zero. More could not be addressed."""
 
 MAX_EXPANDED_NODES = 2_000_000
 """The nodes that calls to the model's own functions may stand for."""

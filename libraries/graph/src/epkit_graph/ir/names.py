@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class Names:
-    """Hands out each name once. A reserved name goes only to someone who asks for exactly that."""
+    """Hands out each name once. A reserved name is never invented, only taken."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._reserved = set(reserved)

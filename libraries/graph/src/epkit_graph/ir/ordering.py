@@ -41,7 +41,7 @@ def running_order(reads: Sequence[Sequence[str]], producers: Mapping[str, int]) 
 def _find_cycle(
     reads: Sequence[Sequence[str]], producers: Mapping[str, int], waiting: Sequence[int]
 ) -> list[str]:
-    """Every node that still waits reads from another such node, so walking back must repeat."""
+    """Each waiting node reads from another waiting node, so walking back leads into a cycle."""
     index = next(index for index, count in enumerate(waiting) if count)
     steps: dict[str, int] = {}
     while True:

@@ -1,7 +1,7 @@
 """Builds sorted, checked graphs from protobuf messages.
 
-A shape on a `Value` is trusted by those who rewrite graphs, and declared shapes are often stale. So
-of what a model declares for anything but its inputs, only the element types are kept.
+Graph rewrites trust the shape on a `Value`, and declared shapes are often stale. So only inputs
+keep their declared shapes. Other values keep just the element type.
 """
 
 from __future__ import annotations

@@ -73,7 +73,7 @@ class Model:
         return tuple(_reported_type(declared, value.type) for declared, value in pairs)
 
     def close(self) -> None:
-        """Let go of the model's files. Large constants cannot be read afterwards."""
+        """Close the model's files. Large constants cannot be read afterwards."""
         self._release()
 
 
@@ -100,7 +100,7 @@ def load_model(source: ModelSource, *, data_folder: str | os.PathLike[str] | Non
 
 
 def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: str | None) -> Model:
-    """The same for files that are open already. If this succeeds, they are the model's to close."""
+    """`load_model` for files that are open already. On success, the model closes them."""
     storage = None if isinstance(source, onnx.ModelProto) else source
 
     def release() -> None:
@@ -152,7 +152,7 @@ def _parse(storage: Storage, subject: str) -> onnx.ModelProto:
 
 
 def _refuse_other_formats(head: bytes, subject: str) -> None:
-    """Name what is often mistaken for a model."""
+    """Raise a helpful error for the kinds of file that are often mistaken for a model."""
     if not head:
         raise InvalidModel(f"{subject} is empty")
     if head[4:8] == b"ORTM":

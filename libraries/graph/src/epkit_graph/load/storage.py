@@ -1,4 +1,4 @@
-"""Where the bytes of weights live until a provider asks for them."""
+"""The files and buffers that hold weights until a provider asks for them."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ class Storage(Protocol):
         """Some of the bytes, at an address that is a multiple of `alignment`."""
 
     def digest(self) -> str:
-        """Of all the bytes."""
+        """A hash of all the bytes."""
 
     def close(self) -> None:
-        """Let go of the file, if there is one."""
+        """Close the file, if there is one."""
 
 
 def blocks_of(storage: Storage) -> Iterator[memoryview]:
@@ -64,7 +64,7 @@ class MemoryStorage:
         return blake3(self._data.data).hexdigest()
 
     def close(self) -> None:
-        """Arrays that were read are views, and keep the bytes by themselves."""
+        """Nothing to do: arrays that were read are views, which keep the bytes alive."""
 
 
 class FileStorage:
@@ -122,7 +122,7 @@ class FileStorage:
         descriptor = _open_regular_file(self.path) if self._descriptor is None else self._descriptor
         try:
             yield descriptor
-            self._require_unchanged(descriptor)  # Afterwards, to catch a write that overlapped.
+            self._require_unchanged(descriptor)  # After reading, to detect a write during the read.
         except OSError as error:
             raise InvalidModel(f"cannot read {self.path}: {error.strerror}") from error
         finally:

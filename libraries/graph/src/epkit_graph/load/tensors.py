@@ -107,7 +107,7 @@ class TensorReader:
     def _span(
         self, tensor: onnx.TensorProto, dtype: DataType, shape: tuple[int, ...]
     ) -> tuple[Storage, int, int] | None:
-        """Where the contents lie, if not in the message."""
+        """Where the contents are stored, if not in the message."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         if wire.SPAN_KEY in entries and self._storage is not None:
             field, offset, length = map(int, entries[wire.SPAN_KEY].split())

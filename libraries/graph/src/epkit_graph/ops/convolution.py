@@ -117,7 +117,6 @@ def _kernel(node: Node, weights: Dims) -> Sequence[int | Size]:
 
 
 RULES: Rules = {
-    "Col2Im": Rule(shaping_inputs=(1, 2)),
     "Conv": Rule(shape=_convolution_shape),
     "ConvInteger": Rule(shape=_convolution_shape),
     "ConvTranspose": Rule(shape=_transposed_shape),

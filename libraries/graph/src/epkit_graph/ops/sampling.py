@@ -252,6 +252,7 @@ def _scaled_dim(size: int | Size, scale: float) -> int | Size:
 
 RULES: Rules = {
     "AffineGrid": Rule(shaping_inputs=(1,)),
+    "Col2Im": Rule(shaping_inputs=(1, 2)),
     "Resize": Rule(shape=_resize_shape),
     "Upsample": Rule(shape=_resize_shape),
 }

@@ -77,12 +77,15 @@ class Operator:
         return f"{self.name}-{self.version}"
 
     def ignores(self, attribute: str) -> bool:
-        """An exporter's private note, or what onnxruntime lets pass on an operator of its own."""
+        """Whether it is an exporter's private note, or unknown to an unofficial operator.
+
+        onnxruntime ignores both too.
+        """
         is_unchecked = not self.is_official and attribute not in self.attribute_kinds
         return is_unchecked or attribute.startswith("_")
 
     def check_arity(self, inputs: Sequence[object], outputs: Sequence[object]) -> None:
-        """Both are sequences in which what was left out is false."""
+        """In both sequences, an omitted input or output is a false value."""
         for role, given, counts in (
             ("input", inputs, self.input_counts),
             ("output", outputs, self.output_counts),

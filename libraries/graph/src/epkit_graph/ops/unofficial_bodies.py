@@ -1,6 +1,6 @@
 """What the operators of `unofficial_schemas` compute, in standard operators.
 
-A provider then needs no kernel for them. Each body keeps to old operators, as its model does.
+A provider then needs no kernel for them. The bodies use old opsets, as their models do.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ _TOKENS_OUTSIDE_HEADS = (0, 2, 1, 3)
 
 
 class EmptyRows(enum.IntEnum):
-    """What a query gives that sees no key. Numbered as in kernels/attention.cuh."""
+    """The result for a query that sees no key. Numbered as in kernels/attention.cuh."""
 
     NAN = 0
     ZERO = 1

@@ -104,7 +104,7 @@ def _suits_cutlass(x: Term, windows: Sequence[Window]) -> bool:
         and channels >= _FEWEST_IMPLICIT_CHANNELS
         and channels % full_pack(x.dtype) == 0
         and all(window.width <= _WIDEST_IMPLICIT_KERNEL for window in windows)
-        and not is_pointwise  # That is a plain product, and unfolding it copies nothing.
+        and not is_pointwise  # This case is a plain matrix product, and needs no copy.
     )
 
 

@@ -13,7 +13,7 @@ from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.products import Activation, ActivationKind, Product
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import attributes_of, broadcast_shape, operand, scalar
+from epkit_toolkit import broadcast_shape, operand, scalar
 
 _FORMULAS = {
     "Abs": "absolute({0})",
@@ -51,7 +51,7 @@ _TESTS = {
 }
 _TRIGONOMETRY = ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")
 
-# Each with the attributes that are its further operands.
+# Each operator with the attributes that its formula takes as further operands.
 _FLOAT_FORMULAS: dict[str, tuple[str, ...]] = {
     **{name: (f"{name.lower()}f({{0}})",) for name in _TRIGONOMETRY},
     **{f"A{name.lower()}": (f"a{name.lower()}f({{0}})",) for name in _TRIGONOMETRY},
@@ -120,7 +120,7 @@ def _formula(tracer: Tracer, node: Node, *inputs: Term) -> Term:
 
 @lowers(*_TESTS, refuse=_old_broadcasting)
 def _test(tracer: Tracer, node: Node, *inputs: Term) -> Term:
-    # A half that is still lazy has more digits than it would have in memory.
+    # A half that is not yet stored has more precision than it would have in memory.
     rounded = (
         tracer.apply("widen(narrow<f16>({0}))", x)
         if x.dtype is DataType.FLOAT16 and not isinstance(x, Tensor)
@@ -249,11 +249,6 @@ def _swish(tracer: Tracer, node: Node, x: Term) -> Term:
     return activate(tracer, x, ActivationKind.SWISH, node.attributes["alpha"])
 
 
-@lowers("com.microsoft.QuickGelu", types=FLOATS)
-def _quick_gelu(tracer: Tracer, node: Node, x: Term) -> Term:
-    return activate(tracer, x, ActivationKind.SWISH, attributes_of(node)["alpha"])
-
-
 @lowers("HardSwish", types=FLOATS)
 def _hard_swish(tracer: Tracer, node: Node, x: Term) -> Term:
     return activate(tracer, x, ActivationKind.HARD_SWISH)
@@ -262,12 +257,6 @@ def _hard_swish(tracer: Tracer, node: Node, x: Term) -> Term:
 @lowers("Gelu", types=FLOATS)
 def _gelu(tracer: Tracer, node: Node, x: Term) -> Term:
     return gelu(tracer, x, node.attributes["approximate"])
-
-
-@lowers("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu", types=FLOATS)
-def _biased_gelu(tracer: Tracer, node: Node, x: Term, bias: Term | None = None) -> Term:
-    biased = x if bias is None else add(tracer, x, bias)
-    return gelu(tracer, biased, "tanh" if node.op_type == "FastGelu" else "none")
 
 
 def _may_train(node: Node) -> str | None:

@@ -27,7 +27,7 @@ def _range(tracer: Tracer, node: Node, start: Array, limit: Array, delta: Array)
     return tracer.apply("{0} + {1} * {2}", first, step, Coordinate((length,)))
 
 
-def _rows_and_columns(x: Term) -> tuple[Coordinate, Coordinate]:
+def rows_and_columns(x: Term) -> tuple[Coordinate, Coordinate]:
     expect(len(x.shape) >= 2, f"shape {x.shape} is not of matrices")
     return Coordinate((x.shape[-2], 1)), Coordinate((x.shape[-1],))
 
@@ -36,14 +36,7 @@ def _rows_and_columns(x: Term) -> tuple[Coordinate, Coordinate]:
 def _eye(tracer: Tracer, node: Node, like: Term) -> Term:
     (output,) = node.writes()
     diagonal = Tensor.of(node.attributes["k"], DataType.INT64)
-    return tracer.apply("{1} - {0} == {2}", *_rows_and_columns(like), diagonal, dtype=output.dtype)
-
-
-@lowers("Trilu")
-def _triangle(tracer: Tracer, node: Node, x: Term, diagonal: Term | None = None) -> Term:
-    formula = f"{{2}} - {{1}} {'>=' if node.attributes['upper'] else '<='} {{3}} ? {{0}} : 0"
-    offset = 0 if diagonal is None else tracer.reshape(diagonal, ())
-    return tracer.apply(formula, x, *_rows_and_columns(x), offset)
+    return tracer.apply("{1} - {0} == {2}", *rows_and_columns(like), diagonal, dtype=output.dtype)
 
 
 @lowers("OneHot", on_host=(1,))

@@ -22,7 +22,7 @@ _COMBINERS = {
 
 
 def take(tracer: Tracer, data: Term, indices: Term, axis: int) -> Term:
-    """As Gather."""
+    """What Gather computes."""
     table = tracer.realize(data)
     trailing = (1,) * (len(table.shape) - axis - 1)
     spread = tracer.reshape(indices, (*indices.shape, *trailing))
@@ -31,7 +31,7 @@ def take(tracer: Tracer, data: Term, indices: Term, axis: int) -> Term:
 
 
 def take_known(tracer: Tracer, data: Term, indices: Array, axis: int) -> Tensor:
-    """As Gather with a vector of good indices. The result has the layout of the data."""
+    """Gather with a vector of indices known to be valid. The result has the layout of the data."""
     table = tracer.realize(data)
     taken = looked_up(tracer, table, indices, axis)
     return tracer.assign(Tensor.new(taken.dtype, taken.shape, table.order), taken)
@@ -144,7 +144,7 @@ def _update_cache(
 
     steps = Coordinate((update.shape[axis], *[1] * (rank - axis - 1)))
     origin = 0 if first is None else tracer.reshape(first, (cache.shape[0], *[1] * (rank - 1)))
-    # In a linear cache, a negative place is as bad as one beyond the end.
+    # In a linear cache, a negative position is out of range too.
     formula = "{0} < 0 ? {2} : {0} + {1}"
     if node.attributes["mode"] == "circular":
         formula = "floored_remainder<i64>({0} + {1}, {2})"

@@ -11,12 +11,11 @@ from epkit_cuda._compiler import kernels
 from epkit_cuda._compiler.kernels import FLOATS, GEMV_ROWS, TILES, WARP_SIZE, Arithmetic, Kernel
 from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._registry import lowers
-from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Sizes, Tensor, count_pieces, expect, expect_broadcast
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import attributes_of, broadcast_shape
+from epkit_toolkit import broadcast_shape
 
 
 def tiled_kernel(
@@ -39,17 +38,17 @@ def multiply_rows(tracer: Tracer, left: Tensor, right: Tensor) -> Product:
     """Each row of `left` times each of `right`. Both are non-empty batches of `tracer.rows`."""
     (batches, rows, depth), columns = left.shape, right.shape[1]
     shape = (batches, rows, columns)
-    arguments = [_matrices(left), _matrices(right), rows, columns, depth]
+    arguments = [matrices_argument(left), matrices_argument(right), rows, columns, depth]
     if rows <= GEMV_ROWS[-1]:
-        kernel, blocks = _gemv_kernel("gemv", left.dtype, shape)
+        kernel, blocks = gemv_kernel("gemv", left.dtype, shape)
         arguments.insert(2, batches)
     else:
         kernel, blocks = tiled_kernel(tracer, "gemm", left.dtype, shape)
-    return _product(kernel, blocks, arguments, left.dtype, shape)
+    return pending_product(kernel, blocks, arguments, left.dtype, shape)
 
 
 def matmul(tracer: Tracer, a: Term, b: Term) -> Term:
-    """As MatMul."""
+    """What MatMul computes."""
     expect(a.shape and b.shape, "a scalar is not a matrix")
     expect(a.dtype is b.dtype, f"{a.dtype} cannot be multiplied by {b.dtype}")
     left = a if len(a.shape) > 1 else tracer.reshape(a, (1, *a.shape))
@@ -66,7 +65,9 @@ def matmul(tracer: Tracer, a: Term, b: Term) -> Term:
     batches = math.prod(batch)
     left_rows, right_rows = tracer.rows(left), tracer.rows(right)
     padded = left_rows.shape[-1]
-    if math.prod(right.shape[:-2]) == 1:  # One matrix serves all, so they can be stacked.
+    if (
+        math.prod(right.shape[:-2]) == 1
+    ):  # All batches share the right operand, so their rows can be stacked.
         batches, rows = 1, batches * rows
     else:
         left_rows = left_rows.broadcast((*batch, rows, padded))
@@ -79,11 +80,11 @@ def matmul(tracer: Tracer, a: Term, b: Term) -> Term:
     return tracer.reshape(product, shape)
 
 
-def _matrices(tensor: Tensor) -> Argument:
+def matrices_argument(tensor: Tensor) -> Argument:
     return tensor, *tensor.strides[:2]
 
 
-def _gemv_kernel(
+def gemv_kernel(
     name: Literal["gemv", "gemv_4bit"], dtype: DataType, shape: Sizes
 ) -> tuple[Kernel, int]:
     batches, rows, columns = shape
@@ -91,7 +92,7 @@ def _gemv_kernel(
     return kernel, count_pieces(batches * columns, kernel.threads // WARP_SIZE)
 
 
-def _product(
+def pending_product(
     kernel: Kernel, blocks: int, arguments: list[Argument], dtype: DataType, shape: Sizes
 ) -> Product:
     return Product(
@@ -120,64 +121,3 @@ def _gemm(tracer: Tracer, node: Node, a: Term, b: Term, c: Term | None = None) -
     if attributes["beta"] != 1:
         c = tracer.apply("{0} * {1}", c, float(attributes["beta"]))
     return add(tracer, result, c)
-
-
-def _unusual_quantization(node: Node) -> str | None:
-    attributes, zero_points = attributes_of(node), node.input(3)
-    block_size = attributes["block_size"]
-    if attributes["bits"] != 4 or block_size < 16 or block_size & (block_size - 1):
-        return "only weights of 4 bits, in blocks of 16, 32, 64 and so on, have a kernel"
-    if node.input(4) or (zero_points and zero_points.dtype is not DataType.UINT8):
-        return "no kernel for reordered groups, or for zero points that are not packed"
-    return None
-
-
-@lowers("com.microsoft.MatMulNBits", types=FLOATS, refuse=_unusual_quantization)
-def _matmul_4bit(
-    tracer: Tracer,
-    node: Node,
-    a: Term,
-    codes: Term,
-    scales: Term,
-    zero_points: Term | None = None,
-    groups: None = None,
-    bias: Term | None = None,
-) -> Term:
-    depth, columns, block_size = (node.attributes[name] for name in ("K", "N", "block_size"))
-    expect(a.shape[-1:] == (depth,) and min(depth, columns) > 0, f"{a.shape} does not end in K")
-    expect(codes.dtype is DataType.UINT8, "the weights must be packed into uint8")
-    blocks, rows = count_pieces(depth, block_size), math.prod(a.shape[:-1])
-    codes = tracer.dense(tracer.reshape(codes, (columns, blocks, block_size // 2)))
-    scales = tracer.dense(tracer.cast(tracer.reshape(scales, (columns, blocks)), a.dtype))
-    if zero_points is not None:
-        zero_points = tracer.dense(tracer.reshape(zero_points, (columns, count_pieces(blocks, 2))))
-
-    result: Term
-    if 0 < rows <= GEMV_ROWS[-1]:
-        left = tracer.rows(tracer.reshape(a, (1, rows, depth)), multiple=block_size)
-        shape = (1, rows, columns)
-        kernel, launched = _gemv_kernel("gemv_4bit", a.dtype, shape)
-        arguments = [_matrices(left), codes, scales, zero_points, rows, columns, blocks, block_size]
-        result = _product(kernel, launched, arguments, a.dtype, shape)
-        result = tracer.reshape(result, (*a.shape[:-1], columns))
-    else:
-        weights = _dequantized(tracer, codes, scales, zero_points)
-        result = matmul(tracer, a, weights.along(1, range(depth)).transposed(1, 0))
-    return result if bias is None else add(tracer, result, tracer.reshape(bias, (columns,)))
-
-
-def _dequantized(tracer: Tracer, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    columns, blocks, pairs = codes.shape
-    zero: Term | int = 8
-    if zeros is not None:
-        unpacked = tracer.shaped(_nibbles(tracer, zeros), (columns, zeros.shape[1] * 2, 1, 1))
-        zero = unpacked.along(1, range(blocks))
-    scale = tracer.reshape(scales, (columns, blocks, 1, 1))
-    weights = tracer.apply("{0} * ({1} - {2})", scale, _nibbles(tracer, codes), zero)
-    return tracer.shaped(weights, (columns, blocks * pairs * 2))
-
-
-def _nibbles(tracer: Tracer, packed: Tensor) -> Term:
-    """With a new last axis for the low and the high half of each byte."""
-    each_byte = tracer.reshape(packed, (*packed.shape, 1))
-    return tracer.apply("{0} >> 4 * {1} & 15", each_byte, Coordinate((2,)))

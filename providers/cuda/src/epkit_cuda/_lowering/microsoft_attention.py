@@ -43,7 +43,7 @@ def _attend_with_padding(
 ) -> Term:
     """`padding` is zero for the keys to hide. `bias` is added to the scores."""
     query, key, value = heads
-    # One flag for all the keys would shift a row's scores together, which changes no weight.
+    # A mask with one flag for all keys shifts a row's scores equally, which softmax ignores.
     if padding is not None and padding.shape not in ((query.shape[0], 1), (1, 1)):
         batch, *rest = padding.shape
         spread = tracer.reshape(padding, (batch, *[1] * (3 - len(rest)), *rest))

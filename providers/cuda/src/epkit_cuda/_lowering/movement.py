@@ -9,11 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import Array, DataType, Node
+from epkit_cuda._lowering.generate import rows_and_columns
 from epkit_cuda._lowering.indexing import take_known
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size, natural_order
-from epkit_toolkit import broadcast_shape, normalized_axes, pad_margins, reshaped, sliced
+from epkit_toolkit import (
+    broadcast_shape,
+    normalized_axes,
+    pad_margins,
+    reshaped,
+    sliced,
+)
 
 
 def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:
@@ -29,7 +36,7 @@ def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:
     shape = list(first.shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
     check_size(shape)
-    # An axis of size 1 has no telling stride, so the largest piece knows the layout best.
+    # The stride of an axis of size 1 means nothing, so take the layout of the largest input.
     largest = max(filled, key=lambda piece: piece.shape[axis])
     result = Tensor.new(
         first.dtype, shape, natural_order(largest) if largest.shape[axis] > 1 else None
@@ -171,3 +178,10 @@ def _shape(tracer: Tracer, node: Node, x: Term) -> Term:
 @lowers("Size")
 def _size(tracer: Tracer, node: Node, x: Term) -> Term:
     return Tensor.of(math.prod(x.shape), DataType.INT64)
+
+
+@lowers("Trilu")
+def _triangle(tracer: Tracer, node: Node, x: Term, diagonal: Term | None = None) -> Term:
+    formula = f"{{2}} - {{1}} {'>=' if node.attributes['upper'] else '<='} {{3}} ? {{0}} : 0"
+    offset = 0 if diagonal is None else tracer.reshape(diagonal, ())
+    return tracer.apply(formula, x, *rows_and_columns(x), offset)

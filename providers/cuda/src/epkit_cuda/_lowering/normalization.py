@@ -14,7 +14,7 @@ from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect, expect_broadcast
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import attributes_of, normalized_axes
+from epkit_toolkit import normalized_axes
 
 _ROWS_PER_BLOCK = 4
 _LONGEST_ROW_FOR_A_WARP = 8 * WARP_SIZE  # In loads.
@@ -89,7 +89,7 @@ def _per_channel(tracer: Tracer, x: Term, parameter: Term) -> Term:
 
 
 def _softmax_of_doubles(tracer: Tracer, x: Term, axis: int, logarithmic: bool) -> Term:
-    """As the kernel does it for floats."""
+    """Softmax from elementwise steps and reductions, since the kernel takes no doubles."""
     x = tracer.realize(x)
     shifted = tracer.realize(tracer.apply("{0} - {1}", x, reduce(tracer, "Max", x, [axis])))
     ones, rest = (
@@ -128,11 +128,11 @@ def _layer_norm(
     return parts._replace(result=tracer.cast(parts.result, scale.dtype))
 
 
-def _gives_statistics(node: Node) -> str | None:
+def refuse_statistics(node: Node) -> str | None:
     return "no kernel gives its statistics" if any(node.outputs[1:3]) else _wide_stash(node)
 
 
-@lowers("RMSNormalization", "SimplifiedLayerNormalization", types=FLOATS, refuse=_gives_statistics)
+@lowers("RMSNormalization", "SimplifiedLayerNormalization", types=FLOATS, refuse=refuse_statistics)
 def _rms_norm(tracer: Tracer, node: Node, x: Term, scale: Term) -> Term:
     axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
     normalized = normalize(tracer, x, scale, None, axis=axis, epsilon=epsilon, centered=False)
@@ -146,30 +146,6 @@ def _fused_norm(
     axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
     centered = bool(node.attributes["centered"])
     return normalize(tracer, x, scale, bias, axis=axis, epsilon=epsilon, centered=centered).result
-
-
-@lowers("com.microsoft.SkipLayerNormalization", types=FLOATS, refuse=_gives_statistics)
-def _skip_layer_norm(
-    tracer: Tracer,
-    node: Node,
-    x: Term,
-    skip: Term,
-    scale: Term,
-    shift: Term | None = None,
-    bias: Term | None = None,
-) -> list[Term | None]:
-    total = tracer.dense(add(tracer, x if bias is None else add(tracer, x, bias), skip))
-    epsilon = attributes_of(node)["epsilon"]
-    centered = node.op_type == "SkipLayerNormalization"
-    normalized = normalize(tracer, total, scale, shift, axis=-1, epsilon=epsilon, centered=centered)
-    return [normalized.result, None, None, total]
-
-
-@lowers("com.microsoft.SkipSimplifiedLayerNormalization", types=FLOATS, refuse=_gives_statistics)
-def _skip_rms_norm(
-    tracer: Tracer, node: Node, x: Term, skip: Term, scale: Term, bias: Term | None = None
-) -> list[Term | None]:
-    return _skip_layer_norm(tracer, node, x, skip, scale, None, bias)
 
 
 def _scales_groups(node: Node) -> str | None:

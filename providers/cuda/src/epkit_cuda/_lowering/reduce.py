@@ -77,7 +77,7 @@ def reduce(
 
 
 def _as_lines(tracer: Tracer, tensor: Tensor, kept: int) -> Tensor:
-    """With three axes, of which the last has all but the first `kept`. Copies only if it must."""
+    """A view or copy with three axes. The last merges all the axes after the first `kept`."""
     sizes, _ = merge_axes(tensor.shape[:kept], [tensor.strides[:kept]])
     return tracer.shaped(tensor, (math.prod(sizes[:-1]), sizes[-1], math.prod(tensor.shape[kept:])))
 

@@ -55,18 +55,22 @@ class Call:
     def axis(self, rank: int, default: int = 0) -> int:
         return normalized_axes([self.attribute("axis", default)], rank)[0]
 
+    def constant_result(self, contents: Array) -> Tensor:
+        """The first result, for a node whose lowering has computed it already."""
+        return self.values.plain(Value.of(self.result.name, contents.astype(self.dtype.numpy)))
+
     @property
     def result(self) -> Value:
         return next(self.node.writes())
 
     @property
     def shape(self) -> Sizes:
-        """That of the first result."""
+        """The shape of the first result."""
         return fixed_shape(self.result)
 
     @property
     def dtype(self) -> DataType:
-        """That of the first result."""
+        """The element type of the first result."""
         if self.result.dtype is None:
             raise Unsupported("the type of its result is unknown")
         return self.result.dtype

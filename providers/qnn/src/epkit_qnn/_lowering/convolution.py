@@ -14,7 +14,7 @@ from epkit_toolkit import transposed_windows
 
 
 def _filter(b: Builder, weights: Tensor, *channel_axes: int) -> Tensor:
-    """With the spatial axes first, of which there are at least two."""
+    """The weights with their spatial axes first, and at least two of those."""
     moved = b.transpose(weights, (*range(2, weights.rank), *channel_axes))
     return b.with_rank(moved, max(moved.rank, 4))
 
@@ -34,7 +34,7 @@ def _conv(b: Builder, call: Call) -> Tensor:
     windows = as_plane(windows_of(call, weights.shape[2:]))
     image, kernel, row = to_image(b, x), _filter(b, weights, 1, 0), windows[-1]
     # HTP folds an image of one row into eight, and is wrong if the padding outgrows one of those.
-    # So such a row is padded first, and stood on end to keep HTP from merging the two again.
+    # So such a row is padded first, and made a column so that HTP cannot merge the Pad back.
     if b.on_htp and x.rank < 5 and windows[0].size == windows[0].stops == 1:
         if max(row.before, row.after) > row.size // 8:
             image = pad(b, image, [(0, 0), (0, 0), (row.before, row.after), (0, 0)], 0)

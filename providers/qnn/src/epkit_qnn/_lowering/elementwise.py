@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -63,7 +64,7 @@ def absolute(b: Builder, x: Tensor) -> Tensor:
 
 
 def divide(b: Builder, x: Operand, divisor: Tensor) -> Tensor:
-    """For a divisor that may be large. HTP multiplies by a reciprocal, which underflows to 0."""
+    """Division by large numbers. HTP multiplies by a reciprocal, which would underflow to 0."""
     is_small = divisor.contents is not None and np.all(np.abs(divisor.contents) < _LARGE_DIVISOR)
     if not b.on_htp or divisor.dtype != FLOAT or is_small:
         return b.div(x, divisor)
@@ -84,12 +85,12 @@ def as_type(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
 
 
 def _remainder(b: Builder, x: Tensor, divisor: Operand) -> Tensor:
-    """Of integers, with the sign of `x`. HTP's own Mod is wrong for large numbers."""
+    """The integer remainder with the sign of `x`. HTP's own Mod is wrong for large numbers."""
     return b.sub(x, b.mul(b.div(x, divisor), divisor))
 
 
 def _modulo(b: Builder, x: Tensor, divisor: Operand) -> Tensor:
-    """Of integers, with the sign of the divisor."""
+    """The integer remainder with the sign of the divisor."""
     rest = _remainder(b, x, divisor)
     modulus = divisor if isinstance(divisor, Tensor) else b.constant(divisor, INT)
     differs = b.elementwise(
@@ -100,7 +101,7 @@ def _modulo(b: Builder, x: Tensor, divisor: Operand) -> Tensor:
 
 
 def _divisor(b: Builder, x: Tensor) -> Tensor:
-    """Dividing by zero is left to the next provider."""
+    """Guards an integer divisor, so that a run with a zero goes to the next provider."""
     if x.dtype == INT:
         b.guard(absolute(b, x) if x.contents is None else b.constant(abs(x.contents)), 1, _HIGHEST)
     return x
@@ -135,7 +136,7 @@ def _pow(b: Builder, call: Call) -> Tensor:
                 return b.mul(b.mul(x, x), x)
             case 0.5:
                 return sqrt(b, x)
-    # HTP makes zero to the power of zero zero.
+    # HTP gives 0 for 0 ** 0.
     is_zero = b.elementwise("Equal", exponent, 0)
     return b.select(is_zero, b.constant(1, FLOAT), b.elementwise("Power", x, exponent))
 
@@ -352,3 +353,9 @@ def _softplus(b: Builder, call: Call) -> Tensor:
     x = call[0]
     decay = exp(b, b.elementwise("Neg", absolute(b, x)))
     return b.add(b.map("Relu", x), log(b, b.add(decay, 1)))
+
+
+@lowers("Dropout", constants=(2,), since=7)
+def _dropout(b: Builder, call: Call) -> Sequence[Tensor]:
+    require(not any(call.numbers(2)), "QNN has no training mode")
+    return call[0], b.constant(np.broadcast_to(True, call[0].shape))

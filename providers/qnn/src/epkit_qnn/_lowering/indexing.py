@@ -17,7 +17,7 @@ _REDUCTIONS = {"none": 0, "add": 1, "mul": 2}
 
 
 def _checked(b: Builder, indices: Tensor, size: int) -> Tensor:
-    """Indices from 0 up. QNN mishandles negative ones, and checks none against the size."""
+    """Checked, non-negative indices. QNN mishandles negative ones, and checks no bounds."""
     b.guard(indices, -size, size - 1, of_indices=True)
     wrapped = b.select(b.elementwise("Less", indices, 0), b.add(indices, size), indices)
     # A feed is checked before the run. What the graph computes is checked only after it.
@@ -25,7 +25,7 @@ def _checked(b: Builder, indices: Tensor, size: int) -> Tensor:
 
 
 def _rows(b: Builder, table: Tensor, indices: Tensor) -> Tensor:
-    """Rows of a matrix. HTP gathers wrongly along an inner axis, so all gathers come to this."""
+    """Rows of a matrix. HTP gathers wrongly along an inner axis, so all gathers use this."""
     if table.dtype == BOOL:
         return b.cast(_rows(b, b.cast(table, INT), indices), BOOL)
     flat = b.reshape(indices, [indices.size])
@@ -121,15 +121,3 @@ def _scatter_elements(b: Builder, call: Call) -> Tensor:
 def _scatter_nd(b: Builder, call: Call) -> Tensor:
     require(call[0].size, "QNN cannot handle a tensor with no elements")
     return _scatter(b, call, *_tuple_offsets(b, call[0], call[1], 0))
-
-
-@lowers("OneHot", constants=(1,), since=11)
-def _one_hot(b: Builder, call: Call) -> Tensor:
-    indices, choices, shape = b.cast(call[0], INT), call[2], call.shape
-    require(choices.shape == (2,) and choices.dtype != BOOL, "it needs a pair of numbers to write")
-    axis = call.axis(len(shape))
-    depth = shape[axis]
-    wrapped = b.select(b.elementwise("Less", indices, 0), b.add(indices, depth), indices)
-    classes = np.arange(depth, dtype=INT).reshape(with_size((1,) * len(shape), axis, depth))
-    hot = b.elementwise("Equal", b.reshape(wrapped, with_size(shape, axis, 1)), b.constant(classes))
-    return b.select(hot, take(b, choices, 0, range(1, 2)), take(b, choices, 0, range(1)))

@@ -26,7 +26,7 @@ def linear(b: Builder, x: Tensor, weights: Tensor, bias: Tensor | None = None) -
 
 
 def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
-    """Of tensors with two axes or more."""
+    """The product of tensors with two axes or more."""
     require(left.shape[-1] == right.shape[-2], "its matrices do not fit each other")
     rows, columns = left.shape[-2], right.shape[-1]
     if right.rank == 2:

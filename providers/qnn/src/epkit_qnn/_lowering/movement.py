@@ -76,7 +76,7 @@ def expand(b: Builder, x: Tensor, shape: Sizes) -> Tensor:
 
 
 def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[int, int]], value: float) -> Tensor:
-    """With a constant, by amounts that are not negative."""
+    """Pad with a constant. The amounts must not be negative."""
     if not any(itertools.chain(*amounts)):
         return x
     # The CPU backend validates its Pad, and then fails to compile it.
@@ -98,12 +98,6 @@ def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[int, int]], value: float)
 @lowers("Identity", on_codes=True)
 def _identity(b: Builder, call: Call) -> Tensor:
     return call[0]
-
-
-@lowers("Dropout", constants=(2,), since=7)
-def _dropout(b: Builder, call: Call) -> Sequence[Tensor]:
-    require(not any(call.numbers(2)), "QNN has no training mode")
-    return call[0], b.constant(np.broadcast_to(True, call[0].shape))
 
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze", constants=(1,), on_codes=True)
@@ -203,3 +197,14 @@ def _trilu(b: Builder, call: Call) -> Tensor:
 def as_matrix(b: Builder, x: Tensor, axis: int) -> Tensor:
     """With the axes before `axis` as rows, and the rest as columns."""
     return b.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@lowers("Shape")
+def _shape(b: Builder, call: Call) -> Tensor:
+    sizes = fixed_shape(call.value(0))[call.attribute("start") : call.attribute("end")]
+    return call.constant_result(np.array(sizes))
+
+
+@lowers("Size")
+def _size(b: Builder, call: Call) -> Tensor:
+    return call.constant_result(np.array(math.prod(fixed_shape(call.value(0)))))

@@ -20,7 +20,7 @@ _CODE_TYPES = (DataType.UINT8, DataType.INT8, DataType.UINT16, DataType.INT16)
 
 
 def quantization_of(scale: Value, zero_point: Value | None, axis: int | None) -> Quantization:
-    """From constants."""
+    """The quantization that a constant scale and zero point describe."""
     scales = np.asarray(scale.constant, FLOAT).ravel()
     require(np.all(np.isfinite(scales) & (scales > 0)), "QNN needs positive scales")
     points = np.asarray(zero_point.constant if zero_point else 0).astype(np.int64).ravel()

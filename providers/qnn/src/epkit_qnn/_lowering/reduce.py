@@ -18,7 +18,7 @@ from epkit_toolkit import inverse_order, normalized_axes, reduced_axes
 
 # QNN sums and sorts integers as float32, which holds them exactly up to here.
 _EXACT_IN_FLOAT = 2**24
-# So many ones can be summed without overflow.
+# This many ones can be summed without overflow.
 _MAX_FLOAT16_TERMS = 2**15
 
 
@@ -121,7 +121,7 @@ def _log_sum(b: Builder, call: Call) -> Tensor:
 
 
 def log_sum_exp(b: Builder, shifted: Tensor, axes: Collection[int]) -> Tensor:
-    """Of a tensor whose largest element along the axes is 0."""
+    """LogSumExp of a tensor whose largest element along the axes is 0."""
     headroom = max(1, math.prod(shifted.shape[axis] for axis in axes) / _MAX_FLOAT16_TERMS)
     total = reduce(b, "Sum", b.scale(exp(b, shifted), 1 / headroom), axes)
     return log(b, total) if headroom == 1 else b.add(log(b, total), math.log(headroom))
@@ -146,7 +146,7 @@ def _running_sum(b: Builder, call: Call) -> Tensor:
 
 
 def _position(b: Builder, kind: str, x: Tensor, axis: int) -> Tensor:
-    """Of the first extreme along an axis, which is kept."""
+    """The index of the first extreme along an axis. The axis is kept, with size 1."""
     order = to_end(x.rank, axis)
     lines = as_matrix(b, b.transpose(x, order), x.rank - 1)
     found = b.op(kind, [lines], (lines.shape[0], 1), INT, axis=1, keep_dims=True)

@@ -20,7 +20,7 @@ def pool_windows_of(call: Call) -> list[Window]:
 
 
 def _confirmed(call: Call, windows: list[Window]) -> list[Window]:
-    """Asking for the result's shape refuses the sizes on which runtimes disagree."""
+    """Refuses sizes on which runtimes disagree: inference leaves the result's shape unknown."""
     require(tuple(each.stops for each in windows) == call.shape[2:], "its result has other sizes")
     return windows
 
