@@ -182,7 +182,7 @@ def _finite_part(x: Bounds) -> Bounds:
 
 
 def _radius(x: Bounds) -> Array:
-    return (x.high - x.low) / 2
+    return np.asarray((x.high - x.low) / 2)
 
 
 def _signs(x: Bounds) -> Array:

@@ -33,7 +33,7 @@ class Bounds:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.low.shape
+        return tuple(self.low.shape)
 
     @property
     def is_exact(self) -> bool:

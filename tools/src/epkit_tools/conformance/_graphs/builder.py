@@ -100,7 +100,7 @@ class Builder:
         if self.chance.deviates(0.3) and beside.rank:
             varied = beside.shape[-1:]
             return self.parameter(
-                varied, lambda sizes: value * np.linspace(1, 2, *sizes), beside.dtype
+                varied, lambda sizes: value * np.linspace(1, 2, sizes[0]), beside.dtype
             )
         if self.chance.deviates():
             return self.feed(shape, lambda sizes: np.full(sizes, value), beside.dtype)

@@ -41,12 +41,14 @@ def _nans(chance: Chance, x: Array) -> Array:
 
 def _huge(chance: Chance, x: Array) -> Array:
     """Values from the size at which exp() overflows up to that at which squares do."""
-    return x * chance.choose(*((12, 300, 3000) if x.dtype == HALF else (12, 300, 1e6, 1e20)))
+    factors = (12, 300, 3000) if x.dtype == HALF else (12, 300, 1e6, 1e20)
+    return np.asarray(x * chance.choose(*factors))
 
 
 def _tiny(chance: Chance, x: Array) -> Array:
     """Values from the size at which an epsilon matters down to that at which squares underflow."""
-    return x * chance.choose(*((3e-3, 1e-4) if x.dtype == HALF else (3e-3, 3e-3, 1e-6, 1e-25)))
+    factors = (3e-3, 1e-4) if x.dtype == HALF else (3e-3, 3e-3, 1e-6, 1e-25)
+    return np.asarray(x * chance.choose(*factors))
 
 
 def _far_from_zero(chance: Chance, x: Array) -> Array:

@@ -41,7 +41,7 @@ class _Quantizer(Builder):
         return op == "Conv" or inputs[1].rank == 2
 
     def _coding(self, low: Array, high: Array, dtype: Any, symmetric: bool) -> _Coding:
-        limits = ml_dtypes.iinfo(dtype)
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         low, high = np.minimum(low, 0), np.maximum(high, 0)
         if symmetric:
             low, high = np.minimum(low, -high), np.maximum(high, -low)
@@ -60,7 +60,7 @@ class _Quantizer(Builder):
         return self._codes(values / scale + zero, dtype), coding
 
     def _codes(self, values: Array, dtype: Any) -> Tensor:
-        limits = ml_dtypes.iinfo(dtype)
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         return self.constant(np.rint(values).clip(limits.min, limits.max), dtype)
 
     def _dequantize(self, codes: Tensor, coding: _Coding, **granularity: Any) -> Tensor:
@@ -150,8 +150,8 @@ class StaticQuantizer(_Quantizer):
             return self._dequantize(super().op(f"QLinear{op}", *operands, **attributes), result)
 
         if bias_codes:
-            operands = (bias_codes, self.constant(bias_scale, FLOAT))
-            bias = super().op("DequantizeLinear", *operands, dtype=FLOAT, axis=0)
+            scale = self.constant(bias_scale, FLOAT)
+            bias = super().op("DequantizeLinear", bias_codes, scale, dtype=FLOAT, axis=0)
         weights = self._dequantize(codes, coding, axis=axis)
         return super().op(op, self._through_codes(x), weights, bias, **attributes)
 

@@ -38,7 +38,7 @@ def _codes(call: Call, x: Bounds, scale: Bounds, zero: Bounds, dtype: np.dtype[A
     """ONNX does not say what NaN becomes."""
     # A kernel may add the zero point before it rounds.
     ratio = call.math.rounded(call.math.divide(x, scale), zero.magnitude)
-    ratio, limits = ratio.opened(ratio.nan), ml_dtypes.iinfo(dtype)
+    ratio, limits = ratio.opened(ratio.nan), ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     low = np.rint(ratio.low) + zero.low - call.math.steps
     high = np.rint(ratio.high) + zero.high + call.math.steps
     return Bounds(low, high).map(lambda end: np.clip(end, limits.min, limits.max))
@@ -58,7 +58,8 @@ def _dequantize(call: Call, x: Bounds, scale: Bounds, zero: Bounds | None = None
     if codes is None or not call.get("block_size"):
         return real
     # Kernels for blocked weights sum the raw codes, and subtract the zero point afterwards.
-    return call.math.rounded(real, scale.magnitude * 2 ** ml_dtypes.iinfo(codes.dtype).bits)
+    bits = ml_dtypes.iinfo(codes.dtype).bits  # type: ignore[no-untyped-call]
+    return call.math.rounded(real, scale.magnitude * 2**bits)
 
 
 @rule("DynamicQuantizeLinear")

@@ -20,9 +20,11 @@ def windows(call: Call, x: Array, kernel: Sequence[int], fill: float) -> Array:
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     before, after = _margins(call, np.array(sizes), np.array(spans), np.array(strides))
     padded = np.full((*x.shape[:2], *(before + sizes + after)), fill, np.float64)
-    padded[(..., *map(slice, before, before + sizes))] = x
-    every = sliding_window_view(padded, tuple(spans), tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    return np.asarray(every[(..., *(slice(None, None, step) for step in (*strides, *dilations)))])
+    whole = (slice(None), slice(None))
+    padded[(*whole, *map(slice, before, before + sizes))] = x
+    every = sliding_window_view(padded, tuple(spans), tuple(range(2, x.ndim)))
+    steps = [slice(None, None, step) for step in (*strides, *dilations)]
+    return np.asarray(every[(*whole, *steps)])
 
 
 def _margins(call: Call, sizes: Array, spans: Array, strides: Array) -> tuple[Array, Array]:
