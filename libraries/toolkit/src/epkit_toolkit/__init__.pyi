@@ -34,6 +34,7 @@ from ._layout import (
     inverse_order as inverse_order,
     permuted as permuted,
 )
+from ._layout_tracker import LayoutTracker as LayoutTracker
 from ._matching import Match as Match
 from ._patterns.attention import AttentionMatch as AttentionMatch
 from ._patterns.gelu import GeluMatch as GeluMatch

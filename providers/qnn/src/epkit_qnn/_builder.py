@@ -1,7 +1,8 @@
 """Building QNN operations, with the layout and the ranks that QNN wants.
 
-Image operators transpose to channels-last and back. A transpose of a transpose cancels, and other
-operators move past a pending one, so between two convolutions none is left.
+Image operators transpose to channels-last and back. The toolkit's `LayoutTracker` cancels those
+transposes, and operators that work in any layout ask it which one to use, so none is left between
+two convolutions.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from epkit_qnn._program import (
     Unsupported,
 )
 from epkit_toolkit import (
+    LayoutTracker,
     broadcast_shape,
     channels_first,
     channels_last,
@@ -71,7 +73,7 @@ def origin(x: Tensor) -> Tensor:
 
 
 class Builder:
-    """Collects operations. Those that turn out to lead nowhere are dropped later.
+    """Collects operations. Those whose results nothing reads are dropped later.
 
     Attributes:
         on_htp: The backend computes floats in float16, and has exact saturating int32 arithmetic.
@@ -85,7 +87,7 @@ class Builder:
         self.guards: list[tuple[Tensor, Guard]] = []
         self.nodes: tuple[str, ...] = ()
         self.quantized_result: tuple[Type, Quantization] | None = None
-        self._transposed: dict[tuple[Tensor, Sizes], Tensor] = {}
+        self._layouts = LayoutTracker(self._emit_transpose, shortcut=self._simpler_transpose)
 
     def emit(
         self,
@@ -156,16 +158,14 @@ class Builder:
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
-    def transpose(self, x: Tensor, axes: Iterable[int]) -> Tensor:
-        order = tuple(axes)
-        if earlier := x.made_by("Transpose"):
-            x, first = earlier.inputs[0], _order_of(earlier)
-            order = permuted(first, order)
-        if (x, order) not in self._transposed:
-            self._transposed[x, order] = self._transpose(x, order)
-        return self._transposed[x, order]
+    def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
+        return self._layouts.transpose(x, order)
 
-    def _transpose(self, x: Tensor, order: Sizes) -> Tensor:
+    def _emit_transpose(self, x: Tensor, order: Sizes) -> Tensor:
+        return self.op("Transpose", [x], permuted(x.shape, order), perm=order)
+
+    def _simpler_transpose(self, x: Tensor, order: Sizes) -> Tensor | None:
+        """The result as a constant, a reshape or a transpose of lower rank, where that applies."""
         shape = permuted(x.shape, order)
         if x.contents is not None:
             quantization = x.quantization
@@ -175,26 +175,26 @@ class Builder:
         sizes, simpler = simplify_transpose(x.shape, order)
         if len(sizes) <= 1:
             return self.reshape(x, shape)
-        if x.rank > MAX_RANK and order not in (channels_first(5), channels_last(5)):
-            x, order = self.reshape(x, sizes), simpler
-        result = self.op("Transpose", [x], permuted(x.shape, order), perm=order)
+        if x.rank <= MAX_RANK or order in (channels_first(5), channels_last(5)):
+            return None
+        merged = self.reshape(x, sizes)
+        result = self._emit_transpose(merged, simpler)
+        self._layouts.record(result, merged, simpler)
         return self.reshape(result, shape)
 
     def last(self, x: Tensor) -> Tensor:
-        """An image as QNN has it, with the channels last."""
+        """An image in QNN's layout, with the channels last."""
         return self.transpose(x, channels_last(x.rank))
 
     def first(self, x: Tensor) -> Tensor:
-        """An image as ONNX has it."""
+        """A channels-last image in ONNX's layout."""
         return self.transpose(x, channels_first(x.rank))
 
     def layout(self, *tensors: Tensor) -> Sizes:
-        """The order of axes in which it is cheapest to work on these tensors."""
+        """The order of axes to work in: channels-last if one of the tensors came from there."""
         rank = max(tensor.rank for tensor in tensors)
-        pending = (tensor.made_by("Transpose") for tensor in tensors)
-        if rank > 2 and any(step and _order_of(step) == channels_first(rank) for step in pending):
-            return channels_last(rank)
-        return tuple(range(rank))
+        of_full_rank = (tensor for tensor in tensors if tensor.rank == rank)
+        return self._layouts.preferred_order(*of_full_rank) or tuple(range(rank))
 
     def map(self, kind: str, x: Tensor, /, **parameters: Parameter) -> Tensor:
         """An operation on each element of one tensor."""
@@ -261,9 +261,3 @@ class Builder:
         if dtype == BOOL:  # QNN's own cast makes negative numbers false.
             return self.elementwise("NotEqual", x, 0)
         return self._broadcast("Cast", [x], dtype, {})
-
-
-def _order_of(transpose: Operation) -> Sizes:
-    order = transpose.parameters["perm"]
-    assert isinstance(order, tuple)
-    return order
