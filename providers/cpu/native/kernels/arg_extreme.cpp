@@ -80,9 +80,9 @@ struct Search {
 class ArgExtreme final : public Kernel {
  public:
   explicit ArgExtreme(const Setup& setup)
-      : axis_(setup.integer("axis", 0)),
+      : axis_(setup.integer("axis")),
         largest_(setup.kernel() == "ArgMax"),
-        keeps_axis_(setup.flag("keepdims", true)),
+        keeps_axis_(setup.flag("keepdims")),
         last_(setup.flag("select_last_index")) {}
 
   void run(Call& call) const override {

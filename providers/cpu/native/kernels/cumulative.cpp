@@ -91,7 +91,7 @@ double log_add_exp(double a, double b) {
 
 class LogCumSumExp final : public Kernel {
  public:
-  explicit LogCumSumExp(const Setup& setup) : axis_(setup.integer("axis", 0)) {}
+  explicit LogCumSumExp(const Setup& setup) : axis_(setup.integer("axis")) {}
 
   void run(Call& call) const override {
     dispatch(Floats{}, call.input(0).dtype(), [&]<class T>() {

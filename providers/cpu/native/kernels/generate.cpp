@@ -75,7 +75,7 @@ class EyeLike final : public Kernel {
  public:
   explicit EyeLike(const Setup& setup)
       : dtype_(setup.has("dtype") ? setup.dtype("dtype") : DType::kUndefined),
-        diagonal_(setup.integer("k", 0)) {}
+        diagonal_(setup.integer("k")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);
@@ -100,7 +100,7 @@ class EyeLike final : public Kernel {
 class OneHot final : public Kernel {
  public:
   explicit OneHot(const Setup& setup)
-      : axis_(setup.integer("axis", -1)), counts_from_back_(setup.integer("version", 11) >= 11) {}
+      : axis_(setup.integer("axis")), counts_from_back_(setup.integer("version") >= 11) {}
 
   void run(Call& call) const override {
     const Tensor indices = converted(call.run, call.input(0), DType::kInt64);

@@ -95,7 +95,7 @@ void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b,
 class MatMul final : public Kernel {
  public:
   explicit MatMul(Setup& setup)
-      : alpha_(setup.real("alpha", 1)),
+      : alpha_(setup.real("alpha")),
         transpose_a_(setup.flag("transA")),
         transpose_b_(setup.flag("transB")),
         epilogue_(setup, kResidual) {

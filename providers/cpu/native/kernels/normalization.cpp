@@ -80,8 +80,8 @@ class LayerNormalization final : public FloatKernel<LayerNormalization> {
  public:
   explicit LayerNormalization(const Setup& setup)
       : centered_(setup.kernel() == "LayerNormalization"),
-        axis_(setup.integer("axis", -1)),
-        epsilon_(setup.real("epsilon", 1e-5f)) {}
+        axis_(setup.integer("axis")),
+        epsilon_(setup.real("epsilon")) {}
 
   template <class T>
   void run_as(Call& call) const {
@@ -163,9 +163,9 @@ class GroupNormalization final : public FloatKernel<GroupNormalization> {
  public:
   explicit GroupNormalization(const Setup& setup)
       : per_instance_(setup.kernel() == "InstanceNormalization"),
-        per_group_(!per_instance_ && setup.integer("version", 21) < 21),
+        per_group_(!per_instance_ && setup.integer("version") < 21),
         groups_(per_instance_ ? 0 : setup.integer("num_groups")),
-        epsilon_(setup.real("epsilon", 1e-5f)) {}
+        epsilon_(setup.real("epsilon")) {}
 
   template <class T>
   void run_as(Call& call) const {
@@ -212,9 +212,9 @@ class LRN final : public Kernel {
  public:
   explicit LRN(const Setup& setup)
       : size_(setup.integer("size")),
-        alpha_(setup.real("alpha", 1e-4f)),
-        beta_(setup.real("beta", 0.75)),
-        bias_(setup.real("bias", 1)) {
+        alpha_(setup.real("alpha")),
+        beta_(setup.real("beta")),
+        bias_(setup.real("bias")) {
     require(size_ > 0, "size must be positive, but is ", size_);
   }
 

@@ -12,7 +12,7 @@ using BitQueue = unsigned __int128;
 
 class Packing : public Kernel {
  protected:
-  explicit Packing(const Setup& setup) : axis_(setup.integer("axis", -1)) {
+  explicit Packing(const Setup& setup) : axis_(setup.integer("axis")) {
     if (setup.has("bits")) {
       const int64_t bits = setup.integer("bits");
       require(!setup.has("radix") && !setup.has("group_size"),
@@ -58,9 +58,7 @@ class Packing : public Kernel {
 
 class Pack final : public Packing {
  public:
-  explicit Pack(const Setup& setup)
-      : Packing(setup),
-        word_(setup.has("output_type") ? setup.dtype("output_type") : DType::kUint8) {}
+  explicit Pack(const Setup& setup) : Packing(setup), word_(setup.dtype("output_type")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

@@ -132,7 +132,7 @@ class SumPool final : public Pool {
         averages_(setup.kernel().ends_with("AveragePool")),
         counts_padding_(setup.flag("count_include_pad")),
         counts_overhang_(setup.flag("count_overhang")),
-        p_(setup.real("p", 2)) {
+        p_(setup.real("p")) {
     require(p_ > 0, "p must be positive, but is ", p_);
   }
 

@@ -80,8 +80,8 @@ class RandomTensor final : public Kernel {
       : source_(setup),
         normal_(setup.kernel().starts_with("RandomNormal")),
         shape_(setup.shape("shape")),
-        offset_(setup.real(normal_ ? "mean" : "low", 0)),
-        spread_(normal_ ? setup.real("scale", 1) : setup.real("high", 1) - offset_) {
+        offset_(setup.real(normal_ ? "mean" : "low")),
+        spread_(normal_ ? setup.real("scale") : setup.real("high") - offset_) {
     if (setup.has("dtype")) {
       dtype_ = setup.dtype("dtype");
     }
@@ -144,9 +144,7 @@ EPKIT_KERNEL(RandomTensor, "RandomNormal", "RandomNormalLike", "RandomUniform",
 class Multinomial final : public Kernel {
  public:
   explicit Multinomial(const Setup& setup)
-      : source_(setup),
-        samples_(setup.integer("sample_size", 1)),
-        dtype_(setup.has("dtype") ? setup.dtype("dtype") : DType::kInt32) {}
+      : source_(setup), samples_(setup.integer("sample_size")), dtype_(setup.dtype("dtype")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

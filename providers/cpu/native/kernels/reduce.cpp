@@ -212,7 +212,7 @@ class Reduce : public Kernel {
  public:
   Reduce(const Setup& setup, Reduction kind)
       : kind_(kind),
-        keeps_axes_(setup.flag("keepdims", true)),
+        keeps_axes_(setup.flag("keepdims")),
         default_axes_(setup.flag("noop_with_empty_axes") ? 0 : ~0u) {}
 
   void run(Call& call) const final {

@@ -14,8 +14,8 @@ class Softmax final : public Kernel {
       : kind_(setup.kernel() == "Softmax"      ? Kind::kSoftmax
               : setup.kernel() == "LogSoftmax" ? Kind::kLogSoftmax
                                                : Kind::kHardmax),
-        axis_(setup.integer("axis", -1)),
-        flattens_(setup.integer("version", 13) < 13) {}
+        axis_(setup.integer("axis")),
+        flattens_(setup.integer("version") < 13) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

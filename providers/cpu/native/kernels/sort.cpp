@@ -97,7 +97,7 @@ Scratch<Entry> select_few(Worker& worker, const T* x, int64_t length, int64_t st
 class TopK final : public Kernel {
  public:
   explicit TopK(const Setup& setup)
-      : axis_(setup.integer("axis", -1)), flip_(setup.flag("largest", true) ? ~Key{0} : 0) {}
+      : axis_(setup.integer("axis")), flip_(setup.flag("largest") ? ~Key{0} : 0) {}
 
   void run(Call& call) const override {
     const Tensor x = as_numbers(call.run, call.input(0));
@@ -186,9 +186,9 @@ Tensor keys_of(Run& run, const Tensor& x) {
 class Unique final : public Kernel {
  public:
   explicit Unique(const Setup& setup)
-      : axis_(setup.integer("axis", 0)),
+      : axis_(setup.has("axis") ? setup.integer("axis") : 0),
         flattens_(!setup.has("axis")),
-        sorted_(setup.flag("sorted", true)) {}
+        sorted_(setup.flag("sorted")) {}
 
   void run(Call& call) const override {
     Run& run = call.run;

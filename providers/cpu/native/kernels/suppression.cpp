@@ -34,7 +34,7 @@ bool overlap(const Box& a, const Box& b, float threshold) {
 
 class NonMaxSuppression final : public Kernel {
  public:
-  explicit NonMaxSuppression(const Setup& setup) : centred_(setup.integer("center_point_box", 0)) {
+  explicit NonMaxSuppression(const Setup& setup) : centred_(setup.integer("center_point_box")) {
     require(centred_ == 0 || centred_ == 1, "center_point_box must be 0 or 1, got ", centred_);
   }
 

@@ -195,6 +195,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.attr("MAX_RANK") = kMaxRank;
   module.def("build_id", [] { return py::bytes(build_id()); });
+  module.def("kernel_names", [] { return to_list(kernel_names()); });
   module.def("pool_size", pool_size);
   module.def("instruction_sets", [] { return to_list(simd::usable_instruction_sets()); });
   module.def("select_instruction_set", simd::select_instruction_set);

@@ -32,7 +32,17 @@ std::unique_ptr<Kernel> create_kernel(Setup& setup) {
   if (entry == factories().end() || !entry->second) {
     throw std::logic_error(message("there is not exactly one kernel named ", setup.kernel()));
   }
-  return entry->second(setup);
+  std::unique_ptr<Kernel> kernel = entry->second(setup);
+  setup.check_all_read();
+  return kernel;
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, factory] : factories()) {
+    names.push_back(name);
+  }
+  return names;
 }
 
 int Call::input_count() const {

@@ -3,6 +3,9 @@
 // A kernel is a class that is constructed from a Setup and registered under a name, or a plain
 // function if it has no attributes. It learns its shapes and types when it runs, and trusts none of
 // them. It is immutable, because runs on several threads share it.
+//
+// A Python class of the same name, under src/epkit_cpu/_kernels/, lists its operands and its
+// attributes with their defaults.
 #pragma once
 
 #include <initializer_list>
@@ -66,6 +69,7 @@ using KernelFactory = std::unique_ptr<Kernel> (*)(Setup&);
 
 bool register_kernel(KernelFactory factory, std::initializer_list<const char*> names);
 std::unique_ptr<Kernel> create_kernel(Setup& setup);
+std::vector<std::string> kernel_names();
 
 template <class Class>
 std::unique_ptr<Kernel> construct_kernel(Setup& setup) {

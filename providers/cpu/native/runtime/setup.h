@@ -32,12 +32,14 @@ class Setup {
   int input_count() const { return static_cast<int>(constants_.size()); }
   int output_count() const { return output_count_; }
 
-  // An attribute without a fallback is required, except that a missing list is empty.
-  bool has(std::string_view name) const { return find(name) != nullptr; }
-  int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
-  double real(std::string_view name, std::optional<double> fallback = {}) const;
-  bool flag(std::string_view name, bool fallback = false) const;
-  std::string text(std::string_view name, const char* fallback = nullptr) const;
+  // Defaults are stated in Python, in the kernel's class under `_kernels/`, and are filled in
+  // there. So it is an error to read an attribute that is missing, or to leave one unread. `has` is
+  // for attributes that may be None, which are left out.
+  bool has(std::string_view name) const;
+  int64_t integer(std::string_view name) const;
+  double real(std::string_view name) const;
+  bool flag(std::string_view name) const { return integer(name) != 0; }
+  std::string text(std::string_view name) const;
   std::vector<int64_t> integers(std::string_view name) const;
   std::vector<double> reals(std::string_view name) const;
   std::vector<std::string> texts(std::string_view name) const;
@@ -47,12 +49,14 @@ class Setup {
   std::shared_ptr<const Program> program(std::string_view name) const;
   Opaque opaque(std::string_view name) const;
 
-  // A text attribute as an enum whose members are in the order of `names`. The first is the
-  // default.
+  // A text attribute as an enum whose members are in the order of `names`.
   template <class Enum>
   Enum choice(std::string_view name, std::initializer_list<const char*> names) const {
     return static_cast<Enum>(choice_index(name, names));
   }
+
+  // Throws if the kernel was given an attribute that its constructor did not read.
+  void check_all_read() const;
 
   // The input's contents if they are constant, else null.
   const Tensor* constant(int input) const;
@@ -63,7 +67,7 @@ class Setup {
   bool consumed(int input) const { return consumed_[input]; }
 
  private:
-  const Attribute* find(std::string_view name) const;
+  const Attribute& read(std::string_view name) const;
   template <class T>
   const T& get(std::string_view name) const;
   template <class T>
@@ -72,6 +76,7 @@ class Setup {
 
   std::string kernel_;
   std::vector<std::pair<std::string, Attribute>> attributes_;
+  mutable std::vector<bool> was_read_;
   std::vector<const Tensor*> constants_;
   std::vector<bool> consumed_;
   int output_count_;

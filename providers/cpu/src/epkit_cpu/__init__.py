@@ -38,7 +38,7 @@ def epkit_describe() -> Description:
 
 @functools.cache
 def _choose_device() -> Device | Unavailable:
-    """Once per process, since packed weights depend on the instruction set."""
+    """Chosen once per process, because packed weights depend on the instruction set."""
     usable = _native.instruction_sets()
     chosen = os.environ.get("EPKIT_CPU_ISA", "").strip().lower() or usable[0]
     if chosen not in usable:
@@ -82,7 +82,8 @@ def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
 def epkit_compile(
     partition: Partition, device: Device, settings: Settings, state: _native.Workspace
 ) -> Executable:
-    from epkit_cpu._compiler import compile_graph  # A process that only loads never needs it.
+    # Imported here, because a start from the cache does not need the compiler.
+    from epkit_cpu._compiler import compile_graph
 
     program, recipe = compile_graph(partition, optimize=settings.optimize)
     return CpuExecutable(program, state, functools.partial(_saving.save, recipe, device.identity))

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import DataType, Graph, InvalidModel, Node, Shape, TensorType, Value
+from epkit_cpu import _kernels as kernels
+from epkit_cpu._kernel import Kernel
 from epkit_cpu._steps import Routine, Step
 
 
@@ -20,59 +22,53 @@ class Builder:
     """
 
     def __init__(self, body: Callable[[Graph], Routine]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Step[Kernel]] = []
         self.nodes: tuple[str, ...] = ()
         self.body = body
 
-    def emit(
-        self,
-        kernel: str,
-        inputs: Sequence[Value | None],
-        outputs: Sequence[Value | None],
-        /,
-        **attributes: Any,
-    ) -> None:
-        """Add a step. Attributes that are `None` are left out."""
-        present = {name: value for name, value in attributes.items() if value is not None}
-        self.steps.append(Step(kernel, list(inputs), list(outputs), present, self.nodes))
+    def emit(self, kernel: Kernel, outputs: Sequence[Value | None]) -> None:
+        self.steps.append(Step(kernel, list(outputs), self.nodes))
 
     def op(
         self,
-        kernel: str,
-        /,
-        *inputs: Value | None,
+        kernel: Kernel,
+        *,
         dtype: DataType | None = None,
         shape: Shape | None = None,
         into: Value | None = None,
-        **attributes: Any,
     ) -> Value:
-        """Add a step with one output: `into`, or a new value of `dtype`, by default the input's."""
+        """Add a step with one output, and return that output.
+
+        It is `into`, or else a new value of `shape` and `dtype`, by default the first input's type.
+        """
         if into is None:
-            first = inputs[0] if inputs else None
+            first = kernel.inputs[0] if kernel.inputs else None
             into = temporary(dtype or (first.dtype if first else None), shape)
-        self.emit(kernel, inputs, [into], **attributes)
+        self.emit(kernel, [into])
         return into
 
     def cast(self, value: Value, dtype: DataType, into: Value | None = None) -> Value:
         if value.dtype is dtype and into is None:
             return value
-        return self.op("Cast", value, dtype=dtype, shape=value.shape, into=into, to=int(dtype))
+        cast = kernels.Cast(value, to=int(dtype))
+        return self.op(cast, dtype=dtype, shape=value.shape, into=into)
 
     def transpose(self, value: Value, perm: Sequence[int], into: Value | None = None) -> Value:
         shape = value.shape
         if shape is None or len(shape) != len(perm):
             shape = (None,) * len(perm)
         moved = tuple(shape[axis] for axis in perm)
-        return self.op("Transpose", value, shape=moved, into=into, perm=tuple(perm))
+        return self.op(kernels.Transpose(value, perm=tuple(perm)), shape=moved, into=into)
 
     def reshape(self, value: Value, shape: Sequence[int], into: Value | None = None) -> Value:
         """With ONNX's conventions: 0 keeps a size, and -1 takes what is left."""
         known = tuple(size if size > 0 else None for size in shape)
-        return self.op("Reshape", value, constant(shape, DataType.INT64), shape=known, into=into)
+        reshape = kernels.Reshape(value, constant(shape, DataType.INT64))
+        return self.op(reshape, shape=known, into=into)
 
 
 def temporary(dtype: DataType | None, shape: Shape | None = None) -> Value:
-    """A value for a step to write. Passes trust its type, so state only what is certain."""
+    """A new value for a step to write. Passes rely on its type, so give only what is certain."""
     return Value("", None if dtype is None else TensorType(dtype, shape))
 
 

@@ -45,7 +45,8 @@ def _assemble(routine: Routine, *, nested: bool) -> tuple[_native.Program, Recip
     program, recipe = _native.Program(len(routine.inputs)), Recipe(len(routine.inputs))
     slots = {value: slot for slot, value in enumerate(routine.inputs)}
     slot_count = len(routine.inputs)
-    # A weight that the program keeps is read once. One that a kernel packs is freed at once.
+    # A constant that the program keeps is read only once, however many steps use it. The references
+    # are weak, so that the original of a weight is freed as soon as a kernel has packed it.
     kept: weakref.WeakValueDictionary[Value, Array] = weakref.WeakValueDictionary()
 
     def operand(value: Value | None) -> int | Array | None:
@@ -59,27 +60,29 @@ def _assemble(routine: Routine, *, nested: bool) -> tuple[_native.Program, Recip
             kept[value] = contents
         return contents
 
-    def remembered(value: Value | None) -> Operand:
+    def recipe_operand(value: Value | None) -> Operand:
         return value if value is None or value.is_constant else slots[value]
 
     for step in routine.steps:
-        attributes, remembered_attributes = dict(step.attributes), dict(step.attributes)
-        for name, body in step.attributes.items():
+        kernel, count = step.kernel, len(step.outputs)
+        attributes = kernel.attributes()
+        recipe_attributes = dict(attributes)
+        for name, body in attributes.items():
             if isinstance(body, Routine):
-                attributes[name], remembered_attributes[name] = _assemble(body, nested=True)
-        inputs, count = list(map(operand, step.inputs)), len(step.outputs)
-        packed, replaced = add_step(program, step.kernel, attributes, inputs, count, step.nodes)
-        operands = list(map(remembered, step.inputs))
+                attributes[name], recipe_attributes[name] = _assemble(body, nested=True)
+        inputs = list(map(operand, kernel.inputs))
+        packed, replaced = add_step(program, kernel.name, attributes, inputs, count, step.nodes)
+        operands = list(map(recipe_operand, kernel.inputs))
         for position in replaced:
             weights = np.asarray(inputs[position])
             operands[position] = TensorType(DataType.of(weights.dtype), weights.shape)
         recipe.steps.append(
-            RecipeStep(step.kernel, remembered_attributes, operands, count, step.nodes, packed)
+            RecipeStep(kernel.name, recipe_attributes, operands, count, step.nodes, packed)
         )
         for slot, output in enumerate(step.outputs, slot_count):
             if output is not None:
                 slots[output] = slot
         slot_count += len(step.outputs)
     program.finish([operand(value) for value in routine.outputs], nested)
-    recipe.outputs = list(map(remembered, routine.outputs))
+    recipe.outputs = list(map(recipe_operand, routine.outputs))
     return program, recipe

@@ -14,7 +14,11 @@ _KERNELS = ProfileLevel.KERNELS
 
 
 class CpuExecutable:
-    """`save` may hold constants that the program has no more use for, so the first run drops it."""
+    """A compiled partition.
+
+    `save` refers to the model's constants, including those that kernels have packed and no longer
+    need. The first run drops it, so that they can be freed.
+    """
 
     __slots__ = ("_program", "_save", "_workspace")
 

@@ -15,7 +15,7 @@ Maker: TypeAlias = Callable[[Node], Function]
 _MODULES = ("maps", "strings")
 
 makers: dict[str, Maker] = {}
-"""By operator. A maker sees the node's name, attributes and output types, but no inputs."""
+"""For each operator, what makes its function, from a node that has no inputs."""
 
 
 class PythonStep(NamedTuple):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
 from epkit.sdk import Array, DataType, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, temporary
 from epkit_cpu._layout import emit_channels_last
 
@@ -19,20 +19,7 @@ INTEGER_CODES = (
     *(DataType.INT16, DataType.UINT16, DataType.INT32),
 )
 
-
-class Slot(enum.IntEnum):
-    """The inputs of IntegerMatMul and IntegerConv, which integer_result.h describes."""
-
-    A = 0
-    B = 1
-    A_ZERO = 2
-    B_ZERO = 3
-    A_SCALE = 4
-    B_SCALE = 5
-    BIAS = 6
-    Y_SCALE = 7
-    Y_ZERO = 8
-    RESIDUAL = 9
+_Product = TypeVar("_Product", bound=kernels.IntegerProduct)
 
 
 class Coded(NamedTuple):
@@ -44,7 +31,7 @@ class Coded(NamedTuple):
 
 
 def is_single(value: Value | None) -> bool:
-    """Whether a scale or a zero point is certain to serve a whole tensor."""
+    """Whether a scale or a zero point is certain to be one number for the whole tensor."""
     return value is None or value.shape in ((), (1,))
 
 
@@ -52,6 +39,10 @@ def is_variable(value: Value | None) -> bool:
     return value is not None and not value.is_constant
 
 
+@overload
+def as_float(builder: Builder, value: Value) -> Value: ...
+@overload
+def as_float(builder: Builder, value: Value | None) -> Value | None: ...
 def as_float(builder: Builder, value: Value | None) -> Value | None:
     if value is None or value.dtype is DataType.FLOAT:
         return value
@@ -65,31 +56,25 @@ def dequantize(builder: Builder, x: Coded, into: Value | None = None, **granular
     codes, zero = x.codes, x.zero
     if codes.dtype not in INTEGER_CODES:
         codes, zero = builder.cast(codes, DataType.FLOAT), as_float(builder, zero)
-    inputs = (codes, as_float(builder, x.scale), zero)
-    return builder.op(
-        "DequantizeLinear",
-        *inputs,
-        dtype=DataType.FLOAT,
-        shape=codes.shape,
-        into=into,
-        **granularity,
-    )
+    kernel = kernels.DequantizeLinear(codes, as_float(builder, x.scale), zero, **granularity)
+    return builder.op(kernel, dtype=DataType.FLOAT, shape=codes.shape, into=into)
 
 
 def quantize(
-    builder: Builder, x: Value, y: Coded, dtype: DataType, saturate: int = 1, **granularity: Any
+    builder: Builder, x: Value, y: Coded, dtype: DataType, saturate: bool = True, **granularity: Any
 ) -> None:
     """From float32 into `y.codes`, whose type is `dtype`."""
     scale = as_float(builder, y.scale)
     if dtype in INTEGER_CODES:
-        inputs = (x, scale, y.zero)
-        builder.op("QuantizeLinear", *inputs, into=y.codes, output_dtype=int(dtype), **granularity)
+        kernel = kernels.QuantizeLinear(x, scale, y.zero, output_dtype=int(dtype), **granularity)
+        builder.op(kernel, into=y.codes)
         return
     # Adding a float8 zero would lose the sign of -0.
     plain = y.zero is None or ("float8" in str(dtype) and _is_all_zero(y.zero))
-    inputs = (x, scale, None if plain else as_float(builder, y.zero))
-    ratio = builder.op("QuantizeLinear", *inputs, output_dtype=int(DataType.FLOAT), **granularity)
-    builder.op("Cast", ratio, into=y.codes, to=int(dtype), saturate=saturate)
+    zero = None if plain else as_float(builder, y.zero)
+    kernel = kernels.QuantizeLinear(x, scale, zero, output_dtype=int(DataType.FLOAT), **granularity)
+    ratio = builder.op(kernel)
+    builder.op(kernels.Cast(ratio, to=int(dtype), saturate=saturate), into=y.codes)
 
 
 def _is_all_zero(value: Value) -> bool:
@@ -101,10 +86,7 @@ def integer_matmul(
     builder: Builder, a: Coded, b: Coded, y: Coded, bias: Value | None = None, **attributes: Any
 ) -> None:
     """The scales that are given decide whether the result is int32, float32 or bytes."""
-    inputs = _integer_inputs(a, b, y, bias)
-    builder.emit(
-        "IntegerMatMul", inputs, [y.codes], variable_zeros=is_variable(b.zero), **attributes
-    )
+    builder.emit(_integer_product(kernels.IntegerMatMul, a, b, y, bias, attributes), [y.codes])
 
 
 def integer_conv(
@@ -117,22 +99,39 @@ def integer_conv(
     channels_last: bool = False,
 ) -> None:
     """Like `integer_matmul`, with the attributes and by default the layout of ONNX's Conv."""
-    inputs = _integer_inputs(x, w, y, bias)
-    rank = x.codes.rank or w.codes.rank
-    attributes = {**attributes, "variable_zeros": is_variable(w.zero)}
+    conv = _integer_product(kernels.IntegerConv, x, w, y, bias, attributes)
     if channels_last:
-        builder.emit("IntegerConv", inputs, [y.codes], **attributes)
+        builder.emit(conv, [y.codes])
     else:
-        emit_channels_last(builder, "IntegerConv", inputs, [y.codes], rank, **attributes)
+        emit_channels_last(builder, conv, [y.codes], x.codes.rank or w.codes.rank)
 
 
-def _integer_inputs(a: Coded, b: Coded, y: Coded, bias: Value | None) -> list[Value | None]:
-    return [a.codes, b.codes, a.zero, b.zero, a.scale, b.scale, bias, y.scale, y.zero, None]
+def _integer_product(
+    kind: type[_Product],
+    a: Coded,
+    b: Coded,
+    y: Coded,
+    bias: Value | None,
+    attributes: Mapping[str, Any],
+) -> _Product:
+    return kind(
+        a.codes,
+        b.codes,
+        a_zero=a.zero,
+        b_zero=b.zero,
+        a_scale=a.scale,
+        b_scale=b.scale,
+        bias=bias,
+        y_scale=y.scale,
+        y_zero=y.zero,
+        variable_zeros=is_variable(b.zero),
+        **attributes,
+    )
 
 
 def quantized_add(builder: Builder, a: Coded, b: Coded, y: Coded, **activation: Any) -> None:
     """For bytes with a single scale each. The type of the sum is that of `y.zero`."""
-    builder.emit("QuantizedAdd", [*a, *b, y.scale, y.zero], [y.codes], **activation)
+    builder.emit(kernels.QuantizedAdd(*a, *b, y.scale, y.zero, **activation), [y.codes])
 
 
 def map_bytes(
@@ -144,7 +143,7 @@ def map_bytes(
     table = temporary(dtype, codes.shape)
     real = function(dequantize(builder, x._replace(codes=codes)))
     quantize(builder, real, y._replace(codes=table), dtype)
-    builder.op("LookUpBytes", x.codes, table, into=y.codes)
+    builder.op(kernels.LookUpBytes(x.codes, table), into=y.codes)
 
 
 def dequantized_constant(x: Coded, axis: int, block_size: int) -> Value:

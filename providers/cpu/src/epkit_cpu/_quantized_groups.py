@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epkit.sdk import Array, DataType, Graph, Value
-from epkit_cpu._builder import Builder, constant, temporary
+from epkit_cpu import _kernels as kernels
+from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._quantized import (
     BYTES,
@@ -174,19 +175,23 @@ def _lower_low_bit(builder: Builder, group: QuantizedGroup) -> None:
         packed |= fields[index :: 8 // bits] << (index * bits)
     scale = _contents(weights.scale)
     zeros = np.broadcast_to(_contents(weights.zero_point).astype(np.float32) + shift, scale.shape)
-    inputs = (
-        *(node.input(0), constant(packed.T, DataType.UINT8), None, None),
-        constant(scale.T, DataType.FLOAT),
-        None if np.all(zeros == usual_zero) else constant(zeros.T, DataType.FLOAT),
+    product = kernels.LowBitMatMul(
+        required(node, 0),
+        constant(packed.T, DataType.UINT8),
+        scales=constant(scale.T, DataType.FLOAT),
+        zeros=None if np.all(zeros == usual_zero) else constant(zeros.T, DataType.FLOAT),
+        K=depth,
+        N=columns,
+        bits=bits,
+        block_size=weights.block_size,
     )
-    layout = {"K": depth, "N": columns, "bits": bits, "block_size": weights.block_size}
     with _in_place_of_operator(builder, group):
-        builder.emit("LowBitMatMul", inputs, node.outputs, **layout)
+        builder.emit(product, node.outputs)
 
 
 @contextlib.contextmanager
 def _in_place_of_operator(builder: Builder, group: QuantizedGroup) -> Iterator[None]:
-    """Lowers the group's other nodes as usual. Those that go unread are dropped later."""
+    """Lowers the group's other nodes as usual. Steps that nothing reads are dropped later."""
     position = group.nodes.index(group.operator)
     for node in group.nodes[:position]:
         lower(builder, node)
@@ -223,10 +228,10 @@ def _accepts_table(group: QuantizedGroup) -> bool:
 
 
 def _lower_table(builder: Builder, group: QuantizedGroup) -> None:
-    """Only what is gathered needs dequantizing."""
+    """Gather the codes, and dequantize only those rows."""
     table, node = _coded(group.inputs[0]), group.operator
     with _in_place_of_operator(builder, group):
-        rows = builder.op("Gather", table.codes, node.input(1), **node.attributes)
+        rows = builder.op(kernels.Gather(table.codes, required(node, 1), **node.attributes))
         dequantize(builder, table._replace(codes=rows), node.output())
 
 
@@ -250,7 +255,7 @@ def _lower_function(builder: Builder, group: QuantizedGroup) -> None:
 
 
 def _accepts_movement(group: QuantizedGroup) -> bool:
-    """The codes themselves can move if they mean the same before and after."""
+    """Whether the operator can move the codes as they are: scales and zero points all agree."""
     moved = group.inputs if group.operator.op == "Concat" else group.inputs[:1]
     if (
         group.clip

@@ -17,8 +17,8 @@ class RecipeStep(NamedTuple):
     """One call of a kernel.
 
     Attributes:
-        attributes: With a `Recipe` for each body.
-        packed: The arrays that the kernel packed, which it shares.
+        attributes: As the kernel got them, but with a `Recipe` in place of each nested program.
+        packed: The arrays that the kernel packed. They are the kernel's own memory, not copies.
     """
 
     kernel: str

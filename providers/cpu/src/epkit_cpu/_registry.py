@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from epkit.sdk import Node, ValueType
-from epkit_cpu import _native
+from epkit_cpu import _kernels as kernels, _native
 from epkit_cpu._builder import Builder
+from epkit_cpu._kernel import BY_NAME, Kernel
 from epkit_cpu._python_steps import Maker, PythonStep, makers
-from epkit_toolkit import OperatorTable, operands, unknown_features
+from epkit_toolkit import OperatorTable, unknown_features
 
 Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]
@@ -31,7 +32,7 @@ def lowers(
 ) -> Callable[[Lower], Lower]:
     """Register a function that lowers `ops`, which are named as by `Node.op`.
 
-    It meets float16 and bfloat16 only where `widen_halves` leaves them.
+    Nodes reach it after `widen_halves`, so most have float32 in place of float16 and bfloat16.
 
     Args:
         refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
@@ -47,14 +48,16 @@ def lowers(
 
 def direct(*ops: str, refuse: Refuse | None = None, infer: Infer | None = None) -> None:
     """Register operators that are one call of the kernel with the same name."""
+    for op in ops:
+        kernel_named(op)  # A misspelt name fails here, and not when a model first has it.
     lowers(*ops, refuse=refuse, infer=infer)(lower_directly)
 
 
 def in_python(op: str, *, infer: Infer | None = None) -> Callable[[Maker], Maker]:
-    """Register what makes the Python function that computes a node of `op`."""
+    """Register a function that takes a node of `op`, and returns a function that computes it."""
 
     def lower_to_python(builder: Builder, node: Node) -> None:
-        builder.emit("Python", node.inputs, node.outputs, function=PythonStep.of(node))
+        builder.emit(kernels.Python(node.inputs, function=PythonStep.of(node)), node.outputs)
 
     def register(make: Maker) -> Maker:
         lowers(op, infer=infer)(lower_to_python)
@@ -64,10 +67,14 @@ def in_python(op: str, *, infer: Infer | None = None) -> Callable[[Maker], Maker
     return register
 
 
+def kernel_named(op: str) -> type[Kernel]:
+    """The kernel that has the name of an operator, without its domain."""
+    return BY_NAME[op.rpartition(".")[2]]
+
+
 def lower_directly(builder: Builder, node: Node) -> None:
-    """The kernel gets the newest opset's inputs, the node's attributes, and its `version`."""
-    attributes = {**node.attributes, "version": node.version}
-    builder.emit(node.op_type, operands(node), node.outputs, **attributes)
+    """Add one call of the kernel with the node's name, as `Kernel.from_node` makes it."""
+    builder.emit(kernel_named(node.op_type).from_node(node), node.outputs)
 
 
 def refusal_of(node: Node) -> str | None:

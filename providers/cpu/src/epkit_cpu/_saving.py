@@ -4,7 +4,8 @@
     index    JSON: the arrays' types, shapes and offsets, and the steps
     arrays   each at a multiple of 64 bytes
 
-The bytes are as trusted as code: core's checksums find damage, and kernels believe their steps.
+The bytes must be trusted like code. Core's checksums detect accidental damage, but kernels do not
+check that packed weights are consistent with their step.
 """
 
 from __future__ import annotations
@@ -24,7 +25,6 @@ from epkit.sdk import (
     OutOfMemory,
     TensorType,
     Value,
-    ValueType,
 )
 from epkit_cpu import _native
 from epkit_cpu._python_steps import PythonStep
@@ -34,7 +34,7 @@ _MAGIC = b"EPKCPU\x00\x01"
 _HEADER = struct.Struct("<8s96sQ")
 _ALIGNMENT = 64
 _MAX_OPERANDS = 1 << 20
-"""The inputs of a program, or the outputs of a step: each takes memory before it is checked."""
+"""The limit on a program's inputs and a step's outputs, since memory is allocated for each."""
 
 
 def save(recipe: Recipe, target: str) -> list[Any]:
@@ -94,11 +94,7 @@ class _Encoder:
         return [recipe.input_count, steps, list(map(self._operand, recipe.outputs))]
 
     def _attributes(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: self._attribute(each)
-            for name, each in attributes.items()
-            if not isinstance(each, ValueType)  # No kernel can read one.
-        }
+        return {name: self._attribute(each) for name, each in attributes.items()}
 
     def _attribute(self, attribute: object) -> object:
         if isinstance(attribute, Recipe):
@@ -175,7 +171,10 @@ class _Decoder:
         return PythonStep(*item["python"])
 
     def _stand_in(self, code: int, shape: list[int]) -> Array:
-        """Only its type and shape are looked at, so its pages never come into being."""
+        """Zeros in place of a weight that was saved in packed form.
+
+        Kernels read only its type and shape, so the system never allocates its pages.
+        """
         dtype = DataType(code).numpy
         size = math.prod(shape) * dtype.itemsize
         if size > self._zeros.size:

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from epkit.sdk import Value
+from epkit_cpu._kernel import Kernel
+
+K = TypeVar("K", bound=Kernel)
+_K_co = TypeVar("_K_co", bound=Kernel, covariant=True)
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Step(Generic[_K_co]):
     """One call of a native kernel.
 
-    A kernel that is named after an ONNX operator has that operator's newest signature.
-
     Attributes:
-        attributes: Numbers, text, lists of those, arrays, `Routine`s, or a `PythonStep`.
-        nodes: The names of the source nodes that the step computes, or helps to.
+        nodes: The names of the model's nodes that the step computes, in whole or in part.
+        restores_layout: The step is a Transpose that the lowering added after a channels-last
+            kernel, rather than one of the model's. The layout pass moves only these.
     """
 
-    kernel: str
-    inputs: list[Value | None]
+    kernel: _K_co
     outputs: list[Value | None]
-    attributes: dict[str, Any]
     nodes: tuple[str, ...]
+    restores_layout: bool = False
 
-    def input(self, index: int) -> Value | None:
-        return self.inputs[index] if index < len(self.inputs) else None
+    @property
+    def output(self) -> Value | None:
+        return self.outputs[0]
 
 
 @dataclass(slots=True, eq=False)
@@ -35,4 +39,9 @@ class Routine:
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    steps: list[Step]
+    steps: list[Step[Kernel]]
+
+    def steps_of(self, kind: type[K]) -> Iterator[Step[K]]:
+        """The steps that call a kernel of this kind. Each is looked at when its turn comes."""
+        steps: list[Step[Any]] = self.steps
+        return (step for step in steps if isinstance(step.kernel, kind))

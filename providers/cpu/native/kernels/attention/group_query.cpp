@@ -67,15 +67,15 @@ class GroupQueryAttention final : public Kernel {
   explicit GroupQueryAttention(const Setup& setup)
       : heads_(setup.integer("num_heads")),
         kv_heads_(setup.integer("kv_num_heads")),
-        window_(setup.integer("local_window_size", -1)),
-        causal_(setup.flag("causal", true)),
+        window_(setup.integer("local_window_size")),
+        causal_(setup.flag("causal")),
         rotates_(setup.flag("do_rotary")),
         interleaved_(setup.flag("rotary_interleaved")),
-        smooth_(setup.integer("smooth_softmax", 0) == 1),
-        softcap_(static_cast<float>(setup.real("softcap", 0))) {
+        smooth_(setup.integer("smooth_softmax") == 1),
+        softcap_(static_cast<float>(setup.real("softcap"))) {
     require(heads_ > 0 && kv_heads_ > 0 && heads_ <= INT32_MAX && heads_ % kv_heads_ == 0, heads_,
             " query heads cannot share ", kv_heads_, " key heads");
-    if (setup.real("scale", 0) != 0) {
+    if (setup.real("scale") != 0) {
       scale_ = static_cast<float>(setup.real("scale"));
     }
   }

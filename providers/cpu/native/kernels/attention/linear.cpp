@@ -89,8 +89,8 @@ class LinearAttention final : public Kernel {
       : rule_(setup.choice<Rule>("update_rule", {"gated_delta", "gated", "delta", "linear"})),
         q_heads_(setup.integer("q_num_heads")),
         k_heads_(setup.integer("kv_num_heads")),
-        v_heads_(setup.integer("v_num_heads", 0)),
-        scale_(static_cast<float>(setup.real("scale", 0))) {
+        v_heads_(setup.integer("v_num_heads")),
+        scale_(static_cast<float>(setup.real("scale"))) {
     require(q_heads_ > 0 && k_heads_ > 0 && q_heads_ % k_heads_ == 0, q_heads_,
             " query heads cannot share ", k_heads_, " key heads");
     require(v_heads_ == 0 || (v_heads_ > 0 && q_heads_ == k_heads_ && v_heads_ % k_heads_ == 0),

@@ -94,10 +94,10 @@ class MultiHeadAttention final : public Kernel {
         causal_(setup.flag("unidirectional")),
         projected_(setup.flag("projected")),
         widths_(setup.shape("qkv_hidden_sizes")),
-        penalty_(static_cast<float>(setup.real("mask_filter_value", -10000))) {
+        penalty_(static_cast<float>(setup.real("mask_filter_value"))) {
     require(widths_.rank() == 0 || widths_.rank() == 3, "qkv_hidden_sizes must have 3 entries");
     widths_.count();
-    if (setup.real("scale", 0) != 0) {
+    if (setup.real("scale") != 0) {
       scale_ = static_cast<float>(setup.real("scale"));
     }
   }

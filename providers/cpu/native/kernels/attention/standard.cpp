@@ -27,14 +27,14 @@ class Attention final : public Kernel {
 
  public:
   explicit Attention(const Setup& setup)
-      : q_heads_(setup.integer("q_num_heads", 0)),
-        kv_heads_(setup.integer("kv_num_heads", 0)),
-        softcap_(static_cast<float>(setup.real("softcap", 0))),
-        left_(setup.integer("left_window_size", -1)),
-        right_(setup.integer("right_window_size", -1)) {
+      : q_heads_(setup.integer("q_num_heads")),
+        kv_heads_(setup.integer("kv_num_heads")),
+        softcap_(static_cast<float>(setup.real("softcap"))),
+        left_(setup.integer("left_window_size")),
+        right_(setup.integer("right_window_size")) {
     require(left_ >= -1 && right_ >= -1, "a window size is -1 or more, not ",
             std::min(left_, right_));
-    const int64_t mode = setup.integer("qk_matmul_output_mode", 0);
+    const int64_t mode = setup.integer("qk_matmul_output_mode");
     require(mode >= 0 && mode <= 3, "qk_matmul_output_mode is from 0 to 3, not ", mode);
     stage_ = static_cast<ScoreStage>(mode);
     if (setup.has("scale")) {
@@ -128,8 +128,8 @@ class Attention final : public Kernel {
 class RotaryEmbedding final : public Kernel {
  public:
   explicit RotaryEmbedding(const Setup& setup)
-      : heads_(setup.integer("num_heads", 0)),
-        width_(setup.integer("rotary_embedding_dim", 0)),
+      : heads_(setup.integer("num_heads")),
+        width_(setup.integer("rotary_embedding_dim")),
         interleaved_(setup.flag("interleaved")),
         from_start_(setup.flag("from_start")) {}
 

@@ -32,7 +32,7 @@ EPKIT_KERNEL(Lookup, "Lookup");
 class OneHotEncoder final : public Kernel {
  public:
   explicit OneHotEncoder(const Setup& setup)
-      : categories_(setup.tensor("categories")), allows_unknown_(setup.flag("zeros", true)) {}
+      : categories_(setup.tensor("categories")), allows_unknown_(setup.flag("zeros")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

@@ -16,11 +16,21 @@ std::vector<Value> Body::operator()(Call& call, std::vector<Value> values) const
 }
 
 std::vector<Declared> read_declared(const Setup& setup, int first, int end) {
+  const std::vector<int64_t> types = setup.integers("output_types");
+  const std::vector<int64_t> ranks = setup.integers("output_ranks");
+  const std::vector<int64_t> sizes = setup.integers("output_sizes");
+  require(std::ssize(types) == end && std::ssize(ranks) == end,
+          "each output of the body needs a type and a rank");
+  std::span<const int64_t> rest = sizes;
   std::vector<Declared> declared;
-  for (int index = first; index < end; ++index) {
-    const std::string dtype = message("dtype_", index);
-    declared.push_back({setup.has(dtype) ? setup.dtype(dtype) : DType::kUndefined,
-                        setup.shape(message("shape_", index))});
+  for (int index = 0; index < end; ++index) {
+    const int64_t rank = ranks[index];
+    require(rank >= 0 && rank <= std::ssize(rest), "the sizes of the body's outputs are missing");
+    if (index >= first) {
+      const DType dtype = types[index] == 0 ? DType::kUndefined : dtype_from_code(types[index]);
+      declared.push_back({dtype, Shape(rest.first(rank))});
+    }
+    rest = rest.subspan(rank);
   }
   return declared;
 }

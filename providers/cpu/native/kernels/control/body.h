@@ -23,8 +23,7 @@ class Body {
   int captures_, node_inputs_;
 };
 
-// What a body declares about one of its outputs: the attributes `dtype_N` and `shape_N`. It is
-// needed only when the body never runs.
+// What a body declares about one of its outputs. It is needed only when the body never runs.
 struct Declared {
   DType dtype;
   Shape shape;

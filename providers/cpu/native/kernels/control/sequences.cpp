@@ -73,7 +73,7 @@ class ConcatFromSequence final : public Kernel {
 class SplitToSequence final : public Kernel {
  public:
   explicit SplitToSequence(const Setup& setup)
-      : axis_(setup.integer("axis", 0)), keeps_axis_(setup.flag("keepdims", true)) {}
+      : axis_(setup.integer("axis")), keeps_axis_(setup.flag("keepdims")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

@@ -57,14 +57,14 @@ std::unique_ptr<Filter> make_filter(const FilterShape& shape, const Tensor& weig
 }  // namespace
 
 Conv::Conv(Setup& setup)
-    : options_(setup), groups_(setup.integer("group", 1)), epilogue_(setup, kResidual) {
+    : options_(setup), groups_(setup.integer("group")), epilogue_(setup, kResidual) {
+  const int64_t winograd = setup.integer("winograd");
   const Tensor* weights = setup.constant(kWeights);
   if (!weights || weights->dtype() != DType::kFloat) {
     return;
   }
   const int64_t outputs = shape_.emplace(weights->shape(), groups_).outputs();
-  filter_ =
-      make_filter(*shape_, *weights, weight_scale(setup, outputs), setup.integer("winograd", 0));
+  filter_ = make_filter(*shape_, *weights, weight_scale(setup, outputs), winograd);
   setup.consume(kWeights);
   if (const float* bias = per_channel<float>(setup.constant(kBias), outputs, "bias")) {
     bias_.assign(bias, bias + outputs);

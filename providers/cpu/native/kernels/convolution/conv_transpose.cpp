@@ -161,7 +161,7 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
  public:
   explicit ConvTranspose(Setup& setup)
       : options_(setup),
-        groups_(setup.integer("group", 1)),
+        groups_(setup.integer("group")),
         output_padding_(setup.shape("output_padding")),
         output_size_(setup.shape("output_shape")) {
     const Tensor* weights = setup.constant(kWeights);

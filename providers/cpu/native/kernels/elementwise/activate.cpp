@@ -53,8 +53,8 @@ class Activate final : public Kernel {
  public:
   explicit Activate(const Setup& setup)
       : activation_(read_activation(setup)),
-        alpha_(setup.real("activation_alpha", 0)),
-        beta_(setup.real("activation_beta", 0)) {}
+        alpha_(setup.real("activation_alpha")),
+        beta_(setup.real("activation_beta")) {}
 
   void run(Call& call) const override {
     const DType dtype = call.input(0).dtype();

@@ -9,9 +9,9 @@ class Cast final : public Kernel {
  public:
   explicit Cast(const Setup& setup)
       : to_(setup.kernel() == "Cast" ? setup.dtype("to") : DType::kUndefined),
-        rounding_{.saturate = setup.flag("saturate", true),
+        rounding_{.saturate = setup.flag("saturate"),
                   .mode = setup.choice<RoundMode>("round_mode", {"up", "down", "nearest"}),
-                  .infinity_is_nan = setup.integer("version", 24) < 24} {}
+                  .infinity_is_nan = setup.integer("version") < 24} {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

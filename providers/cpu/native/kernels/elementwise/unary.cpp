@@ -81,7 +81,7 @@ class MapReals final : public Kernel {
 class ExponentialUnit final : public Kernel {
  public:
   explicit ExponentialUnit(const Setup& setup)
-      : slope_(setup.real("slope", 1)), depth_(setup.real("depth")), rate_(setup.real("rate", 1)) {}
+      : slope_(setup.real("slope")), depth_(setup.real("depth")), rate_(setup.real("rate")) {}
 
   void run(Call& call) const override {
     if (call.input(0).dtype() != DType::kFloat || !(rate_ > 0)) {
@@ -146,8 +146,7 @@ void is_nan(Call& call) {
 class IsInf final : public Kernel {
  public:
   explicit IsInf(const Setup& setup)
-      : positive_(setup.flag("detect_positive", true)),
-        negative_(setup.flag("detect_negative", true)) {}
+      : positive_(setup.flag("detect_positive")), negative_(setup.flag("detect_negative")) {}
 
   void run(Call& call) const override {
     // Nothing equals NaN.

@@ -8,7 +8,7 @@ namespace {
 
 class Gather final : public Kernel {
  public:
-  explicit Gather(const Setup& setup) : axis_(setup.integer("axis", 0)) {}
+  explicit Gather(const Setup& setup) : axis_(setup.integer("axis")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);
@@ -32,7 +32,7 @@ class Gather final : public Kernel {
 
 class GatherElements final : public Kernel {
  public:
-  explicit GatherElements(const Setup& setup) : axis_(setup.integer("axis", 0)) {}
+  explicit GatherElements(const Setup& setup) : axis_(setup.integer("axis")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);
@@ -48,7 +48,7 @@ class GatherElements final : public Kernel {
 
 class GatherND final : public Kernel {
  public:
-  explicit GatherND(const Setup& setup) : batch_rank_(setup.integer("batch_dims", 0)) {}
+  explicit GatherND(const Setup& setup) : batch_rank_(setup.integer("batch_dims")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);
@@ -80,7 +80,7 @@ Positions true_positions(Run& run, const Tensor& condition) {
 class Compress final : public Kernel {
  public:
   explicit Compress(const Setup& setup)
-      : flattens_(!setup.has("axis")), axis_(setup.integer("axis", 0)) {}
+      : flattens_(!setup.has("axis")), axis_(flattens_ ? 0 : setup.integer("axis")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);
@@ -137,8 +137,8 @@ void non_zero(Call& call) {
 
 class ReverseSequence final : public Kernel {
  public:
-  explicit ReverseSequence(const Setup& setup) : time_axis_(setup.integer("time_axis", 0)) {
-    const int64_t batch_axis = setup.integer("batch_axis", 1);
+  explicit ReverseSequence(const Setup& setup) : time_axis_(setup.integer("time_axis")) {
+    const int64_t batch_axis = setup.integer("batch_axis");
     require((time_axis_ == 0 || time_axis_ == 1) && batch_axis == 1 - time_axis_,
             "the time and batch axes must be 0 and 1, not ", time_axis_, " and ", batch_axis);
   }

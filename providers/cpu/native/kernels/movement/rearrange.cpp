@@ -59,7 +59,7 @@ class MoveBlocks final : public Kernel {
 
 class Trilu final : public Kernel {
  public:
-  explicit Trilu(const Setup& setup) : upper_(setup.flag("upper", true)) {}
+  explicit Trilu(const Setup& setup) : upper_(setup.flag("upper")) {}
 
   void run(Call& call) const override {
     const int64_t rows = call.input(0).dim(-2);

@@ -50,7 +50,7 @@ class Reshape final : public View {
 
 class Flatten final : public View {
  public:
-  explicit Flatten(const Setup& setup) : axis_(setup.integer("axis", 1)) {}
+  explicit Flatten(const Setup& setup) : axis_(setup.integer("axis")) {}
 
  private:
   Shape new_shape(const Tensor& x, const Call&) const override {
@@ -105,7 +105,7 @@ class Identity final : public Kernel {
 class ShapeOf final : public Kernel {
  public:
   explicit ShapeOf(const Setup& setup)
-      : start_(setup.integer("start", 0)), end_(setup.integer("end", kMaxRank)) {}
+      : start_(setup.integer("start")), end_(setup.has("end") ? setup.integer("end") : kMaxRank) {}
 
   void run(Call& call) const override {
     const Shape& shape = call.input(0).shape();

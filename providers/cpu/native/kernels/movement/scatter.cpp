@@ -119,7 +119,7 @@ class Scatter : public Kernel {
 
 class ScatterElements final : public Scatter {
  public:
-  explicit ScatterElements(const Setup& setup) : Scatter(setup), axis_(setup.integer("axis", 0)) {}
+  explicit ScatterElements(const Setup& setup) : Scatter(setup), axis_(setup.integer("axis")) {}
 
   void run(Call& call) const override {
     const Shape& shape = call.input(0).shape();
@@ -147,7 +147,7 @@ class ScatterND final : public Scatter {
 class TensorScatter final : public Kernel {
  public:
   explicit TensorScatter(const Setup& setup)
-      : axis_(setup.integer("axis", -2)),
+      : axis_(setup.integer("axis")),
         circular_(setup.choice<bool>("mode", {"linear", "circular"})) {}
 
   void run(Call& call) const override {

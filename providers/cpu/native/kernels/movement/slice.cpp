@@ -23,8 +23,8 @@ class Concat final : public Kernel {
 class Split final : public Kernel {
  public:
   explicit Split(const Setup& setup)
-      : axis_(setup.integer("axis", 0)), may_be_uneven_(setup.has("num_outputs")) {
-    const int64_t parts = setup.integer("num_outputs", setup.output_count());
+      : axis_(setup.integer("axis")), may_be_uneven_(setup.has("num_outputs")) {
+    const int64_t parts = may_be_uneven_ ? setup.integer("num_outputs") : setup.output_count();
     require(parts > 0 && parts == setup.output_count(), "cannot split into ", parts, " parts for ",
             setup.output_count(), " outputs");
   }

@@ -11,8 +11,8 @@ inline simd::Activation read_activation(const Setup& setup) {
   return {setup.choice<simd::Activation::Kind>(
               "activation", {"None", "Clip", "LeakyRelu", "HardSigmoid", "HardSwish", "Sigmoid",
                              "Swish", "Tanh", "Gelu", "GeluTanh", "Erf", "Exp", "Sqrt"}),
-          static_cast<float>(setup.real("activation_alpha", 0)),
-          static_cast<float>(setup.real("activation_beta", 0))};
+          static_cast<float>(setup.real("activation_alpha")),
+          static_cast<float>(setup.real("activation_beta"))};
 }
 
 }  // namespace epkit

@@ -81,7 +81,7 @@ Shape Window::output_shape(int64_t batch, int64_t channels) const {
 
 WindowOptions::WindowOptions(const Setup& setup)
     : auto_pad_(
-          setup.text("auto_pad", "").empty()
+          setup.text("auto_pad").empty()
               ? AutoPad::kNotSet
               : setup.choice<AutoPad>("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"})),
       kernel_shape_(setup.shape("kernel_shape")),

@@ -151,11 +151,11 @@ class DepthwiseFilter final : public IntegerFilter {
 class IntegerConv final : public Kernel {
  public:
   explicit IntegerConv(Setup& setup)
-      : options_(setup), groups_(setup.integer("group", 1)), epilogue_(setup) {
+      : options_(setup), groups_(setup.integer("group")), epilogue_(setup) {
     const Shape dilations = setup.shape("dilations");
     undilated_ = dilations.rank() == 0 || dilations.back() == 1;
     const Tensor* weights = setup.constant(kB);
-    if (weights && !weights->empty() && !setup.flag("variable_zeros")) {
+    if (!setup.flag("variable_zeros") && weights && !weights->empty()) {
       const GivenWeights given(*weights, setup.constant(kBZero), groups_);
       shape_ = given.shape;
       filter_ = prepare(given, true);

@@ -34,10 +34,10 @@ class Codes {
 class GatherBlockQuantized final : public Kernel {
  public:
   explicit GatherBlockQuantized(const Setup& setup)
-      : bits_(setup.integer("bits", 4)),
-        block_size_(setup.integer("block_size", 128)),
-        gather_axis_(setup.integer("gather_axis", 0)),
-        quantize_axis_(setup.integer("quantize_axis", 1)) {
+      : bits_(setup.integer("bits")),
+        block_size_(setup.integer("block_size")),
+        gather_axis_(setup.integer("gather_axis")),
+        quantize_axis_(setup.integer("quantize_axis")) {
     require(bits_ == 2 || bits_ == 4 || bits_ == 8, "codes have 2, 4 or 8 bits, not ", bits_);
     require(block_size_ >= 0, "the block size ", block_size_, " is negative");
   }

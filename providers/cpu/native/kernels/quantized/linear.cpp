@@ -14,7 +14,7 @@ constexpr double kWorkPerVectorised = 0.5;
 class Granularity {
  public:
   explicit Granularity(const Setup& setup)
-      : axis_(setup.integer("axis", 1)), block_size_(setup.integer("block_size", 0)) {
+      : axis_(setup.integer("axis")), block_size_(setup.integer("block_size")) {
     require(block_size_ >= 0, "the block size ", block_size_, " is negative");
   }
 

@@ -187,12 +187,12 @@ class LowBitMatMul final : public Kernel {
  public:
   explicit LowBitMatMul(Setup& setup) : layout_(setup), epilogue_(setup, kResidual) {
     constexpr int64_t kInt8Accuracy = 4;
-    in_bytes_ = setup.integer("accuracy_level", 0) == kInt8Accuracy && layout_.bits == 4 &&
+    in_bytes_ = setup.integer("accuracy_level") == kInt8Accuracy && layout_.bits == 4 &&
                 layout_.block_size >= simd::NibbleStep::kDepth &&
                 simd::quantized_table().nibble_gemm;
     const Tensor* b = setup.constant(kB);
     const Tensor* scales = setup.constant(kScales);
-    if (b && !b->empty() && scales && !setup.flag("variable_zeros")) {
+    if (!setup.flag("variable_zeros") && b && !b->empty() && scales) {
       weights_.emplace(layout_, *b, *scales, setup.constant(kZeros));
       for (const int input : {kB, kScales, kZeros}) {
         if (setup.constant(input)) {

@@ -17,7 +17,7 @@ struct LowBitLayout {
   explicit LowBitLayout(const Setup& setup)
       : depth(setup.integer("K")),
         columns(setup.integer("N")),
-        bits(setup.integer("bits", 4)),
+        bits(setup.integer("bits")),
         block_size(setup.integer("block_size")) {
     require(bits == 2 || bits == 4 || bits == 8, "weights have 2, 4 or 8 bits, not ", bits);
     require(block_size >= 16 && (block_size & (block_size - 1)) == 0,

@@ -99,7 +99,7 @@ class IntegerMatMul final : public Kernel {
  public:
   explicit IntegerMatMul(Setup& setup) : epilogue_(setup) {
     const Tensor* b = setup.constant(kB);
-    if (b && b->rank() == 2 && !setup.flag("variable_zeros")) {
+    if (!setup.flag("variable_zeros") && b && b->rank() == 2) {
       const LineZeros zeros(*b, setup.constant(kBZero), {}, b->dim(1), false);
       packed_.emplace(matrix_of(*b, 0, zeros, 0), true);
       packed_shape_ = b->shape();

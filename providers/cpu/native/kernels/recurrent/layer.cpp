@@ -298,7 +298,7 @@ RecurrentLayer::RecurrentLayer(const Setup& setup, Cell cell)
       couples_forget_gate(setup.flag("input_forget")),
       linear_before_reset(cell == Cell::kGru && setup.flag("linear_before_reset")),
       functions(read_gate_functions(setup, directions, default_functions(cell))) {
-  require(setup.integer("layout", 0) == batch_first, "the layout must be 0 or 1");
+  require(setup.integer("layout") == batch_first, "the layout must be 0 or 1");
   if (setup.has("hidden_size")) {
     hidden_size = setup.integer("hidden_size");
   }

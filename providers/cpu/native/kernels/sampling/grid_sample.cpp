@@ -47,8 +47,7 @@ struct Square {
 class GridSample final : public Kernel {
  public:
   explicit GridSample(const Setup& setup)
-      : interpolation_(static_cast<Interpolation>(
-            setup.has("mode") ? setup.choice<int>("mode", {"nearest", "linear", "cubic"}) : 1)),
+      : interpolation_(setup.choice<Interpolation>("mode", {"nearest", "linear", "cubic"})),
         padding_(setup.choice<Padding>("padding_mode", {"zeros", "border", "reflection"})),
         align_corners_(setup.flag("align_corners")) {}
 

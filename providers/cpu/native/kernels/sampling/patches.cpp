@@ -102,8 +102,8 @@ class DeformConv final : public Kernel {
  public:
   explicit DeformConv(const Setup& setup)
       : options_(setup),
-        groups_(setup.integer("group", 1)),
-        offset_groups_(setup.integer("offset_group", 1)) {
+        groups_(setup.integer("group")),
+        offset_groups_(setup.integer("offset_group")) {
     require(groups_ > 0 && offset_groups_ > 0, "the numbers of groups must be positive");
   }
 

@@ -37,10 +37,10 @@ class RoiAlign final : public Kernel {
       : takes_max_(setup.choice<bool>("mode", {"avg", "max"})),
         half_pixel_(!setup.choice<bool>("coordinate_transformation_mode",
                                         {"half_pixel", "output_half_pixel"})),
-        height_(setup.integer("output_height", 1)),
-        width_(setup.integer("output_width", 1)),
-        sampling_ratio_(setup.integer("sampling_ratio", 0)),
-        scale_(setup.real("spatial_scale", 1)) {
+        height_(setup.integer("output_height")),
+        width_(setup.integer("output_width")),
+        sampling_ratio_(setup.integer("sampling_ratio")),
+        scale_(setup.real("spatial_scale")) {
     require(height_ > 0 && width_ > 0, "the output size ", Shape{height_, width_},
             " is not positive");
     require(sampling_ratio_ >= 0, "the sampling ratio ", sampling_ratio_, " is negative");
@@ -175,7 +175,7 @@ EPKIT_KERNEL(RoiAlign, "RoiAlign");
 class MaxRoiPool final : public Kernel {
  public:
   explicit MaxRoiPool(const Setup& setup)
-      : pooled_(setup.shape("pooled_shape")), scale_(setup.real("spatial_scale", 1)) {
+      : pooled_(setup.shape("pooled_shape")), scale_(setup.real("spatial_scale")) {
     require(pooled_.rank() == 2 && pooled_[0] > 0 && pooled_[1] > 0, "the pooled shape ", pooled_,
             " is not two positive sizes");
   }

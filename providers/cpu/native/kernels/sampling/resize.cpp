@@ -108,7 +108,7 @@ Shape filter_order(const ResizeAxes& axes, int rank) {
 class Resize final : public Kernel {
  public:
   explicit Resize(const Setup& setup)
-      : geometry_(setup), extrapolation_(setup.real("extrapolation_value", 0)) {}
+      : geometry_(setup), extrapolation_(setup.real("extrapolation_value")) {}
 
   void run(Call& call) const override {
     const Tensor& x = call.input(0);

@@ -48,7 +48,7 @@ ResizeGeometry::ResizeGeometry(const Setup& setup)
       aspect_(setup.choice<Aspect>("keep_aspect_ratio_policy",
                                    {"stretch", "not_larger", "not_smaller"})),
       axes_(setup.shape("axes")),
-      cubic_slope_(setup.real("cubic_coeff_a", -0.75)),
+      cubic_slope_(setup.real("cubic_coeff_a")),
       antialias_(setup.flag("antialias")),
       exclude_outside_(setup.flag("exclude_outside")) {}
 

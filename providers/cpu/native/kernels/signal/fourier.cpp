@@ -125,7 +125,7 @@ EPKIT_KERNEL(Dft, "DFT");
 
 class Stft final : public Kernel {
  public:
-  explicit Stft(const Setup& setup) : onesided_(setup.flag("onesided", true)) {}
+  explicit Stft(const Setup& setup) : onesided_(setup.flag("onesided")) {}
 
   void run(Call& call) const override {
     // Exporters leave out the last axis of a real signal.

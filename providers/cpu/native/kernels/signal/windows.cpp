@@ -11,7 +11,7 @@ namespace {
 class CosineWindow final : public Kernel {
  public:
   explicit CosineWindow(const Setup& setup)
-      : terms_(setup.reals("terms")), periodic_(setup.flag("periodic", true)) {}
+      : terms_(setup.reals("terms")), periodic_(setup.flag("periodic")) {}
 
   void run(Call& call) const override {
     const int64_t size = call.input(0).to_integer();

@@ -1,13 +1,11 @@
-"""The standard attention operators. Core expands those that have no kernel, and all in double."""
+"""The standard attention operators. Core expands a refused one into its ONNX function body."""
 
 from __future__ import annotations
 
 from epkit.sdk import DataType, Node
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder
 from epkit_cpu._registry import direct, lowers
-
-_MASK = 3
-_IN_ORDER = (0, 1, 2, 3)
 
 
 def _refuse_double(node: Node) -> str | None:
@@ -24,25 +22,17 @@ def _refuse_attention(node: Node) -> str | None:
 
 @lowers("Attention", refuse=_refuse_attention)
 def _attention(builder: Builder, node: Node) -> None:
-    inputs = list(node.inputs)
-    if (mask := node.input(_MASK)) and mask.dtype is not DataType.BOOL:
-        inputs[_MASK] = builder.cast(mask, DataType.FLOAT)
-    builder.emit("Attention", inputs, node.outputs, **node.attributes)
+    attention = kernels.Attention.from_node(node)
+    if attention.mask and attention.mask.dtype is not DataType.BOOL:
+        attention.mask = builder.cast(attention.mask, DataType.FLOAT)
+    builder.emit(attention, node.outputs)
 
 
 @lowers("epkit.fused.Attention", refuse=_refuse_double)
 def _fused_attention(builder: Builder, node: Node) -> None:
-    builder.op(
-        "Attend",
-        *node.inputs,
-        into=node.output(),
-        scale=node.attributes["scale"],
-        zero_nans=bool(node.attributes["zero_nans"]),
-        query_perm=_IN_ORDER,
-        key_perm=(0, 1, 3, 2),
-        value_perm=_IN_ORDER,
-        output_perm=_IN_ORDER,
-    )
+    attend = kernels.Attend.from_node(node)
+    attend.key_perm = (0, 1, 3, 2)  # The node's key is transposed.
+    builder.op(attend, into=node.output())
 
 
 direct("RotaryEmbedding", "LinearAttention", refuse=_refuse_double)

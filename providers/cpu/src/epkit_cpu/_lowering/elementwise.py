@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
-from epkit_cpu._registry import direct, lowers
+from epkit_cpu._kernel import Binary
+from epkit_cpu._registry import direct, kernel_named, lowers
 from epkit_toolkit import operand, scalar
 
 _FLOATS = (DataType.FLOAT, DataType.DOUBLE, None)
@@ -24,6 +26,13 @@ _ACTIVATIONS: dict[str, Callable[[Mapping[str, Any]], tuple[Any, ...]]] = {
     "Sqrt": lambda _: ("Sqrt",),
     "Swish": lambda given: ("Swish", given["alpha"]),
     "Tanh": lambda _: ("Tanh",),
+}
+# For each variadic operator, the kernel that combines two of its inputs.
+_FOLDED_WITH: dict[str, type[Binary]] = {
+    "Max": kernels.Max,
+    "Mean": kernels.Add,
+    "Min": kernels.Min,
+    "Sum": kernels.Add,
 }
 
 
@@ -53,21 +62,16 @@ direct("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 def activate(
     builder: Builder,
     x: Value,
-    activation: str,
-    alpha: float | None = None,
-    beta: float | None = None,
+    activation: kernels.Activation,
+    alpha: float = 0.0,
+    beta: float = 0.0,
     into: Value | None = None,
 ) -> Value:
     """One of the activations that the kernels of MatMul and Conv can absorb."""
-    return builder.op(
-        "Activate",
-        x,
-        shape=x.shape,
-        into=into,
-        activation=activation,
-        activation_alpha=alpha,
-        activation_beta=beta,
+    kernel = kernels.Activate(
+        x, activation=activation, activation_alpha=alpha, activation_beta=beta
     )
+    return builder.op(kernel, shape=x.shape, into=into)
 
 
 def is_integer(value: Value) -> bool:
@@ -82,7 +86,7 @@ def _activation(builder: Builder, node: Node) -> None:
         result = activate(builder, builder.cast(x, DataType.DOUBLE), activation)
         builder.cast(result, x.dtype, into=node.output())
     else:
-        alpha, beta = (*parameters, None, None)[:2]
+        alpha, beta = (*parameters, 0.0, 0.0)[:2]
         activate(builder, x, activation, alpha, beta, into=node.output())
 
 
@@ -91,7 +95,7 @@ def _gelu(builder: Builder, node: Node) -> None:
     approximate = node.attributes["approximate"]
     if approximate not in ("none", "tanh"):
         raise InvalidModel(f"the approximation {approximate!r} is unknown", node=node.name)
-    activation = "GeluTanh" if approximate == "tanh" else "Gelu"
+    activation: kernels.Activation = "GeluTanh" if approximate == "tanh" else "Gelu"
     activate(builder, required(node, 0), activation, into=node.output())
 
 
@@ -99,7 +103,7 @@ def _gelu(builder: Builder, node: Node) -> None:
 def _relu(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     if x.dtype and is_integer(x):
-        builder.op("Max", x, constant(0, x.dtype), into=node.output())
+        builder.op(kernels.Max(x, constant(0, x.dtype)), into=node.output())
     else:
         activate(builder, x, "Clip", 0.0, math.inf, into=node.output())
 
@@ -114,11 +118,11 @@ def _clip(builder: Builder, node: Node) -> None:
     if fixed and x.dtype in _FLOATS:
         activate(builder, x, "Clip", alpha, beta, into=node.output())
         return
-    for kernel, bound in (("Max", low), ("Min", high)):
+    for kernel, bound in ((kernels.Max, low), (kernels.Min, high)):
         if bound:
             single = bound if bound.shape == () else builder.reshape(bound, ())
-            x = builder.op(kernel, x, single, shape=x.shape)
-    builder.op("Identity", x, into=node.output())
+            x = builder.op(kernel(x, single), shape=x.shape)
+    builder.op(kernels.Identity(x), into=node.output())
 
 
 @lowers("Elu", "Selu", "Celu")
@@ -128,43 +132,41 @@ def _exponential_unit(builder: Builder, node: Node) -> None:
     if node.op == "Celu" and alpha == 0:
         raise InvalidModel("Celu divides by alpha, which is zero", node=node.name)
     rate = 1 / alpha if node.op == "Celu" else 1.0
-    x = required(node, 0)
-    builder.op(
-        "ExponentialUnit", x, into=node.output(), slope=gamma, depth=gamma * alpha, rate=rate
-    )
+    unit = kernels.ExponentialUnit(required(node, 0), slope=gamma, depth=gamma * alpha, rate=rate)
+    builder.op(unit, into=node.output())
 
 
 @lowers("IsNaN", "IsInf")
 def _classify(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     wide = x if x.dtype is DataType.FLOAT else builder.cast(x, DataType.DOUBLE)
-    builder.op(node.op, wide, into=node.output(), **node.attributes)
+    builder.op(kernel_named(node.op).from_node(node, [wide]), into=node.output())
 
 
 @lowers("CastLike")
 def _cast_like(builder: Builder, node: Node) -> None:
     x, like = required(node, 0), required(node, 1)
-    attributes = {**node.attributes, "version": node.version}
     if like.dtype is None:
-        builder.emit("CastLike", [x, like], node.outputs, **attributes)
+        builder.emit(kernels.CastLike.from_node(node), node.outputs)
     else:
-        builder.emit("Cast", [x], node.outputs, to=int(like.dtype), **attributes)
+        cast = kernels.Cast.from_node(node, [x])
+        cast.to = int(like.dtype)
+        builder.emit(cast, node.outputs)
 
 
-@lowers("Sum", "Mean", "Max", "Min")
+@lowers(*_FOLDED_WITH)
 def _variadic(builder: Builder, node: Node) -> None:
-    kernel = "Add" if node.op in ("Sum", "Mean") else node.op
+    kernel = _FOLDED_WITH[node.op]
     result = required(node, 0)
     steps = [(kernel, required(node, index)) for index in range(1, len(node.inputs))]
     if not steps:
-        builder.op("Identity", result, into=node.output())
+        builder.op(kernels.Identity(result), into=node.output())
         return
     if node.op == "Mean":
-        steps.append(("Div", constant(len(node.inputs), result.dtype or DataType.FLOAT)))
+        steps.append((kernels.Div, constant(len(node.inputs), result.dtype or DataType.FLOAT)))
     for count, (step, other) in enumerate(steps, 1):
-        result = builder.op(
-            step, result, other, into=node.output() if count == len(steps) else None
-        )
+        into = node.output() if count == len(steps) else None
+        result = builder.op(step(result, other), into=into)
 
 
 @lowers("Shrink")
@@ -173,11 +175,13 @@ def _shrink(builder: Builder, node: Node) -> None:
     dtype = DataType.FLOAT if x.dtype is DataType.FLOAT else DataType.DOUBLE
     wide, bias = builder.cast(x, dtype), constant(node.attributes["bias"], dtype)
     result = constant(0, dtype)
-    for comparison, sign, shift in (("Greater", 1, "Sub"), ("Less", -1, "Add")):
+    sides = ((kernels.Greater, 1, kernels.Sub), (kernels.Less, -1, kernels.Add))
+    for comparison, sign, shift in sides:
         bound = constant(sign * node.attributes["lambd"], dtype)
-        beyond = builder.op(comparison, wide, bound, dtype=DataType.BOOL)
-        result = builder.op("Where", beyond, builder.op(shift, wide, bias), result, dtype=dtype)
-    builder.op("CastLike", result, x, into=node.output())
+        beyond = builder.op(comparison(wide, bound), dtype=DataType.BOOL)
+        shifted = builder.op(shift(wide, bias))
+        result = builder.op(kernels.Where(beyond, shifted, result), dtype=dtype)
+    builder.op(kernels.CastLike(result, x), into=node.output())
 
 
 def _trains_by_attribute(node: Node) -> str | None:
@@ -193,16 +197,16 @@ def _dropout(builder: Builder, node: Node) -> None:
     if mask := node.output(1):
         # Before opset 10 the mask had the type of the data.
         dtype = DataType.BOOL if node.version >= 10 else x.dtype or DataType.FLOAT
-        shape = builder.op("Shape", x, dtype=DataType.INT64)
-        builder.op("Expand", constant(1, dtype), shape, into=mask)
-    builder.op("Identity", x, into=node.output())
+        shape = builder.op(kernels.Shape(x), dtype=DataType.INT64)
+        builder.op(kernels.Expand(constant(1, dtype), shape), into=mask)
+    builder.op(kernels.Identity(x), into=node.output())
 
 
 def _drop(builder: Builder, node: Node, x: Value, training: Value) -> None:
     dtype = DataType.DOUBLE if x.dtype is DataType.DOUBLE else DataType.FLOAT
     wide, ratio = builder.cast(x, dtype), operand(node, 1)
-    noise = builder.op("RandomUniformLike", wide, seed=node.attributes.get("seed"))
+    noise = builder.op(kernels.RandomUniformLike(wide, seed=node.attributes.get("seed")))
     dropped = temporary(dtype, x.shape)
-    inputs = [wide, ratio and builder.cast(ratio, DataType.DOUBLE), training, noise]
-    builder.emit("Dropout", inputs, [dropped, node.output(1)])
+    ratio = ratio and builder.cast(ratio, DataType.DOUBLE)
+    builder.emit(kernels.Dropout(wide, ratio, training, noise), [dropped, node.output(1)])
     builder.cast(dropped, x.dtype or dtype, into=node.output())

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._registry import direct, lowers
+from epkit_cpu._registry import direct, kernel_named, lowers
 
 _LISTS = {"strings": DataType.STRING, "int64s": DataType.INT64, "floats": DataType.FLOAT}
 _DEFAULTS = {
@@ -50,18 +51,18 @@ def _scaler(builder: Builder, node: Node) -> None:
     dtype = x.dtype or DataType.DOUBLE
     offset = _per_feature(node.attributes.get("offset") or 0, dtype)
     scale = _per_feature(node.attributes.get("scale") or 1, dtype)
-    centred = builder.op("Sub", x, offset)
+    centred = builder.op(kernels.Sub(x, offset))
     if dtype is DataType.FLOAT:
-        builder.op("Mul", centred, scale, into=node.output())
+        builder.op(kernels.Mul(centred, scale), into=node.output())
     else:
-        builder.cast(builder.op("Mul", centred, scale), DataType.FLOAT, into=node.output())
+        builder.cast(builder.op(kernels.Mul(centred, scale)), DataType.FLOAT, into=node.output())
 
 
 @lowers("ai.onnx.ml.Binarizer")
 def _binarizer(builder: Builder, node: Node) -> None:
     x = _real(builder, node)
     threshold = constant(node.attributes["threshold"], x.dtype or DataType.DOUBLE)
-    above = builder.op("Greater", x, threshold, dtype=DataType.BOOL)
+    above = builder.op(kernels.Greater(x, threshold), dtype=DataType.BOOL)
     builder.cast(above, required(node, 0).dtype or DataType.FLOAT, into=node.output())
 
 
@@ -75,16 +76,16 @@ def _imputer(builder: Builder, node: Node) -> None:
     if not imputed:
         raise InvalidModel(f"an input of {dtype} needs imputed_value_{kind}s", node=node.name)
     if math.isnan(replaced):
-        missing = builder.op("IsNaN", x, dtype=DataType.BOOL)
+        missing = builder.op(kernels.IsNaN(x), dtype=DataType.BOOL)
     else:
-        missing = builder.op("Equal", x, _per_feature(replaced, dtype), dtype=DataType.BOOL)
-    builder.op("Where", missing, _per_feature(imputed, dtype), x, into=node.output())
+        missing = builder.op(kernels.Equal(x, _per_feature(replaced, dtype)), dtype=DataType.BOOL)
+    builder.op(kernels.Where(missing, _per_feature(imputed, dtype), x), into=node.output())
 
 
 @lowers("ai.onnx.ml.Normalizer", "ai.onnx.ml.FeatureVectorizer")
 def _on_floats(builder: Builder, node: Node) -> None:
     inputs = [builder.cast(required(node, i), DataType.FLOAT) for i in range(len(node.inputs))]
-    builder.emit(node.op_type, inputs, node.outputs, **node.attributes)
+    builder.emit(kernel_named(node.op).from_node(node, inputs), node.outputs)
 
 
 def _emit_lookup(builder: Builder, node: Node, keys: Array, values: Array) -> None:
@@ -99,7 +100,7 @@ def _emit_lookup(builder: Builder, node: Node, keys: Array, values: Array) -> No
     if len(keys) != len(values):
         raise InvalidModel(f"there are {len(keys)} keys for {len(values)} values", node=node.name)
     table = constant(np.concatenate([values, default.reshape(1)]), dtype)
-    builder.emit("Lookup", [required(node, 0), table], node.outputs, keys=keys)
+    builder.emit(kernels.Lookup(required(node, 0), table, keys=keys), node.outputs)
 
 
 def _emit_two_way_lookup(builder: Builder, node: Node, texts: Any, numbers: Any) -> None:
@@ -130,15 +131,16 @@ def _words(builder: Builder, node: Node) -> Value:
 
 @lowers("ai.onnx.ml.OneHotEncoder")
 def _one_hot_encoder(builder: Builder, node: Node) -> None:
-    attributes = {"categories": _listed(node, "cats"), "zeros": node.attributes["zeros"]}
-    builder.emit("OneHotEncoder", [_words(builder, node)], node.outputs, **attributes)
+    categories, zeros = _listed(node, "cats"), node.attributes["zeros"]
+    encoder = kernels.OneHotEncoder(_words(builder, node), categories=categories, zeros=zeros)
+    builder.emit(encoder, node.outputs)
 
 
 @lowers("TfIdfVectorizer")
 def _tf_idf_vectorizer(builder: Builder, node: Node) -> None:
-    rest = {name: value for name, value in node.attributes.items() if not name.startswith("pool")}
-    pool = _listed(node, "pool")
-    builder.emit("TfIdfVectorizer", [_words(builder, node)], node.outputs, pool=pool, **rest)
+    vectorizer = kernels.TfIdfVectorizer.from_node(node, [_words(builder, node)])
+    vectorizer.pool = _listed(node, "pool")
+    builder.emit(vectorizer, node.outputs)
 
 
 direct("ai.onnx.ml.ArrayFeatureExtractor")

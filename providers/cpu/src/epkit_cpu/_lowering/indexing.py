@@ -1,6 +1,7 @@
 """Gathering, scattering and selecting by indices that are known at run time."""
 
 from epkit.sdk import DataType, Node
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._registry import direct, lowers
 
@@ -27,6 +28,6 @@ direct("Scatter", "ScatterElements", "ScatterND", "TensorScatter", refuse=_unred
 def _non_zero(builder: Builder, node: Node) -> None:
     x = required(node, 0)
     if x.dtype is DataType.STRING:
-        blank = builder.op("Equal", x, constant("", DataType.STRING), dtype=DataType.BOOL)
-        x = builder.op("Not", blank)
-    builder.op("NonZero", builder.cast(x, DataType.BOOL), into=node.output())
+        blank = builder.op(kernels.Equal(x, constant("", DataType.STRING)), dtype=DataType.BOOL)
+        x = builder.op(kernels.Not(blank))
+    builder.op(kernels.NonZero(builder.cast(x, DataType.BOOL)), into=node.output())

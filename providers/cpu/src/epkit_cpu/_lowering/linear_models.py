@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, temporary
 from epkit_cpu._lowering.scoring import class_labels, emit_label, emit_scores, paired, rows_of
 from epkit_cpu._registry import lowers
@@ -25,11 +26,12 @@ def _columns(node: Node, name: str, count: int) -> Value:
 def _affine(builder: Builder, node: Node, x: Value, count: int, offsets: Sequence[float]) -> Value:
     if len(offsets) not in (0, 1, count):
         raise InvalidModel(f"there are {len(offsets)} offsets for {count} scores", node=node.name)
-    scores = builder.op("MatMul", x, _columns(node, "coefficients", count), shape=(None, count))
+    weights = _columns(node, "coefficients", count)
+    scores = builder.op(kernels.MatMul(x, weights), shape=(None, count))
     if not offsets:
         return scores
     bias = constant(np.broadcast_to(offsets, count), DataType.FLOAT)
-    return builder.op("Add", scores, bias, shape=scores.shape)
+    return builder.op(kernels.Add(scores, bias), shape=scores.shape)
 
 
 def _classify(builder: Builder, node: Node, scores: Value, count: int) -> None:
@@ -58,14 +60,15 @@ def _kernel_values(builder: Builder, node: Node, vectors: int) -> Value:
     if len(parameters) != 3:
         raise InvalidModel("kernel_params must be gamma, coef0 and degree", node=node.name)
     return builder.op(
-        "SupportKernel",
-        rows_of(builder, node),
-        _columns(node, "support_vectors", vectors),
+        kernels.SupportKernel(
+            rows_of(builder, node),
+            _columns(node, "support_vectors", vectors),
+            kernel_type=node.attributes["kernel_type"],
+            gamma=parameters[0],
+            offset=parameters[1],
+            degree=parameters[2],
+        ),
         shape=(None, vectors),
-        kernel_type=node.attributes["kernel_type"],
-        gamma=parameters[0],
-        offset=parameters[1],
-        degree=parameters[2],
     )
 
 
@@ -76,8 +79,8 @@ def _svm_regressor(builder: Builder, node: Node) -> None:
     scores = _affine(builder, node, x, 1, node.attributes.get("rho", ())[:1])
     if node.attributes["one_class"]:
         zero, one, minus_one = (constant(number, DataType.FLOAT) for number in (0, 1, -1))
-        inside = builder.op("Greater", scores, zero, dtype=DataType.BOOL)
-        scores = builder.op("Where", inside, one, minus_one, dtype=DataType.FLOAT)
+        inside = builder.op(kernels.Greater(scores, zero), dtype=DataType.BOOL)
+        scores = builder.op(kernels.Where(inside, one, minus_one), dtype=DataType.FLOAT)
     emit_scores(builder, scores, node.attributes["post_transform"], node.output())
 
 
@@ -93,16 +96,17 @@ def _svm_classifier(builder: Builder, node: Node) -> None:
         raise InvalidModel("vectors_per_class must have a count for each class", node=node.name)
     scores, votes = temporary(DataType.FLOAT), temporary(DataType.FLOAT)
     builder.emit(
-        "PairDecisions",
-        [_kernel_values(builder, node, starts[-1])],
+        kernels.PairDecisions(
+            _kernel_values(builder, node, starts[-1]),
+            starts=starts,
+            coefficients=given.get("coefficients", ()),
+            rho=given.get("rho", ()),
+        ),
         [scores, votes],
-        starts=starts,
-        coefficients=given.get("coefficients"),
-        rho=given.get("rho"),
     )
     if given.get("prob_a"):
-        calibration = {"prob_a": given["prob_a"], "prob_b": given.get("prob_b")}
-        scores = builder.op("PairProbabilities", scores, classes=classes, **calibration)
+        a, b = given["prob_a"], given.get("prob_b", ())
+        scores = builder.op(kernels.PairProbabilities(scores, classes=classes, prob_a=a, prob_b=b))
     elif classes == 2:
         scores = paired(builder, scores)
     emit_label(builder, node, votes)

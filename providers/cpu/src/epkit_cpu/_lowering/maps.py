@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidModel, Node
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required, result_type
 from epkit_cpu._lowering.scoring import class_labels, label_tensor
 from epkit_cpu._python_steps import Function
@@ -35,7 +36,7 @@ def _row(length: int, entries: Mapping[int, Any], dtype: DataType, blank: Any) -
 @lowers("ai.onnx.ml.ZipMap")
 def _zip_map(builder: Builder, node: Node) -> None:
     labels = label_tensor(class_labels(node))
-    builder.emit("ZipMap", [required(node, 0), labels], node.outputs)
+    builder.emit(kernels.ZipMap(required(node, 0), labels), node.outputs)
 
 
 @in_python("ai.onnx.ml.DictVectorizer")

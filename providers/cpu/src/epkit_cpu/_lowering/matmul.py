@@ -6,6 +6,7 @@ import math
 import re
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._registry import direct, lower_directly, lowers
 
@@ -49,15 +50,15 @@ def lower_gemm(builder: Builder, node: Node) -> None:
     alpha, beta = node.attributes.get("alpha", 1.0), node.attributes.get("beta", 1.0)
     transposes = {name: node.attributes.get(name, 0) for name in ("transA", "transB")}
     if dtype.numpy.kind in "iu" and alpha != 1:
-        a, alpha = builder.op("Mul", a, constant(alpha, dtype)), 1
+        a, alpha = builder.op(kernels.Mul(a, constant(alpha, dtype))), 1
     if c is None or beta == 0:
-        builder.op("MatMul", a, b, into=node.output(), alpha=alpha, **transposes)
+        builder.op(kernels.MatMul(a, b, alpha=alpha, **transposes), into=node.output())
         return
     shape = (None,) * a.rank if a.rank and b.rank else None
-    product = builder.op("MatMul", a, b, shape=shape, alpha=alpha, **transposes)
+    product = builder.op(kernels.MatMul(a, b, alpha=alpha, **transposes), shape=shape)
     if beta != 1:
-        c = builder.op("Mul", c, constant(beta, dtype), shape=c.shape)
-    builder.op("Add", product, c, into=node.output())
+        c = builder.op(kernels.Mul(c, constant(beta, dtype)), shape=c.shape)
+    builder.op(kernels.Add(product, c), into=node.output())
 
 
 def _refuse_einsum(node: Node) -> str | None:
@@ -71,7 +72,7 @@ def _einsum(builder: Builder, node: Node) -> None:
     dtype = required(node, 0).dtype
     if dtype in _SUMMED_AS:
         wide = [builder.cast(required(node, i), _SUMMED_AS[dtype]) for i in range(len(node.inputs))]
-        result = builder.op("Einsum", *wide, equation=node.attributes["equation"])
+        result = builder.op(kernels.Einsum.from_node(node, wide))
         builder.cast(result, dtype, into=node.output())
     elif not _lower_dense_layer(builder, node):
         lower_directly(builder, node)
@@ -104,9 +105,10 @@ def _lower_dense_layer(builder: Builder, node: Node) -> bool:
     rows = x if len(depths) == 1 else builder.reshape(x, [*kept, math.prod(depths)])
     matrix = constant(contents.reshape(math.prod(depths), -1), x.dtype)
     if len(widths) == 1:
-        builder.op("MatMul", rows, matrix, into=node.output())
+        builder.op(kernels.MatMul(rows, matrix), into=node.output())
     else:
-        builder.reshape(builder.op("MatMul", rows, matrix), [*kept, *widths], into=node.output())
+        product = builder.op(kernels.MatMul(rows, matrix))
+        builder.reshape(product, [*kept, *widths], into=node.output())
     return True
 
 

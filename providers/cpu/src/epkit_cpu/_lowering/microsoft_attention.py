@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from epkit.sdk import DataType, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required, temporary
 from epkit_cpu._contrib import (
     Types,
@@ -22,7 +25,7 @@ from epkit_cpu._registry import lowers
 _UNSUPPORTED = ("do_rotary", "past_present_share_buffer")
 
 
-def _options(node: Node) -> dict[str, int | float]:
+def _options(node: Node) -> dict[str, Any]:
     return given(node, num_heads=int, unidirectional=int, scale=float, mask_filter_value=float)
 
 
@@ -41,9 +44,11 @@ def _attend_projected(
     builder: Builder, node: Node, projected: Value, mask: Value | None, past: Value | None
 ) -> None:
     score_bias = node.input(5) if node.op_type == "Attention" else None
-    inputs = (projected, None, None, None, mask, score_bias, past)
     options = _options(node) | given(node, qkv_hidden_sizes=tuple)
-    builder.emit("MultiHeadAttention", inputs, node.outputs[:2], projected=1, **options)
+    attention = kernels.MultiHeadAttention(
+        projected, key_mask=mask, score_bias=score_bias, past_key=past, projected=True, **options
+    )
+    builder.emit(attention, node.outputs[:2])
 
 
 @lowers(
@@ -52,9 +57,9 @@ def _attend_projected(
     infer=lambda node: _types(node, dtype_of(node, 0), 5),
 )
 def _attention(builder: Builder, node: Node) -> None:
-    projected = builder.op("MatMul", required(node, 0), required(node, 1))
+    projected = builder.op(kernels.MatMul(required(node, 0), required(node, 1)))
     if bias := node.input(2):
-        projected = builder.op("Add", projected, bias)
+        projected = builder.op(kernels.Add(projected, bias))
     _attend_projected(builder, node, projected, node.input(3), node.input(4))
 
 
@@ -77,7 +82,8 @@ def _quantized_attention(builder: Builder, node: Node) -> None:
     infer=_infer_heads,
 )
 def _multi_head_attention(builder: Builder, node: Node) -> None:
-    builder.emit("MultiHeadAttention", node.inputs, node.outputs, **_options(node))
+    attention = kernels.MultiHeadAttention.from_inputs(node.inputs, **_options(node))
+    builder.emit(attention, node.outputs)
 
 
 def _refuse_group_query(node: Node) -> str | None:
@@ -92,7 +98,7 @@ def _group_query_attention(builder: Builder, node: Node) -> None:
     options = given(node, num_heads=int, kv_num_heads=int, scale=float, softcap=float, causal=int)
     options |= given(node, local_window_size=int, smooth_softmax=int)
     options |= given(node, do_rotary=int, rotary_interleaved=int)
-    builder.emit("GroupQueryAttention", node.inputs, node.outputs, **options)
+    builder.emit(kernels.GroupQueryAttention.from_inputs(node.inputs, **options), node.outputs)
 
 
 def _refuse_rotary(node: Node) -> str | None:
@@ -103,6 +109,7 @@ def _refuse_rotary(node: Node) -> str | None:
 
 @lowers(*microsoft("RotaryEmbedding"), refuse=_refuse_rotary, infer=like_input)
 def _rotary_embedding(builder: Builder, node: Node) -> None:
-    inputs = [required(node, index) for index in (0, 2, 3, 1)]
+    x, positions, cosines, sines = (required(node, index) for index in range(4))
     options = given(node, num_heads=int, rotary_embedding_dim=int, interleaved=int)
-    builder.emit("RotaryEmbedding", inputs, node.outputs, from_start=1, **options)
+    rotation = kernels.RotaryEmbedding(x, cosines, sines, positions, from_start=True, **options)
+    builder.emit(rotation, node.outputs)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, attribute, constant, required, temporary
 from epkit_cpu._contrib import (
     WINDOW_ATTRIBUTES,
@@ -22,7 +23,7 @@ from epkit_cpu._contrib import (
     tensor,
     unknown_sizes,
 )
-from epkit_cpu._lowering.convolution import lower_conv
+from epkit_cpu._lowering.convolution import emit_convolution
 from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._lowering.matmul import lower_gemm
 from epkit_cpu._lowering.quantization import result
@@ -30,7 +31,7 @@ from epkit_cpu._registry import lowers
 
 _TYPED = refusing()
 # By the name that a fused operator gives it: the kernels' activation, and its default parameters.
-_ACTIVATIONS: dict[str, tuple[str, float, float]] = {
+_ACTIVATIONS: dict[str, tuple[kernels.Activation, float, float]] = {
     "": ("None", 0, 0),
     "Clip": ("Clip", -math.inf, math.inf),
     "HardSigmoid": ("HardSigmoid", 0.2, 0.5),
@@ -43,12 +44,14 @@ _ACTIVATIONS: dict[str, tuple[str, float, float]] = {
 
 
 def _add(builder: Builder, x: Value, addend: Value | None) -> Value:
-    return x if addend is None else builder.op("Add", x, addend, shape=unknown_sizes(x, addend))
+    if addend is None:
+        return x
+    return builder.op(kernels.Add(x, addend), shape=unknown_sizes(x, addend))
 
 
 @lowers(*microsoft("Gelu", "BiasGelu", "FastGelu"), refuse=_TYPED, infer=like_input)
 def _gelu(builder: Builder, node: Node) -> None:
-    name = "GeluTanh" if node.op_type == "FastGelu" else "Gelu"
+    name: kernels.Activation = "GeluTanh" if node.op_type == "FastGelu" else "Gelu"
     activate(builder, _add(builder, required(node, 0), node.input(1)), name, into=result(node))
 
 
@@ -61,23 +64,20 @@ def _quick_gelu(builder: Builder, node: Node) -> None:
 @lowers("SimplifiedLayerNormalization", refuse=_TYPED)
 def _simplified_layer_norm(builder: Builder, node: Node) -> None:
     scale = required(node, 1)
-    inputs = (builder.cast(required(node, 0), scale.dtype or DataType.FLOAT), scale)
-    statistics = (None, node.output(1))
-    options = given(node, axis=int, epsilon=float)
-    _normalize(builder, "RMSNormalization", inputs, result(node), statistics, **options)
+    x = builder.cast(required(node, 0), scale.dtype or DataType.FLOAT)
+    kernel = kernels.RMSNormalization(x, scale, **given(node, axis=int, epsilon=float))
+    _normalize(builder, kernel, result(node), (None, node.output(1)))
 
 
 def _normalize(
     builder: Builder,
-    kernel: str,
-    inputs: Sequence[Value | None],
+    kernel: kernels.RowNormalization,
     output: Value,
     statistics: Sequence[Value | None],
-    **attributes: float,
 ) -> None:
     """The statistics are float32, whatever the input is."""
     computed = [value and temporary(output.dtype) for value in statistics]
-    builder.emit(kernel, inputs, [output, *computed], **attributes)
+    builder.emit(kernel, [output, *computed])
     for source, target in zip(computed, statistics, strict=True):
         if source and target:
             builder.cast(source, DataType.FLOAT, into=target)
@@ -96,15 +96,11 @@ def _infer_skip(node: Node) -> Types:
 def _skip_layer_norm(builder: Builder, node: Node) -> None:
     centered = node.op_type == "SkipLayerNormalization"
     x = _add(builder, required(node, 0), node.input(4 if centered else 3))
-    total = builder.op("Add", x, required(node, 1), into=node.output(3))
-    _normalize(
-        builder,
-        "LayerNormalization" if centered else "RMSNormalization",
-        (total, required(node, 2), node.input(3) if centered else None),
-        result(node),
-        (node.output(1), node.output(2)),
-        epsilon=attribute(node, "epsilon", float, 1e-12),
-    )
+    total = builder.op(kernels.Add(x, required(node, 1)), into=node.output(3))
+    kind = kernels.LayerNormalization if centered else kernels.RMSNormalization
+    scale, bias = required(node, 2), node.input(3) if centered else None
+    kernel = kind(total, scale, bias, epsilon=attribute(node, "epsilon", float, 1e-12))
+    _normalize(builder, kernel, result(node), (node.output(1), node.output(2)))
 
 
 def _infer_embed(node: Node) -> Types:
@@ -117,28 +113,28 @@ def _infer_embed(node: Node) -> Types:
 @lowers(*microsoft("EmbedLayerNormalization"), refuse=_TYPED, infer=_infer_embed)
 def _embed_layer_norm(builder: Builder, node: Node) -> None:
     def look_up(table_index: int, indices: Value) -> Value:
-        """Of a table of halves, only these rows are widened."""
-        rows = builder.op("Gather", required(node, table_index), indices)
+        """If the table is float16 or bfloat16, only the gathered rows are cast to float."""
+        rows = builder.op(kernels.Gather(required(node, table_index), indices))
         return builder.cast(rows, required(node, 5).dtype or DataType.FLOAT)
 
     ids = required(node, 0)
     zero, one = constant([0], DataType.INT64), constant([1], DataType.INT64)
     position_ids = node.input(8)
     if position_ids is None:
-        length = builder.op("Shape", ids, dtype=DataType.INT64, start=1, end=2)
+        length = builder.op(kernels.Shape(ids, start=1, end=2), dtype=DataType.INT64)
         # Gather, unlike Slice, fails on a sequence that is longer than the table.
         ends = constant(0, DataType.INT64), builder.reshape(length, ())
-        position_ids = builder.op("Range", *ends, constant(1, DataType.INT64))
-    total = builder.op("Add", look_up(2, ids), look_up(3, position_ids))
+        position_ids = builder.op(kernels.Range(*ends, constant(1, DataType.INT64)))
+    total = builder.op(kernels.Add(look_up(2, ids), look_up(3, position_ids)))
     if segment_ids := node.input(1):
-        total = builder.op("Add", total, look_up(4, segment_ids))
-    total = builder.op("Identity", total, into=node.output(2))
+        total = builder.op(kernels.Add(total, look_up(4, segment_ids)))
+    total = builder.op(kernels.Identity(total), into=node.output(2))
     epsilon = attribute(node, "epsilon", float, 1e-12)
     inputs = (total, required(node, 5), required(node, 6))
-    builder.op("LayerNormalization", *inputs, into=result(node), epsilon=epsilon)
+    builder.op(kernels.LayerNormalization(*inputs, epsilon=epsilon), into=result(node))
     if lengths := node.output(1):
-        mask = node.input(7) or builder.op("Mul", ids, builder.cast(zero, DataType.INT32))
-        builder.op("ReduceSum", mask, one, into=lengths, keepdims=0)
+        mask = node.input(7) or builder.op(kernels.Mul(ids, builder.cast(zero, DataType.INT32)))
+        builder.op(kernels.ReduceSum(mask, one, keepdims=False), into=lengths)
 
 
 def _infer_matmul(node: Node) -> Types:
@@ -169,7 +165,8 @@ def _fused_matmul(builder: Builder, node: Node) -> None:
             operand = builder.transpose(operand, (*range(1, last), 0, last))
         operands.append(operand)
     options = given(node, alpha=float, transA=int, transB=int)
-    builder.op("MatMul", *operands, into=result(node), **options)
+    a, b = operands
+    builder.op(kernels.MatMul(a, b, **options), into=result(node))
 
 
 def _refuse_activation(node: Node) -> str | None:
@@ -211,8 +208,9 @@ def _infer_conv(node: Node) -> Types:
 @lowers(*microsoft("FusedConv"), refuse=_refuse_activation, infer=_infer_conv)
 def _fused_conv(builder: Builder, node: Node) -> None:
     convolved = temporary(dtype_of(node, 0), result(node).shape)
-    inputs = (required(node, 0), required(node, 1), node.input(2))
-    lower_conv(builder, inputs, convolved, given(node, group=int, **WINDOW_ATTRIBUTES))
+    options = given(node, group=int, **WINDOW_ATTRIBUTES)
+    conv = kernels.Conv(required(node, 0), required(node, 1), node.input(2), **options)
+    emit_convolution(builder, conv, convolved)
     parameters = attribute(node, "activation_params", tuple, ())
     if not all(isinstance(parameter, float) for parameter in parameters):
         raise InvalidModel("activation_params is not a list of floats", node=node.name)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, attribute, constant, required, temporary
 from epkit_cpu._contrib import (
     WINDOW_ATTRIBUTES,
@@ -24,9 +25,10 @@ from epkit_cpu._contrib import (
     tensor,
     unknown_sizes,
 )
+from epkit_cpu._kernel import Kernel
 from epkit_cpu._layout import emit_channels_last
 from epkit_cpu._lowering.elementwise import activate
-from epkit_cpu._lowering.quantization import coded, result, scaled_product
+from epkit_cpu._lowering.quantization import coded, product_of_scales, result, scaled_product
 from epkit_cpu._quantized import (
     Coded,
     dequantize,
@@ -76,14 +78,14 @@ def _matmul_to_float(builder: Builder, node: Node) -> None:
     if node.op_type == "DynamicQuantizeMatMul":
         codes, zero = temporary(DataType.UINT8, shape_of(node, 0)), temporary(DataType.UINT8, ())
         a = Coded(codes, temporary(DataType.FLOAT, ()), zero)
-        builder.emit("DynamicQuantizeLinear", [required(node, 0)], a)
+        builder.emit(kernels.DynamicQuantizeLinear(required(node, 0)), a)
         b, bias = coded(node, 1), node.input(4)
     else:
         a = Coded(required(node, 0), required(node, 2), node.input(4))
         b, bias = Coded(required(node, 1), required(node, 3), node.input(5)), node.input(6)
     product = scaled_product(builder, a, b, None if bias else result(node))
     if bias:
-        builder.op("Add", product, bias, into=result(node))
+        builder.op(kernels.Add(product, bias), into=result(node))
 
 
 def _infer_qgemm(node: Node) -> Types:
@@ -102,7 +104,8 @@ def _qgemm(builder: Builder, node: Node) -> None:
         flipped = None if contents is None else Value.of("", np.ascontiguousarray(contents.T))
         b = b._replace(codes=flipped or builder.transpose(b.codes, (1, 0)))
     if (alpha := attribute(node, "alpha", float, 1.0)) != 1:
-        a = a._replace(scale=builder.op("Mul", a.scale, constant(alpha, DataType.FLOAT), shape=()))
+        scaling = kernels.Mul(required(node, 1), constant(alpha, DataType.FLOAT))
+        a = a._replace(scale=builder.op(scaling, shape=()))
     y = Coded(result(node), node.input(7), node.input(8))
     if (y.scale is None) != (y.zero is None):
         raise InvalidModel("y_scale and y_zero_point must be given together", node=node.name)
@@ -111,9 +114,9 @@ def _qgemm(builder: Builder, node: Node) -> None:
         return
     sums = temporary(DataType.INT32)
     integer_matmul(builder, a._replace(scale=None), b._replace(scale=None), Coded(sums))
-    total = builder.cast(builder.op("Add", sums, c), DataType.FLOAT)
-    scale = builder.op("Mul", a.scale, b.scale)
-    real = builder.op("Mul", total, scale, into=None if y.scale else y.codes)
+    total = builder.cast(builder.op(kernels.Add(sums, c)), DataType.FLOAT)
+    scale = product_of_scales(builder, a, b)
+    real = builder.op(kernels.Mul(total, scale), into=None if y.scale else y.codes)
     if y.scale:
         quantize(builder, real, y, dtype_of(node, 8) or DataType.UINT8)
 
@@ -131,11 +134,17 @@ def _infer_nbits(node: Node) -> Types:
 def _matmul_nbits(builder: Builder, node: Node) -> None:
     a, b, scales = (required(node, index) for index in range(3))
     zeros = node.input(3)
-    layout = given(node, K=int, N=int, bits=int, block_size=int, accuracy_level=int)
-    inputs = (a, b, node.input(5), None, scales, zeros)
-    builder.op(
-        "LowBitMatMul", *inputs, into=result(node), variable_zeros=is_variable(zeros), **layout
+    options = given(node, K=int, N=int, bits=int, block_size=int, accuracy_level=int)
+    product = kernels.LowBitMatMul(
+        a,
+        b,
+        node.input(5),
+        scales=scales,
+        zeros=zeros,
+        variable_zeros=is_variable(zeros),
+        **options,
     )
+    builder.op(product, into=result(node))
 
 
 def _infer_gather(node: Node) -> Types:
@@ -152,7 +161,7 @@ def _infer_gather(node: Node) -> Types:
 @lowers(*microsoft("GatherBlockQuantized"), refuse=_TYPED, infer=_infer_gather)
 def _gather_block_quantized(builder: Builder, node: Node) -> None:
     options = given(node, bits=int, block_size=int, gather_axis=int, quantize_axis=int)
-    builder.emit("GatherBlockQuantized", node.inputs, node.outputs, **options)
+    builder.emit(kernels.GatherBlockQuantized.from_inputs(node.inputs, **options), node.outputs)
 
 
 def _output(node: Node, scale_index: int, like: int = 0) -> tuple[Coded, DataType]:
@@ -178,12 +187,13 @@ def _qlinear_binary(builder: Builder, node: Node) -> None:
         quantized_add(builder, a, b, y)
     else:
         left, right = dequantize(builder, a), dequantize(builder, b)
-        quantize(builder, builder.op("Mul", left, right, shape=y.codes.shape), y, dtype)
+        quantize(builder, builder.op(kernels.Mul(left, right), shape=y.codes.shape), y, dtype)
 
 
 @lowers(*microsoft("QLinearSigmoid", "QLinearLeakyRelu"), refuse=_TYPED, infer=like_input)
 def _qlinear_activation(builder: Builder, node: Node) -> None:
-    name, alpha = node.op_type.removeprefix("QLinear"), attribute(node, "alpha", float, 0.01)
+    name: kernels.Activation = "Sigmoid" if node.op_type == "QLinearSigmoid" else "LeakyRelu"
+    alpha = attribute(node, "alpha", float, 0.01)
     y, dtype = _output(node, 3)
     map_bytes(builder, coded(node, 0), y, dtype, lambda x: activate(builder, x, name, alpha))
 
@@ -191,14 +201,15 @@ def _qlinear_activation(builder: Builder, node: Node) -> None:
 @lowers(*microsoft("QLinearSoftmax"), refuse=_TYPED, infer=like_input)
 def _qlinear_softmax(builder: Builder, node: Node) -> None:
     axis, version = attribute(node, "axis", int, -1), attribute(node, "opset", int)
-    real = builder.op("Softmax", dequantize(builder, coded(node, 0)), axis=axis, version=version)
+    x = dequantize(builder, coded(node, 0))
+    real = builder.op(kernels.Softmax(x, axis=axis, version=version))
     quantize(builder, real, *_output(node, 3))
 
 
 @lowers(*microsoft("QLinearWhere"), refuse=_TYPED, infer=_infer_broadcast(0, 1, 4, like=1))
 def _qlinear_where(builder: Builder, node: Node) -> None:
-    choices = (dequantize(builder, coded(node, first)) for first in (1, 4))
-    real = builder.op("Where", required(node, 0), *choices, dtype=DataType.FLOAT)
+    chosen, otherwise = (dequantize(builder, coded(node, first)) for first in (1, 4))
+    real = builder.op(kernels.Where(required(node, 0), chosen, otherwise), dtype=DataType.FLOAT)
     quantize(builder, real, *_output(node, 7, like=1))
 
 
@@ -210,7 +221,7 @@ def _qlinear_concat(builder: Builder, node: Node) -> None:
         part = Coded(temporary(dtype, shape_of(node, first)), required(node, 0), required(node, 1))
         map_bytes(builder, coded(node, first), part, dtype, lambda x: x)
         parts.append(part.codes)
-    builder.op("Concat", *parts, into=result(node), axis=attribute(node, "axis", int))
+    builder.op(kernels.Concat(parts, axis=attribute(node, "axis", int)), into=result(node))
 
 
 @lowers(
@@ -220,16 +231,17 @@ def _qlinear_concat(builder: Builder, node: Node) -> None:
 )
 def _qlinear_pool(builder: Builder, node: Node) -> None:
     x, pooled = coded(node, 0), temporary(DataType.FLOAT, result(node).shape)
+    pool: Kernel
     if node.op_type == "QLinearGlobalAveragePool":
-        kernel, inputs, options = "AverageBytes", list(x), {}
+        pool = kernels.AverageBytes(x.codes, x.scale, x.zero)
     else:
-        kernel, inputs = "AveragePool", [dequantize(builder, x)]
         options = given(node, ceil_mode=int, count_include_pad=int, **WINDOW_ATTRIBUTES)
-        options["count_overhang"] = not options.get("ceil_mode")  # As before opset 19.
+        overhang = not options.get("ceil_mode")  # As before opset 19.
+        pool = kernels.AveragePool(dequantize(builder, x), count_overhang=overhang, **options)
     if attribute(node, "channels_last", int, 0):
-        builder.emit(kernel, inputs, [pooled], **options)
+        builder.emit(pool, [pooled])
     else:
-        emit_channels_last(builder, kernel, inputs, [pooled], x.codes.rank, **options)
+        emit_channels_last(builder, pool, [pooled], x.codes.rank)
     quantize(builder, pooled, *_output(node, 3))
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
-from epkit_cpu._registry import direct, lowers
+from epkit_cpu._registry import direct, kernel_named, lowers
 
 direct("Softmax", "LogSoftmax", "Hardmax")
 direct("InstanceNormalization", "GroupNormalization")
@@ -29,7 +30,7 @@ def _layer_normalization(builder: Builder, node: Node) -> None:
         output if output is None or output.dtype in (dtype, None) else temporary(dtype)
         for output in node.outputs
     ]
-    builder.emit(node.op, inputs, results, **node.attributes)
+    builder.emit(kernel_named(node.op).from_node(node, inputs), results)
     for result, output in zip(results, node.outputs, strict=True):
         if result and output and output.dtype and result is not output:
             builder.cast(result, output.dtype, into=output)
@@ -37,9 +38,10 @@ def _layer_normalization(builder: Builder, node: Node) -> None:
 
 @lowers("epkit.fused.Normalization")
 def _fused_normalization(builder: Builder, node: Node) -> None:
-    kernel = "LayerNormalization" if node.attributes["centered"] else "RMSNormalization"
+    kind = kernels.LayerNormalization if node.attributes["centered"] else kernels.RMSNormalization
     axis, epsilon = node.attributes["axis"], node.attributes["epsilon"]
-    builder.op(kernel, *node.inputs, into=node.output(), axis=axis, epsilon=epsilon)
+    kernel = kind(required(node, 0), node.input(1), node.input(2), axis=axis, epsilon=epsilon)
+    builder.op(kernel, into=node.output())
 
 
 @lowers("LpNormalization", refuse=_refuse_unknown_type)
@@ -49,13 +51,13 @@ def _lp_normalization(builder: Builder, node: Node) -> None:
         raise InvalidModel(f"p must be 1 or 2, but is {p}", node=node.name)
     axes = constant([node.attributes["axis"]], DataType.INT64)
     if p == 1:
-        norm = builder.op("ReduceSum", builder.op("Abs", x), axes)
+        norm = builder.op(kernels.ReduceSum(builder.op(kernels.Abs(x)), axes))
     else:
-        squares = builder.op("ReduceSum", builder.op("Mul", x, x), axes)
-        norm = builder.op("Activate", squares, activation="Sqrt")
-    is_zero = builder.op("Equal", norm, constant(0, dtype), dtype=DataType.BOOL)
-    divisor = builder.op("Where", is_zero, constant(1, dtype), norm, dtype=dtype)
-    builder.op("Div", x, divisor, into=node.output())
+        squares = builder.op(kernels.ReduceSum(builder.op(kernels.Mul(x, x)), axes))
+        norm = builder.op(kernels.Activate(squares, activation="Sqrt"))
+    is_zero = builder.op(kernels.Equal(norm, constant(0, dtype)), dtype=DataType.BOOL)
+    divisor = builder.op(kernels.Where(is_zero, constant(1, dtype), norm), dtype=dtype)
+    builder.op(kernels.Div(x, divisor), into=node.output())
 
 
 def _refuse_batch_normalization(node: Node) -> str | None:
@@ -75,13 +77,14 @@ def _batch_normalization(builder: Builder, node: Node) -> None:
         scale, bias, mean, variance = (builder.cast(value, dtype) for value in parameters)
         if training:
             mean, variance = _batch_statistics(builder, node, mean, variance)
-        padded = builder.op("Add", variance, constant(node.attributes["epsilon"], dtype))
-        factor = builder.op("Div", scale, builder.op("Activate", padded, activation="Sqrt"))
-        shift = builder.op("Sub", bias, builder.op("Mul", mean, factor))
+        padded = builder.op(kernels.Add(variance, constant(node.attributes["epsilon"], dtype)))
+        deviation = builder.op(kernels.Activate(padded, activation="Sqrt"))
+        factor = builder.op(kernels.Div(scale, deviation))
+        shift = builder.op(kernels.Sub(bias, builder.op(kernels.Mul(mean, factor))))
     if node.attributes.get("spatial", 1):
-        builder.op("ChannelAffine", x, factor, shift, into=node.output(), axis=1)
+        builder.op(kernels.ChannelAffine(x, factor, shift, axis=1), into=node.output())
     else:
-        builder.op("Add", builder.op("Mul", x, factor), shift, into=node.output())
+        builder.op(kernels.Add(builder.op(kernels.Mul(x, factor)), shift), into=node.output())
 
 
 def _folded_affine(node: Node, parameters: list[Value]) -> tuple[Value, Value]:
@@ -101,13 +104,14 @@ def _batch_statistics(
     dtype = _element_type(node)
     x = builder.reshape(required(node, 0), (0, 0, -1))
     axes = constant([0, 2], DataType.INT64)
-    deviation = builder.op("Sub", x, builder.op("ReduceMean", x, axes))
-    mean = builder.op("ReduceMean", x, axes, keepdims=0)
-    variance = builder.op("ReduceMean", builder.op("Mul", deviation, deviation), axes, keepdims=0)
+    deviation = builder.op(kernels.Sub(x, builder.op(kernels.ReduceMean(x, axes))))
+    mean = builder.op(kernels.ReduceMean(x, axes, keepdims=False))
+    squares = builder.op(kernels.Mul(deviation, deviation))
+    variance = builder.op(kernels.ReduceMean(squares, axes, keepdims=False))
     momentum = node.attributes["momentum"]
     for index, old, new in ((1, running_mean, mean), (2, running_variance, variance)):
         if output := node.output(index):
-            kept = builder.op("Mul", old, constant(momentum, dtype))
-            added = builder.op("Mul", new, constant(1 - momentum, dtype))
-            builder.cast(builder.op("Add", kept, added), output.dtype or dtype, into=output)
+            kept = builder.op(kernels.Mul(old, constant(momentum, dtype)))
+            added = builder.op(kernels.Mul(new, constant(1 - momentum, dtype)))
+            builder.cast(builder.op(kernels.Add(kept, added)), output.dtype or dtype, into=output)
     return mean, variance

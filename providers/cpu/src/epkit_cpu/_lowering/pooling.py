@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from epkit.sdk import Node
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required
 from epkit_cpu._layout import emit_channels_last
-from epkit_cpu._registry import direct, lowers
+from epkit_cpu._registry import direct, kernel_named, lowers
 from epkit_toolkit import contested_pooling, counts_overhang
 
 
@@ -18,8 +19,10 @@ def _pool(builder: Builder, node: Node) -> None:
     rank = required(node, 0).rank
     if rank is None and "kernel_shape" in node.attributes:
         rank = len(node.attributes["kernel_shape"]) + 2
-    attributes = {**node.attributes, "count_overhang": counts_overhang(node)}
-    emit_channels_last(builder, node.op, node.inputs, node.outputs, rank, **attributes)
+    pool = kernel_named(node.op).from_node(node)
+    if isinstance(pool, kernels.SumPooling):
+        pool.count_overhang = counts_overhang(node)
+    emit_channels_last(builder, pool, node.outputs, rank)
 
 
 direct("MaxUnpool")

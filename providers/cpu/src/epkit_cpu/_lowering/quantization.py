@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._quantized import (
     BYTES,
@@ -27,7 +28,7 @@ direct("DynamicQuantizeLinear")
 
 
 def result(node: Node) -> Value:
-    """The first output, or somewhere for it to go."""
+    """The first output, or a temporary if the node leaves it out."""
     return node.output() or temporary(None)
 
 
@@ -60,13 +61,14 @@ def _quantize_linear(builder: Builder, node: Node) -> None:
     precision = DataType(node.attributes.get("precision") or DataType.FLOAT)
     if precision in _HALVES:
         # A quotient of halves that is rounded to float first rounds to the same half.
-        narrow = (as_float(builder, builder.cast(value, precision)) for value in (x, scale))
-        ratio = builder.op(
-            "QuantizeLinear", *narrow, output_dtype=int(DataType.FLOAT), **granularity
+        x, divisor = (as_float(builder, builder.cast(value, precision)) for value in (x, scale))
+        division = kernels.QuantizeLinear(
+            x, divisor, output_dtype=int(DataType.FLOAT), **granularity
         )
+        ratio = builder.op(division)
         x = builder.cast(ratio, precision)
-        sizes = builder.op("Shape", scale, dtype=DataType.INT64)
-        scale = builder.op("Expand", constant(1, DataType.FLOAT), sizes)
+        sizes = builder.op(kernels.Shape(scale), dtype=DataType.INT64)
+        scale = builder.op(kernels.Expand(constant(1, DataType.FLOAT), sizes))
     quantize(
         builder,
         builder.cast(x, DataType.FLOAT),
@@ -93,8 +95,7 @@ def _refuse_packed(node: Node) -> str | None:
 @lowers("DequantizePacked", refuse=_refuse_packed)
 def _dequantize_packed(builder: Builder, node: Node) -> None:
     floats = temporary(DataType.FLOAT)
-    layout = {name: node.attributes[name] for name in ("format", "shape")}
-    builder.emit("DequantizePacked", node.inputs, [floats], **layout)
+    builder.emit(kernels.DequantizePacked.from_node(node), [floats])
     builder.cast(floats, result(node).dtype or DataType.FLOAT, into=result(node))
 
 
@@ -116,17 +117,18 @@ def _qlinear_conv(builder: Builder, node: Node) -> None:
 @lowers("QLinearMatMul", refuse=refuse_unknown_types)
 def _qlinear_matmul(builder: Builder, node: Node) -> None:
     a, b = coded(node, 0), coded(node, 3)
-    y = Coded(result(node), required(node, 6), required(node, 7))
+    y_scale, y_zero = required(node, 6), required(node, 7)
+    y = Coded(result(node), y_scale, y_zero)
     if all(part.codes.dtype in BYTES for part in (a, b, y)) and _fits_kernel(a, b, y):
         integer_matmul(builder, a, b, y)
         return
-    # Scales for each row, or float8: rare enough to be spelt out.
-    product = scaled_product(builder, a._replace(scale=_by_rows(builder, a.scale)), b)
-    real = builder.op("Div", product, _by_rows(builder, y.scale))
+    # Scales for each row, and float8, are rare, so they get elementwise steps and no kernel.
+    product = scaled_product(builder, a._replace(scale=_by_rows(builder, required(node, 1))), b)
+    real = builder.op(kernels.Div(product, _by_rows(builder, y_scale)))
     dtype = y.codes.dtype or DataType.UINT8
     if dtype in BYTES:
-        real = builder.op("Round", real)
-    moved = builder.op("Add", real, _by_rows(builder, as_float(builder, y.zero)))
+        real = builder.op(kernels.Round(real))
+    moved = builder.op(kernels.Add(real, _by_rows(builder, as_float(builder, y_zero))))
     quantize(builder, moved, Coded(y.codes, constant(1, DataType.FLOAT)), dtype)
 
 
@@ -145,23 +147,30 @@ def scaled_product(builder: Builder, a: Coded, b: Coded, into: Value | None = No
         a, b = a._replace(scale=b.scale), b._replace(scale=a.scale)  # As the kernel takes them.
     sums = temporary(DataType.INT32)
     if a.codes.dtype not in BYTES or b.codes.dtype not in BYTES:
-        zeros = _by_rows(builder, as_float(builder, a.zero)), as_float(builder, b.zero)
+        a_zero = a.zero and _by_rows(builder, as_float(builder, a.zero))
+        zeros = a_zero, as_float(builder, b.zero)
         left, right = (
-            builder.op("Sub", as_float(builder, part.codes), zero)
+            builder.op(kernels.Sub.from_inputs([as_float(builder, part.codes), zero]))
             for part, zero in zip((a, b), zeros, strict=True)
         )
-        sums = builder.op("MatMul", left, right)
+        sums = builder.op(kernels.MatMul(left, right))
     elif _fits_kernel(a, b, Coded(into)):
         integer_matmul(builder, a, b, Coded(into))
         return into
     else:
         integer_matmul(builder, a._replace(scale=None), b._replace(scale=None), Coded(sums))
-    scale = builder.op("Mul", a.scale, b.scale)
-    return builder.op("Mul", as_float(builder, sums), scale, into=into)
+    scale = product_of_scales(builder, a, b)
+    return builder.op(kernels.Mul(as_float(builder, sums), scale), into=into)
 
 
-def _by_rows(builder: Builder, parameter: Value | None) -> Value | None:
-    """A vector of parameters runs down the rows of its matrix."""
-    if parameter is None or parameter.rank != 1:
+def product_of_scales(builder: Builder, a: Coded, b: Coded) -> Value:
+    assert a.scale is not None, "the operator requires it"
+    assert b.scale is not None, "the operator requires it"
+    return builder.op(kernels.Mul(a.scale, b.scale))
+
+
+def _by_rows(builder: Builder, parameter: Value) -> Value:
+    """A vector of scales or zero points as a column, so that it has one for each row."""
+    if parameter.rank != 1:
         return parameter
     return builder.reshape(parameter, () if is_single(parameter) else (-1, 1))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from epkit.sdk import DataType, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._lowering.elementwise import activate, is_integer
 from epkit_cpu._lowering.indexing import complex_elements
@@ -27,20 +28,22 @@ def _composite(builder: Builder, node: Node) -> None:
 
 
 def _composite_of_reals(builder: Builder, node: Node, x: Value, into: Value | None) -> Value:
-    def reduce(kernel: str, value: Value, keepdims: int = node.attributes["keepdims"]) -> Value:
-        noop = node.attributes.get("noop_with_empty_axes")
-        axes = operand(node, 1)
-        return builder.op(kernel, value, axes, keepdims=keepdims, noop_with_empty_axes=noop)
+    def reduce(kind: type[kernels.Reduction], value: Value, keep_axes: bool = False) -> Value:
+        reduction = kind.from_node(node, (value, operand(node, 1)))
+        reduction.keepdims |= keep_axes
+        return builder.op(reduction)
 
     if node.op == "ReduceL2":
-        return activate(builder, reduce("ReduceSumSquare", x), "Sqrt", into=into)
+        return activate(builder, reduce(kernels.ReduceSumSquare, x), "Sqrt", into=into)
     if node.op == "ReduceLogSum":
-        return builder.op("Log", reduce("ReduceSum", x), into=into)
+        return builder.op(kernels.Log(reduce(kernels.ReduceSum, x)), into=into)
     # Shifting by the maximum prevents overflow. Kept finite, the shift also suits infinite inputs.
     largest = float(np.finfo(np.float64 if x.dtype is DataType.DOUBLE else np.float32).max)
-    shift = activate(builder, reduce("ReduceMax", x, keepdims=1), "Clip", -largest, largest)
-    total = reduce("ReduceSum", activate(builder, builder.op("Sub", x, shift), "Exp"))
-    return builder.op("Add", builder.op("Log", total), reduce("ReduceMax", shift), into=into)
+    maximum = reduce(kernels.ReduceMax, x, keep_axes=True)
+    shift = activate(builder, maximum, "Clip", -largest, largest)
+    total = reduce(kernels.ReduceSum, activate(builder, builder.op(kernels.Sub(x, shift)), "Exp"))
+    logarithm = builder.op(kernels.Log(total))
+    return builder.op(kernels.Add(logarithm, reduce(kernels.ReduceMax, shift)), into=into)
 
 
 def _refuse_retired(node: Node) -> str | None:
@@ -55,7 +58,7 @@ def _standardize(builder: Builder, node: Node) -> None:
     present = [axis for axis in listed if x.rank is None or axis < x.rank]
     axes = constant(present or listed, DataType.INT64)
     epsilon = constant(node.attributes.get("epsilon", 1e-9), x.dtype or DataType.FLOAT)
-    centered = builder.op("Sub", x, builder.op("ReduceMean", x, axes))
-    variance = builder.op("ReduceMean", builder.op("Mul", centered, centered), axes)
-    spread = builder.op("Add", activate(builder, variance, "Sqrt"), epsilon)
-    builder.op("Div", centered, spread, into=node.output())
+    centered = builder.op(kernels.Sub(x, builder.op(kernels.ReduceMean(x, axes))))
+    variance = builder.op(kernels.ReduceMean(builder.op(kernels.Mul(centered, centered)), axes))
+    spread = builder.op(kernels.Add(activate(builder, variance, "Sqrt"), epsilon))
+    builder.op(kernels.Div(centered, spread), into=node.output())

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from epkit.sdk import DataType, Node, Value
+from epkit.sdk import DataType, Node
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._registry import direct, lowers
+from epkit_cpu._registry import direct, lower_directly, lowers
 from epkit_toolkit import operands
 
 _OLD_MODES = {"bilinear": "linear", "bicubic": "cubic"}
@@ -36,23 +34,20 @@ def _refuse_resize(node: Node) -> str | None:
     return _refuse_to_blend(node)
 
 
-def _interpolate(
-    builder: Builder, kernel: str, node: Node, inputs: Sequence[Value | None], **settings: Any
-) -> None:
+def _interpolate(builder: Builder, kernel: kernels.Resize | kernels.GridSample, node: Node) -> None:
     """Integers are blended as floats, then rounded and saturated."""
-    attributes = {**node.attributes, **settings}
-    attributes["mode"] = _OLD_MODES.get(attributes["mode"], attributes["mode"])
-    x = required(node, 0)
-    if attributes["mode"] == "nearest" or x.dtype is None or x.dtype.numpy.kind not in "iu":
-        builder.emit(kernel, inputs, node.outputs, **attributes)
+    kernel.mode = _OLD_MODES.get(kernel.mode, kernel.mode)
+    x = kernel.x
+    if kernel.mode == "nearest" or x.dtype is None or x.dtype.numpy.kind not in "iu":
+        builder.emit(kernel, node.outputs)
         return
     real = DataType.FLOAT if x.dtype.numpy.itemsize <= 2 else DataType.DOUBLE
     limits = np.iinfo(x.dtype.numpy)
-    blended = builder.op(kernel, builder.cast(x, real), *inputs[1:], **attributes)
-    bounds = constant(limits.min, real), constant(limits.max, real)
-    rounded = builder.op(
-        "Round", builder.op("Min", builder.op("Max", blended, bounds[0]), bounds[1])
-    )
+    kernel.x = builder.cast(x, real)
+    blended = builder.op(kernel)
+    raised = builder.op(kernels.Max(blended, constant(limits.min, real)))
+    clipped = builder.op(kernels.Min(raised, constant(limits.max, real)))
+    rounded = builder.op(kernels.Round(clipped))
     builder.cast(rounded, x.dtype, into=node.output())
 
 
@@ -61,23 +56,24 @@ def _resize(builder: Builder, node: Node) -> None:
     inputs = operands(node)
     if node.op == "Upsample":
         inputs = (inputs[0], None, *inputs[1:])
-    if node.version >= 11:
-        _interpolate(builder, "Resize", node, inputs)
-    else:
-        legacy = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "simple"}
-        _interpolate(builder, "Resize", node, inputs, scales=None, **legacy)
+    resize = kernels.Resize.from_node(node, inputs)
+    if node.version < 11:
+        resize.coordinate_transformation_mode = "asymmetric"
+        resize.nearest_mode = "simple"
+    _interpolate(builder, resize, node)
 
 
 @lowers("GridSample", refuse=_refuse_to_blend)
 def _grid_sample(builder: Builder, node: Node) -> None:
-    _interpolate(builder, "GridSample", node, node.inputs)
+    _interpolate(builder, kernels.GridSample.from_node(node), node)
 
 
 @lowers("RoiAlign")
 def _roi_align(builder: Builder, node: Node) -> None:
-    # Before opset 16 there was no half-pixel shift, and no attribute to say so.
-    attributes = {"coordinate_transformation_mode": "output_half_pixel", **node.attributes}
-    builder.emit("RoiAlign", node.inputs, node.outputs, **attributes)
+    align = kernels.RoiAlign.from_node(node)
+    if node.version < 16:  # There was no half-pixel shift, and no attribute to say so.
+        align.coordinate_transformation_mode = "output_half_pixel"
+    builder.emit(align, node.outputs)
 
 
 def _refuse_deform_conv(node: Node) -> str | None:
@@ -88,4 +84,11 @@ direct("AffineGrid", "MaxRoiPool")
 direct("Col2Im", refuse=_refuse_unreal)
 direct("DeformConv", refuse=_refuse_deform_conv)
 direct("NonMaxSuppression")
-direct("ImageDecoder", refuse=lambda _: "it holds no image codecs: decode images before the model")
+
+
+def _refuse_decoding(node: Node) -> str:
+    return "it holds no image codecs: decode images before the model"
+
+
+# It has no kernel. It is in the table so that the refusal says what to do instead.
+lowers("ImageDecoder", refuse=_refuse_decoding)(lower_directly)

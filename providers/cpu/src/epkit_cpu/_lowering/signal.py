@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from epkit.sdk import DataType, Node
-from epkit_cpu._builder import Builder, result_type
+from epkit_cpu import _kernels as kernels
+from epkit_cpu._builder import Builder, required, result_type
 from epkit_cpu._registry import direct, lowers
 
 _COSINE_TERMS = {
@@ -19,15 +20,14 @@ def _window(builder: Builder, node: Node) -> None:
     if "alpha" in node.attributes:
         terms = (node.attributes["alpha"], -node.attributes["beta"])
     periodic = node.attributes["periodic"]
-    window = builder.op(
-        "CosineWindow", *node.inputs, dtype=DataType.DOUBLE, terms=terms, periodic=periodic
-    )
+    cosines = kernels.CosineWindow(required(node, 0), terms=terms, periodic=periodic)
+    window = builder.op(cosines, dtype=DataType.DOUBLE)
     builder.cast(window, result_type(node), into=node.output())
 
 
 @lowers("MelWeightMatrix")
 def _mel_weight_matrix(builder: Builder, node: Node) -> None:
-    filters = builder.op("MelFilters", *node.inputs, dtype=DataType.DOUBLE)
+    filters = builder.op(kernels.MelFilters.from_inputs(node.inputs), dtype=DataType.DOUBLE)
     builder.cast(filters, result_type(node), into=node.output())
 
 

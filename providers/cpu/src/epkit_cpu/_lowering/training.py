@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
+from epkit_cpu._kernel import Binary
 from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._registry import lowers
 
@@ -16,14 +18,13 @@ _DOMAIN = "ai.onnx.preview.training"
 
 @dataclass(frozen=True, slots=True)
 class _Term:
-    """A tensor of doubles, whose arithmetic adds steps."""
+    """A tensor of doubles. Python's arithmetic operators on it add steps to the builder."""
 
     builder: Builder
     value: Value
 
-    def apply(self, kernel: str, *others: _Term | float) -> _Term:
-        operands = (self.like(other).value for other in others)
-        return _Term(self.builder, self.builder.op(kernel, self.value, *operands))
+    def apply(self, kind: type[Binary], other: _Term | float) -> _Term:
+        return _Term(self.builder, self.builder.op(kind(self.value, self.like(other).value)))
 
     def like(self, other: _Term | float) -> _Term:
         if isinstance(other, _Term):
@@ -36,21 +37,21 @@ class _Term:
     def after_first(self, then: _Term | float) -> _Term:
         """For an update count: `then` if it is positive, else one."""
         zero, one = self.like(0).value, self.like(1).value
-        later = self.builder.op("Greater", self.value, zero, dtype=DataType.BOOL)
-        chosen = self.builder.op("Where", later, self.like(then).value, one, dtype=DataType.DOUBLE)
-        return _Term(self.builder, chosen)
+        later = self.builder.op(kernels.Greater(self.value, zero), dtype=DataType.BOOL)
+        choice = kernels.Where(later, self.like(then).value, one)
+        return _Term(self.builder, self.builder.op(choice, dtype=DataType.DOUBLE))
 
     def __add__(self, other: _Term | float) -> _Term:
-        return self.apply("Add", other)
+        return self.apply(kernels.Add, other)
 
     def __sub__(self, other: _Term | float) -> _Term:
-        return self.apply("Sub", other)
+        return self.apply(kernels.Sub, other)
 
     def __mul__(self, other: _Term | float) -> _Term:
-        return self.apply("Mul", other)
+        return self.apply(kernels.Mul, other)
 
     def __truediv__(self, other: _Term | float) -> _Term:
-        return self.apply("Div", other)
+        return self.apply(kernels.Div, other)
 
 
 _Settings = Mapping[str, Any]
@@ -78,7 +79,9 @@ def _adam(
     alpha, beta = settings["alpha"], settings["beta"]
     mean = moments[0] * alpha + gradient * (1 - alpha)
     square = moments[1] * beta + gradient * gradient * (1 - beta)
-    mean_bias, square_bias = (x.like(1) - x.like(d).apply("Pow", count) for d in (alpha, beta))
+    mean_bias, square_bias = (
+        x.like(1) - x.like(d).apply(kernels.Pow, count) for d in (alpha, beta)
+    )
     rate = rate * count.after_first(square_bias.root() / mean_bias)
     x = x - rate * mean / (square.root() + settings["epsilon"])
     return x * (1 - settings["norm_coefficient_post"]), mean, square
@@ -117,6 +120,6 @@ def _optimiser(builder: Builder, node: Node) -> None:
         ):
             if new is not None:
                 # Whatever was broadcast on the way, a tensor must keep its shape.
-                shape = builder.op("Shape", old, dtype=DataType.INT64)
-                fitted = builder.op("Reshape", result.value, shape, allowzero=1)
+                shape = builder.op(kernels.Shape(old), dtype=DataType.INT64)
+                fitted = builder.op(kernels.Reshape(result.value, shape, allowzero=True))
                 builder.cast(fitted, new.dtype or old.dtype or DataType.FLOAT, into=new)

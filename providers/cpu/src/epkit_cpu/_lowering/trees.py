@@ -1,4 +1,4 @@
-"""The three tree ensemble operators, brought to the one form that the native engine takes."""
+"""The three tree ensemble operators, converted to the one form that the native kernel takes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidModel, Node, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required
 from epkit_cpu._lowering.scoring import class_labels, emit_label, emit_scores, paired, rows_of
 from epkit_cpu._registry import lowers
@@ -113,7 +114,8 @@ def _read_listed_trees(node: Node, prefix: str) -> dict[str, Any]:
 def _raw_scores(builder: Builder, node: Node, trees: dict[str, Any], dtype: DataType) -> Value:
     single = required(node, 0).dtype is DataType.FLOAT
     rows = rows_of(builder, node, DataType.FLOAT if single else DataType.DOUBLE)
-    return builder.cast(builder.op("Forest" if single else "ForestOfDoubles", rows, **trees), dtype)
+    kind = kernels.Forest if single else kernels.ForestOfDoubles
+    return builder.cast(builder.op(kind(rows, **trees)), dtype)
 
 
 @lowers("ai.onnx.ml.TreeEnsembleRegressor")

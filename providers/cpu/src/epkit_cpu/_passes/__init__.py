@@ -27,5 +27,5 @@ _PASSES = (
 def run_passes(routine: Routine) -> None:
     for rewrite in _PASSES:
         rewrite(routine)
-        # A pass may leave steps that nothing needs. They go before the next one counts readers.
+        # A pass may leave unused steps, which the next pass would count as readers.
         drop_unused(routine)

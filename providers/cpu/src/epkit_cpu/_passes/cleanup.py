@@ -1,28 +1,32 @@
-"""Removing steps that do nothing, or whose results nobody needs."""
+"""Removing steps that do nothing, or whose results nothing reads."""
 
 from __future__ import annotations
 
 from epkit.sdk import Value
-from epkit_cpu._steps import Routine, Step
+from epkit_cpu._kernel import Kernel
+from epkit_cpu._kernels import Cast, Identity
+from epkit_cpu._steps import Routine
 
 
 def drop_copies(routine: Routine) -> None:
-    """Let readers skip steps whose output is their input."""
+    """Where a step's output equals its input, let its readers read that input."""
     originals: dict[Value | None, Value] = {}
     for step in routine.steps:
+        kernel = step.kernel
         if originals:
-            step.inputs = [originals.get(value, value) for value in step.inputs]
-        if _is_copy(step) and step.inputs[0] and step.outputs[0]:
-            originals[step.outputs[0]] = step.inputs[0]
+            kernel.inputs = [originals.get(value, value) for value in kernel.inputs]
+        if (copied := _copied_value(kernel)) and step.output:
+            originals[step.output] = copied
     routine.outputs = tuple(originals.get(value, value) for value in routine.outputs)
 
 
-def _is_copy(step: Step) -> bool:
-    if step.kernel == "Cast":
-        dtype = step.inputs[0] and step.inputs[0].dtype
+def _copied_value(kernel: Kernel) -> Value | None:
+    if isinstance(kernel, Identity):
+        return kernel.x
+    if isinstance(kernel, Cast) and kernel.x.dtype == kernel.to:
         # Between equal float8 types, saturation still turns infinities into numbers.
-        return dtype == step.attributes["to"] and "float8" not in str(dtype)
-    return step.kernel == "Identity"
+        return None if "float8" in str(kernel.x.dtype) else kernel.x
+    return None
 
 
 def drop_unused(routine: Routine) -> None:
@@ -30,7 +34,7 @@ def drop_unused(routine: Routine) -> None:
     kept = []
     for step in reversed(routine.steps):
         if not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
+            needed.update(step.kernel.inputs)
             needed.discard(None)
             kept.append(step)
     routine.steps = kept[::-1]

@@ -1,9 +1,12 @@
-"""Who writes and who reads each value of a routine."""
+"""Which step writes each value of a routine, and which steps read it."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from epkit.sdk import Value
-from epkit_cpu._steps import Routine, Step
+from epkit_cpu._kernel import Binary, Kernel
+from epkit_cpu._steps import K, Routine, Step
 
 
 class Dataflow:
@@ -11,35 +14,39 @@ class Dataflow:
 
     def __init__(self, routine: Routine) -> None:
         self._outputs = set(routine.outputs)
-        self._producers = {value: step for step in routine.steps for value in step.outputs if value}
-        self._readers: dict[Value | None, list[Step]] = {}
+        self._producers: dict[Value | None, Step[Any]] = {
+            value: step for step in routine.steps for value in step.outputs if value
+        }
+        self._readers: dict[Value | None, list[Step[Any]]] = {}
         for step in routine.steps:
-            for value in step.inputs:
+            for value in step.kernel.inputs:
                 self._readers.setdefault(value, []).append(step)
 
-    def producer(self, value: Value | None, *kernels: str) -> Step | None:
-        """The step that writes `value`, if it is one of `kernels` or none are named."""
-        step = self._producers.get(value) if value else None
-        return step if step and (not kernels or step.kernel in kernels) else None
+    def producer(self, value: Value | None, kind: type[K]) -> Step[K] | None:
+        """The step that writes `value`, if its kernel is of this kind."""
+        step = self._producers.get(value)
+        return step if step and isinstance(step.kernel, kind) else None
 
-    def readers(self, value: Value) -> list[Step]:
-        """The steps that read `value`, once per input."""
-        return self._readers.get(value, [])
+    def sole_reader(self, value: Value | None, kind: type[K]) -> Step[K] | None:
+        """The step that reads `value`, if its kernel is of this kind and that is the only use.
 
-    def sole_reader(self, value: Value | None, *kernels: str) -> Step | None:
-        """The step that reads `value`, once, provided that nothing else can observe it."""
-        if value is None or value in self._outputs or len(readers := self.readers(value)) != 1:
+        A second read by the same step is another use, and so is being an output of the routine.
+        """
+        readers = self._readers.get(value, [])
+        if value is None or value in self._outputs or len(readers) != 1:
             return None
-        return readers[0] if not kernels or readers[0].kernel in kernels else None
+        return readers[0] if isinstance(readers[0].kernel, kind) else None
 
 
-def absorb(step: Step, follower: Step) -> None:
-    """Give `follower` the job of both steps, as `step` now describes it.
+def absorb(step: Step[Kernel], follower: Step[Kernel]) -> None:
+    """Replace `follower` with `step`, whose kernel has been changed to do the work of both.
 
-    The fused step stands in the follower's place, where all its inputs exist. `step` is left
-    without readers, and goes with the other unused steps.
+    The fused step takes the follower's place, because all its inputs exist by then. The original
+    step is left without readers, and `drop_unused` removes it.
     """
-    follower.kernel = step.kernel
-    follower.inputs = list(step.inputs)
-    follower.attributes = dict(step.attributes)
+    follower.kernel = step.kernel.copy()
     follower.nodes = tuple(dict.fromkeys(step.nodes + follower.nodes))
+
+
+def other_operand(kernel: Binary, value: Value | None) -> Value:
+    return kernel.b if kernel.a is value else kernel.a

@@ -1,14 +1,17 @@
-"""The walk that lets a product take over the steps after it, one at a time."""
+"""The loop that fuses a product with the steps that follow it, one at a time."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from epkit.sdk import DataType, Value
+from epkit_cpu._kernel import Kernel
+from epkit_cpu._kernels import Activate, Activated
 from epkit_cpu._passes.dataflow import Dataflow, absorb
 from epkit_cpu._steps import Routine, Step
+
+_Product = TypeVar("_Product", bound=Activated)
 
 
 class Result(NamedTuple):
@@ -27,26 +30,34 @@ class Result(NamedTuple):
 
 def absorb_followers(
     routine: Routine,
-    result_of: Callable[[Step], Result | None],
-    take: Callable[[Dataflow, Step, Step, Result], Step | None],
+    products: tuple[type[Activated], ...],
+    result_of: Callable[[Step[_Product]], Result | None],
+    take: Callable[[Dataflow, Step[_Product], Step[Kernel], Result], Step[Kernel] | None],
 ) -> None:
-    """Fuse each step that has a `result_of` with the only step that reads it.
+    """Fuse each step whose kernel is one of `products` with the only step that reads its result.
 
-    `take` gets a copy of the step and its follower. It changes the copy to do the follower's work
-    too and gives the last step taken, or gives `None` to leave both as they were.
+    Args:
+        result_of: Describes a step's result, or returns `None` if the step can absorb nothing.
+        take: Gets a copy of the step, and its follower. It changes the copy to do the follower's
+            work too, and returns the last step that it absorbed, or `None` to fuse nothing.
     """
     flow = Dataflow(routine)
-    for step in routine.steps:
-        result = None if "activation" in step.attributes else result_of(step)
-        follower = flow.sole_reader(step.outputs[0]) if result else None
+    steps: list[Step[Any]] = routine.steps
+    for step in steps:
+        # The activation comes last, so a step that has one can absorb no more.
+        if not isinstance(step.kernel, products) or step.kernel.activation != "None":
+            continue
+        result = result_of(step)
+        follower = flow.sole_reader(step.output, Kernel)
         if result is None or follower is None:
             continue
-        fused = dataclasses.replace(step, inputs=step.inputs[:], attributes=dict(step.attributes))
+        fused: Step[Any] = Step(step.kernel.copy(), step.outputs, step.nodes)
         # The last follower becomes the fused step, and so gets its own turn later in this loop.
         if last := take(flow, fused, follower, result):
             absorb(fused, last)
 
 
-def take_activation(step: Step, activate: Step) -> Step:
-    step.attributes |= {k: v for k, v in activate.attributes.items() if "activation" in k}
-    return activate
+def take_activation(product: Activated, activate: Activate) -> None:
+    product.activation = activate.activation
+    product.activation_alpha = activate.activation_alpha
+    product.activation_beta = activate.activation_beta

@@ -1,52 +1,47 @@
 """Keeping tensors channels-last from one convolution to the next.
 
-Each sliding-window step is lowered between two transposes. This pass moves the one that restores
-ONNX's layout down, past the steps that can work in any layout, until it meets its inverse. The
-transposes it passes by stay in place, and are dropped if nothing reads them any more.
+Each sliding-window step is lowered between two transposes. This pass sends every Transpose through
+the toolkit's `LayoutTracker`, which cancels those that undo each other. A step in between that can
+work in any layout is rewritten to work channels-last, so that the transposes around it cancel too.
+The transposes that are bypassed stay in place, and are dropped if nothing reads them any more.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from epkit.sdk import DataType, Value
+from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import constant, temporary
-from epkit_cpu._passes.transposes import Perm, compose, permutation
+from epkit_cpu._kernel import Kernel
+from epkit_cpu._passes.transposes import Perm, permutation
 from epkit_cpu._quantized import is_single
 from epkit_cpu._steps import Routine, Step
-from epkit_toolkit import inverse_order
+from epkit_toolkit import LayoutTracker, inverse_order
 
+# Their inputs broadcast against each other, and they name no axis.
 _ELEMENTWISE = frozenset(
-    {"Abs", "Activate", "Add", "Cast", "Div", "Equal", "ExponentialUnit", "Greater", "Less", "Max"}
-    | {
-        "Min",
-        "Mul",
-        "Neg",
-        "Pow",
-        "PRelu",
-        "QuantizedAdd",
-        "Reciprocal",
-        "Softsign",
-        "Sub",
-        "Where",
+    {
+        *(kernels.Abs, kernels.Neg, kernels.Reciprocal, kernels.Softsign, kernels.Cast),
+        *(kernels.Activate, kernels.ExponentialUnit, kernels.PRelu),
+        *(kernels.Add, kernels.Sub, kernels.Mul, kernels.Div, kernels.Pow, kernels.QuantizedAdd),
+        *(kernels.Max, kernels.Min, kernels.Equal, kernels.Greater, kernels.Less, kernels.Where),
+    }
+)
+# Their first input is the image, or all of Concat's are. `_renumber_axes` adapts the rest.
+_ALONG_AXES = frozenset(
+    {
+        *(kernels.Concat, kernels.Split, kernels.Slice, kernels.Pad, kernels.Resize),
+        *(kernels.ChannelAffine, kernels.ReduceMax, kernels.ReduceMean, kernels.ReduceSum),
+        *(kernels.QuantizeLinear, kernels.DequantizeLinear, kernels.LookUpBytes),
     }
 )
 
 
-class _Transposed(NamedTuple):
-    """How a value derives from one in another layout."""
-
-    source: Value
-    perm: Perm
-    restores_layout: bool
-
-
 def propagate_layout(routine: Routine) -> None:
-    if sum(step.kernel == "Transpose" for step in routine.steps) < 2:
+    if sum(1 for _ in routine.steps_of(kernels.Transpose)) < 2:
         return
     rewriter = _Rewriter()
     for step in routine.steps:
@@ -56,154 +51,144 @@ def propagate_layout(routine: Routine) -> None:
 
 class _Rewriter:
     def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self._transposed: dict[Value | None, _Transposed] = {}
-        self._converted: dict[tuple[Value, Perm], Value] = {}
+        self.steps: list[Step[Kernel]] = []
+        self._layouts = LayoutTracker(self._emit_transpose, shortcut=_skip_identity)
+        # The values that a channels-last step computed, as they are after `restores_layout`.
+        self._restored: set[Value] = set()
+        # For `_emit_transpose`: the nodes of the step being added, and the value to write.
+        self._nodes: tuple[str, ...] = ()
+        self._target = temporary(None)
 
-    def add(self, step: Step) -> None:
-        if perm := permutation(step):
-            self._add_transpose(step, perm)
-        elif not self._add_in_other_layout(step):
+    def add(self, step: Step[Kernel]) -> None:
+        self._nodes = step.nodes
+        kernel = step.kernel
+        if isinstance(kernel, kernels.Transpose) and (perm := permutation(kernel)):
+            if step.output:
+                self._transpose(kernel.x, perm, step.output)
+                if step.restores_layout:
+                    self._restored.add(step.output)
+        elif not self._add_channels_last(step):
             self.steps.append(step)
 
-    def _add_transpose(self, step: Step, perm: Perm) -> None:
-        source, output = step.inputs[0], step.outputs[0]
-        if source is None or output is None:
-            return
-        earlier = self._transposed.get(source)
-        if earlier and len(earlier.perm) == len(perm):
-            source, perm = earlier.source, compose(earlier.perm, perm)
-        in_order = perm == tuple(range(len(perm))) and source.rank == len(perm)
-        if twin := source if in_order else self._converted.get((source, perm)):
-            self.steps.append(Step("Identity", [twin], [output], {}, step.nodes))
-        else:
-            self.steps.append(Step("Transpose", [source], [output], {"perm": perm}, step.nodes))
-            self._converted[source, perm] = output
-        self._transposed[output] = _Transposed(source, perm, "restores_layout" in step.attributes)
+    def _transpose(self, value: Value, perm: Perm, output: Value) -> None:
+        self._target = output
+        result = self._layouts.transpose(value, perm)
+        if result is not output:
+            self.steps.append(Step(kernels.Identity(result), [output], self._nodes))
+            self._layouts.record(output, *self._layouts.origin(result) or (result, sorted(perm)))
 
-    def _add_in_other_layout(self, step: Step) -> bool:
-        rule = _RULES.get(step.kernel)
-        if rule is None and step.kernel not in _ELEMENTWISE:
+    def _emit_transpose(self, value: Value, perm: Perm) -> Value:
+        self.steps.append(Step(kernels.Transpose(value, perm=perm), [self._target], self._nodes))
+        return self._target
+
+    def _add_channels_last(self, step: Step[Kernel]) -> bool:
+        """Add the step on channels-last tensors, if it can work on them and an input is one."""
+        broadcasts = type(step.kernel) in _ELEMENTWISE
+        if not broadcasts and type(step.kernel) not in _ALONG_AXES:
             return False
-        data_count = len(step.inputs) if rule is None or step.kernel == "Concat" else 1
-        data = step.inputs[:data_count]
-        known = (self._transposed.get(value) for value in data)
-        perm = next((each.perm for each in known if each and each.restores_layout), None)
-        if perm is None or not all(self._can_convert(value, perm, rule is None) for value in data):
+        inputs = step.kernel.inputs
+        images = inputs if broadcasts or isinstance(step.kernel, kernels.Concat) else inputs[:1]
+        order = self._layouts.preferred_order(*(x for x in images if x and x in self._restored))
+        if order is None or not all(self._can_convert(x, len(order), broadcasts) for x in images):
             return False
-        moved = dataclasses.replace(step, inputs=step.inputs[:], attributes=dict(step.attributes))
-        if rule is not None and not rule(moved, perm):
+        kernel = step.kernel.copy()
+        if not broadcasts and not _renumber_axes(kernel, order):
             return False
 
-        moved.inputs[:data_count] = [value and self._convert(value, perm, step) for value in data]
-        moved.outputs = [value and _before_transpose(value, perm) for value in step.outputs]
-        self.steps.append(moved)
-        for inner, output in zip(moved.outputs, step.outputs, strict=True):
-            restore = Step("Transpose", [inner], [output], {"restores_layout": True}, step.nodes)
-            self._add_transpose(restore, perm)
+        kernel.inputs[: len(images)] = [x and self._convert(x, order) for x in images]
+        results = [output and _transposed_twin(output, order) for output in step.outputs]
+        self.steps.append(Step(kernel, results, step.nodes))
+        for result, output in zip(results, step.outputs, strict=True):
+            if result and output:
+                self._transpose(result, inverse_order(order), output)
+                self._restored.add(output)
         return True
 
-    def _can_convert(self, value: Value | None, perm: Perm, broadcasts: bool) -> bool:
-        if (known := self._transposed.get(value)) and len(known.perm) == len(perm):
-            return True
-        if value is None or value.rank is None:
+    def _can_convert(self, value: Value | None, rank: int, broadcasts: bool) -> bool:
+        if value is None:
             return False
-        return value.rank == len(perm) or (broadcasts and value.rank < len(perm))
+        if (origin := self._layouts.origin(value)) and len(origin[1]) == rank:
+            return True
+        return value.rank == rank or (broadcasts and value.rank is not None and value.rank < rank)
 
-    def _convert(self, value: Value, perm: Perm, reader: Step) -> Value:
-        """The tensor that gives `value` when transposed by `perm`, up to broadcasting."""
-        known = self._transposed.get(value)
-        if known and known.perm == perm:
-            return known.source
-        if value.shape is not None and len(value.shape) < len(perm):
+    def _convert(self, value: Value, order: Perm) -> Value:
+        """`value` transposed by `order`. One of lower rank gets the axes that broadcasting adds."""
+        origin = self._layouts.origin(value)
+        if origin and origin[1] == inverse_order(order):
+            return origin[0]
+        if value.shape is not None and len(value.shape) < len(order):
             if all(size == 1 for size in value.shape):
                 return value
-            value = self._with_rank(value, len(perm), reader)
-        inverse = inverse_order(perm)
+            value = self._with_rank(value, len(order))
         if (contents := value.constant) is not None:
-            return Value.of(value.name, np.ascontiguousarray(contents.transpose(inverse)))
-        converted = _before_transpose(value, perm)
-        self._add_transpose(Step("Transpose", [value], [converted], {}, reader.nodes), inverse)
+            return Value.of(value.name, np.ascontiguousarray(contents.transpose(order)))
+        converted = _transposed_twin(value, order)
+        self._transpose(value, order, converted)
         return converted
 
-    def _with_rank(self, value: Value, rank: int, reader: Step) -> Value:
+    def _with_rank(self, value: Value, rank: int) -> Value:
         shape = value.shape or ()
         added = range(rank - len(shape))
         if (contents := value.constant) is not None:
             return Value.of(value.name, np.expand_dims(contents, tuple(added)))
         wider = temporary(value.dtype, (1,) * len(added) + shape)
-        axes = constant(added, DataType.INT64)
-        self.steps.append(Step("Unsqueeze", [value, axes], [wider], {}, reader.nodes))
+        unsqueeze = kernels.Unsqueeze(value, constant(added, DataType.INT64))
+        self.steps.append(Step(unsqueeze, [wider], self._nodes))
         return wider
 
 
-def _before_transpose(value: Value, perm: Perm) -> Value:
-    shape = value.shape if value.shape and value.rank == len(perm) else (None,) * len(perm)
-    return temporary(value.dtype, tuple(shape[perm.index(axis)] for axis in range(len(perm))))
+def _skip_identity(value: Value, perm: Perm) -> Value | None:
+    """If the rank is unknown the Transpose stays, because it checks the rank at run time."""
+    return value if perm == tuple(range(len(perm))) and value.rank == len(perm) else None
 
 
-# A rule restates a step's axes for inputs that are not yet transposed, or says that it cannot.
+def _transposed_twin(value: Value, order: Perm) -> Value:
+    """A new value, of the type that `value` has after a transpose by `order`."""
+    shape = value.shape if value.shape and value.rank == len(order) else (None,) * len(order)
+    return temporary(value.dtype, tuple(shape[axis] for axis in order))
 
 
-def _moved_axes(axes: list[int], perm: Perm) -> list[int] | None:
-    in_range = all(-len(perm) <= axis < len(perm) for axis in axes)
-    return [perm[axis] for axis in axes] if axes and in_range else None
+def _renumber_axes(kernel: Kernel, order: Perm) -> bool:
+    """Adapt the kernel's axes to an image that is transposed by `order`. Returns whether it could.
+
+    If it could not, the kernel is left in no usable state.
+    """
+    all_axes = range(len(order))
+    match kernel:
+        case kernels.LookUpBytes():
+            return True
+        case kernels.LinearQuantization() if is_single(kernel.scale):
+            return True
+        case kernels.LinearQuantization() if kernel.block_size:
+            return False
+        case (
+            kernels.LinearQuantization()
+            | kernels.ChannelAffine()
+            | kernels.Concat()
+            | kernels.Split()
+        ):
+            if axes := _renumbered([kernel.axis], order):
+                kernel.axis = axes[0]
+        case kernels.Resize():
+            axes = kernel.axes = _renumbered(kernel.axes or all_axes, order)
+        case kernels.Reduction() if not kernel.keepdims:
+            return False
+        case kernels.Pad() | kernels.Slice() | kernels.Reduction():
+            default = all_axes if isinstance(kernel, kernels.Pad) else ()
+            axes = _renumbered(_constant_axes(kernel.axes) if kernel.axes else default, order)
+            kernel.axes = constant(axes, DataType.INT64)
+        case _:
+            return False
+    return bool(axes)
 
 
-def _move_axis_attribute(step: Step, perm: Perm) -> bool:
-    moved = _moved_axes([step.attributes.get("axis", 0)], perm)
-    if moved:
-        step.attributes["axis"] = moved[0]
-    return moved is not None
+def _constant_axes(axes: Value) -> list[int]:
+    contents = axes.constant
+    return [] if contents is None or contents.ndim != 1 else list(contents.tolist())
 
 
-def _move_axes_input(step: Step, perm: Perm, index: int, default: list[int]) -> bool:
-    given = step.input(index)
-    contents = given.constant if given else np.array(default)
-    moved = None if contents is None or contents.ndim != 1 else _moved_axes(contents.tolist(), perm)
-    if moved:
-        step.inputs += [None] * (index + 1 - len(step.inputs))
-        step.inputs[index] = constant(moved, DataType.INT64)
-    return moved is not None
-
-
-def _move_pad(step: Step, perm: Perm) -> bool:
-    return _move_axes_input(step, perm, 3, list(range(len(perm))))
-
-
-def _move_slice(step: Step, perm: Perm) -> bool:
-    return _move_axes_input(step, perm, 3, [])
-
-
-def _move_reduction(step: Step, perm: Perm) -> bool:
-    return bool(step.attributes.get("keepdims", 1)) and _move_axes_input(step, perm, 1, [])
-
-
-def _move_resize(step: Step, perm: Perm) -> bool:
-    moved = _moved_axes(list(step.attributes.get("axes") or range(len(perm))), perm)
-    step.attributes["axes"] = moved
-    return moved is not None
-
-
-def _move_quantization(step: Step, perm: Perm) -> bool:
-    """With a single scale, or one for each index along an axis."""
-    if is_single(step.input(1)):
-        return True
-    step.attributes.setdefault("axis", 1)
-    return not step.attributes.get("block_size") and _move_axis_attribute(step, perm)
-
-
-_RULES: dict[str, Callable[[Step, Perm], bool]] = {
-    "ChannelAffine": _move_axis_attribute,
-    "Concat": _move_axis_attribute,
-    "DequantizeLinear": _move_quantization,
-    "LookUpBytes": lambda step, perm: True,
-    "Pad": _move_pad,
-    "QuantizeLinear": _move_quantization,
-    "ReduceMax": _move_reduction,
-    "ReduceMean": _move_reduction,
-    "ReduceSum": _move_reduction,
-    "Resize": _move_resize,
-    "Slice": _move_slice,
-    "Split": _move_axis_attribute,
-}
+def _renumbered(axes: Sequence[int], order: Perm) -> list[int]:
+    """Where the axes are after a transpose by `order`. Empty if one is out of range."""
+    if not all(-len(order) <= axis < len(order) for axis in axes):
+        return []
+    return [order.index(axis % len(order)) for axis in axes]

@@ -1,77 +1,84 @@
-"""Folding what follows a product with quantized weights into it.
+"""Fusing a product that has quantized weights with the elementwise steps after it.
 
-Dynamic quantization spells a layer as an integer product, a Cast, a Mul by both scales and an Add
+Dynamic quantization writes a layer as an integer product, a Cast, a Mul by both scales and an Add
 of the bias. The kernels compute `activation(sums * scales + bias + residual)`, so followers are
-taken in that order.
+absorbed in that order.
 """
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from epkit.sdk import DataType
 from epkit_cpu._builder import constant
-from epkit_cpu._passes.dataflow import Dataflow
+from epkit_cpu._kernel import Kernel
+from epkit_cpu._kernels import Activate, Add, Cast, IntegerConv, IntegerProduct, LowBitMatMul, Mul
+from epkit_cpu._passes.dataflow import Dataflow, other_operand
 from epkit_cpu._passes.followers import Result, absorb_followers, take_activation
-from epkit_cpu._quantized import Slot, is_single
+from epkit_cpu._quantized import is_single
 from epkit_cpu._steps import Routine, Step
 
-# Per kernel, the inputs that take a bias and a residual.
-_ADDENDS = {
-    "IntegerConv": (Slot.BIAS, Slot.RESIDUAL),
-    "IntegerMatMul": (Slot.BIAS, Slot.RESIDUAL),
-    "LowBitMatMul": (2, 3),
-}
+_Product: TypeAlias = IntegerProduct | LowBitMatMul
 
 
 def fuse_quantized_epilogues(routine: Routine) -> None:
-    absorb_followers(routine, _result_of, _take)
+    absorb_followers(routine, (IntegerProduct, LowBitMatMul), _result_of, _take)
 
 
-def _result_of(step: Step) -> Result | None:
-    """`None` unless the step can take more."""
-    if step.kernel not in _ADDENDS:
+def _result_of(step: Step[_Product]) -> Result | None:
+    product = step.kernel
+    rank = (step.output and step.output.rank) or 1
+    if isinstance(product, LowBitMatMul):
+        return Result(product.N, rank)
+    shape = product.b.shape or ()
+    if product.y_scale or not is_single(product.a_zero) or len(shape) < 2:
         return None
-    rank = (step.outputs[0] and step.outputs[0].rank) or 1
-    if step.kernel == "LowBitMatMul":
-        return Result(step.attributes.get("N", 0), rank)
-    weights = step.inputs[Slot.B]
-    shape = (weights and weights.shape) or ()
-    if step.inputs[Slot.Y_SCALE] or not is_single(step.inputs[Slot.A_ZERO]) or len(shape) < 2:
-        return None
-    channels = shape[0 if step.kernel == "IntegerConv" else -1]
+    channels = shape[0 if isinstance(product, IntegerConv) else -1]
     return Result(channels, rank) if isinstance(channels, int) else None
 
 
-def _take_scales(flow: Dataflow, step: Step, cast: Step, result: Result) -> Step | None:
-    """Take a Cast to float, and the Mul after it if that scales whole channels. Gives the last."""
-    if cast.kernel != "Cast" or cast.attributes["to"] != DataType.FLOAT:
+def _take(
+    flow: Dataflow, step: Step[_Product], follower: Step[Kernel], result: Result
+) -> Step[Kernel] | None:
+    product, kernel = step.kernel, follower.kernel
+    if isinstance(product, IntegerProduct) and product.b_scale is None:
+        if not isinstance(kernel, Cast) or kernel.to != DataType.FLOAT:
+            return None
+        absorbed = _take_scales(flow, product, follower, result)
+        step.nodes += tuple(node for each in absorbed[:-1] for node in each.nodes)
+        return absorbed[-1]
+    if isinstance(kernel, Activate):
+        take_activation(product, kernel)
+        return follower
+    if not isinstance(kernel, Add) or product.residual is not None:
         return None
-    step.inputs[Slot.B_SCALE] = constant(1, DataType.FLOAT)
-    product = flow.sole_reader(cast.outputs[0], "Mul")
-    scale = product.inputs[product.inputs[0] is cast.outputs[0]] if product else None
-    if product is None or scale is None:
-        return cast
-    if (source := flow.producer(scale, "Mul")) and flow.sole_reader(scale):
-        for single, other in (source.inputs, source.inputs[::-1]):
+    addend = other_operand(kernel, step.output)
+    if product.bias is None and result.fits(addend, result.channels):
+        product.bias = addend
+    else:
+        product.residual = addend
+    return follower if addend.dtype is DataType.FLOAT else None
+
+
+def _take_scales(
+    flow: Dataflow, product: IntegerProduct, cast: Step[Kernel], result: Result
+) -> list[Step[Kernel]]:
+    """Absorb a Cast to float, and the Mul after it if that scales whole channels.
+
+    Returns the absorbed steps, ending with the one whose output is now the product's.
+    """
+    product.b_scale = constant(1, DataType.FLOAT)
+    scaling = flow.sole_reader(cast.output, Mul)
+    if scaling is None:
+        return [cast]
+    scale = other_operand(scaling.kernel, cast.output)
+    if (source := flow.producer(scale, Mul)) and flow.sole_reader(scale, Mul):
+        a, b = source.kernel.a, source.kernel.b
+        for single, other in ((a, b), (b, a)):
             if result.fits(single, 1) and result.fits(other, 1, result.channels):
-                step.inputs[Slot.A_SCALE], step.inputs[Slot.B_SCALE] = single, other
-                step.nodes += source.nodes + cast.nodes
-                return product
+                product.a_scale, product.b_scale = single, other
+                return [source, cast, scaling]
     if not result.fits(scale, 1, result.channels):
-        return cast
-    step.inputs[Slot.B_SCALE] = scale
-    step.nodes += cast.nodes
-    return product
-
-
-def _take(flow: Dataflow, step: Step, follower: Step, result: Result) -> Step | None:
-    if step.kernel != "LowBitMatMul" and step.inputs[Slot.B_SCALE] is None:
-        return _take_scales(flow, step, follower, result)
-    if follower.kernel == "Activate":
-        return take_activation(step, follower)
-    bias, residual = _ADDENDS[step.kernel]
-    if follower.kernel != "Add" or step.inputs[residual] is not None:
-        return None
-    addend = follower.inputs[follower.inputs[0] is step.outputs[0]]
-    as_bias = step.inputs[bias] is None and result.fits(addend, result.channels)
-    step.inputs[bias if as_bias else residual] = addend
-    return follower if addend and addend.dtype is DataType.FLOAT else None
+        return [cast]
+    product.b_scale = scale
+    return [cast, scaling]

@@ -1,7 +1,7 @@
 """Replacing the shape arithmetic before a Reshape with a constant.
 
-Exporters write `x.view(batch, length, 12, 32)` as Shape, Gather, Unsqueeze and Concat. Where the
-sizes that are looked up stay in their places, Reshape's own "0 keeps a size" says the same.
+Exporters write `x.view(batch, length, 12, 32)` as Shape, Gather, Unsqueeze and Concat. If each size
+that is looked up stays on its own axis, a constant target says the same, because 0 keeps a size.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ from typing import NamedTuple, TypeAlias
 from epkit.sdk import DataType, Value
 from epkit_cpu import _native
 from epkit_cpu._builder import constant
+from epkit_cpu._kernel import Kernel, Variadic
+from epkit_cpu._kernels import Concat, Gather, Reshape, Shape, Squeeze, Unsqueeze
 from epkit_cpu._passes.dataflow import Dataflow
-from epkit_cpu._steps import Routine, Step
+from epkit_cpu._steps import Routine
 
 
 class _Size(NamedTuple):
@@ -28,17 +30,17 @@ _MAX_DEPTH = 5
 
 def fold_reshape_targets(routine: Routine) -> None:
     flow = Dataflow(routine)
-    for step in routine.steps:
-        target = step.input(1)
-        if step.kernel != "Reshape" or target is None or target.is_constant or target.rank != 1:
+    for step in routine.steps_of(Reshape):
+        reshape = step.kernel
+        if reshape.shape is None or reshape.shape.is_constant or reshape.shape.rank != 1:
             continue
-        entries = _entries_of(flow, target, _MAX_DEPTH)
-        if entries is None or (step.attributes.get("allowzero") and 0 in entries):
+        entries = _entries_of(flow, reshape.shape, _MAX_DEPTH)
+        if entries is None or (reshape.allowzero and 0 in entries):
             continue
-        sizes = [0 if entry == (step.inputs[0], at) else entry for at, entry in enumerate(entries)]
+        sizes = [0 if entry == (reshape.x, axis) else entry for axis, entry in enumerate(entries)]
         if all(isinstance(size, int) for size in sizes):
-            step.inputs[1] = constant(sizes, DataType.INT64)
-            step.attributes["allowzero"] = 0
+            reshape.shape = constant(sizes, DataType.INT64)
+            reshape.allowzero = False
 
 
 def _entries_of(flow: Dataflow, value: Value | None, depth: int) -> _Entries | None:
@@ -47,36 +49,46 @@ def _entries_of(flow: Dataflow, value: Value | None, depth: int) -> _Entries | N
         return None
     if value.is_constant:
         return _constant_entries(value)
-    step = flow.producer(value, "Shape", "Gather", "Concat", "Unsqueeze", "Squeeze")
+    step = flow.producer(value, Kernel)
     if step is None or depth == 0:
         return None
-    if step.kernel == "Shape":
-        return _sizes_of(step)
-    sources = step.inputs if step.kernel == "Concat" else step.inputs[:1]
+    match kernel := step.kernel:
+        case Shape():
+            return _sizes_of(kernel)
+        case Concat():
+            return _joined_entries(flow, kernel.parts, depth - 1)
+        case Squeeze() | Unsqueeze():
+            return _entries_of(flow, kernel.x, depth - 1)
+        case Gather():
+            entries = _entries_of(flow, kernel.x, depth - 1)
+            return None if entries is None else _picked(entries, kernel.indices)
+    return None
+
+
+def _joined_entries(flow: Dataflow, parts: Variadic, depth: int) -> _Entries | None:
     entries: _Entries = []
-    for source in sources:
-        part = _entries_of(flow, source, depth - 1)
-        if part is None or len(entries) > _native.MAX_RANK:
+    for part in parts:
+        more = _entries_of(flow, part, depth)
+        if more is None or len(entries) > _native.MAX_RANK:
             return None
-        entries += part
-    if step.kernel != "Gather":
-        return entries
-    indices = _constant_entries(step.inputs[1]) or []
-    count = len(entries)
-    picked = [entries[at] for at in indices if isinstance(at, int) and -count <= at < count]
-    return picked if indices and len(picked) == len(indices) else None
+        entries += more
+    return entries
 
 
-def _constant_entries(value: Value | None) -> _Entries | None:
-    contents = value.constant if value else None
+def _picked(entries: _Entries, indices: Value) -> _Entries | None:
+    wanted, count = _constant_entries(indices) or [], len(entries)
+    picked = [entries[at] for at in wanted if isinstance(at, int) and -count <= at < count]
+    return picked if wanted and len(picked) == len(wanted) else None
+
+
+def _constant_entries(value: Value) -> _Entries | None:
+    contents = value.constant
     if contents is None or contents.size > _native.MAX_RANK:
         return None
     return list(contents.ravel().tolist())
 
 
-def _sizes_of(shape: Step) -> _Entries | None:
-    tensor = shape.inputs[0]
-    if tensor is None or tensor.rank is None:
+def _sizes_of(shape: Shape) -> _Entries | None:
+    if shape.x.rank is None:
         return None
-    axes = range(tensor.rank)[shape.attributes.get("start") : shape.attributes.get("end")]
-    return [_Size(tensor, axis) for axis in axes]
+    return [_Size(shape.x, axis) for axis in range(shape.x.rank)[shape.start : shape.end]]

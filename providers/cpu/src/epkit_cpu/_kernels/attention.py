@@ -1,0 +1,132 @@
+"""Attention, and the rotary embedding."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+
+from epkit.sdk import Value
+from epkit_cpu._kernel import Kernel, Unary
+
+_IN_ORDER = (0, 1, 2, 3)
+
+
+class Attend(Kernel):
+    """`softmax(query @ key.T * scale + mask) @ value`.
+
+    Each `*_perm` stands for a Transpose that the kernel has absorbed. Those of the inputs lead to
+    [batch, head, row, element].
+    """
+
+    query: Value
+    key: Value
+    value: Value
+    mask: Value | None = None
+    _: KW_ONLY
+    scale: float
+    zero_nans: bool = False
+    query_perm: Sequence[int] = _IN_ORDER
+    key_perm: Sequence[int] = _IN_ORDER
+    value_perm: Sequence[int] = _IN_ORDER
+    output_perm: Sequence[int] = _IN_ORDER
+
+
+class Attention(Kernel):
+    query: Value
+    key: Value
+    value: Value
+    mask: Value | None = None
+    past_key: Value | None = None
+    past_value: Value | None = None
+    key_lengths: Value | None = None
+    _: KW_ONLY
+    q_num_heads: int = 0
+    kv_num_heads: int = 0
+    scale: float | None = None
+    softcap: float = 0.0
+    is_causal: bool = False
+    left_window_size: int = -1
+    right_window_size: int = -1
+    qk_matmul_output_mode: int = 0
+
+    ignores = ("softmax_precision",)
+
+
+class LinearAttention(Kernel):
+    query: Value
+    key: Value
+    value: Value
+    past_state: Value | None = None
+    decay: Value | None = None
+    beta: Value | None = None
+    _: KW_ONLY
+    q_num_heads: int
+    kv_num_heads: int
+    v_num_heads: int = 0
+    scale: float = 0.0
+    update_rule: str = "gated_delta"
+
+    ignores = ("chunk_size",)
+
+
+class MultiHeadAttention(Kernel):
+    """If `projected`, `query` holds the keys and values too, and `past_key` the past values."""
+
+    query: Value
+    key: Value | None = None
+    value: Value | None = None
+    bias: Value | None = None
+    key_mask: Value | None = None
+    score_bias: Value | None = None
+    past_key: Value | None = None
+    past_value: Value | None = None
+    _: KW_ONLY
+    num_heads: int
+    scale: float = 0.0
+    unidirectional: bool = False
+    mask_filter_value: float = -10000.0
+    projected: bool = False
+    qkv_hidden_sizes: Sequence[int] = ()
+
+
+class GroupQueryAttention(Kernel):
+    """It has the operands of com.microsoft's operator, but reads no scales and no norm weights."""
+
+    query: Value
+    key: Value | None
+    value: Value | None
+    past_key: Value | None
+    past_value: Value | None
+    last_keys: Value
+    total_length: Value
+    cosines: Value | None = None
+    sines: Value | None = None
+    positions: Value | None = None
+    score_bias: Value | None = None
+    sinks: Value | None = None
+    key_scale: Value | None = None
+    value_scale: Value | None = None
+    query_norm_weight: Value | None = None
+    key_norm_weight: Value | None = None
+    query_lengths: Value | None = None
+    _: KW_ONLY
+    num_heads: int
+    kv_num_heads: int
+    scale: float = 0.0
+    softcap: float = 0.0
+    causal: bool = True
+    local_window_size: int = -1
+    smooth_softmax: int = 0
+    do_rotary: bool = False
+    rotary_interleaved: bool = False
+
+
+class RotaryEmbedding(Unary):
+    """With `from_start`, a single position is that of the first token, as in com.microsoft."""
+
+    cosines: Value
+    sines: Value
+    positions: Value | None = None
+    _: KW_ONLY
+    num_heads: int = 0
+    rotary_embedding_dim: int = 0
+    interleaved: bool = False
+    from_start: bool = False

@@ -1,0 +1,55 @@
+"""Convolutions. Their images are channels-last, unless a class says otherwise."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+
+from epkit.sdk import Array, Value
+from epkit_cpu._kernel import Kernel, Unary
+from epkit_cpu._kernels.elementwise import Activated
+from epkit_cpu._steps import Routine
+
+
+class Windowed(Kernel):
+    """A kernel with a sliding window. An empty list stands for ONNX's default."""
+
+    _: KW_ONLY
+    auto_pad: str = "NOTSET"
+    ceil_mode: bool = False
+    dilations: Sequence[int] = ()
+    kernel_shape: Sequence[int] = ()
+    pads: Sequence[int] = ()
+    strides: Sequence[int] = ()
+
+
+class Conv(Unary, Windowed, Activated):
+    """`activation(convolution * scale + bias + residual)`.
+
+    Attributes:
+        scale: A factor for each output channel. It needs constant float weights.
+        winograd: The size of the output tiles of Winograd's method, or 0 for the direct method.
+    """
+
+    weights: Value
+    bias: Value | None = None
+    residual: Value | None = None
+    _: KW_ONLY
+    group: int = 1
+    scale: Array | None = None
+    winograd: int = 0
+
+
+class ConvTranspose(Unary, Windowed):
+    weights: Value
+    bias: Value | None = None
+    _: KW_ONLY
+    group: int = 1
+    output_padding: Sequence[int] = ()
+    output_shape: Sequence[int] = ()
+
+
+class SeparableBlock(Unary):
+    """Two or three `Conv` steps, one of them depthwise, that are computed together."""
+
+    residual: Value | None = None
+    _: KW_ONLY
+    stages: Routine

@@ -1,0 +1,32 @@
+"""Matrix products and the determinant."""
+
+from dataclasses import KW_ONLY
+
+from epkit.sdk import Array, Value
+from epkit_cpu._kernel import Binary, Kernel, Unary, Variadic
+from epkit_cpu._kernels.elementwise import Activated
+
+
+class MatMul(Binary, Activated):
+    """`activation(alpha * (a @ b) * scale + bias + residual)`.
+
+    A `scale` for each column, a bias, a residual and an activation need `b` to be a constant
+    matrix of floats.
+    """
+
+    bias: Value | None = None
+    residual: Value | None = None
+    _: KW_ONLY
+    alpha: float = 1.0
+    transA: bool = False
+    transB: bool = False
+    scale: Array | None = None
+
+
+class Einsum(Kernel):
+    terms: Variadic
+    _: KW_ONLY
+    equation: str
+
+
+class Det(Unary): ...
