@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,21 +19,39 @@ from epkit._api.values import (
 )
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider
+from epkit._runtime.bound_outputs import BoundOutputs
 from epkit._runtime.memory import OnDevice, copy_value, memory_of
-from epkit.errors import InvalidInput
+from epkit.errors import DeviceError, InvalidInput
 from epkit.sdk import DataType
+
+_Target: TypeAlias = OrtValue | tuple[str, int]
+"""A value to write an output into, or the type and number of the device to leave it on."""
+
+
+class _Outputs(NamedTuple):
+    """What a run needs to know of the bound outputs.
+
+    Attributes:
+        on_device: Those bound to a device. The run itself downloads the others, with failover.
+    """
+
+    names: list[str]
+    on_device: set[str]
+    bound: BoundOutputs
 
 
 class IOBinding:
     """Inputs and outputs for `run_with_iobinding`. Get one from `session.io_binding()`.
 
-    Inputs are read when the run starts, not when they are bound.
+    Inputs are read when the run starts, not when they are bound. To update state in place, bind
+    the same memory as an input and as an output.
     """
 
     def __init__(self, providers: Callable[[], Sequence[Provider]]) -> None:
         self._providers = providers
         self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, OrtValue | tuple[str, int]] = {}
+        self._targets: dict[str, _Target] = {}
+        self._summary: _Outputs | None = None
         self._results: list[OrtValue] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -66,13 +84,12 @@ class IOBinding:
         """Have each run leave a new value on a device or, with an address, write there."""
         if buffer_ptr is None:
             self._memory(device_type, device_id)
-            self._targets[name] = (device_type, device_id)
+            self._set_target(name, (device_type, device_id))
         elif element_type is None or shape is None:
             raise InvalidInput(f"output {name!r}: an address needs an element type and a shape")
         else:
-            self._targets[name] = self._wrap(
-                device_type, device_id, element_type, shape, buffer_ptr
-            )
+            value = self._wrap(device_type, device_id, element_type, shape, buffer_ptr)
+            self._set_target(name, value)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Have each run write into `ortvalue`."""
@@ -80,7 +97,7 @@ class IOBinding:
             raise InvalidInput(
                 f"output {name!r}: expected an OrtValue, not {type(ortvalue).__name__}"
             )
-        self._targets[name] = ortvalue
+        self._set_target(name, ortvalue)
 
     def get_outputs(self) -> list[OrtValue]:
         """The last run's outputs, in the order in which they were first bound."""
@@ -105,31 +122,56 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
-        self._results = None
+        self._summary = self._results = None
 
-    def _device_outputs(self) -> set[str]:
-        """The outputs bound to a device. The run itself downloads the others, with failover."""
-        return {
-            name
-            for name, target in self._targets.items()
-            if (target.device_name() if isinstance(target, OrtValue) else target[0]) != HOST_DEVICE
-        }
+    def _set_target(self, name: str, target: _Target) -> None:
+        if self._targets.get(name) != target:  # Decoders bind the same again for every token.
+            self._targets[name], self._summary = target, None
 
-    def _store(self, results: Sequence[OrtValue]) -> None:
+    def _outputs(self) -> _Outputs:
+        if self._summary is None:
+            targets = self._targets
+            on_device = {
+                name
+                for name, target in targets.items()
+                if (target.device_name() if isinstance(target, OrtValue) else target[0])
+                != HOST_DEVICE
+            }
+            buffers = {
+                position: target._value
+                for position, target in enumerate(targets.values())
+                if isinstance(target, OrtValue) and target.is_tensor()
+            }
+            self._summary = _Outputs(list(targets), on_device, BoundOutputs(buffers))
+        return self._summary
+
+    def _store(self, results: Sequence[Any]) -> None:
+        """Put each result where it is bound, unless the run has written it there."""
         stored = []
-        for (name, target), result in zip(self._targets.items(), results, strict=True):
-            try:
-                stored.append(self._deliver(result, target))
-            except InvalidInput as error:
-                raise InvalidInput(f"output {name!r}: {error.cause}") from None
+        try:
+            for (name, target), result in zip(self._targets.items(), results, strict=True):
+                if isinstance(target, OrtValue) and result is target._value:
+                    stored.append(target)
+                else:
+                    stored.append(self._deliver(name, OrtValue(result), target))
+            if self._outputs().on_device:  # Their owner may read them with a queue of their own.
+                _synchronize(self._targets.values())
+        except DeviceError as error:
+            error.cause += "; the bound outputs, and any state in them, are now undefined"
+            raise
         self._results = stored
 
-    def _deliver(self, result: OrtValue, target: OrtValue | tuple[str, int]) -> OrtValue:
-        if isinstance(target, OrtValue):
+    def _deliver(self, name: str, result: OrtValue, target: _Target) -> OrtValue:
+        try:
+            if not isinstance(target, OrtValue):
+                return self._moved(result, *target)
             target.update_inplace(result)
-            _synchronize([target])  # Its owner may read it by address, with a queue of their own.
             return target
-        provider, value = self._memory(*target), result._value
+        except InvalidInput as error:
+            raise InvalidInput(f"output {name!r}: {error.cause}") from None
+
+    def _moved(self, result: OrtValue, device_type: str, device_id: int) -> OrtValue:
+        provider, value = self._memory(device_type, device_id), result._value
         here = value.location if isinstance(value, OnDevice) else None
         if here is (provider.device_state if provider else None):
             return result
@@ -168,10 +210,11 @@ class IOBinding:
             tensor = memory_of(provider).from_pointer(address, dtype, shape)
         if tensor is None:
             raise InvalidInput("its memory cannot be bound by address", provider=provider.name)
-        return OrtValue(OnDevice(provider, tensor))
+        return OrtValue(OnDevice(provider, tensor, is_borrowed=True))
 
 
 def _synchronize(values: Iterable[object]) -> None:
-    for value in values:
-        if isinstance(value, OrtValue) and isinstance(value._value, OnDevice):
-            value._value.synchronize()
+    held = (value._value for value in values if isinstance(value, OrtValue))
+    one_of_each_provider = {each.provider: each for each in held if isinstance(each, OnDevice)}
+    for each in one_of_each_provider.values():
+        each.synchronize()

@@ -23,6 +23,7 @@ from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider import Provider
 from epkit._plugins.requests import Providers, Requests, files_named_in, read_requests
+from epkit._runtime.bound_outputs import NO_TARGETS, BoundOutputs
 from epkit._runtime.engine import Engine
 from epkit._runtime.model import open_model
 from epkit._runtime.statistics import ProviderStats, RunInfo
@@ -140,7 +141,9 @@ class InferenceSession:
     ) -> list[OrtValue]:
         """Like `run`, but each result stays on the device that computed it."""
         names = self._model.signature.read_names(output_names)
-        return self._run(names, input_dict_ort_values, run_options, may_stay=set(names))
+        with self._current_engine() as engine:
+            results = self._run_on(engine, names, input_dict_ort_values, run_options, set(names))
+            return list(map(OrtValue, results))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self._providers)
@@ -150,8 +153,10 @@ class InferenceSession:
     ) -> None:
         if not isinstance(iobinding, IOBinding) or not iobinding._targets:
             raise InvalidInput("run_with_iobinding needs an IOBinding with an output bound")
-        names, may_stay = list(iobinding._targets), iobinding._device_outputs()
-        iobinding._store(self._run(names, iobinding._inputs, run_options, may_stay=may_stay))
+        names, may_stay, bound = iobinding._outputs()
+        with self._current_engine() as engine:  # Results on a device need their provider open.
+            feeds = iobinding._inputs
+            iobinding._store(self._run_on(engine, names, feeds, run_options, may_stay, bound))
 
     def run_async(
         self,
@@ -317,12 +322,10 @@ class InferenceSession:
         output_names: Iterable[str] | None,
         feeds: Mapping[str, Any],
         options: RunOptions | None,
-        may_stay: Container[str] | None = None,
         failure: tuple[Engine, DeviceError] | None = None,
     ) -> list[Any]:
-        """With `may_stay`, the results are `OrtValue`s, and those named may be on a device."""
         with self._current_engine() as engine:
-            return self._run_on(engine, output_names, feeds, options, may_stay, failure)
+            return self._run_on(engine, output_names, feeds, options, failure=failure)
 
     @contextlib.contextmanager
     def _current_engine(self) -> Iterator[Engine | None]:
@@ -342,7 +345,8 @@ class InferenceSession:
         output_names: Iterable[str] | None,
         feeds: Mapping[str, Any],
         options: RunOptions | None,
-        may_stay: Container[str] | None = None,
+        may_stay: Container[str] = (),
+        bound: BoundOutputs | None = None,
         failure: tuple[Engine, DeviceError] | None = None,
     ) -> list[Any]:
         """Call this within `_current_engine`, with what that gave."""
@@ -352,10 +356,12 @@ class InferenceSession:
             if options is not None and not isinstance(options, RunOptions):
                 raise InvalidOption(f"run_options must be an epkit.RunOptions, not {options!r}")
             request = self._model.signature.read(output_names, feeds, engine.adopt)
+            if may_stay or bound:
+                targets = bound.targets(request.inputs, request.positions) if bound else NO_TARGETS
+                request = request._replace(may_stay=may_stay, targets=targets)
             error = failure[1] if failure is not None and failure[0] is engine else None
             cancel_flag = None if options is None else options._cancel_flag
-            results = engine.run(request, cancel_flag, may_stay or (), error)
-            return results if may_stay is None else list(map(OrtValue, results))
+            return engine.run(request, cancel_flag, error)
         except Error:
             reraise_interruption()
             raise

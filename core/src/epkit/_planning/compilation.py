@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from epkit._events import PartitionInfo, SessionDiagnostics, core_logger
 from epkit._planning.digest import digest_of
 from epkit._plugins.provider import Provider
+from epkit.errors import ProviderError
 from epkit.sdk import Executable, Partition, RunContext, TensorType, ValueType
 from epkit_graph.support.concurrency import Lock
 
@@ -47,6 +48,8 @@ class Compiled:
             Likewise `device_outputs`.
         read_again: Gives the bytes that the executable was loaded from, if it came from a cache.
         digest: Of its partition, if one was computed.
+        direct_outputs: As the executable declares them. Likewise `in_place_outputs` and
+            `append_only_outputs`.
     """
 
     def __init__(
@@ -76,9 +79,30 @@ class Compiled:
             self.call = _locked(self.call)
         self.device_inputs = self._on_device("host_inputs", input_count)
         self.device_outputs = self._on_device("host_outputs", len(output_types))
+        self._read_declarations(input_count)
 
     def close(self) -> None:
         self.provider.close_quietly(self.executable)
+
+    def _read_declarations(self, input_count: int) -> None:
+        with self.provider.guard("reading which outputs it writes into buffers"):
+            self.direct_outputs = frozenset(getattr(self.executable, "direct_outputs", ()))
+            self.in_place_outputs = dict(getattr(self.executable, "in_place_outputs", {}))
+            self.append_only_outputs = frozenset(
+                getattr(self.executable, "append_only_outputs", ())
+            )
+        outputs = range(len(self.output_types))
+        for member, positions, valid in (
+            ("direct_outputs", self.direct_outputs, outputs),
+            ("in_place_outputs", self.in_place_outputs.keys(), outputs),
+            ("in_place_outputs", self.in_place_outputs.values(), range(input_count)),
+            ("append_only_outputs", self.append_only_outputs, self.in_place_outputs),
+        ):
+            if wrong := [position for position in positions if position not in valid]:
+                raise ProviderError(
+                    f"the {member} of {self.name} has {wrong[0]!r}, which is not in {list(valid)}",
+                    provider=self.provider.name,
+                )
 
     def _on_device(self, exceptions: str, count: int) -> tuple[bool, ...]:
         if self.provider.memory is None:

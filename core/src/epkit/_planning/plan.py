@@ -12,7 +12,7 @@ from epkit._lease import Lease
 from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Placement
 from epkit.sdk import Array, ValueType
-from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.concurrency import Lock, cached_property
 from epkit_graph.support.frozen import frozen
 
 
@@ -55,6 +55,18 @@ class Plan:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     placement: Placement = field(default_factory=Placement)
+
+    @cached_property
+    def readers(self) -> Mapping[int, list[Step]]:
+        """For each input that is not also an output, the steps that read it, once for each use."""
+        readers: dict[int, list[Step]] = {
+            slot: [] for slot in range(self.input_count) if slot not in self.outputs
+        }
+        for step in self.steps:
+            for slot in step.inputs:
+                if slot in readers:
+                    readers[slot].append(step)
+        return readers
 
     def partitions(self) -> Iterator[Compiled | PerShape]:
         """Every partition, those in the bodies of control flow too."""

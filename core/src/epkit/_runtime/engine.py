@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from time import monotonic_ns
 from typing import Any
@@ -17,6 +17,7 @@ from epkit._planning.plan import Plan, RecentPlans
 from epkit._plugins.plugin import RESTART
 from epkit._plugins.provider_list import ProviderList
 from epkit._plugins.requests import Requests
+from epkit._runtime.bound_outputs import NO_TARGETS, describe_undefined_state
 from epkit._runtime.context import SessionContext
 from epkit._runtime.execution import Run, next_run_id
 from epkit._runtime.fallback_warnings import FallbackWarnings
@@ -93,7 +94,6 @@ class Engine:
         self,
         request: Request,
         cancel_flag: bytearray | None,
-        may_stay: Container[str],
         failure: DeviceError | None = None,
     ) -> list[Any]:
         """Serve a request, with the lease held. `failure` is the fast path's error, if any."""
@@ -105,14 +105,7 @@ class Engine:
         try:
             if failure is not None:
                 self._fail_over(failure, frozenset(), context.run_id)
-            while True:
-                route, run = self._route, Run(context, diagnostics, statistics)
-                try:
-                    results = self._attempt(run, route.excluded, request, may_stay)
-                    break
-                except DeviceError as error:
-                    reraise_interruption()
-                    self._fail_over(error, route.excluded, context.run_id)
+            results, route, run = self._run_with_failover(request, context)
         except BaseException as error:
             if context.profiling:
                 diagnostics.run(context, start, (), error)
@@ -146,19 +139,42 @@ class Engine:
             self.outputs = self._model.outputs(self._plan(self._route.excluded))
         self._warnings.warn(self.placement.fallbacks)
 
-    def _attempt(
-        self, run: Run, excluded: frozenset[str], request: Request, may_stay: Container[str]
-    ) -> list[Any]:
+    def _run_with_failover(
+        self, request: Request, context: RunContext
+    ) -> tuple[list[Any], _Route, Run]:
+        """The results, with the route and the attempt that gave them."""
+        overwritten: dict[str, bool] = {}
+        try:
+            while True:
+                route = self._route
+                run = Run(context, self._context.diagnostics, self._context.statistics, overwritten)
+                try:
+                    return self._attempt(run, route.excluded, request), route, run
+                except DeviceError as error:
+                    reraise_interruption()
+                    self._fail_over(error, route.excluded, context.run_id)
+                    if not all(overwritten.values()):
+                        raise
+        except Error as error:
+            reraise_interruption()
+            # An append-only cache is still good, provided that its device is.
+            has_failed = isinstance(error, DeviceError | FallbackError)
+            if lost := [
+                name for name, can_redo in overwritten.items() if has_failed or not can_redo
+            ]:
+                error.cause = f"{error.cause.rstrip('.')}; {describe_undefined_state(lost)}"
+            raise
+
+    def _attempt(self, run: Run, excluded: frozenset[str], request: Request) -> list[Any]:
         run.check_cancelled()
         if request.variant == PLAIN:
-            outputs = run.execute(self._plan(excluded), request.inputs)
+            outputs = run.execute(self._plan(excluded), request.inputs, request.targets)
         else:
             make = functools.partial(self._model.plan, self.providers, excluded, request.variant)
             with self._variants.use((excluded, request.variant), make) as plan:
                 self._warnings.warn(plan.placement.fallbacks)
-                outputs = run.execute(plan, request.inputs)
-        results = [outputs[position] for position in request.positions]
-        return run.deliver(results, request.names, request.inputs, may_stay)
+                outputs = run.execute(plan, request.inputs, request.targets)
+        return run.deliver(outputs, request)
 
     def _plan(self, excluded: frozenset[str]) -> Plan:
         """The ordinary plan without these providers. It is kept, so switching back is free."""
@@ -242,7 +258,8 @@ class Engine:
 
     def _trial(self, name: str, request: Request) -> Callable[[], None]:
         """A trial of the provider on a copy of the request, whose feeds the caller may reuse."""
-        copied = request._replace(inputs=list(_host_copies(request.inputs)))
+        inputs = list(_host_copies(request.inputs))
+        copied = request._replace(inputs=inputs, may_stay=(), targets=NO_TARGETS)
         return functools.partial(self._try_again, name, copied)
 
     def _try_again(self, name: str, request: Request) -> None:
@@ -256,8 +273,8 @@ class Engine:
     def _recover(self, name: str, request: Request) -> bool:
         """Run the request with the provider, and put that back on the route if the run succeeds."""
         try:
-            run = Run(RunContext(next_run_id()), self._context.diagnostics, Statistics())
-            self._attempt(run, self._route.excluded - {name}, request, may_stay=())
+            run = Run(RunContext(next_run_id()), self._context.diagnostics, Statistics(), {})
+            self._attempt(run, self._route.excluded - {name}, request)
             with self.providers.lock:
                 self._backoffs[name].recovered()
                 self._switch({n: each for n, each in self._route.failovers.items() if n != name})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from time import monotonic_ns
 from typing import Any
 
@@ -15,9 +15,13 @@ from epkit._planning.placement import HOST, Placement
 from epkit._planning.plan import PerShape, Plan, Step
 from epkit._plugins.provider import Provider
 from epkit._runtime import control_flow
+from epkit._runtime.bound_outputs import NO_TARGETS, Targets
 from epkit._runtime.memory import OnDevice, Resident, can_upload, copy_value, type_and_shape
+from epkit._runtime.results import check_outputs
+from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
-from epkit.errors import Cancelled, ProviderError
+from epkit._runtime.step_targets import targets_of_step
+from epkit.errors import Cancelled
 from epkit.sdk import (
     Array,
     DataType,
@@ -43,29 +47,48 @@ class Run:
     Attributes:
         served: The providers that have been called.
         specializations: The placements of the per-shape plans that have been used.
+
+    Args:
+        overwritten: Gains the name of each input that is given out to be updated in place, and
+            whether the run can be redone on what is left of it.
     """
 
-    __slots__ = ("_diagnostics", "_statistics", "context", "served", "specializations")
+    __slots__ = (
+        "_diagnostics",
+        "_overwritten",
+        "_statistics",
+        "context",
+        "served",
+        "specializations",
+    )
 
     def __init__(
-        self, context: RunContext, diagnostics: SessionDiagnostics, statistics: Statistics
+        self,
+        context: RunContext,
+        diagnostics: SessionDiagnostics,
+        statistics: Statistics,
+        overwritten: dict[str, bool],
     ) -> None:
         self.context = context
         self.served: set[str] = set()
         self.specializations: dict[Plan, Placement] = {}
+        self._overwritten = overwritten
         self._diagnostics = diagnostics
         self._statistics = statistics
 
-    def execute(self, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
-        """The plan's outputs, which may be its very inputs or constants."""
+    def execute(
+        self, plan: Plan, inputs: Sequence[Any], targets: Targets = NO_TARGETS
+    ) -> list[Any]:
+        """The plan's outputs, which may be its very inputs, its constants or the `targets`."""
         values: list[Any] = [*inputs, *plan.initial[plan.input_count :]]
         for step in plan.steps:
             self.check_cancelled()
             action = step.action
+            own_targets = targets and targets_of_step(plan, step, targets)
             if isinstance(action, Compiled):
-                results = self._call(action, plan, step, values)
+                results = self._call(action, plan, step, values, own_targets)
             elif isinstance(action, PerShape):
-                results = self._call_per_shape(action, plan, step, values)
+                results = self._call_per_shape(action, plan, step, values, own_targets)
             else:
                 results = control_flow.drive(self, action, _share(step, values))
             for slot, result in zip(step.outputs, results, strict=True):
@@ -88,21 +111,24 @@ class Run:
             self._note_copy(start, name, source.provider.name, HOST, value.host)
         return value.host
 
-    def deliver(
-        self, results: list[Any], names: Sequence[str], feeds: list[Any], may_stay: Container[str]
-    ) -> list[Any]:
-        """Results that the caller owns: none is a feed, a constant or another result.
+    def deliver(self, outputs: list[Any], request: Request) -> list[Any]:
+        """The results that the request asks for, in memory that the caller owns.
 
-        Executables always give new memory, so only what core has passed through needs a copy.
-        Those named in `may_stay` are left on their device.
+        Each is in its bound buffer, or else is no feed, constant or other result. Executables
+        give new memory, so only what core has passed through needs a copy.
         """
-        taken = {id(feed) for feed in feeds}
-        taken.update(id(feed.origin) for feed in feeds if isinstance(feed, Resident))
+        targets = request.targets
+        taken = {id(feed.origin if type(feed) is Resident else feed) for feed in request.inputs}
+        taken.update([id(target.buffer) for target in targets.values()])
         delivered = []
-        for result, name in zip(results, names, strict=True):
+        for position, name in zip(request.positions, request.names, strict=True):
+            result = outputs[position]
             if isinstance(result, Resident):
-                stays = name in may_stay and result.origin is not None
+                stays = name in request.may_stay and result.origin is not None
                 result = result.origin if stays else self.to_host(result, name)
+            if position in targets and result is targets[position].buffer:
+                delivered.append(result)
+                continue
             shared = id(result) in taken or (
                 isinstance(result, np.ndarray) and not result.flags.writeable
             )
@@ -110,8 +136,10 @@ class Run:
             delivered.append(copy_value(result) if shared else result)
         return delivered
 
-    def _call(self, compiled: Compiled, plan: Plan, step: Step, values: list[Any]) -> list[Any]:
-        provider, context = compiled.provider, self.context
+    def _call(
+        self, compiled: Compiled, plan: Plan, step: Step, values: list[Any], targets: Targets
+    ) -> list[Any]:
+        provider = compiled.provider
         provider.check_device()
         inputs = []
         for slot, on_device in zip(step.inputs, compiled.device_inputs, strict=True):
@@ -126,7 +154,31 @@ class Run:
                     else self.to_host(value, name)
                 )
             inputs.append(value)
+        if not targets:
+            return check_outputs(compiled, self._invoke(compiled, inputs))
 
+        buffers = {}
+        for output, (buffer, shared, is_read_elsewhere) in targets.items():
+            buffers[output] = buffer.for_use_by(provider) if type(buffer) is OnDevice else buffer
+            if shared is not None:
+                inputs[shared] = buffers[output]
+                can_redo = output in compiled.append_only_outputs and not is_read_elsewhere
+                self._overwritten[plan.slots[step.inputs[shared]].name] = can_redo
+        usual, self.context.output_buffers = self.context.output_buffers, buffers
+        try:
+            outputs = self._invoke(compiled, inputs)
+        finally:
+            self.context.output_buffers = usual
+        results = check_outputs(compiled, outputs)
+        for output, (buffer, _, _) in targets.items():
+            if type(buffer) is OnDevice and outputs[output] is buffer.tensor:
+                if buffer.provider is not provider:  # Its owner waits only for its own queue.
+                    results[output].origin.synchronize()
+                results[output] = Resident(buffer)
+        return results
+
+    def _invoke(self, compiled: Compiled, inputs: list[Any]) -> Sequence[Any]:
+        provider, context = compiled.provider, self.context
         start = monotonic_ns()
         try:
             outputs = compiled.call(inputs, context)
@@ -138,10 +190,10 @@ class Run:
             if context.profiling:
                 self._diagnostics.partition(context, start, compiled.info)
         self.served.add(provider.name)
-        return check_outputs(compiled, outputs)
+        return outputs
 
     def _call_per_shape(
-        self, action: PerShape, plan: Plan, step: Step, values: list[Any]
+        self, action: PerShape, plan: Plan, step: Step, values: list[Any], targets: Targets
     ) -> list[Any]:
         inputs = _share(step, values)
         contents: dict[int, Array] = {}
@@ -159,8 +211,15 @@ class Run:
         key = (shapes, *map(_fingerprint, contents.values()))
         with action.plans.use(key, specialize) as specialized:
             self.specializations[specialized] = specialized.placement
-            rest = [value for position, value in enumerate(inputs) if position not in contents]
-            return self.execute(specialized, rest)
+            rest = [position for position in range(len(inputs)) if position not in contents]
+            renumbered: dict[int | None, int | None] = {old: new for new, old in enumerate(rest)}
+            renumbered[None] = None
+            targets = {
+                output: target._replace(input=renumbered[target.input])
+                for output, target in targets.items()
+                if target.input in renumbered
+            }
+            return self.execute(specialized, [inputs[position] for position in rest], targets)
 
     def _to_device(self, value: Resident, provider: Provider, name: str) -> DeviceTensor:
         there = value.devices.get(provider.device_state)
@@ -200,41 +259,3 @@ def _key_type(mapping: dict[Any, Any]) -> DataType:
 
 def _fingerprint(array: Array) -> Hashable:
     return tuple(array.flat) if array.dtype.hasobject else array.tobytes()
-
-
-def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
-    """Check an executable's results, and give them the form that inputs are promised."""
-    count = len(compiled.output_types)
-    if not isinstance(outputs, list | tuple) or len(outputs) != count:
-        got = len(outputs) if isinstance(outputs, list | tuple) else type(outputs).__name__
-        raise _broken(compiled, f"must give a list of {count} outputs, and gave {got}")
-    return [_check_output(compiled, index, output) for index, output in enumerate(outputs)]
-
-
-def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
-    dtype = compiled.output_dtypes[index]
-    if type(output) is np.ndarray and output.dtype is dtype and output.flags.carray:
-        return output
-    expected = compiled.output_types[index]
-    wanted = expected.dtype if isinstance(expected, TensorType) else None
-    if isinstance(output, np.ndarray | np.generic):
-        output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
-        if dtype is None or output.dtype == dtype:
-            return output if output.flags.aligned else output.copy()
-    elif isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
-        if wanted in (None, output.dtype):
-            return Resident(OnDevice(compiled.provider, output))
-    elif wanted is None and isinstance(output, list | tuple | dict | None):
-        return list(output) if isinstance(output, tuple) else output
-    got = (
-        f"{type(output).__name__} of {output.dtype}"
-        if hasattr(output, "dtype")
-        else type(output).__name__
-    )
-    raise _broken(compiled, f"gave {got} as output {index}, which is a {expected or 'value'}")
-
-
-def _broken(compiled: Compiled, how: str) -> ProviderError:
-    return ProviderError(
-        f"the executable of {compiled.name} {how}", provider=compiled.provider.name
-    )

@@ -17,7 +17,8 @@ from epkit._planning.compilation import Compiled
 from epkit._planning.placement import Fallback
 from epkit._planning.plan import Plan
 from epkit._runtime.context import SessionContext
-from epkit._runtime.execution import check_outputs, next_run_id
+from epkit._runtime.execution import next_run_id
+from epkit._runtime.results import check_outputs
 from epkit._runtime.signature import Signature
 from epkit._runtime.statistics import Outcome
 from epkit.sdk import RunContext

@@ -37,6 +37,8 @@ class InputCheck:
 
     def accept(self, feed: Any, adopt: Adopt | None = None) -> Any:
         """The feed as a run holds it. It is copied only if it has to be."""
+        if isinstance(feed, ValueHolder) and type(feed._value) is np.ndarray:
+            feed = feed._value
         if (
             type(feed) is np.ndarray
             and feed.dtype is self.dtype

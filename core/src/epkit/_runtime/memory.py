@@ -13,16 +13,23 @@ from epkit.sdk import Array, DataType, DeviceMemory, DeviceTensor
 
 
 class OnDevice:
-    """A provider's tensor, together with the provider that can read it."""
+    """A provider's tensor, together with the provider that can read it.
 
-    __slots__ = ("provider", "tensor")
+    Attributes:
+        is_borrowed: The memory is the user's, so another tensor may cover it too.
+    """
 
-    def __init__(self, provider: Provider, tensor: DeviceTensor) -> None:
+    __slots__ = ("is_borrowed", "provider", "tensor")
+
+    def __init__(
+        self, provider: Provider, tensor: DeviceTensor, *, is_borrowed: bool = False
+    ) -> None:
         if not isinstance(tensor, DeviceTensor):
             cause = f"its device memory gave {type(tensor).__name__}, not a DeviceTensor"
             raise ProviderError(cause, provider=provider.name)
         self.provider = provider
         self.tensor = tensor
+        self.is_borrowed = is_borrowed
 
     @staticmethod
     def allocate(provider: Provider, dtype: DataType, shape: tuple[int, ...]) -> OnDevice:
@@ -100,7 +107,7 @@ def adopt(provider: Provider, foreign: object) -> OnDevice | None:
         return None
     with provider.guard("importing a DLPack tensor"):
         tensor = memory_of(provider).from_dlpack(foreign)
-    return None if tensor is None else OnDevice(provider, tensor)
+    return None if tensor is None else OnDevice(provider, tensor, is_borrowed=True)
 
 
 def type_and_shape(value: Any) -> tuple[DataType, tuple[int, ...]] | None:

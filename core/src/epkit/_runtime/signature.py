@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from epkit._planning.interface import PLAIN, Interface, Variant
 from epkit._plugins.plugin import suggest
+from epkit._runtime.bound_outputs import NO_TARGETS, Targets
 from epkit._runtime.feeds import Adopt, InputCheck
 from epkit.errors import InvalidInput
 from epkit.sdk import OptionalType
@@ -18,12 +19,16 @@ class Request(NamedTuple):
     Attributes:
         inputs: In the order of the variant's plan.
         positions: Where each of `names` is among that plan's outputs.
+        may_stay: The names of the outputs that are to be left on the device that computes them.
+        targets: The bound buffers that outputs may be written into.
     """
 
     variant: Variant
     inputs: list[Any]
     names: Sequence[str]
     positions: Sequence[int]
+    may_stay: Container[str] = ()
+    targets: Targets = NO_TARGETS
 
 
 class Signature:

@@ -13,6 +13,7 @@ import numpy as np
 from epkit_graph.ir.types import Array, DataType
 
 _NOT_CANCELLED = bytes(1)
+_NO_BUFFERS: Mapping[int, Any] = MappingProxyType({})
 
 
 class ProfileLevel(enum.IntEnum):
@@ -54,9 +55,11 @@ class RunContext:
         cancel_flag: One byte that turns non-zero when the run should stop. Native code can poll it
             through the buffer protocol, without the GIL.
         spans: What has been recorded and not yet collected by core.
+        output_buffers: Tensors to write outputs into, by the outputs' positions. It is empty unless
+            the executable declares `direct_outputs` or `in_place_outputs`.
     """
 
-    __slots__ = ("cancel_flag", "profiling", "run_id", "spans")
+    __slots__ = ("cancel_flag", "output_buffers", "profiling", "run_id", "spans")
 
     def __init__(
         self,
@@ -68,6 +71,7 @@ class RunContext:
         self.profiling = profiling
         self.cancel_flag = cancel_flag
         self.spans: list[Span] = []
+        self.output_buffers = _NO_BUFFERS
 
     @property
     def cancelled(self) -> bool:
@@ -91,6 +95,16 @@ class Executable(Protocol):
       and never on what `epkit_load` gave.
     - `host_inputs`, `host_outputs`: for a provider with device memory, the positions of the inputs
       and outputs that are host arrays all the same, such as shapes.
+    - `direct_outputs`: the positions of the outputs that it can write into a given buffer.
+    - `in_place_outputs`: a mapping from the position of an output to that of the input which it
+      can be written over.
+    - `append_only_outputs`: those of `in_place_outputs` for which a call, finished or not, leaves
+      the input such that the same call again gives the same results. Core may redo such a run.
+
+    When the user has bound a buffer to such an output, `context.output_buffers` has it. A buffer
+    for an output in place is the very object that is among the inputs. Any other buffer overlaps
+    nothing else in the call. If the output has the buffer's type and shape, write it there and
+    return that buffer. If not, return a new tensor as usual.
     """
 
     def __call__(self, inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
@@ -98,7 +112,7 @@ class Executable(Protocol):
 
         Host tensors are aligned, C-contiguous arrays in native byte order. Inputs must be left
         unchanged. Outputs belong to the caller: they share memory with no input, no other output
-        and no later run.
+        and no later run. The only exceptions are the `context.output_buffers`.
 
         Raise `InvalidInput`, `DeviceError`, `DeviceLost`, `OutOfMemory` or `Cancelled`. Anything
         that is not an `epkit.Error` is reported as the provider's bug.

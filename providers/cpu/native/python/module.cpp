@@ -109,7 +109,41 @@ void finish(Program& program, const py::list& outputs, bool nested) {
   });
 }
 
-py::list execute(const Program& program, Workspace& workspace, Run& run, const py::tuple& inputs) {
+// Gives the arrays, by the program's output. Null where there is none.
+std::vector<py::object> read_destinations(const Program& program, const py::tuple& inputs,
+                                          py::handle buffers, Run& run) {
+  std::vector<py::object> arrays(program.output_count());
+  run.destinations.resize(program.output_count());
+  for (py::handle output : buffers) {
+    const py::array array = buffers[output].cast<py::array>();
+    const Tensor tensor = as_tensor(to_value(array, run.strings()));
+    require(array.writeable() && tensor.raw() == array.data(),
+            "a buffer for an output must be writable, aligned and contiguous");
+    arrays.at(output.cast<size_t>()) = array;
+    run.destinations[output.cast<size_t>()].tensor = tensor;
+  }
+  for (const InPlaceOutput& each : program.in_place_outputs()) {
+    run.destinations[each.output].is_input = arrays[each.output].is(inputs[each.input]);
+  }
+  return arrays;
+}
+
+// Copies the value there, unless it was written there. False if it does not fit.
+bool deliver(const Value& value, const Tensor& destination) {
+  const Tensor* tensor = std::get_if<Tensor>(&value);
+  if (!tensor || tensor->dtype() != destination.dtype() || tensor->shape() != destination.shape()) {
+    return false;
+  }
+  destination.copy_from(*tensor);
+  return true;
+}
+
+py::list execute(const Program& program, Workspace& workspace, Run& run, const py::tuple& inputs,
+                 py::handle buffers) {
+  std::vector<py::object> bound;
+  if (!buffers.is_none()) {
+    bound = read_destinations(program, inputs, buffers, run);
+  }
   std::vector<Value> values;
   values.reserve(program.slot_count());
   for (py::handle input : inputs) {
@@ -121,13 +155,15 @@ py::list execute(const Program& program, Workspace& workspace, Run& run, const p
   }
   py::list outputs(values.size());
   for (size_t index = 0; index < values.size(); ++index) {
-    outputs[index] = to_python(std::move(values[index]), workspace.spares);
+    const bool is_bound = !bound.empty() && deliver(values[index], run.destinations[index].tensor);
+    outputs[index] =
+        is_bound ? bound[index] : to_python(std::move(values[index]), workspace.spares);
   }
   return outputs;
 }
 
 py::list run(const Program& program, Workspace& workspace, const py::tuple& inputs,
-             py::handle cancel_flag, py::handle recorder) {
+             py::handle cancel_flag, py::handle recorder, py::handle buffers) {
   // Python's signal handlers run when we poll. An exception from one is raised instead of the
   // fault.
   std::optional<py::error_already_set> interruption;
@@ -153,7 +189,7 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
     Run run(*arena, spares,
             {workspace.threads, flag, &interrupted, recorder.is_none() ? nullptr : &recording});
     try {
-      py::list outputs = execute(program, workspace, run, inputs);
+      py::list outputs = execute(program, workspace, run, inputs, buffers);
       if (run.recording()) {
         recorder(workspace.spans.spans_of(recording), recording.dropped());
       }
@@ -169,6 +205,14 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
       throw;
     }
   });
+}
+
+py::list in_place_outputs(const Program& program) {
+  py::list list;
+  for (const InPlaceOutput& each : program.in_place_outputs()) {
+    list.append(py::make_tuple(each.output, each.input, each.append_only));
+  }
+  return list;
 }
 
 py::list to_list(const std::vector<std::string>& texts) {
@@ -191,6 +235,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<int>())
       .def("add", add)
       .def("finish", finish)
+      .def("output_count", &Program::output_count)
+      .def("in_place_outputs", in_place_outputs)
       .def("run", run);
 
   module.attr("MAX_RANK") = kMaxRank;

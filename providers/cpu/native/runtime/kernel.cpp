@@ -14,6 +14,12 @@ std::unordered_map<std::string, KernelFactory>& factories() {
 
 const Value kNothing;
 
+// The shapes may differ, if a view lies between the step and the program's output.
+bool takes_output(const Destination* given, DType dtype, const Shape& shape) {
+  return given && !given->is_input && given->tensor.dtype() == dtype &&
+         given->tensor.count() == shape.count();
+}
+
 }  // namespace
 
 bool register_kernel(KernelFactory factory, std::initializer_list<const char*> names) {
@@ -90,8 +96,16 @@ Value& Call::output_register(int index) {
   return registers_[step_.outputs[index].slot];
 }
 
+const Destination* Call::destination(int index) const {
+  const int output = step_.outputs[index].output;
+  return output == kAbsent || run.destinations.empty() ? nullptr : &run.destinations[output];
+}
+
 const Tensor& Call::output(int index, DType dtype, const Shape& shape) {
   Value& target = output_register(index);
+  if (const Destination* given = destination(index); takes_output(given, dtype, shape)) {
+    return target.emplace<Tensor>(given->tensor.reshaped(shape));
+  }
   return target.emplace<Tensor>(step_.outputs[index].leaves ? run.result(dtype, shape)
                                                             : run.temporary(dtype, shape));
 }
@@ -99,6 +113,9 @@ const Tensor& Call::output(int index, DType dtype, const Shape& shape) {
 const Tensor& Call::output_reusing(int index, DType dtype, const Shape& shape,
                                    std::initializer_list<int> inputs) {
   Value& target = output_register(index);
+  if (takes_output(destination(index), dtype, shape)) {
+    return output(index, dtype, shape);
+  }
   for (int candidate : inputs) {
     const Tensor* donor = std::get_if<Tensor>(&value(candidate));
     if (!donor || !step_.inputs[candidate].last_use || !donor->buffer().unique()) {
@@ -112,6 +129,19 @@ const Tensor& Call::output_reusing(int index, DType dtype, const Shape& shape,
     }
   }
   return output(index, dtype, shape);
+}
+
+const Tensor& Call::output_in_place(int index, DType dtype, const Shape& shape,
+                                    std::initializer_list<int> donors) {
+  Value& target = output_register(index);
+  const int input = step_.kernel->in_place(index).input;
+  const Tensor* state = input == kAbsent ? nullptr : std::get_if<Tensor>(&value(input));
+  const Destination* given = destination(index);
+  if (given && given->is_input && state && state->raw() == given->tensor.raw() &&
+      state->dtype() == dtype && state->shape() == shape) {
+    return target.emplace<Tensor>(*state);
+  }
+  return output_reusing(index, dtype, shape, donors);
 }
 
 void Call::set_output(int index, Value value) {

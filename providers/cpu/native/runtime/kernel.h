@@ -16,6 +16,8 @@
 
 namespace epkit {
 
+constexpr int kAbsent = -1;
+
 // One invocation of a kernel: its inputs, and the means to create its outputs.
 class Call {
  public:
@@ -45,14 +47,26 @@ class Call {
   // nothing else will read that input. For kernels that read each element before writing it.
   const Tensor& output_reusing(int index, DType dtype, const Shape& shape,
                                std::initializer_list<int> inputs);
+  // The very input that Kernel::in_place names, with its contents, if the program's caller wants
+  // that updated in place and it has this type and shape. Else as `output_reusing` with `donors`.
+  const Tensor& output_in_place(int index, DType dtype, const Shape& shape,
+                                std::initializer_list<int> donors = {});
   // An output that exists already: a view of an input, a temporary, or a sequence.
   void set_output(int index, Value value);
 
  private:
   Value& output_register(int index);
+  const Destination* destination(int index) const;
 
   const Step& step_;
   Value* registers_;
+};
+
+// The input that a kernel can write one of its outputs over, as it does with a cache.
+struct InPlace {
+  int input = kAbsent;
+  // Whether a call, finished or not, leaves the input such that a repeat gives the same results.
+  bool append_only = false;
 };
 
 class Kernel {
@@ -63,6 +77,10 @@ class Kernel {
   // Whether output 0 is always a view of input 0. A result that leaves the program through such a
   // step is then put straight into memory that the caller can keep.
   virtual bool is_view() const { return false; }
+  // A kernel that names an input here creates that output with Call::output_in_place.
+  virtual InPlace in_place(int /*output*/) const { return {}; }
+  // False if only the shapes of the inputs matter, which an update in place leaves alone.
+  virtual bool reads_elements() const { return true; }
 };
 
 using KernelFactory = std::unique_ptr<Kernel> (*)(Setup&);

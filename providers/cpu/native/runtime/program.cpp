@@ -88,6 +88,10 @@ void Program::add(Step step) {
 void Program::finish(std::vector<Operand> outputs, bool nested) {
   outputs_ = std::move(outputs);
   mark_lifetimes(nested);
+  if (!nested) {
+    trace_outputs();
+    find_in_place_outputs();
+  }
   assign_registers();
 }
 
@@ -123,6 +127,56 @@ void Program::mark_lifetimes(bool nested) {
     }
     if (step.kernel->is_view() && step.outputs.at(0).leaves && step.inputs.at(0).slot != kAbsent) {
       leaves[step.inputs[0].slot] = true;
+    }
+  }
+}
+
+void Program::trace_outputs() {
+  std::vector<int> output_of(slot_count_, kAbsent);
+  for (int output = 0; output < output_count(); ++output) {
+    if (outputs_[output].slot != kAbsent) {
+      output_of[outputs_[output].slot] = output;
+    }
+  }
+  for (Step& step : std::views::reverse(steps_)) {
+    for (Result& result : step.outputs) {
+      result.output = output_of[result.slot];
+    }
+    if (step.kernel->is_view() && step.inputs[0].slot != kAbsent) {
+      int& viewed = output_of[step.inputs[0].slot];
+      viewed = viewed == kAbsent ? step.outputs[0].output : viewed;
+    }
+  }
+}
+
+// Only an input's sole reader may overwrite it, since any other could have kept a view of it.
+void Program::find_in_place_outputs() {
+  std::vector<int> readers(input_count_);
+  const auto count = [&](const std::vector<Operand>& operands) {
+    for (const Operand& operand : operands) {
+      if (operand.slot != kAbsent && operand.slot < input_count_) {
+        ++readers[operand.slot];
+      }
+    }
+  };
+  count(outputs_);
+  for (const Step& step : steps_) {
+    if (step.kernel->reads_elements()) {
+      count(step.inputs);
+    }
+  }
+  for (const Step& step : steps_) {
+    for (int index = 0; index < std::ssize(step.outputs); ++index) {
+      const int output = step.outputs[index].output;
+      const InPlace in_place = step.kernel->in_place(index);
+      if (output == kAbsent || in_place.input == kAbsent ||
+          in_place.input >= std::ssize(step.inputs)) {
+        continue;
+      }
+      const int slot = step.inputs[in_place.input].slot;
+      if (slot != kAbsent && slot < input_count_ && readers[slot] == 1) {
+        in_place_outputs_.push_back({output, slot, in_place.append_only});
+      }
     }
   }
 }

@@ -10,8 +10,6 @@
 
 namespace epkit {
 
-constexpr int kAbsent = -1;
-
 struct Operand {
   int slot = kAbsent;
   const Value* constant = nullptr;
@@ -21,7 +19,8 @@ struct Operand {
 struct Result {
   int slot = kAbsent;
   bool wanted = false;
-  bool leaves = false;  // Goes to the program's caller, so it cannot live in the arena.
+  bool leaves = false;   // Goes to the program's caller, so it cannot live in the arena.
+  int output = kAbsent;  // The program's output that it becomes, perhaps through views.
 };
 
 struct Step {
@@ -31,6 +30,12 @@ struct Step {
   std::vector<int> dead;  // Slots to clear after the step.
   std::string node;       // Named in errors.
   Opaque label;           // Handed back with profile records.
+};
+
+// An output of a program that can be written over one of its inputs.
+struct InPlaceOutput {
+  int output, input;
+  bool append_only;
 };
 
 // Rethrows the exception being handled. A fault, or a failed allocation, then names `node`.
@@ -57,17 +62,21 @@ class Program {
   int step_count() const { return static_cast<int>(steps_.size()); }
   const Kernel& kernel(int step) const { return *steps_.at(step).kernel; }
   int slot_count() const { return slot_count_; }
+  const std::vector<InPlaceOutput>& in_place_outputs() const { return in_place_outputs_; }
 
   std::vector<Value> execute(Run& run, std::vector<Value> inputs) const;
 
  private:
   void mark_lifetimes(bool nested);
+  void trace_outputs();
+  void find_in_place_outputs();
   void assign_registers();
 
   int input_count_;
   int slot_count_;
   std::vector<Step> steps_;
   std::vector<Operand> outputs_;
+  std::vector<InPlaceOutput> in_place_outputs_;
   std::forward_list<Value> constants_;
   std::vector<Opaque> owners_;
   StringPool strings_;

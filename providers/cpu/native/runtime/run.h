@@ -13,6 +13,12 @@
 
 namespace epkit {
 
+// The caller's memory for one of the program's outputs.
+struct Destination {
+  Tensor tensor;  // Of no type if the caller gave none.
+  bool is_input = false;
+};
+
 // Only the run's own thread may use it: make tensors before going parallel, never inside a task.
 class Run final : public Worker {
  public:
@@ -33,6 +39,9 @@ class Run final : public Worker {
   StringPool& strings() { return strings_; }
   Tensor temporary(DType dtype, const Shape& shape) const { return {&arena_, dtype, shape}; }
   Tensor result(DType dtype, const Shape& shape) const { return {spares_, dtype, shape}; }
+
+  // By the program's output, or empty.
+  std::vector<Destination> destinations;
 
   // Null unless kernels are being profiled.
   Recording* recording() const { return recording_; }

@@ -20,7 +20,14 @@ class CpuExecutable:
     need. The first run drops it, so that they can be freed.
     """
 
-    __slots__ = ("_program", "_save", "_workspace")
+    __slots__ = (
+        "_program",
+        "_save",
+        "_workspace",
+        "append_only_outputs",
+        "direct_outputs",
+        "in_place_outputs",
+    )
 
     def __init__(
         self,
@@ -31,11 +38,18 @@ class CpuExecutable:
         self._save = save
         self._program = program
         self._workspace = workspace
+        in_place = program.in_place_outputs()
+        self.direct_outputs = range(program.output_count())
+        self.in_place_outputs = {output: source for output, source, _ in in_place}
+        self.append_only_outputs = [output for output, _, append_only in in_place if append_only]
 
     def __call__(self, inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
         self._save = None
         recorder = functools.partial(_record, context) if context.profiling >= _KERNELS else None
-        return self._program.run(self._workspace, tuple(inputs), context.cancel_flag, recorder)
+        buffers = context.output_buffers or None
+        return self._program.run(
+            self._workspace, tuple(inputs), context.cancel_flag, recorder, buffers
+        )
 
     def serialize(self) -> list[Any]:
         if self._save is None:

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from epkit.sdk import Array, Span
@@ -35,12 +35,17 @@ class Program:
         """
 
     def finish(self, outputs: list[_Operand], nested: bool, /) -> None: ...
+    def output_count(self) -> int: ...
+    def in_place_outputs(self) -> list[tuple[int, int, bool]]:
+        """Each output that can be written over an input: the two positions, and `append_only`."""
+
     def run(
         self,
         workspace: Workspace,
         inputs: tuple[Any, ...],
         cancel_flag: bytes | bytearray,
         recorder: Callable[[list[Span], int], None] | None,
+        output_buffers: Mapping[int, Array] | None,
         /,
     ) -> list[Any]:
         """`recorder` gets each step's label with its times and shapes, and how many it dropped."""

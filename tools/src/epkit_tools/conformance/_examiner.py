@@ -16,6 +16,7 @@ import epkit
 from epkit.sdk import Device
 from epkit_tools._errors import UsageError
 from epkit_tools.conformance import _known_failures
+from epkit_tools.conformance._buffers import buffer_trials
 from epkit_tools.conformance._case import Case, Example
 from epkit_tools.conformance._results import NotPassed, Outcome
 from epkit_tools.conformance._spy import CachingSpy, Observations, Spy, describe
@@ -71,6 +72,8 @@ class Examiner:
             for example in [*case.examples, *case.examples][: max(2, len(case.examples))]:
                 self.check(session, case, example)
                 alone &= self.served_alone(session)
+            if seen.around_call is None:
+                self._check_buffers(session, case, seen)
         if not seen.calls:
             raise declined(seen, "there was nothing for it to run")
         if not alone:
@@ -83,6 +86,16 @@ class Examiner:
         outputs = session.run(None, copy.deepcopy(dict(example.feeds)))
         if found := case.mismatch(example, outputs, self.spy.seen.precisions):
             raise NotPassed(Outcome.WRONG if self.spy.seen.calls else Outcome.DECLINED, found)
+
+    def _check_buffers(
+        self, session: epkit.InferenceSession, case: Case, seen: Observations
+    ) -> None:
+        for member, trial in buffer_trials(seen).items():
+            seen.around_call = trial
+            try:
+                self.check(session, case, case.examples[0])
+            except NotPassed as failure:
+                raise NotPassed(failure.outcome, f"{member}: {failure.detail}") from failure
 
     def session(
         self, case: Case, seen: Observations

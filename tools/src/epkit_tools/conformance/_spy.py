@@ -19,6 +19,7 @@ from epkit.sdk import hookimpl, hookspecs
 from epkit_tools.conformance._results import NotPassed, Outcome
 
 _REMEMBERED_OUTPUTS = 16
+_DECLARATIONS = ("direct_outputs", "in_place_outputs", "append_only_outputs")
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Observations:
         reload: Put each executable through `serialize` and `epkit_load` before it is used.
         cached: Let the session use the compile cache. The provider must have `epkit_load`.
         around_call: Makes each call, given the executable, its partition, inputs and context.
+        declared: Which of the members about output buffers the executables have.
     """
 
     watch_memory: bool = True
@@ -43,6 +45,7 @@ class Observations:
     claimed: set[sdk.Node] = field(default_factory=set)
     compiled: list[sdk.Node] = field(default_factory=list)
     precisions: set[sdk.Precision] = field(default_factory=set)
+    declared: set[str] = field(default_factory=set)
     serializable: int = 0
     saved: int = 0
     reloaded: int = 0
@@ -156,6 +159,10 @@ class _Watched:
     ) -> None:
         self.host_inputs = getattr(executable, "host_inputs", ())
         self.host_outputs = getattr(executable, "host_outputs", ())
+        for member in _DECLARATIONS:
+            if positions := getattr(executable, member, None):
+                setattr(self, member, positions)
+                seen.declared.add(member)
         self._executable = executable
         self._partition = partition
         self._seen = seen

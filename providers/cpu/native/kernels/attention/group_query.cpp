@@ -127,6 +127,11 @@ class GroupQueryAttention final : public Kernel {
     attend(call.run, problem);
   }
 
+  InPlace in_place(int output) const override {
+    const bool is_cache = output == kPresentKey || output == kPresentValue;
+    return is_cache ? InPlace{kPastKey + (output - kPresentKey), true} : InPlace{};
+  }
+
  private:
   std::array<HeadTensor, 3> read_parts(const Call& call) const {
     const Tensor& q = call.input(kQ);

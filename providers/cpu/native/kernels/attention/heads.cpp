@@ -45,7 +45,7 @@ HeadTensor output_heads(Call& call, int index, const Shape& shape, bool joined) 
 }
 
 Tensor cache_output(Call& call, int index, const Shape& shape) {
-  return call.wants(index) ? call.output(index, DType::kFloat, shape)
+  return call.wants(index) ? call.output_in_place(index, DType::kFloat, shape)
                            : call.run.temporary(DType::kFloat, shape);
 }
 
@@ -66,20 +66,24 @@ void fill_cache(Run& run, const HeadTensor& cache, const HeadTensor* past, const
             " earlier tokens, but the cache holds ", available);
   }
   const int64_t size = cache.size;
-  const double work = cache.rows * (size / 4.0);
+  const bool in_place = past && past->view.data == cache.view.data;
+  const double work = (in_place ? fresh.rows : cache.rows) * (size / 4.0);
   run.parallel_ranges(cache.batch * cache.heads, work, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const int64_t batch = index / cache.heads, head = index % cache.heads;
       const int64_t old_rows = kept(batch);
       const int64_t new_rows = std::min(fresh.rows, cache.rows - old_rows);
-      float* target = cache.view.row(batch, head, 0);
-      if (old_rows > 0) {
-        target = std::copy_n(past->view.row(batch, head, 0), old_rows * size, target);
+      if (old_rows > 0 && !in_place) {
+        std::copy_n(past->view.row(batch, head, 0), old_rows * size,
+                    cache.view.row(batch, head, 0));
       }
+      float* target = cache.view.row(batch, head, old_rows);
       for (int64_t row = 0; row < new_rows; ++row) {
         target = std::copy_n(fresh.view.row(batch, head, row), size, target);
       }
-      std::fill_n(target, (cache.rows - old_rows - new_rows) * size, 0.0f);
+      if (!in_place) {
+        std::fill_n(target, (cache.rows - old_rows - new_rows) * size, 0.0f);
+      }
     }
   });
 }

@@ -27,7 +27,8 @@ HeadTensor output_heads(Call& call, int index, const Shape& shape, bool joined);
 Tensor cache_output(Call& call, int index, const Shape& shape);
 
 // Fills `cache` with the first kept(batch) rows of `past`, then `fresh`, then zeros. Rows of
-// `fresh` that do not fit are dropped. Fails if the sizes do not agree.
+// `fresh` that do not fit are dropped. Fails if the sizes do not agree. If `cache` is `past`
+// itself, only the rows of `fresh` are written.
 void fill_cache(Run& run, const HeadTensor& cache, const HeadTensor* past, const HeadTensor& fresh,
                 FunctionRef<int64_t(int64_t)> kept);
 

@@ -19,7 +19,7 @@ inline auto as_temporary(Run& run) {
 // Output 0, holding the elements of input 0 for the kernel to change.
 inline const Tensor& output_to_edit(Call& call) {
   const Tensor& x = call.input(0);
-  const Tensor& y = call.output_reusing(0, x.dtype(), x.shape(), {0});
+  const Tensor& y = call.output_in_place(0, x.dtype(), x.shape(), {0});
   y.copy_from(x);
   return y;
 }

@@ -117,6 +117,8 @@ class ShapeOf final : public Kernel {
                 call.output(0, DType::kInt64, {count}).raw<int64_t>());
   }
 
+  bool reads_elements() const override { return false; }
+
  private:
   int64_t start_, end_;
 };

@@ -85,6 +85,9 @@ Reduction for_bools(Reduction reduction) {
 }
 
 class Scatter : public Kernel {
+ public:
+  InPlace in_place(int) const override { return {0, reduction_ == Reduction::kNone}; }
+
  protected:
   explicit Scatter(const Setup& setup)
       : reduction_(
@@ -182,6 +185,8 @@ class TensorScatter final : public Kernel {
       write(before_wrap, 0, steps - before_wrap);
     }
   }
+
+  InPlace in_place(int) const override { return {.input = 0, .append_only = true}; }
 
  private:
   int64_t axis_;

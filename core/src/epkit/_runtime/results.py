@@ -1,0 +1,50 @@
+"""Checking what an executable returns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from epkit._planning.compilation import Compiled
+from epkit._runtime.memory import OnDevice, Resident
+from epkit.errors import ProviderError
+from epkit.sdk import DeviceTensor, TensorType
+
+
+def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
+    """Check an executable's results, and give them the form that inputs are promised."""
+    count = len(compiled.output_types)
+    if not isinstance(outputs, list | tuple) or len(outputs) != count:
+        got = len(outputs) if isinstance(outputs, list | tuple) else type(outputs).__name__
+        raise _broken(compiled, f"must give a list of {count} outputs, and gave {got}")
+    return [_check_output(compiled, index, output) for index, output in enumerate(outputs)]
+
+
+def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
+    dtype = compiled.output_dtypes[index]
+    if type(output) is np.ndarray and output.dtype is dtype and output.flags.carray:
+        return output
+    expected = compiled.output_types[index]
+    wanted = expected.dtype if isinstance(expected, TensorType) else None
+    if isinstance(output, np.ndarray | np.generic):
+        output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
+        if dtype is None or output.dtype == dtype:
+            return output if output.flags.aligned else output.copy()
+    elif isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
+        if wanted in (None, output.dtype):
+            return Resident(OnDevice(compiled.provider, output))
+    elif wanted is None and isinstance(output, list | tuple | dict | None):
+        return list(output) if isinstance(output, tuple) else output
+    got = (
+        f"{type(output).__name__} of {output.dtype}"
+        if hasattr(output, "dtype")
+        else type(output).__name__
+    )
+    raise _broken(compiled, f"gave {got} as output {index}, which is a {expected or 'value'}")
+
+
+def _broken(compiled: Compiled, how: str) -> ProviderError:
+    return ProviderError(
+        f"the executable of {compiled.name} {how}", provider=compiled.provider.name
+    )
