@@ -17,7 +17,6 @@ from epkit.sdk import (
     Refusal,
     Settings,
     Unavailable,
-    ValueType,
     hookimpl,
 )
 from epkit_cpu import _native, _saving
@@ -60,13 +59,6 @@ def epkit_devices() -> Sequence[Device] | Unavailable:
 @hookimpl
 def epkit_open(settings: Settings) -> _native.Workspace:
     return _native.Workspace(min(settings.threads, _native.pool_size()), settings.keep_memory)
-
-
-@hookimpl
-def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
-    from epkit_cpu._registry import infer_types
-
-    return infer_types(node)
 
 
 @hookimpl

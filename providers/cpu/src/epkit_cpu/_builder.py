@@ -90,12 +90,3 @@ def result_type(node: Node) -> DataType:
     if result is None or result.dtype is None:
         raise InvalidModel(f"the output type of {node.op} is not valid", node=node.name)
     return result.dtype
-
-
-def attribute(node: Node, name: str, kind: type[Any], default: Any = None) -> Any:
-    """An attribute of an operator that onnx has no schema for, and so nobody has checked."""
-    value = node.attributes.get(name, default)
-    if not isinstance(value, kind):
-        problem = "is missing" if value is None else f"is not of type {kind.__name__}"
-        raise InvalidModel(f"the attribute {name!r} {problem}", node=node.name)
-    return value

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from epkit.sdk import Node, ValueType
+from epkit.sdk import Node
 from epkit_cpu import _kernels as kernels, _native
 from epkit_cpu._builder import Builder
 from epkit_cpu._kernel import BY_NAME, Kernel
@@ -14,21 +14,19 @@ from epkit_toolkit import OperatorTable, unknown_features
 
 Lower: TypeAlias = Callable[[Builder, Node], None]
 Refuse: TypeAlias = Callable[[Node], str | None]
-Infer: TypeAlias = Callable[[Node], Sequence[ValueType | None]]
 
 
 class _Operator(NamedTuple):
     lower: Lower
     refuse: Refuse | None
-    infer: Infer | None
+    features: tuple[str, ...]
 
 
-_FEATURES = {"com.microsoft.GroupQueryAttention": ("causal",)}
 _table = OperatorTable[_Operator]("epkit_cpu._lowering", newest={"": 29, "ai.onnx.ml": 5})
 
 
 def lowers(
-    *ops: str, refuse: Refuse | None = None, infer: Infer | None = None
+    *ops: str, refuse: Refuse | None = None, features: tuple[str, ...] = ()
 ) -> Callable[[Lower], Lower]:
     """Register a function that lowers `ops`, which are named as by `Node.op`.
 
@@ -36,31 +34,31 @@ def lowers(
 
     Args:
         refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
-        infer: Gives the output types of an operator that onnx does not define.
+        features: The optional features of a com.microsoft operator that the function implements.
     """
 
     def register(lower: Lower) -> Lower:
-        _table.add(ops, _Operator(lower, refuse, infer))
+        _table.add(ops, _Operator(lower, refuse, features))
         return lower
 
     return register
 
 
-def direct(*ops: str, refuse: Refuse | None = None, infer: Infer | None = None) -> None:
+def direct(*ops: str, refuse: Refuse | None = None) -> None:
     """Register operators that are one call of the kernel with the same name."""
     for op in ops:
         kernel_named(op)  # A misspelt name fails here, and not when a model first has it.
-    lowers(*ops, refuse=refuse, infer=infer)(lower_directly)
+    lowers(*ops, refuse=refuse)(lower_directly)
 
 
-def in_python(op: str, *, infer: Infer | None = None) -> Callable[[Maker], Maker]:
+def in_python(op: str) -> Callable[[Maker], Maker]:
     """Register a function that takes a node of `op`, and returns a function that computes it."""
 
     def lower_to_python(builder: Builder, node: Node) -> None:
         builder.emit(kernels.Python(node.inputs, function=PythonStep.of(node)), node.outputs)
 
     def register(make: Maker) -> Maker:
-        lowers(op, infer=infer)(lower_to_python)
+        lowers(op)(lower_to_python)
         makers[op] = make
         return make
 
@@ -82,7 +80,7 @@ def refusal_of(node: Node) -> str | None:
     operator = _table.find(node)
     if isinstance(operator, str):
         return operator
-    if reason := unknown_features(node, _FEATURES.get(node.op, ())):
+    if reason := unknown_features(node, operator.features):
         return reason
     if any((value.rank or 0) > _native.MAX_RANK for value in (*node.reads(), *node.writes())):
         return f"tensors have at most {_native.MAX_RANK} axes"
@@ -91,11 +89,6 @@ def refusal_of(node: Node) -> str | None:
             if reason := refusal_of(inner):
                 return f"in its body: {reason}"
     return operator.refuse(node) if operator.refuse else None
-
-
-def infer_types(node: Node) -> Sequence[ValueType | None] | None:
-    operator = _table.entries.get(node.op)
-    return operator.infer(node) if operator and operator.infer else None
 
 
 def lower(builder: Builder, node: Node) -> None:

@@ -8,19 +8,13 @@ from collections.abc import Sequence
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
-from epkit_cpu._builder import Builder, attribute, constant, required, temporary
+from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._contrib import (
     WINDOW_ATTRIBUTES,
-    Types,
     dtype_of,
-    for_outputs,
     given,
-    like_input,
     microsoft,
-    product_shape,
     refusing,
-    shape_of,
-    tensor,
     unknown_sizes,
 )
 from epkit_cpu._lowering.convolution import emit_convolution
@@ -28,6 +22,7 @@ from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._lowering.matmul import lower_gemm
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import lowers
+from epkit_toolkit import attributes_of
 
 _TYPED = refusing()
 # By the name that a fused operator gives it: the kernels' activation, and its default parameters.
@@ -49,15 +44,15 @@ def _add(builder: Builder, x: Value, addend: Value | None) -> Value:
     return builder.op(kernels.Add(x, addend), shape=unknown_sizes(x, addend))
 
 
-@lowers(*microsoft("Gelu", "BiasGelu", "FastGelu"), refuse=_TYPED, infer=like_input)
+@lowers(*microsoft("Gelu", "BiasGelu", "FastGelu"), refuse=_TYPED)
 def _gelu(builder: Builder, node: Node) -> None:
     name: kernels.Activation = "GeluTanh" if node.op_type == "FastGelu" else "Gelu"
     activate(builder, _add(builder, required(node, 0), node.input(1)), name, into=result(node))
 
 
-@lowers(*microsoft("QuickGelu"), refuse=_TYPED, infer=like_input)
+@lowers(*microsoft("QuickGelu"), refuse=_TYPED)
 def _quick_gelu(builder: Builder, node: Node) -> None:
-    alpha = attribute(node, "alpha", float, 1.702)
+    alpha = attributes_of(node)["alpha"]
     activate(builder, required(node, 0), "Swish", alpha, into=result(node))
 
 
@@ -65,7 +60,7 @@ def _quick_gelu(builder: Builder, node: Node) -> None:
 def _simplified_layer_norm(builder: Builder, node: Node) -> None:
     scale = required(node, 1)
     x = builder.cast(required(node, 0), scale.dtype or DataType.FLOAT)
-    kernel = kernels.RMSNormalization(x, scale, **given(node, axis=int, epsilon=float))
+    kernel = kernels.RMSNormalization(x, scale, **given(node, "axis", "epsilon"))
     _normalize(builder, kernel, result(node), (None, node.output(1)))
 
 
@@ -83,34 +78,18 @@ def _normalize(
             builder.cast(source, DataType.FLOAT, into=target)
 
 
-def _infer_skip(node: Node) -> Types:
-    whole, statistic = tensor(dtype_of(node, 0), shape_of(node, 0)), tensor(DataType.FLOAT)
-    return for_outputs(node, whole, statistic, statistic, whole)
-
-
-@lowers(
-    *microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
-    refuse=_TYPED,
-    infer=_infer_skip,
-)
+@lowers(*microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), refuse=_TYPED)
 def _skip_layer_norm(builder: Builder, node: Node) -> None:
     centered = node.op_type == "SkipLayerNormalization"
     x = _add(builder, required(node, 0), node.input(4 if centered else 3))
     total = builder.op(kernels.Add(x, required(node, 1)), into=node.output(3))
     kind = kernels.LayerNormalization if centered else kernels.RMSNormalization
     scale, bias = required(node, 2), node.input(3) if centered else None
-    kernel = kind(total, scale, bias, epsilon=attribute(node, "epsilon", float, 1e-12))
+    kernel = kind(total, scale, bias, epsilon=attributes_of(node)["epsilon"])
     _normalize(builder, kernel, result(node), (node.output(1), node.output(2)))
 
 
-def _infer_embed(node: Node) -> Types:
-    ids, table = shape_of(node, 0), shape_of(node, 2)
-    shape = (*ids, *table[1:]) if ids and table else None
-    embedded = tensor(dtype_of(node, 2), shape)
-    return for_outputs(node, embedded, tensor(DataType.INT32, ids and ids[:1]), embedded)
-
-
-@lowers(*microsoft("EmbedLayerNormalization"), refuse=_TYPED, infer=_infer_embed)
+@lowers(*microsoft("EmbedLayerNormalization"), refuse=_TYPED)
 def _embed_layer_norm(builder: Builder, node: Node) -> None:
     def look_up(table_index: int, indices: Value) -> Value:
         """If the table is float16 or bfloat16, only the gathered rows are cast to float."""
@@ -129,7 +108,7 @@ def _embed_layer_norm(builder: Builder, node: Node) -> None:
     if segment_ids := node.input(1):
         total = builder.op(kernels.Add(total, look_up(4, segment_ids)))
     total = builder.op(kernels.Identity(total), into=node.output(2))
-    epsilon = attribute(node, "epsilon", float, 1e-12)
+    epsilon = attributes_of(node)["epsilon"]
     inputs = (total, required(node, 5), required(node, 6))
     builder.op(kernels.LayerNormalization(*inputs, epsilon=epsilon), into=result(node))
     if lengths := node.output(1):
@@ -137,23 +116,14 @@ def _embed_layer_norm(builder: Builder, node: Node) -> None:
         builder.op(kernels.ReduceSum(mask, one, keepdims=False), into=lengths)
 
 
-def _infer_matmul(node: Node) -> Types:
-    a, b = (shape and (None,) * len(shape) for shape in (shape_of(node, 0), shape_of(node, 1)))
-    return for_outputs(node, tensor(dtype_of(node, 0), product_shape(a, b)))
-
-
 def _refuse_matmul(node: Node) -> str | None:
     for index, side in enumerate("AB"):
-        if attribute(node, f"transBatch{side}", int, 0) and required(node, index).rank is None:
+        if attributes_of(node)[f"transBatch{side}"] and required(node, index).rank is None:
             return f"transBatch{side} needs the rank of its input"
     return _TYPED(node)
 
 
-@lowers(
-    *microsoft("FusedMatMul", "TransposeMatMul"),
-    refuse=_refuse_matmul,
-    infer=_infer_matmul,
-)
+@lowers(*microsoft("FusedMatMul", "TransposeMatMul"), refuse=_refuse_matmul)
 def _fused_matmul(builder: Builder, node: Node) -> None:
     operands = []
     for index, side in enumerate("AB"):
@@ -164,13 +134,13 @@ def _fused_matmul(builder: Builder, node: Node) -> None:
                 raise InvalidModel(f"transBatch{side} needs a batch axis", node=node.name)
             operand = builder.transpose(operand, (*range(1, last), 0, last))
         operands.append(operand)
-    options = given(node, alpha=float, transA=int, transB=int)
+    options = given(node, "alpha", "transA", "transB")
     a, b = operands
     builder.op(kernels.MatMul(a, b, **options), into=result(node))
 
 
 def _refuse_activation(node: Node) -> str | None:
-    name = attribute(node, "activation", str, "")
+    name = attributes_of(node)["activation"]
     return _TYPED(node) if name in _ACTIVATIONS else f"the activation {name} is not supported"
 
 
@@ -185,33 +155,21 @@ def _activate_as_fused(
     activate(builder, x, kind, alpha, beta, into=result(node))
 
 
-def _infer_gemm(node: Node) -> Types:
-    return for_outputs(node, tensor(dtype_of(node, 0), (None, None)))
-
-
-@lowers(*microsoft("FusedGemm"), refuse=_refuse_activation, infer=_infer_gemm)
+@lowers(*microsoft("FusedGemm"), refuse=_refuse_activation)
 def _fused_gemm(builder: Builder, node: Node) -> None:
     product = temporary(dtype_of(node, 0), (None, None))
-    options = given(node, alpha=float, beta=float, transA=int, transB=int)
+    options = given(node, "alpha", "beta", "transA", "transB")
     lower_gemm(builder, dataclasses.replace(node, outputs=(product,), attributes=options))
-    parameters = given(node, activation_alpha=float, activation_beta=float)
+    parameters = given(node, "activation_alpha", "activation_beta")
     ordered = [parameters.get(f"activation_{name}") for name in ("alpha", "beta")]
     _activate_as_fused(builder, node, product, ordered)
 
 
-def _infer_conv(node: Node) -> Types:
-    x, weights = shape_of(node, 0), shape_of(node, 1)
-    shape = (x[0], weights[0], *[None] * (len(x) - 2)) if x and weights else None
-    return for_outputs(node, tensor(dtype_of(node, 0), shape))
-
-
-@lowers(*microsoft("FusedConv"), refuse=_refuse_activation, infer=_infer_conv)
+@lowers(*microsoft("FusedConv"), refuse=_refuse_activation)
 def _fused_conv(builder: Builder, node: Node) -> None:
     convolved = temporary(dtype_of(node, 0), result(node).shape)
-    options = given(node, group=int, **WINDOW_ATTRIBUTES)
+    options = given(node, "group", *WINDOW_ATTRIBUTES)
     conv = kernels.Conv(required(node, 0), required(node, 1), node.input(2), **options)
     emit_convolution(builder, conv, convolved)
-    parameters = attribute(node, "activation_params", tuple, ())
-    if not all(isinstance(parameter, float) for parameter in parameters):
-        raise InvalidModel("activation_params is not a list of floats", node=node.name)
+    parameters = node.attributes.get("activation_params", ())
     _activate_as_fused(builder, node, _add(builder, convolved, node.input(3)), parameters)

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
-from epkit_cpu._builder import Builder, attribute, constant, required, temporary
+from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._contrib import (
     WINDOW_ATTRIBUTES,
-    Types,
     dtype_of,
-    for_outputs,
     given,
-    like_input,
     microsoft,
-    product_shape,
-    real_type_of,
     refusing,
-    shape_of,
-    tensor,
-    unknown_sizes,
 )
 from epkit_cpu._kernel import Kernel
 from epkit_cpu._layout import emit_channels_last
@@ -40,43 +31,28 @@ from epkit_cpu._quantized import (
     quantized_add,
 )
 from epkit_cpu._registry import lowers
+from epkit_toolkit import attributes_of
 
 _TYPED = refusing()
 
 
-def _infer_quantize(node: Node) -> Types:
-    return for_outputs(node, tensor(dtype_of(node, 2) or DataType.UINT8, shape_of(node, 0)))
-
-
-@lowers(*microsoft("QuantizeLinear"), refuse=_TYPED, infer=_infer_quantize)
+@lowers(*microsoft("QuantizeLinear"), refuse=_TYPED)
 def _quantize_linear(builder: Builder, node: Node) -> None:
     y = Coded(result(node), required(node, 1), node.input(2))
     dtype = dtype_of(node, 2) or DataType.UINT8
-    quantize(builder, required(node, 0), y, dtype, **given(node, axis=int))
+    quantize(builder, required(node, 0), y, dtype, **given(node, "axis"))
 
 
-def _infer_dequantize(node: Node) -> Types:
-    return for_outputs(node, tensor(real_type_of(node, 1), shape_of(node, 0)))
-
-
-@lowers(*microsoft("DequantizeLinear"), refuse=_TYPED, infer=_infer_dequantize)
+@lowers(*microsoft("DequantizeLinear"), refuse=_TYPED)
 def _dequantize_linear(builder: Builder, node: Node) -> None:
-    dequantize(builder, coded(node, 0), result(node), **given(node, axis=int))
+    dequantize(builder, coded(node, 0), result(node), **given(node, "axis"))
 
 
-def _infer_product(node: Node) -> Types:
-    shape = product_shape(shape_of(node, 0), shape_of(node, 1))
-    return for_outputs(node, tensor(real_type_of(node, 2), shape))
-
-
-@lowers(
-    *microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
-    refuse=_TYPED,
-    infer=_infer_product,
-)
+@lowers(*microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), refuse=_TYPED)
 def _matmul_to_float(builder: Builder, node: Node) -> None:
     if node.op_type == "DynamicQuantizeMatMul":
-        codes, zero = temporary(DataType.UINT8, shape_of(node, 0)), temporary(DataType.UINT8, ())
+        codes = temporary(DataType.UINT8, required(node, 0).shape)
+        zero = temporary(DataType.UINT8, ())
         a = Coded(codes, temporary(DataType.FLOAT, ()), zero)
         builder.emit(kernels.DynamicQuantizeLinear(required(node, 0)), a)
         b, bias = coded(node, 1), node.input(4)
@@ -88,22 +64,18 @@ def _matmul_to_float(builder: Builder, node: Node) -> None:
         builder.op(kernels.Add(product, bias), into=result(node))
 
 
-def _infer_qgemm(node: Node) -> Types:
-    return for_outputs(node, tensor(dtype_of(node, 8) or DataType.FLOAT, (None, None)))
-
-
-@lowers(*microsoft("QGemm"), refuse=_TYPED, infer=_infer_qgemm)
+@lowers(*microsoft("QGemm"), refuse=_TYPED)
 def _qgemm(builder: Builder, node: Node) -> None:
     a, b, c = coded(node, 0), coded(node, 3), node.input(6)
     if a.codes.rank not in (2, None) or b.codes.rank not in (2, None):
         raise InvalidModel("QGemm takes matrices", node=node.name)
-    if attribute(node, "transA", int, 0):
+    if attributes_of(node)["transA"]:
         a = a._replace(codes=builder.transpose(a.codes, (1, 0)))
-    if attribute(node, "transB", int, 0):
+    if attributes_of(node)["transB"]:
         contents = b.codes.constant
         flipped = None if contents is None else Value.of("", np.ascontiguousarray(contents.T))
         b = b._replace(codes=flipped or builder.transpose(b.codes, (1, 0)))
-    if (alpha := attribute(node, "alpha", float, 1.0)) != 1:
+    if (alpha := attributes_of(node)["alpha"]) != 1:
         scaling = kernels.Mul(required(node, 1), constant(alpha, DataType.FLOAT))
         a = a._replace(scale=builder.op(scaling, shape=()))
     y = Coded(result(node), node.input(7), node.input(8))
@@ -121,20 +93,11 @@ def _qgemm(builder: Builder, node: Node) -> None:
         quantize(builder, real, y, dtype_of(node, 8) or DataType.UINT8)
 
 
-def _infer_nbits(node: Node) -> Types:
-    shape = product_shape(shape_of(node, 0), (None, max(attribute(node, "N", int), 0)))
-    return for_outputs(node, tensor(dtype_of(node, 0), shape))
-
-
-@lowers(
-    *microsoft("MatMulNBits"),
-    refuse=refusing(["weight_prepacked"], {4: "g_idx"}),
-    infer=_infer_nbits,
-)
+@lowers(*microsoft("MatMulNBits"), refuse=refusing({4: "g_idx"}))
 def _matmul_nbits(builder: Builder, node: Node) -> None:
     a, b, scales = (required(node, index) for index in range(3))
     zeros = node.input(3)
-    options = given(node, K=int, N=int, bits=int, block_size=int, accuracy_level=int)
+    options = given(node, "K", "N", "bits", "block_size", "accuracy_level")
     product = kernels.LowBitMatMul(
         a,
         b,
@@ -147,20 +110,9 @@ def _matmul_nbits(builder: Builder, node: Node) -> None:
     builder.op(product, into=result(node))
 
 
-def _infer_gather(node: Node) -> Types:
-    data, indices = shape_of(node, 0), shape_of(node, 1)
-    axis = attribute(node, "gather_axis", int, 0)
-    shape = None
-    if data and indices is not None and -len(data) <= axis < len(data):
-        axis %= len(data)
-        sizes = (*data[:-1], None)  # The last axis may be packed.
-        shape = (*sizes[:axis], *indices, *sizes[axis + 1 :])
-    return for_outputs(node, tensor(real_type_of(node, 2), shape))
-
-
-@lowers(*microsoft("GatherBlockQuantized"), refuse=_TYPED, infer=_infer_gather)
+@lowers(*microsoft("GatherBlockQuantized"), refuse=_TYPED)
 def _gather_block_quantized(builder: Builder, node: Node) -> None:
-    options = given(node, bits=int, block_size=int, gather_axis=int, quantize_axis=int)
+    options = given(node, "bits", "block_size", "gather_axis", "quantize_axis")
     builder.emit(kernels.GatherBlockQuantized.from_inputs(node.inputs, **options), node.outputs)
 
 
@@ -171,15 +123,7 @@ def _output(node: Node, scale_index: int, like: int = 0) -> tuple[Coded, DataTyp
     return Coded(result(node), required(node, scale_index), zero), dtype
 
 
-def _infer_broadcast(*inputs: int, like: int = 0) -> Callable[[Node], Types]:
-    def infer(node: Node) -> Types:
-        shape = unknown_sizes(*(node.input(index) for index in inputs))
-        return for_outputs(node, tensor(dtype_of(node, like), shape))
-
-    return infer
-
-
-@lowers(*microsoft("QLinearAdd", "QLinearMul"), refuse=_TYPED, infer=_infer_broadcast(0, 3))
+@lowers(*microsoft("QLinearAdd", "QLinearMul"), refuse=_TYPED)
 def _qlinear_binary(builder: Builder, node: Node) -> None:
     a, b = coded(node, 0), coded(node, 3)
     y, dtype = _output(node, 6)
@@ -190,64 +134,61 @@ def _qlinear_binary(builder: Builder, node: Node) -> None:
         quantize(builder, builder.op(kernels.Mul(left, right), shape=y.codes.shape), y, dtype)
 
 
-@lowers(*microsoft("QLinearSigmoid", "QLinearLeakyRelu"), refuse=_TYPED, infer=like_input)
+@lowers(*microsoft("QLinearSigmoid", "QLinearLeakyRelu"), refuse=_TYPED)
 def _qlinear_activation(builder: Builder, node: Node) -> None:
     name: kernels.Activation = "Sigmoid" if node.op_type == "QLinearSigmoid" else "LeakyRelu"
-    alpha = attribute(node, "alpha", float, 0.01)
+    alpha = attributes_of(node).get("alpha", 0.0)
     y, dtype = _output(node, 3)
     map_bytes(builder, coded(node, 0), y, dtype, lambda x: activate(builder, x, name, alpha))
 
 
-@lowers(*microsoft("QLinearSoftmax"), refuse=_TYPED, infer=like_input)
+@lowers(*microsoft("QLinearSoftmax"), refuse=_TYPED)
 def _qlinear_softmax(builder: Builder, node: Node) -> None:
-    axis, version = attribute(node, "axis", int, -1), attribute(node, "opset", int)
+    axis, version = attributes_of(node)["axis"], attributes_of(node)["opset"]
     x = dequantize(builder, coded(node, 0))
     real = builder.op(kernels.Softmax(x, axis=axis, version=version))
     quantize(builder, real, *_output(node, 3))
 
 
-@lowers(*microsoft("QLinearWhere"), refuse=_TYPED, infer=_infer_broadcast(0, 1, 4, like=1))
+@lowers(*microsoft("QLinearWhere"), refuse=_TYPED)
 def _qlinear_where(builder: Builder, node: Node) -> None:
     chosen, otherwise = (dequantize(builder, coded(node, first)) for first in (1, 4))
     real = builder.op(kernels.Where(required(node, 0), chosen, otherwise), dtype=DataType.FLOAT)
     quantize(builder, real, *_output(node, 7, like=1))
 
 
-@lowers(*microsoft("QLinearConcat"), refuse=_TYPED, infer=_infer_broadcast(2, like=1))
+@lowers(*microsoft("QLinearConcat"), refuse=_TYPED)
 def _qlinear_concat(builder: Builder, node: Node) -> None:
     dtype = dtype_of(node, 1) or DataType.UINT8
     parts = []
     for first in range(2, max(len(node.inputs), 3), 3):
-        part = Coded(temporary(dtype, shape_of(node, first)), required(node, 0), required(node, 1))
+        codes = temporary(dtype, required(node, first).shape)
+        part = Coded(codes, required(node, 0), required(node, 1))
         map_bytes(builder, coded(node, first), part, dtype, lambda x: x)
         parts.append(part.codes)
-    builder.op(kernels.Concat(parts, axis=attribute(node, "axis", int)), into=result(node))
+    builder.op(kernels.Concat(parts, axis=attributes_of(node)["axis"]), into=result(node))
 
 
-@lowers(
-    *microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"),
-    refuse=_TYPED,
-    infer=_infer_broadcast(0),
-)
+@lowers(*microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"), refuse=_TYPED)
 def _qlinear_pool(builder: Builder, node: Node) -> None:
     x, pooled = coded(node, 0), temporary(DataType.FLOAT, result(node).shape)
     pool: Kernel
     if node.op_type == "QLinearGlobalAveragePool":
         pool = kernels.AverageBytes(x.codes, x.scale, x.zero)
     else:
-        options = given(node, ceil_mode=int, count_include_pad=int, **WINDOW_ATTRIBUTES)
+        options = given(node, "ceil_mode", "count_include_pad", *WINDOW_ATTRIBUTES)
         overhang = not options.get("ceil_mode")  # As before opset 19.
         pool = kernels.AveragePool(dequantize(builder, x), count_overhang=overhang, **options)
-    if attribute(node, "channels_last", int, 0):
+    if attributes_of(node)["channels_last"]:
         builder.emit(pool, [pooled])
     else:
         emit_channels_last(builder, pool, [pooled], x.codes.rank)
     quantize(builder, pooled, *_output(node, 3))
 
 
-@lowers(*microsoft("QLinearConv"), refuse=_TYPED, infer=_infer_broadcast(0, like=7))
+@lowers(*microsoft("QLinearConv"), refuse=_TYPED)
 def _qlinear_conv(builder: Builder, node: Node) -> None:
-    options: dict[str, Any] = given(node, group=int, **WINDOW_ATTRIBUTES)
+    options: dict[str, Any] = given(node, "group", *WINDOW_ATTRIBUTES)
     y, _ = _output(node, 6, like=7)
-    channels_last = bool(attribute(node, "channels_last", int, 0))
+    channels_last = bool(attributes_of(node)["channels_last"])
     integer_conv(builder, coded(node, 0), coded(node, 3), y, node.input(8), options, channels_last)

@@ -9,7 +9,7 @@ from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._registry import direct, kernel_named, lowers
 
-direct("Softmax", "LogSoftmax", "Hardmax")
+direct("Softmax", "LogSoftmax")
 direct("InstanceNormalization", "GroupNormalization")
 
 

@@ -13,7 +13,7 @@ from epkit_toolkit import operand
 direct("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
 direct("ReduceL1", "ReduceSumSquare")
 direct("CumSum", "CumProd", "LogCumSumExp")
-direct("ArgMax", "ArgMin", "TopK")
+direct("ArgMax", "ArgMin", "Hardmax", "TopK")
 direct("Unique", refuse=complex_elements)
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from epkit.sdk import Array, DataType, InvalidModel, Node, TensorType
-from epkit_cpu._builder import attribute, required
+from epkit.sdk import Array, InvalidModel, Node
 from epkit_cpu._python_steps import Function
 from epkit_cpu._registry import in_python
 
@@ -113,11 +112,9 @@ def _between(separator: Any, text: bytes) -> list[bytes]:
 
 
 def _token_finder(node: Node) -> Callable[[str], list[str]]:
-    expression = attribute(node, "tokenexp", str, "")
-    separators = attribute(node, "separators", tuple, ())
-    shortest = attribute(node, "mincharnum", int)
-    if not all(isinstance(separator, str) for separator in separators):
-        raise InvalidModel("the separators are not strings", node=node.name)
+    attributes = node.attributes
+    expression, separators = attributes.get("tokenexp", ""), attributes.get("separators", ())
+    shortest = attributes["mincharnum"]
     if not (expression or separators) or shortest < 1:
         cause = "Tokenizer needs tokenexp or separators, and a positive mincharnum"
         raise InvalidModel(cause, node=node.name)
@@ -141,19 +138,10 @@ def _token_finder(node: Node) -> Callable[[str], list[str]]:
     return find
 
 
-def _infer_tokens(node: Node) -> list[TensorType]:
-    if len(node.inputs) != 1:
-        raise InvalidModel("Tokenizer has one input", node=node.name)
-    shape = required(node, 0).shape
-    return [TensorType(DataType.STRING, None if shape is None else (*shape, None))]
-
-
-@in_python("com.microsoft.Tokenizer", infer=_infer_tokens)
+@in_python("com.microsoft.Tokenizer")
 def _tokenizer(node: Node) -> Function:
     find = _token_finder(node)
-    marks, padding = attribute(node, "mark", int), attribute(node, "pad_value", str)
-    if len(node.outputs) != 1:
-        raise InvalidModel("Tokenizer has one output", node=node.name)
+    marks, padding = node.attributes["mark"], node.attributes["pad_value"]
 
     def tokenize(x: Array) -> list[Array]:
         rows = [find(text) for text in _texts(x)]
