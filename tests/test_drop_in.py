@@ -132,10 +132,21 @@ def test_a_program_sees_and_ends_what_it_would_under_python(program, safe_path, 
     )
 
 
-def test_a_plain_exec_starts_python_once():
+def test_a_plain_exec_keeps_the_interpreters_options():
     Path("options.py").write_text("import sys; print(sys._xoptions)")
     for program in (["options.py"], ["-m", "options"]):
         assert "kept" in python("-X", "kept", "-m", "epkit_tools", "exec", *program).stdout
+
+
+@pytest.mark.parametrize(
+    ("start", "optimize"), [(["-Om"], 1), (["-O", "-m"], 1), (["-E", "-m"], 0), (["-Im"], 0)]
+)
+def test_no_option_of_the_interpreter_hides_the_stand_in(start, optimize):
+    Path("which.py").write_text(
+        "import importlib.util, sys\n"
+        "print(sys.flags.optimize, 'on-path' in importlib.util.find_spec('onnxruntime').origin)"
+    )
+    assert python(*start, "epkit_tools", "exec", "which.py").stdout == f"{optimize} True\n"
 
 
 def test_a_module_under_strict():

@@ -1,14 +1,13 @@
 """Where the `epkit` command starts.
 
-Importing the command line and epkit takes as long as a short-lived program does, and `exec` throws
-all of it away. So an `exec` with nothing to check or to prepare runs its program from here.
+`epkit exec` replaces this process with a new Python. Importing the command line and epkit first
+would take as long as many programs run. So when there are no providers to check and no profile to
+prepare, the program is started from here.
 """
 
 import os
 import sys
 from importlib.machinery import PathFinder
-
-from epkit_tools._program import become
 
 
 def main() -> int:
@@ -29,8 +28,17 @@ def _exec_if_plain(arguments: list[str]) -> None:
         os.environ["EPKIT_STRICT"] = "1"
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = stand_in + os.pathsep + inherited if inherited else stand_in
-    sys.path.insert(0 if sys.flags.safe_path else 1, stand_in)
-    become(program)
+    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *program])
+
+
+def _interpreter_options() -> list[str]:
+    """The options that this Python was started with, such as `-u` or `-X dev`, to pass them on."""
+    if sys.flags.ignore_environment:  # `-E` and `-I` would hide the stand-in on PYTHONPATH.
+        return []
+    options = sys.orig_argv[1 : -len(sys.argv)]
+    if options and sys.modules["__main__"].__spec__ is not None:
+        options[-1] = options[-1].removesuffix("m")  # The `-m` or `-um` before our module's name.
+    return [option for option in options if option != "-"]
 
 
 def _is_program(word: str) -> bool:
@@ -38,7 +46,7 @@ def _is_program(word: str) -> bool:
 
 
 def _stand_in_folder() -> str | None:
-    """What `epkit.compat.install` puts on the path, found without importing epkit."""
+    """The folder that `epkit.compat.install` puts on the path, found without importing epkit."""
     package = PathFinder.find_spec("epkit_onnxruntime")
     if package is None or package.origin is None:
         return None

@@ -9,7 +9,6 @@ import typer
 
 from epkit_tools import _arguments as shared
 from epkit_tools._errors import UsageError
-from epkit_tools._program import start_anew
 
 PASS_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
@@ -34,11 +33,12 @@ def execute(
     arguments = [*program, *(word.partition("=")[2] for word in program)]
     shared.refuse_to_overwrite(profile, [*arguments, *shared.files_read(None, providers)])
     for name, options in shared.parse_providers(providers) or ():
-        epkit.provider_status(name, options)  # A misspelling should not wait for the first session.
+        epkit.provider_status(name, options)  # Reports a misspelt name before the program runs.
     if providers:
         os.environ["EPKIT_PROVIDERS"] = ";".join(providers)
     if strict:
         os.environ["EPKIT_STRICT"] = "1"
     epkit.compat.install(profile=profile)
     sys.stdout.flush()
-    start_anew(program)  # The program may want its say before numpy, for one, is imported.
+    # A new interpreter, since the program may need to set variables before numpy is imported.
+    os.execv(sys.executable, [sys.executable, *program])
