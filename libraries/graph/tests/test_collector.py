@@ -2,7 +2,11 @@ import gc
 
 import pytest
 
-from epkit_graph.support.collector import full_collections_postponed
+from epkit_graph.support.collector import (
+    LARGE_GRAPH,
+    full_collections_postponed,
+    full_collections_postponed_if_large,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +25,13 @@ def test_only_full_collections_wait():
     assert kept
     assert after[0] + after[1] > before[0] + before[1]
     assert after[2] == before[2]
+
+
+def test_only_a_large_graph_changes_the_thresholds(thresholds):
+    with full_collections_postponed_if_large(LARGE_GRAPH - 1):
+        assert gc.get_threshold() == thresholds
+    with full_collections_postponed_if_large(LARGE_GRAPH):
+        assert gc.get_threshold() != thresholds
 
 
 def test_the_last_of_overlapping_users_restores_the_threshold(thresholds):

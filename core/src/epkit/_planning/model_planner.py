@@ -14,7 +14,7 @@ from epkit._plugins.provider_list import ProviderList
 from epkit.errors import InvalidInput, InvalidOption
 from epkit.sdk import TensorType, Value, ValueType
 from epkit_graph.load.model import Model
-from epkit_graph.support.collector import full_collections_postponed
+from epkit_graph.support.collector import full_collections_postponed_if_large
 
 
 class ModelPlanner:
@@ -72,7 +72,7 @@ class ModelPlanner:
             self._max_specializations,
             excluded,
         )
-        with full_collections_postponed():
+        with full_collections_postponed_if_large(len(graph.nodes)):
             return planner.plan(graph, self._input_types, constants)
 
     def interface_of(self, plan: Plan) -> Interface:

@@ -21,7 +21,7 @@ from epkit_graph.load.building import Functions, GraphBuilder, Scope, read_opset
 from epkit_graph.load.calls import read_functions
 from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage, absolute
 from epkit_graph.load.tensors import TensorReader
-from epkit_graph.support.collector import full_collections_postponed
+from epkit_graph.support.collector import full_collections_postponed_if_large
 from epkit_graph.support.frozen import frozen
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
@@ -119,7 +119,7 @@ def read_model(source: Storage | onnx.ModelProto, files: ExternalFiles, path: st
         if not opsets and 0 < proto.ir_version < _FIRST_IR_WITH_OPSETS:
             opsets[""] = 1
         functions = read_functions(proto, opsets, tensors)
-        with full_collections_postponed():
+        with full_collections_postponed_if_large(len(proto.graph.node)):
             graph, defaults = _main_graph(proto, GraphBuilder(opsets, tensors, functions))
     except MemoryError as error:
         if isinstance(error, OutOfMemory):

@@ -1,4 +1,4 @@
-"""Locks that survive a fork."""
+"""Locks and cached properties that are safe across a fork."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ _T = TypeVar("_T")
 
 
 def after_fork(reset: Callable[[], None]) -> None:
-    """Call `reset` in every forked child, where the platform has such a thing."""
+    """Call `reset` in every forked child, on platforms that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
 
 
 class Lock:
-    """A reentrant lock that a forked child finds free, whichever other thread held it."""
+    """A reentrant lock. If another thread holds it during a fork, it is released in the child."""
 
     __slots__ = ("__weakref__", "_lock")
 
@@ -33,14 +33,14 @@ class Lock:
         self._lock.release()
 
     def _reset(self) -> None:
-        if self._lock.acquire(blocking=False):  # Free, or held by the one thread that lives on.
+        if self._lock.acquire(blocking=False):  # It is free, or held by the thread that forked.
             self._lock.release()
         else:
             self._lock = threading.RLock()
 
 
 _locks: set[weakref.ref[Lock]] = set()
-"""No `WeakSet`: its callback is Python code, in which a signal handler's exception is lost."""
+"""Not a `WeakSet`, whose callback is Python code and would swallow a signal handler's exception."""
 
 
 def _reset_locks() -> None:
@@ -53,7 +53,7 @@ after_fork(_reset_locks)
 
 
 class cached_property(Generic[_T]):
-    """Takes no lock. That of Python 3.11 has one for all instances, which a fork can leave held."""
+    """`functools.cached_property` without its lock, which a fork can leave held in Python 3.11."""
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute

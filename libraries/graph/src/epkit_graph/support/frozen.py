@@ -1,8 +1,9 @@
 """Frozen dataclasses that cost little to define.
 
-`dataclass(frozen=True)` compiles six functions for each class, which for all of core's classes
-takes longer than starting a small model. Here only `__init__` is compiled, on its first use. The
-classes are still dataclasses, for `fields`, `replace` and `asdict`.
+`dataclass(frozen=True)` compiles six functions for each class that it defines. For all of epkit's
+classes that adds about 35 ms, or a fifth, to a process that starts a small model from the cache.
+Here only `__init__` is compiled, when it is first used. The classes are still dataclasses, so
+`fields`, `replace` and `asdict` work.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def frozen(
     """As `dataclass(frozen=True, ...)`. A class's own `__init__` or `__repr__` is kept."""
 
     def decorate(plain: type[_Class]) -> type[_Class]:
-        # Without a docstring, `dataclass` would spend its time on making one up.
+        # Without a docstring, `dataclass` would spend time generating one.
         plain.__doc__ = plain.__doc__ or plain.__name__
         cls = dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=kw_only, slots=slots)(
             plain
@@ -45,7 +46,7 @@ def frozen(
 
 
 class _InitOnDemand:
-    """Gives way to the real `__init__` when that is first looked up."""
+    """A descriptor that compiles the real `__init__` on first use, and replaces itself with it."""
 
     def __init__(self, cls: type[Any]) -> None:
         self._cls = cls

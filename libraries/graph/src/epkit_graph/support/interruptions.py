@@ -1,7 +1,8 @@
-"""Letting through what the program's own signal handlers raise.
+"""Letting exceptions from the program's own signal handlers pass through epkit.
 
-Python calls a handler wherever the main thread happens to be. So its `TimeoutError` can come out of
-a provider or of reading a file, and look like their failure. Only the traceback tells.
+Python runs a handler wherever the main thread happens to be. A handler's `TimeoutError`, say, can
+therefore come out of a provider or a file read, and be mistaken for a failure of that code. The
+functions here recognise such an exception by its traceback, and call it an interruption.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def reraise_interruption() -> None:
             try:
                 raise error
             finally:
-                error.__context__ = context  # Raising has made its own wrapper its context.
+                error.__context__ = context  # `raise` replaced it with the wrapping exception.
 
 
 @contextlib.contextmanager
@@ -46,7 +47,7 @@ def ignoring(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def unwraps_interruptions(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For a function of the public API, within which a handler's exception may become another."""
+    """Decorates a public function, to raise an interruption itself if it has been wrapped."""
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
@@ -80,7 +81,7 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _frames(error: BaseException) -> list[FrameType]:
-    """From the one that caught it to the one that raised it."""
+    """The traceback's frames, from the one that caught the error to the one that raised it."""
     frames, entry = [], error.__traceback__
     while entry is not None:
         frames.append(entry.tb_frame)
@@ -89,7 +90,10 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 
 def _comes_from_handler(error: BaseException) -> bool:
-    """Either sign can be missing: a handler may have removed itself, or deleted its arguments."""
+    """Whether the traceback has an installed handler, or a frame with a handler's arguments.
+
+    Both tests are needed: a handler may have uninstalled itself, or deleted its arguments.
+    """
     frames = _frames(error)[1:]
     if not frames:
         return False
@@ -98,7 +102,7 @@ def _comes_from_handler(error: BaseException) -> bool:
 
 
 def _has_handler_arguments(frame: FrameType) -> bool:
-    """A handler is given a signal's number, and the very frame that it interrupts."""
+    """A handler is given a signal's number, and the frame that it interrupts."""
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest is not None and isinstance(values.get(rest), tuple):

@@ -1,8 +1,8 @@
-"""Releasing what an object holds when it is collected, and never because the program ends.
+"""Releasing an object's resources when it is collected, but not when the program exits.
 
-`weakref.finalize` cannot promise that. It is made wanting to run at exit, so another thread's exit
-may run it before that is changed; and once it has had its turn at exit, calling it does nothing.
-Exit handlers and daemon threads still use sessions then.
+Exit handlers and daemon threads may still use a session at exit, so `weakref.finalize` does not
+fit. It starts with `atexit` true, and an exit can run it before another thread has cleared that.
+And once its own exit handler has run, calling it does nothing.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ def when_collected(
 
     Neither `action` nor its arguments may refer to `owner`.
     """
-    # Not read as globals, which may be gone when Python collects its last objects.
+    # Bound locally, since globals may be gone when Python collects its last objects.
     key, pending, is_finalizing = object(), _pending, sys.is_finalizing
     calls = [(action, arguments)]
 
     def finish(_: object = None) -> None:
         if pending.pop(key, None) is not None and not is_finalizing():
-            function, given = calls.pop()  # A caller who keeps `finish` no longer keeps these.
+            function, given = calls.pop()  # So that keeping `finish` does not keep these alive.
             function(*given)
 
     pending[key] = weakref.ref(owner, finish)
