@@ -120,7 +120,10 @@ class Kernel:
         return {name: value for name, value in merged.items() if value is not None}
 
     def copy(self) -> Self:
-        return self.from_inputs(self.inputs, **vars(self))
+        twin = type(self)()
+        twin.inputs = self.inputs.copy()
+        vars(twin).update(vars(self))
+        return twin
 
 
 class _Operand:

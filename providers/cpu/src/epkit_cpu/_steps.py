@@ -41,6 +41,11 @@ class Routine:
     outputs: tuple[Value, ...]
     steps: list[Step[Kernel]]
 
+    def calls(self, *kinds: type[Kernel]) -> bool:
+        """Whether any step calls a kernel of one of these kinds."""
+        used = {type(step.kernel) for step in self.steps}
+        return any(issubclass(kind, kinds) for kind in used)
+
     def steps_of(self, kind: type[K]) -> Iterator[Step[K]]:
         """The steps that call a kernel of this kind. Each is looked at when its turn comes."""
         steps: list[Step[Any]] = self.steps

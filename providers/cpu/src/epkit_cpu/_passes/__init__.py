@@ -1,5 +1,9 @@
 """Rewrites of a routine's steps. Each keeps the results, up to rounding, for any input shapes."""
 
+from collections.abc import Callable
+
+from epkit_cpu import _kernels as kernels
+from epkit_cpu._kernel import Kernel
 from epkit_cpu._passes.cleanup import drop_copies, drop_unused
 from epkit_cpu._passes.convolutions import choose_winograd, fuse_separable_blocks
 from epkit_cpu._passes.epilogues import fuse_epilogues
@@ -10,22 +14,24 @@ from epkit_cpu._passes.reshapes import fold_reshape_targets
 from epkit_cpu._passes.transposes import absorb_transposes
 from epkit_cpu._steps import Routine
 
-_PASSES = (
-    drop_copies,
-    fold_reshape_targets,
-    propagate_layout,
-    drop_copies,
-    absorb_padding,
-    absorb_transposes,
-    fuse_epilogues,
-    fuse_quantized_epilogues,
-    fuse_separable_blocks,
-    choose_winograd,
+# In order. A pass is skipped if no step calls any of the kernels beside it.
+_PASSES: tuple[tuple[Callable[[Routine], None], tuple[type[Kernel], ...]], ...] = (
+    (drop_copies, (Kernel,)),
+    (fold_reshape_targets, (kernels.Reshape,)),
+    (propagate_layout, (kernels.Transpose,)),
+    (drop_copies, (kernels.Identity, kernels.Cast)),
+    (absorb_padding, (kernels.Pad,)),
+    (absorb_transposes, (kernels.MatMul, kernels.Attend)),
+    (fuse_epilogues, (kernels.Conv, kernels.MatMul)),
+    (fuse_quantized_epilogues, (kernels.IntegerProduct, kernels.LowBitMatMul)),
+    (fuse_separable_blocks, (kernels.Conv,)),
+    (choose_winograd, (kernels.Conv,)),
 )
 
 
 def run_passes(routine: Routine) -> None:
-    for rewrite in _PASSES:
-        rewrite(routine)
-        # A pass may leave unused steps, which the next pass would count as readers.
-        drop_unused(routine)
+    for rewrite, needed in _PASSES:
+        if routine.calls(*needed):
+            rewrite(routine)
+            # A pass may leave unused steps, which the next pass would count as readers.
+            drop_unused(routine)

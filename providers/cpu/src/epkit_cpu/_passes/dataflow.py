@@ -44,7 +44,7 @@ def absorb(step: Step[Kernel], follower: Step[Kernel]) -> None:
     The fused step takes the follower's place, because all its inputs exist by then. The original
     step is left without readers, and `drop_unused` removes it.
     """
-    follower.kernel = step.kernel.copy()
+    follower.kernel = step.kernel
     follower.nodes = tuple(dict.fromkeys(step.nodes + follower.nodes))
 
 

@@ -19,7 +19,7 @@ from epkit_cpu._kernel import Kernel
 from epkit_cpu._passes.transposes import Perm, permutation
 from epkit_cpu._quantized import is_single
 from epkit_cpu._steps import Routine, Step
-from epkit_toolkit import LayoutTracker, inverse_order
+from epkit_toolkit import LayoutTracker, channels_first
 
 # Their inputs broadcast against each other, and they name no axis.
 _ELEMENTWISE = frozenset(
@@ -53,7 +53,7 @@ class _Rewriter:
     def __init__(self) -> None:
         self.steps: list[Step[Kernel]] = []
         self._layouts = LayoutTracker(self._emit_transpose, shortcut=_skip_identity)
-        # The values that a channels-last step computed, as they are after `restores_layout`.
+        # The results of channels-last steps, in ONNX's layout again.
         self._restored: set[Value] = set()
         # For `_emit_transpose`: the nodes of the step being added, and the value to write.
         self._nodes: tuple[str, ...] = ()
@@ -71,11 +71,13 @@ class _Rewriter:
             self.steps.append(step)
 
     def _transpose(self, value: Value, perm: Perm, output: Value) -> None:
+        """Make `output` the transpose of `value`, by a new Transpose or as a copy of an old one."""
         self._target = output
         result = self._layouts.transpose(value, perm)
         if result is not output:
             self.steps.append(Step(kernels.Identity(result), [output], self._nodes))
-            self._layouts.record(output, *self._layouts.origin(result) or (result, sorted(perm)))
+            unmoved = (result, range(len(perm)))
+            self._layouts.record(output, *(self._layouts.origin(result) or unmoved))
 
     def _emit_transpose(self, value: Value, perm: Perm) -> Value:
         self.steps.append(Step(kernels.Transpose(value, perm=perm), [self._target], self._nodes))
@@ -100,7 +102,7 @@ class _Rewriter:
         self.steps.append(Step(kernel, results, step.nodes))
         for result, output in zip(results, step.outputs, strict=True):
             if result and output:
-                self._transpose(result, inverse_order(order), output)
+                self._transpose(result, channels_first(len(order)), output)
                 self._restored.add(output)
         return True
 
@@ -112,9 +114,9 @@ class _Rewriter:
         return value.rank == rank or (broadcasts and value.rank is not None and value.rank < rank)
 
     def _convert(self, value: Value, order: Perm) -> Value:
-        """`value` transposed by `order`. One of lower rank gets the axes that broadcasting adds."""
+        """`value` as channels-last. If its rank is lower, it first gets leading axes of size 1."""
         origin = self._layouts.origin(value)
-        if origin and origin[1] == inverse_order(order):
+        if origin and origin[1] == channels_first(len(order)):
             return origin[0]
         if value.shape is not None and len(value.shape) < len(order):
             if all(size == 1 for size in value.shape):
@@ -151,7 +153,7 @@ def _transposed_twin(value: Value, order: Perm) -> Value:
 def _renumber_axes(kernel: Kernel, order: Perm) -> bool:
     """Adapt the kernel's axes to an image that is transposed by `order`. Returns whether it could.
 
-    If it could not, the kernel is left in no usable state.
+    If it could not, the kernel may have been changed and must be discarded.
     """
     all_axes = range(len(order))
     match kernel:
