@@ -24,6 +24,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients models minilm fuzz fuzz-parsers soak cluster
+.PHONY: language-models bench-llm
 .PHONY: operators wheels install-check clean
 
 help: ## List the targets
@@ -95,6 +96,13 @@ clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Check programs writ
 bench-clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Time those on both runtimes
 	$(BIN)/python -m benchmarks.clients_speed $(ARGS)
 
+language-models: build $(VENV)/.group-test $(VENV)/.group-chat $(PEERS)/.llm-builders ## Check tiny decoders of many families, and the chat example
+	$(PEERS)/bin/python -m benchmarks.llm.models tiny smollm2-int4 smollm2-fp32
+	$(BIN)/pytest tests/language_models $(ARGS)
+
+bench-llm: build $(VENV)/.group-chat $(PEERS)/.llm-builders $(PEERS)/.llama.cpp ## Time a language model beside onnxruntime and llama.cpp (ARGS=--help)
+	$(BIN)/python -m benchmarks.llm.run --peers-python $(PEERS)/bin/python $(ARGS)
+
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
 
@@ -137,6 +145,17 @@ $(PEERS)/.ready: pyproject.toml
 	$(call create_venv,$(PEERS))
 	$(PEERS)/bin/python -m pip install --quiet --group peers
 	$(PEERS)/bin/python -m pip install --quiet --no-deps openvino
+	@touch $@
+
+$(PEERS)/.llm-builders: $(PEERS)/.ready
+	$(PEERS)/bin/python -m pip install --quiet --group llm-builders
+	$(PEERS)/bin/python -m pip install --quiet --group optimum --no-deps --upgrade --target $(PEERS)/optimum
+	@touch $@
+
+# Compiled here, for this processor.
+$(PEERS)/.llama.cpp: | $(PEERS)/.ready
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/llm/llama_cpp.cmake" \
+		$(PEERS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@touch $@
 
 include $(sort $(wildcard providers/*/*.mk))

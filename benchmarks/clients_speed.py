@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.clients import CLIENTS, command
-from benchmarks.measurement import ROOT
+from benchmarks.processes import ROOT
 from epkit_tools._terminal import duration
 
 _CALLS = 5

@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.large_graphs import FORMS, INPUT_SHAPE
+from benchmarks.processes import peak_memory
 from benchmarks.runtimes import import_runtime, open_epkit
-from benchmarks.worker import peak_memory
 from epkit_tools._terminal import duration
 
 LIMIT = 1.5

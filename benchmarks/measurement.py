@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-import signal
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,13 +14,7 @@ import numpy as np
 
 from benchmarks.agreement import TOLERANCE, expected_of_peers, expected_outputs, relative_error
 from benchmarks.catalog import Model
-
-ROOT = Path(__file__).parents[1]
-
-_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # numpy's own threads would spin beside the runtime's.
-    "EPKIT_CACHE_SIZE": "0",  # Session creation is timed from the model itself.
-}
+from benchmarks.processes import WorkerProcess, rotated
 
 
 @dataclass(frozen=True)
@@ -56,57 +46,33 @@ class Measurement:
 
 
 class _Worker:
-    """Stopped between its turns, so that no spinning thread takes time from another runtime."""
+    """One runtime's process, and what has been measured of it."""
 
     def __init__(self, runtime: str, model: Model, setup: Setup, scratch: Path) -> None:
         self.measurement = Measurement()
         self._outputs = scratch / f"{runtime}.npz"
-        self._log = scratch / f"{runtime}.log"
         arguments = (runtime, model.name, setup.threads, setup.batch, self._outputs)
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [setup.pythons[runtime], "-m", "benchmarks.worker", *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=ROOT,
-                env=os.environ | _ENVIRONMENT,
-                bufsize=0,
-            )
+        log = scratch / f"{runtime}.log"
+        self._process = WorkerProcess(setup.pythons[runtime], "benchmarks.worker", arguments, log)
 
     def wait_until_open(self) -> None:
-        if reply := self._reply():
+        if reply := self._process.reply():
             self.measurement.version = reply["version"]
             self.measurement.creation = reply["creation"]
+        self.measurement.failure = self._process.failure
 
     def take_turn(self, seconds: float) -> None:
-        assert self._process.stdin is not None
-        if self.measurement.failure:
-            return
-        self._process.send_signal(signal.SIGCONT)
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(f"{seconds}\n".encode())
-        if reply := self._reply():
+        if reply := self._process.ask(seconds):
             self.measurement.turns.append(reply["median"])
             self.measurement.peak_memory = reply["peak_memory"]
+        self.measurement.failure = self._process.failure
 
     def outputs(self) -> list[Any]:
         with np.load(self._outputs) as archive:
             return list(archive.values())
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
-
-    def _reply(self) -> Any:
-        assert self._process.stdout is not None
-        if line := self._process.stdout.readline():
-            self._process.send_signal(signal.SIGSTOP)
-            return json.loads(line)
-        status = self._process.wait()
-        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
-        self.measurement.failure = f"exit status {status}: {' '.join(map(str.strip, last_lines))}"
-        return None
+        self._process.close()
 
 
 def measure(model: Model, setup: Setup) -> dict[str, Measurement]:
@@ -126,10 +92,8 @@ def measure(model: Model, setup: Setup) -> dict[str, Measurement]:
                 expected, tolerance = checks[runtime]
                 worker.measurement.error = relative_error(worker.outputs(), expected)
                 worker.measurement.tolerance = tolerance
-        order = list(workers.values())
         for turn in range(setup.turns):
-            first = turn % len(order) if order else 0
-            for worker in order[first:] + order[:first]:
+            for worker in rotated(list(workers.values()), turn):
                 worker.take_turn(setup.seconds)
     return {runtime: worker.measurement for runtime, worker in workers.items()}
 

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
+import pkgutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.catalog import MODELS, Model
 
 
 def prepare(model: Model) -> Path:
-    """The model's file. An interrupted build leaves nothing behind."""
-    if not model.path.exists():
-        print(f"preparing {model.name}", file=sys.stderr)
+    """The model's file."""
+    return build_if_missing(model.path, f"benchmarks.builders.{model.builder}", model.arguments)
+
+
+def build_if_missing(path: Path, builder: str, arguments: Sequence[str]) -> Path:
+    """Have the function of that full name write a file or a folder, unless `path` exists.
+
+    An interrupted build leaves nothing behind.
+    """
+    if not path.exists():
+        print(f"preparing {path.stem}", file=sys.stderr)
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        module, function = model.builder.split(".")
-        build = getattr(importlib.import_module(f"benchmarks.builders.{module}"), function)
-        model.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=model.path.parent) as scratch:
-            built = Path(scratch, model.path.name)
-            build(built, *model.arguments)
-            built.replace(model.path)
-    return model.path
+        build = pkgutil.resolve_name(builder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch, path.name)
+            build(built, *arguments)
+            built.replace(path)
+    return path
 
 
 def model_named(name: str) -> Model:

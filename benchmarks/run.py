@@ -13,12 +13,13 @@ from pathlib import Path
 
 from benchmarks import chart, report
 from benchmarks.catalog import HEADLINE
-from benchmarks.measurement import ROOT, Setup, measure
+from benchmarks.measurement import Setup, measure
 from benchmarks.prepare import model_named
+from benchmarks.processes import ROOT
 from benchmarks.runtimes import RUNTIMES
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
@@ -28,10 +29,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", type=model_named, help="by default the ten headline models")
-    add("--threads", nargs="+", type=_positive, default=[report.usable_cores()])
-    add("--batch", nargs="+", type=_positive, default=[1])
+    add("--threads", nargs="+", type=positive, default=[report.usable_cores()])
+    add("--batch", nargs="+", type=positive, default=[1])
     add("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
-    add("--turns", type=_positive, default=7, help="of each runtime, on each model")
+    add("--turns", type=positive, default=7, help="of each runtime, on each model")
     add("--seconds", type=float, default=0.4, help="the least length of a turn")
     add("--peers-python", default=sys.executable, help="has the peers, and torch for exports")
     add("--markdown", type=Path, metavar="FILE", help="write the report here too")

@@ -25,11 +25,7 @@ def import_runtime(name: str) -> str:
 
 
 def open_epkit(path: Path | bytes, feeds: Feeds, threads: int) -> Run:
-    import epkit
-
-    options = epkit.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = epkit.InferenceSession(path, options, providers=["cpu"], strict=True)
+    session = epkit_session(path, threads)
     return lambda: session.run(None, feeds)
 
 
@@ -55,6 +51,14 @@ def open_openvino(path: Path, feeds: Feeds, threads: int) -> Run:
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def epkit_session(model: Path | bytes, threads: int = 0) -> Any:
+    import epkit
+
+    options = epkit.SessionOptions()
+    options.intra_op_num_threads = threads
+    return epkit.InferenceSession(model, options, providers=["cpu"], strict=True)
 
 
 def onnxruntime_session(

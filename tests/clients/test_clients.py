@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.agreement import TOLERANCE, relative_error
 from benchmarks.clients import CLIENTS, command
-from benchmarks.measurement import ROOT
+from benchmarks.processes import ROOT
 
 # On a short file onnxruntime's score is itself 3e-4 from that of the model in double precision.
 LOOSER = {("magika", "scores"): 1e-3}
