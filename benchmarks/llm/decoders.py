@@ -148,11 +148,10 @@ class _GrowingCache(_OnnxDecoder):
         self._outputs = ["logits", *map(_present_of, self._state)]
 
     def feed(self, tokens: Tokens) -> Logits:
-        logits: Logits
         feeds = self._advance(tokens) | self._state
         logits, *presents = self._model.session.run(self._outputs, feeds)
         self._state = dict(zip(self._state, presents, strict=True))
-        return logits
+        return np.asarray(logits)
 
     def restart(self) -> None:
         self.length, self._state = 0, self._empty_state

@@ -6,7 +6,7 @@ the case's right answers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,7 +64,7 @@ class _Tester:
         executable: Any,
         given: Sequence[Any],
         context: sdk.RunContext,
-        outputs: Sequence[int],
+        outputs: Iterable[int],
         calls: int,
     ) -> Any:
         inputs, buffers = list(given), {}
