@@ -2,10 +2,13 @@
 
 import onnx
 import pytest
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
 import epkit
 from benchmarks.agreement import TOLERANCE, expected_of_quantized, relative_error
 from benchmarks.catalog import MODELS
+from benchmarks.prepare import prepare
 from benchmarks.rewrites import REWRITES
 from benchmarks.runtimes import onnxruntime_session
 
@@ -62,3 +65,33 @@ def test_rewritten(name, rewrite, tmp_path):
             tolerance = FLOAT16_TOLERANCE if rewrite.endswith("float16") else TOLERANCE
             assert relative_error(session.run(None, feeds), expected) <= tolerance
     path.unlink()  # pytest would keep gigabytes of them.
+
+
+def assert_agrees_on_minilm(path, mark, oracle):
+    graph = onnx.load(path).graph
+    assert mark in {node.op_type for node in graph.node}
+    feeds = in_declared_types(MODELS["minilm"].feeds(2), graph)
+    with epkit.InferenceSession(path, providers=["cpu"], strict=True) as session:
+        assert relative_error(session.run(None, feeds), oracle(path, feeds)) <= TOLERANCE
+    path.unlink()
+
+
+def run_onnxruntime(path, feeds):
+    return onnxruntime_session(path).run(None, feeds)
+
+
+def test_minilm_optimized_and_then_quantized(tmp_path):
+    path = tmp_path / "rewritten.onnx"
+    REWRITES["transformer"](MODELS["minilm"], path)
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(onnx.load(path), path, extra_options=options)
+    assert_agrees_on_minilm(path, "QEmbedLayerNormalization", expected_of_quantized)
+
+
+@pytest.mark.parametrize("kind", [MatMulBnb4Quantizer.FP4, MatMulBnb4Quantizer.NF4])
+def test_minilm_in_the_formats_of_bitsandbytes(kind, tmp_path):
+    path = tmp_path / "rewritten.onnx"
+    quantizer = MatMulBnb4Quantizer(onnx.load(prepare(MODELS["minilm"])), kind, block_size=64)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+    assert_agrees_on_minilm(path, "MatMulBnb4", run_onnxruntime)

@@ -6,6 +6,7 @@ A kernel that is named after an ONNX operator has that operator's newest signatu
 # ruff: noqa: F403
 
 from epkit_cpu._kernels.attention import *
+from epkit_cpu._kernels.checks import *
 from epkit_cpu._kernels.classical import *
 from epkit_cpu._kernels.control import *
 from epkit_cpu._kernels.convolution import *
@@ -22,3 +23,4 @@ from epkit_cpu._kernels.recurrent import *
 from epkit_cpu._kernels.reduce import *
 from epkit_cpu._kernels.sampling import *
 from epkit_cpu._kernels.signal import *
+from epkit_cpu._kernels.weight_formats import *

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
-from epkit_cpu._builder import Builder, constant, required, temporary
+from epkit_cpu._builder import Builder, required, temporary
 from epkit_cpu._contrib import (
     WINDOW_ATTRIBUTES,
     dtype_of,
@@ -87,33 +87,6 @@ def _skip_layer_norm(builder: Builder, node: Node) -> None:
     scale, bias = required(node, 2), node.input(3) if centered else None
     kernel = kind(total, scale, bias, epsilon=attributes_of(node)["epsilon"])
     _normalize(builder, kernel, result(node), (node.output(1), node.output(2)))
-
-
-@lowers(*microsoft("EmbedLayerNormalization"), refuse=_TYPED)
-def _embed_layer_norm(builder: Builder, node: Node) -> None:
-    def look_up(table_index: int, indices: Value) -> Value:
-        """If the table is float16 or bfloat16, only the gathered rows are cast to float."""
-        rows = builder.op(kernels.Gather(required(node, table_index), indices))
-        return builder.cast(rows, required(node, 5).dtype or DataType.FLOAT)
-
-    ids = required(node, 0)
-    zero, one = constant([0], DataType.INT64), constant([1], DataType.INT64)
-    position_ids = node.input(8)
-    if position_ids is None:
-        length = builder.op(kernels.Shape(ids, start=1, end=2), dtype=DataType.INT64)
-        # Gather, unlike Slice, fails on a sequence that is longer than the table.
-        ends = constant(0, DataType.INT64), builder.reshape(length, ())
-        position_ids = builder.op(kernels.Range(*ends, constant(1, DataType.INT64)))
-    total = builder.op(kernels.Add(look_up(2, ids), look_up(3, position_ids)))
-    if segment_ids := node.input(1):
-        total = builder.op(kernels.Add(total, look_up(4, segment_ids)))
-    total = builder.op(kernels.Identity(total), into=node.output(2))
-    epsilon = attributes_of(node)["epsilon"]
-    inputs = (total, required(node, 5), required(node, 6))
-    builder.op(kernels.LayerNormalization(*inputs, epsilon=epsilon), into=result(node))
-    if lengths := node.output(1):
-        mask = node.input(7) or builder.op(kernels.Mul(ids, builder.cast(zero, DataType.INT32)))
-        builder.op(kernels.ReduceSum(mask, one, keepdims=False), into=lengths)
 
 
 def _refuse_matmul(node: Node) -> str | None:

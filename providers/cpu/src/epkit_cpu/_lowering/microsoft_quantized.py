@@ -25,7 +25,6 @@ from epkit_cpu._quantized import (
     dequantize,
     integer_conv,
     integer_matmul,
-    is_variable,
     map_bytes,
     quantize,
     quantized_add,
@@ -91,23 +90,6 @@ def _qgemm(builder: Builder, node: Node) -> None:
     real = builder.op(kernels.Mul(total, scale), into=None if y.scale else y.codes)
     if y.scale:
         quantize(builder, real, y, dtype_of(node, 8) or DataType.UINT8)
-
-
-@lowers(*microsoft("MatMulNBits"), refuse=refusing({4: "g_idx"}))
-def _matmul_nbits(builder: Builder, node: Node) -> None:
-    a, b, scales = (required(node, index) for index in range(3))
-    zeros = node.input(3)
-    options = given(node, "K", "N", "bits", "block_size", "accuracy_level")
-    product = kernels.LowBitMatMul(
-        a,
-        b,
-        node.input(5),
-        scales=scales,
-        zeros=zeros,
-        variable_zeros=is_variable(zeros),
-        **options,
-    )
-    builder.op(product, into=result(node))
 
 
 @lowers(*microsoft("GatherBlockQuantized"), refuse=_TYPED)

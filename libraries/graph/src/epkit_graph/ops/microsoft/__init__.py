@@ -12,12 +12,13 @@ from typing import Any
 
 from epkit_graph.ir.graph import Node
 from epkit_graph.ir.types import ValueType
-from epkit_graph.ops.microsoft import attention, fused, quantized, strings
+from epkit_graph.ops.microsoft import algebra, attention, fused, quantized, strings
 from epkit_graph.ops.microsoft.schema import Schema
 
 DOMAIN = "com.microsoft"
 
 SCHEMAS: Mapping[str, Schema] = {
+    **algebra.SCHEMAS,
     **attention.SCHEMAS,
     **fused.SCHEMAS,
     **quantized.SCHEMAS,

@@ -16,6 +16,7 @@ from epkit_graph.ops.microsoft.schema import (
     product_shape,
     real_type_of,
     shape_of,
+    size_of,
     tensor,
 )
 
@@ -39,6 +40,17 @@ def _gemm_types(node: Node) -> Types:
 def _low_bit_product_types(node: Node) -> Types:
     shape = product_shape(shape_of(node, 0), (None, max(node.attributes.get("N", 0), 0)))
     return [tensor(dtype_of(node, 0), shape)]
+
+
+def _codebook_product_types(node: Node) -> Types:
+    columns = node.attributes.get("N" if node.attributes.get("transB", 1) else "K", 0)
+    return [tensor(dtype_of(node, 0), product_shape(shape_of(node, 0), (None, max(columns, 0))))]
+
+
+def _embedding_types(node: Node) -> Types:
+    """The result, and the length of each sequence."""
+    batch, length, width = size_of(node, 0, 0), size_of(node, 0, 1), size_of(node, 2, 1)
+    return [tensor(DataType.FLOAT, (batch, length, width)), tensor(DataType.INT32, (batch,))]
 
 
 def _gather_types(node: Node) -> Types:
@@ -104,6 +116,16 @@ SCHEMAS: Mapping[str, Schema] = {
         _gather_types,
         {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
     ),
+    "MatMulBnb4": Schema(
+        "A B absmax",
+        _codebook_product_types,
+        {
+            **dict.fromkeys(("K", "N", "block_size", "quant_type"), Kind.INT),
+            "transB": 1,
+            "training_mode": 0,  # It changes no result.
+        },
+        required=("K", "N", "block_size", "quant_type"),
+    ),
     "MatMulIntegerToFloat": Schema(
         "A B a_scale b_scale a_zero_point? b_zero_point? bias?", _product_types
     ),
@@ -113,6 +135,14 @@ SCHEMAS: Mapping[str, Schema] = {
         {"K": Kind.INT, "N": Kind.INT, "accuracy_level": 0, "bits": 4, "block_size": Kind.INT},
         required=("K", "N", "block_size"),
         features={"weight_prepacked": 0},
+    ),
+    "QEmbedLayerNormalization": Schema(
+        "input_ids segment_ids? word_embedding position_embedding segment_embedding? gamma beta "
+        "mask? word_scale position_scale segment_scale? gamma_scale beta_scale word_zero_point "
+        "position_zero_point segment_zero_point? gamma_zero_point beta_zero_point",
+        _embedding_types,
+        # onnxruntime's quantizer copies mask_index_type from EmbedLayerNormalization.
+        {"epsilon": 1e-12, "mask_index_type": Kind.INT},
     ),
     "QGemm": Schema(
         "A a_scale a_zero_point? B b_scale b_zero_point? C? y_scale? y_zero_point?",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from epkit_graph.errors import InvalidModel
 from epkit_graph.ir.graph import Node
-from epkit_graph.ir.types import DataType, Shape, TensorType, ValueType
+from epkit_graph.ir.types import DataType, Dim, Shape, TensorType, ValueType
 
 Types: TypeAlias = Sequence[ValueType | None]
 
@@ -115,6 +115,12 @@ def real_type_of(node: Node, index: int) -> DataType | None:
 def shape_of(node: Node, index: int) -> Shape | None:
     value = node.input(index)
     return value.shape if value else None
+
+
+def size_of(node: Node, index: int, axis: int) -> Dim:
+    """The size of an input along an axis. It is unknown if the input has no such axis."""
+    shape = shape_of(node, index) or ()
+    return shape[axis] if -len(shape) <= axis < len(shape) else None
 
 
 def tensor(dtype: DataType | None, shape: Shape | None = None) -> TensorType | None:

@@ -1,0 +1,49 @@
+"""com.microsoft's linear algebra."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from epkit.sdk import DataType, Node, Value
+from epkit_cpu import _kernels as kernels
+from epkit_cpu._builder import Builder, constant, required
+from epkit_cpu._contrib import microsoft, refusing, with_shape
+from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._lowering.quantization import result
+from epkit_cpu._registry import lowers
+from epkit_toolkit import attributes_of
+
+_TYPED = refusing()
+
+
+def _refuse_distance(node: Node) -> str | None:
+    metric = attributes_of(node)["metric"]
+    if metric not in ("euclidean", "sqeuclidean"):
+        return f"the metric {metric!r} is not supported: convert the model without optim='cdist'"
+    return _TYPED(node)
+
+
+@lowers(*microsoft("CDist"), refuse=_refuse_distance)
+def _pairwise_distances(builder: Builder, node: Node) -> None:
+    """|a - b|² = |a|² - 2 a·b + |b|², so that nearly all the work is one matrix product."""
+    a, b = (with_shape(builder, required(node, i), name, None, None) for i, name in enumerate("AB"))
+    squares = builder.op(kernels.MatMul(a, b, alpha=-2.0, transB=True), shape=(None, None))
+    for lengths in (_squared_lengths(builder, b, False), _squared_lengths(builder, a, True)):
+        squares = builder.op(kernels.Add(squares, lengths), shape=(None, None))
+    # Rounding can leave the square of a tiny distance below zero.
+    if attributes_of(node)["metric"] == "sqeuclidean":
+        activate(builder, squares, "Clip", 0, math.inf, into=result(node))
+    else:
+        squares = activate(builder, squares, "Clip", 0, math.inf)
+        activate(builder, squares, "Sqrt", into=result(node))
+
+
+def _squared_lengths(builder: Builder, points: Value, as_column: bool) -> Value:
+    if points.dtype in (DataType.FLOAT, DataType.DOUBLE) and points.is_constant:
+        with np.errstate(all="ignore"):
+            lengths = np.square(np.asarray(points.constant)).sum(axis=1, keepdims=as_column)
+        return Value.of("", lengths)
+    axes = constant([1], DataType.INT64)
+    return builder.op(kernels.ReduceSumSquare(points, axes, keepdims=as_column))
