@@ -288,7 +288,7 @@ def int32(*values):
             "com.microsoft.GroupQueryAttention",
             (X, X, X, HEADS, HEADS, int32(3), int32(4)),
             GROUPED | {"outputs": 4},
-            "output_qk",
+            "qk_output must be 1 or 2",
         ),
     ],
 )

@@ -1,7 +1,5 @@
 #include "kernels/attention/heads.h"
 
-#include <cmath>
-
 #include "simd/table.h"
 
 namespace epkit {
@@ -44,45 +42,51 @@ HeadTensor output_heads(Call& call, int index, const Shape& shape, bool joined) 
   return HeadTensor::split(call.output(index, DType::kFloat, stored), shape[1]);
 }
 
-Tensor cache_output(Call& call, int index, const Shape& shape) {
-  return call.wants(index) ? call.output_in_place(index, DType::kFloat, shape)
-                           : call.run.temporary(DType::kFloat, shape);
+Tensor cache_output(Call& call, int index, const Shape& shape, DType dtype) {
+  return call.wants(index) ? call.output_in_place(index, dtype, shape)
+                           : call.run.temporary(dtype, shape);
 }
 
-void fill_cache(Run& run, const HeadTensor& cache, const HeadTensor* past, const HeadTensor& fresh,
-                FunctionRef<int64_t(int64_t)> kept) {
-  for (const HeadTensor* part : {past, &fresh}) {
-    if (part) {
-      require(part->batch == cache.batch && part->heads == cache.heads && part->size == cache.size,
-              "a cache of ", cache.shape(), " cannot take ", part->shape());
-    }
+Tensor carry_state(Call& call, int past, int present, const Shape& shape) {
+  const Tensor* given = call.optional_input(past);
+  if (given) {
+    require(given->shape() == shape, "the past state has the shape ", given->shape(), ", not ",
+            shape);
   }
-  if (cache.shape().count() == 0) {
+  const Tensor state = cache_output(call, present, shape);
+  if (given) {
+    state.copy_from(*given);
+  } else {
+    state.fill_zero();
+  }
+  return state;
+}
+
+std::span<const int32_t> sequence_offsets(const Tensor& offsets, int64_t tokens) {
+  const std::span<const int32_t> starts = offsets.span<int32_t>();
+  require(offsets.rank() == 1 && !starts.empty() && starts.front() == 0 &&
+              starts.back() == tokens && std::ranges::is_sorted(starts),
+          "the cumulative sequence lengths must rise from 0 to ", tokens);
+  return starts;
+}
+
+void write_rows(Run& run, const HeadTensor& cache, int64_t first, const HeadTensor& rows) {
+  require(rows.batch == cache.batch && rows.heads == cache.heads && rows.size == cache.size &&
+              first >= 0 && first <= cache.rows - rows.rows,
+          "a cache of ", cache.shape(), " cannot take ", rows.shape(), " after ", first, " tokens");
+  if (rows.shape().count() == 0) {
     return;
   }
-  const int64_t available = std::min(past ? past->rows : 0, cache.rows);
-  for (int64_t batch = 0; batch < cache.batch; ++batch) {
-    require(kept(batch) >= 0 && kept(batch) <= available, "the lengths call for ", kept(batch),
-            " earlier tokens, but the cache holds ", available);
-  }
-  const int64_t size = cache.size;
-  const bool in_place = past && past->view.data == cache.view.data;
-  const double work = (in_place ? fresh.rows : cache.rows) * (size / 4.0);
-  run.parallel_ranges(cache.batch * cache.heads, work, [&](int64_t begin, int64_t end) {
+  // Rows that follow each other in memory are copied as one.
+  const bool dense = rows.view.row_stride == rows.size;
+  const int64_t pieces = dense ? 1 : rows.rows, length = rows.rows * rows.size / pieces;
+  const double work = rows.rows * (rows.size / 4.0);
+  run.parallel_ranges(rows.batch * rows.heads, work, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t batch = index / cache.heads, head = index % cache.heads;
-      const int64_t old_rows = kept(batch);
-      const int64_t new_rows = std::min(fresh.rows, cache.rows - old_rows);
-      if (old_rows > 0 && !in_place) {
-        std::copy_n(past->view.row(batch, head, 0), old_rows * size,
-                    cache.view.row(batch, head, 0));
-      }
-      float* target = cache.view.row(batch, head, old_rows);
-      for (int64_t row = 0; row < new_rows; ++row) {
-        target = std::copy_n(fresh.view.row(batch, head, row), size, target);
-      }
-      if (!in_place) {
-        std::fill_n(target, (cache.rows - old_rows - new_rows) * size, 0.0f);
+      const int64_t batch = index / rows.heads, head = index % rows.heads;
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        std::copy_n(rows.view.row(batch, head, piece), length,
+                    cache.view.row(batch, head, first + piece));
       }
     }
   });
@@ -90,7 +94,10 @@ void fill_cache(Run& run, const HeadTensor& cache, const HeadTensor* past, const
 
 void concatenate(Run& run, const HeadTensor& cache, const HeadTensor* past,
                  const HeadTensor& fresh) {
-  fill_cache(run, cache, past, fresh, [&](int64_t) { return past ? past->rows : 0; });
+  if (past && (past->view.data != cache.view.data || past->shape() != cache.shape())) {
+    write_rows(run, cache, 0, *past);
+  }
+  write_rows(run, cache, past ? past->rows : 0, fresh);
 }
 
 AttentionProblem attention_problem(const HeadTensor& q, const HeadTensor& k, const HeadTensor& v,
@@ -120,7 +127,8 @@ Heads mask_view(const Tensor& mask, const AttentionProblem& problem) {
   return {mask.data<float>(), strides[0], strides[1], strides[2]};
 }
 
-void write_scores(Run& run, const AttentionProblem& p, ScoreStage stage, const Tensor& scores) {
+void write_scores(Run& run, const AttentionProblem& p, ScoreStage stage, const Tensor& scores,
+                  float hidden) {
   if (scores.empty()) {
     return;
   }
@@ -136,14 +144,20 @@ void write_scores(Run& run, const AttentionProblem& p, ScoreStage stage, const T
         score = p.softcap * std::tanh(score / p.softcap);
       }
       if (stage >= ScoreStage::kMasked && (key < range.begin || key >= range.end)) {
-        score = -INFINITY;
+        score = hidden;
       } else if (stage >= ScoreStage::kMasked && p.mask.data) {
         score += p.mask.row(batch, head, query)[key];
       }
     }
-    if (stage == ScoreStage::kWeights &&
-        simd::table().softmax(row, 1, nullptr, row, p.keys) == -INFINITY) {
+    if (stage != ScoreStage::kWeights) {
+      return;
+    }
+    const float top = simd::table().softmax(row, 1, nullptr, row, p.keys);
+    if (top == -INFINITY) {
       std::fill_n(row, p.keys, 0.0f);
+    } else if (p.sinks) {
+      const float sunk = *std::max_element(row, row + p.keys) * std::exp(p.sinks[head] - top);
+      simd::table().normalize(row, 0, 1 / (1 + sunk), nullptr, nullptr, row, p.keys);
     }
   };
   const double work = p.keys * (8 + p.head_size / 4.0);
@@ -153,6 +167,22 @@ void write_scores(Run& run, const AttentionProblem& p, ScoreStage stage, const T
                 scores.raw<float>() + i * p.keys);
     }
   });
+}
+
+Tensor scale_heads(Run& run, const HeadTensor& x, const float* weights,
+                   FunctionRef<float(float)> factor) {
+  const Tensor y = run.temporary(DType::kFloat, x.shape());
+  run.parallel_ranges(y.empty() ? 0 : y.count() / x.size, x.size, [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      const float* const row =
+          x.view.row(line / x.rows / x.heads, line / x.rows % x.heads, line % x.rows);
+      float mean, mean_square;
+      simd::table().moments(row, x.size, false, &mean, &mean_square);
+      simd::table().normalize(row, 0, factor(mean_square), weights, nullptr,
+                              y.raw<float>() + line * x.size, x.size);
+    }
+  });
+  return y;
 }
 
 namespace {

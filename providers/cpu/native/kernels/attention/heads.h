@@ -1,6 +1,8 @@
 // What the attention operators share: tensors seen head by head, caches, masks and rotation.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/primitives/attention.h"
 #include "runtime/kernel.h"
 
@@ -24,13 +26,16 @@ struct HeadTensor {
 HeadTensor output_heads(Call& call, int index, const Shape& shape, bool joined);
 
 // The tensor to write a cache to: the output, or a temporary if the node lacks that output.
-Tensor cache_output(Call& call, int index, const Shape& shape);
+Tensor cache_output(Call& call, int index, const Shape& shape, DType dtype = DType::kFloat);
 
-// Fills `cache` with the first kept(batch) rows of `past`, then `fresh`, then zeros. Rows of
-// `fresh` that do not fit are dropped. Fails if the sizes do not agree. If `cache` is `past`
-// itself, only the rows of `fresh` are written.
-void fill_cache(Run& run, const HeadTensor& cache, const HeadTensor* past, const HeadTensor& fresh,
-                FunctionRef<int64_t(int64_t)> kept);
+// The output for a state that is updated. It starts as the past state, or else as zeros.
+Tensor carry_state(Call& call, int past, int present, const Shape& shape);
+
+// Where each sequence starts among tokens that follow each other, and where the last one ends.
+std::span<const int32_t> sequence_offsets(const Tensor& offsets, int64_t tokens);
+
+// Copies `rows` into `cache`, from its row `first` on. Fails if they do not fit.
+void write_rows(Run& run, const HeadTensor& cache, int64_t first, const HeadTensor& rows);
 
 // All of `past`, if there is one, and then `fresh`.
 void concatenate(Run& run, const HeadTensor& cache, const HeadTensor* past,
@@ -43,10 +48,15 @@ AttentionProblem attention_problem(const HeadTensor& q, const HeadTensor& k, con
 // An additive mask whose leading axes broadcast to the problem's. Its rows may be of any length.
 Heads mask_view(const Tensor& mask, const AttentionProblem& problem);
 
-// The scores, which attend() never holds at once, as they stand after one of its stages.
+// The scores, which attend() never holds at once, as they stand after one of its stages. From
+// kMasked on, those of keys that are not visible are `hidden`.
 enum class ScoreStage { kScaled, kCapped, kMasked, kWeights };
-void write_scores(Run& run, const AttentionProblem& problem, ScoreStage stage,
-                  const Tensor& scores);
+void write_scores(Run& run, const AttentionProblem& problem, ScoreStage stage, const Tensor& scores,
+                  float hidden = -INFINITY);
+
+// Each row times the `factor` for its mean square, and times `weights` if there are any.
+Tensor scale_heads(Run& run, const HeadTensor& x, const float* weights,
+                   FunctionRef<float(float mean_square)> factor);
 
 // Rotary position embedding. The caches have a row of angles for each position.
 struct Rotation {

@@ -1,10 +1,23 @@
-// com.microsoft's MultiHeadAttention. Its Attention and QAttention are lowered to this too.
+// com.microsoft's MultiHeadAttention. Its Attention, QAttention and DecoderMaskedMultiHeadAttention
+// are lowered to this too.
 #include "kernels/attention/heads.h"
 
 namespace epkit {
 namespace {
 
-enum Input { kQ, kK, kV, kBias, kKeyMask, kScoreBias, kPastKey, kPastValue };
+enum Input {
+  kQ,
+  kK,
+  kV,
+  kBias,
+  kKeyMask,
+  kScoreBias,
+  kPastKey,
+  kPastValue,
+  kPastLength,
+  kBeamSources,
+  kBeamWidth
+};
 enum Output { kY, kPresentKey, kPresentValue, kScores };
 
 // Part `index` of [batch, row, head, part, element].
@@ -85,8 +98,33 @@ Tensor sum_of_masks(Run& run, const Tensor& a, const Tensor& b, const AttentionP
   return sum;
 }
 
+// A beam search leaves each token in the cache of the beam that produced it. `sources` names that
+// beam for each of the first `past` tokens. This gives each beam's own tokens.
+Tensor follow_beams(Run& run, const HeadTensor& cache, int64_t past, const Tensor& sources) {
+  require(
+      sources.rank() == 3 && sources.shape().count(0, 2) == cache.batch && sources.dim(2) >= past,
+      "a cache_indirection of ", sources.shape(), " does not fit ", cache.batch, " beams with ",
+      past, " earlier tokens");
+  const int64_t width = sources.dim(1), stride = sources.dim(2);
+  const int32_t* const beams = sources.data<int32_t>();
+  const Tensor own = run.temporary(DType::kFloat, cache.shape());
+  const int64_t count = own.empty() ? 0 : cache.batch * cache.heads;
+  run.parallel_ranges(count, cache.rows * (cache.size / 4.0), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t batch = index / cache.heads, head = index % cache.heads;
+      for (int64_t row = 0; row < cache.rows; ++row) {
+        const int64_t beam = row < past ? beams[batch * stride + row] : batch % width;
+        require(beam >= 0 && beam < width, "cache_indirection names beam ", beam, " of ", width);
+        std::copy_n(cache.view.row(batch / width * width + beam, head, row), cache.size,
+                    own.raw<float>() + (index * cache.rows + row) * cache.size);
+      }
+    }
+  });
+  return own;
+}
+
 // With `projected`, input 0 holds queries, keys and values side by side, and one cache holds both
-// keys and values.
+// keys and values. With a past length, the caches have room to spare and do not grow.
 class MultiHeadAttention final : public Kernel {
  public:
   explicit MultiHeadAttention(const Setup& setup)
@@ -120,7 +158,11 @@ class MultiHeadAttention final : public Kernel {
       }
     }
     const int64_t fresh_keys = k.rows;
-    prepend_past(call, k, v, caches);
+    if (call.optional_input(kPastKey) && call.optional_input(kPastLength)) {
+      append_to_buffers(call, k, v, caches);
+    } else {
+      prepend_past(call, k, v, caches);
+    }
 
     const HeadTensor y = output_heads(call, kY, {q.batch, q.heads, q.rows, v.size}, true);
     AttentionProblem problem = attention_problem(q, k, v, y, scale_);
@@ -139,14 +181,19 @@ class MultiHeadAttention final : public Kernel {
     }
   }
 
+  InPlace in_place(int output) const override {
+    const bool is_cache = output == kPresentKey || (output == kPresentValue && !projected_);
+    return is_cache ? InPlace{kPastKey + (output - kPresentKey), true} : InPlace{};
+  }
+
  private:
   std::array<HeadTensor, 3> read_parts(const Call& call) const {
     const Tensor& q = call.input(kQ);
-    if (projected_) {
+    if (projected_ || (q.rank() == 3 && !call.optional_input(kK))) {
       const int64_t third = q.dim(-1) / 3;
       const Shape widths = widths_.rank() ? widths_ : Shape::filled(3, third);
-      require(widths[0] + widths[1] + widths[2] == q.dim(-1), "the weights have ", q.dim(-1),
-              " columns, which do not split into ", widths);
+      require(widths[0] + widths[1] + widths[2] == q.dim(-1), "queries, keys and values have ",
+              q.dim(-1), " columns, which do not split into ", widths);
       return {HeadTensor::split(q, heads_, 0, widths[0]),
               HeadTensor::split(q, heads_, widths[0], widths[1]),
               HeadTensor::split(q, heads_, widths[0] + widths[1], widths[2])};
@@ -163,6 +210,31 @@ class MultiHeadAttention final : public Kernel {
     }
     return {HeadTensor::split(q, heads_), HeadTensor::split(k, heads_),
             HeadTensor::split(call.input(kV), heads_)};
+  }
+
+  void append_to_buffers(Call& call, HeadTensor& k, HeadTensor& v, Tensor (&caches)[2]) const {
+    const int64_t past = call.input(kPastLength).to_integer();
+    const Tensor* sources = call.optional_input(kBeamSources);
+    if (const Tensor* width = call.optional_input(kBeamWidth)) {
+      require(width->to_integer() == (sources ? sources->dim(1) : 1), "a beam_width of ",
+              width->to_integer(), " needs a cache_indirection with that many beams");
+    }
+    Tensor buffer;
+    for (int i = 0; i < 2; ++i) {
+      if (i == 0 || !projected_) {
+        buffer = carry_state(call, kPastKey + i, kPresentKey + i, call.input(kPastKey + i).shape());
+      }
+      caches[i] = projected_ ? half_of(buffer, i) : buffer;
+      HeadTensor& part = i == 0 ? k : v;
+      write_rows(call.run, HeadTensor::of(caches[i]), past, part);
+      const int64_t rows = past + part.rows;
+      part = HeadTensor::of(caches[i]);
+      part.rows = rows;
+      if (sources && sources->dim(1) != 1) {
+        caches[i] = follow_beams(call.run, part, past, *sources);
+        part = HeadTensor::of(caches[i]);
+      }
+    }
   }
 
   void prepend_past(Call& call, HeadTensor& k, HeadTensor& v, Tensor (&caches)[2]) const {

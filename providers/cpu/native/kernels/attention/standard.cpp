@@ -76,6 +76,10 @@ class Attention final : public Kernel {
       return KeyRange{position - left_, std::min(end, position + right_ + 1)};
     };
     problem.visible.emplace(visible);
+    if (lengths && k.batch > 0 && !call.wants(kScores)) {
+      // The keys are then a cache with room to spare, which must cost nothing.
+      problem.keys = *std::max_element(lengths, lengths + k.batch);
+    }
     attend(call.run, problem);
     if (call.wants(kScores)) {
       const Shape shape = {q.batch, q.heads, q.rows, k.rows};

@@ -23,4 +23,5 @@ from epkit_cpu._kernels.recurrent import *
 from epkit_cpu._kernels.reduce import *
 from epkit_cpu._kernels.sampling import *
 from epkit_cpu._kernels.signal import *
+from epkit_cpu._kernels.state import *
 from epkit_cpu._kernels.weight_formats import *

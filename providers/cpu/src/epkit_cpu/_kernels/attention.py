@@ -50,25 +50,11 @@ class Attention(Kernel):
     ignores = ("softmax_precision",)
 
 
-class LinearAttention(Kernel):
-    query: Value
-    key: Value
-    value: Value
-    past_state: Value | None = None
-    decay: Value | None = None
-    beta: Value | None = None
-    _: KW_ONLY
-    q_num_heads: int
-    kv_num_heads: int
-    v_num_heads: int = 0
-    scale: float = 0.0
-    update_rule: str = "gated_delta"
-
-    ignores = ("chunk_size",)
-
-
 class MultiHeadAttention(Kernel):
-    """If `projected`, `query` holds the keys and values too, and `past_key` the past values."""
+    """If `projected`, `query` holds the keys and values too, and `past_key` the past values.
+
+    With `past_length`, the caches have room to spare, and only then do the beams' operands count.
+    """
 
     query: Value
     key: Value | None = None
@@ -78,6 +64,9 @@ class MultiHeadAttention(Kernel):
     score_bias: Value | None = None
     past_key: Value | None = None
     past_value: Value | None = None
+    past_length: Value | None = None
+    beam_sources: Value | None = None
+    beam_width: Value | None = None
     _: KW_ONLY
     num_heads: int
     scale: float = 0.0
@@ -88,7 +77,10 @@ class MultiHeadAttention(Kernel):
 
 
 class GroupQueryAttention(Kernel):
-    """It has the operands of com.microsoft's operator, but reads no scales and no norm weights."""
+    """It has the operands of com.microsoft's operator, and then SparseAttention's layouts.
+
+    Each attribute that may be `None` turns on a feature, and the operands that belong to it.
+    """
 
     query: Value
     key: Value | None
@@ -107,6 +99,8 @@ class GroupQueryAttention(Kernel):
     query_norm_weight: Value | None = None
     key_norm_weight: Value | None = None
     query_lengths: Value | None = None
+    block_rows: Value | None = None
+    block_columns: Value | None = None
     _: KW_ONLY
     num_heads: int
     kv_num_heads: int
@@ -117,6 +111,12 @@ class GroupQueryAttention(Kernel):
     smooth_softmax: int = 0
     do_rotary: bool = False
     rotary_interleaved: bool = False
+    sliding_window_cache: bool | None = None
+    kv_cache_bit_width: int | None = None
+    q_norm_epsilon: float | None = None
+    k_norm_epsilon: float | None = None
+    qk_output: int | None = None
+    sparse_block_size: int | None = None
 
 
 class RotaryEmbedding(Unary):
@@ -130,3 +130,16 @@ class RotaryEmbedding(Unary):
     rotary_embedding_dim: int = 0
     interleaved: bool = False
     from_start: bool = False
+
+
+class MRotaryEmbedding(Unary):
+    positions: Value
+    cosines: Value
+    sines: Value
+    _: KW_ONLY
+    mrope_section: Sequence[int]
+    mrope_layout: int = 0
+    num_heads: int = 0
+    rotary_embedding_dim: int = 0
+    interleaved: bool = False
+    scale: float = 1.0

@@ -35,4 +35,4 @@ def _fused_attention(builder: Builder, node: Node) -> None:
     builder.op(attend, into=node.output())
 
 
-direct("RotaryEmbedding", "LinearAttention", refuse=_refuse_double)
+direct("RotaryEmbedding", "LinearAttention", "CausalConvWithState", refuse=_refuse_double)

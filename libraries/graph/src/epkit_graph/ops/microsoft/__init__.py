@@ -12,7 +12,7 @@ from typing import Any
 
 from epkit_graph.ir.graph import Node
 from epkit_graph.ir.types import ValueType
-from epkit_graph.ops.microsoft import algebra, attention, fused, quantized, strings
+from epkit_graph.ops.microsoft import algebra, attention, fused, quantized, state, strings
 from epkit_graph.ops.microsoft.schema import Schema
 
 DOMAIN = "com.microsoft"
@@ -22,6 +22,7 @@ SCHEMAS: Mapping[str, Schema] = {
     **attention.SCHEMAS,
     **fused.SCHEMAS,
     **quantized.SCHEMAS,
+    **state.SCHEMAS,
     **strings.SCHEMAS,
 }
 """By `Node.op_type`."""

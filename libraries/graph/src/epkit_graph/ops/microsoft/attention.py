@@ -33,7 +33,13 @@ def _with_joint_cache(node: Node) -> Types:
 def _with_separate_caches(node: Node) -> Types:
     """The later outputs are the keys, the values and the scores."""
     dtype = dtype_of(node, 0)
-    return [*_per_token(node, dtype), *[tensor(dtype, (None,) * 4)] * 3]
+    is_grouped = node.op_type == "GroupQueryAttention"  # Its caches may be quantized.
+    cache = tensor((dtype_of(node, 3) if is_grouped else None) or dtype, (None,) * 4)
+    return [*_per_token(node, dtype), cache, cache, tensor(dtype, (None,) * 4)]
+
+
+def _without_scores(node: Node) -> Types:
+    return _with_separate_caches(node)[:3]
 
 
 _MASKED_HEADS = {
@@ -57,6 +63,19 @@ SCHEMAS: Mapping[str, Schema] = {
         _PROJECTED_HEADS,
         required=("num_heads",),
         features=_PROJECTED_FEATURES,
+    ),
+    "DecoderMaskedMultiHeadAttention": Schema(
+        "query key? value? mask_index? attention_bias? past_key? past_value? "
+        "past_sequence_length? beam_width? cache_indirection? bias?",
+        _with_separate_caches,
+        {
+            "mask_filter_value": -10000.0,
+            "num_heads": Kind.INT,
+            "output_qk": 0,
+            "past_present_share_buffer": 0,
+            "scale": Kind.FLOAT,
+        },
+        required=("num_heads",),
     ),
     "GroupQueryAttention": Schema(
         "query key? value? past_key? past_value? seqlens_k total_sequence_length cos_cache? "
@@ -88,6 +107,20 @@ SCHEMAS: Mapping[str, Schema] = {
             "v_quant_type": "NONE",
         },
     ),
+    "MRotaryEmbedding": Schema(
+        "input position_ids cos_cache sin_cache",
+        like_input,
+        {
+            "interleaved": 0,
+            "is_packed_batching": 0,  # Every token has its positions, so this changes nothing.
+            "mrope_layout": 0,
+            "mrope_section": Kind.INTS,
+            "num_heads": 0,
+            "rotary_embedding_dim": 0,
+            "scale": 1.0,
+        },
+        required=("mrope_section",),
+    ),
     "MultiHeadAttention": Schema(
         "query key? value? bias? key_padding_mask? attention_bias? past_key? past_value? "
         "past_sequence_length? cache_indirection?",
@@ -108,5 +141,19 @@ SCHEMAS: Mapping[str, Schema] = {
         like_input,
         {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0},
         features={"is_packed_batching": 0, "scale": 1.0},
+    ),
+    "SparseAttention": Schema(
+        "query key? value? past_key past_value block_row_indices block_col_indices "
+        "total_sequence_length key_total_sequence_lengths cos_cache? sin_cache?",
+        _without_scores,
+        {
+            "do_rotary": 0,
+            "kv_num_heads": Kind.INT,
+            "num_heads": Kind.INT,
+            "rotary_interleaved": 0,
+            "scale": Kind.FLOAT,
+            "sparse_block_size": Kind.INT,
+        },
+        required=("kv_num_heads", "num_heads", "sparse_block_size"),
     ),
 }
