@@ -14,6 +14,8 @@ from epkit_graph import ResizedAxis, compute_shape_arithmetic, operand, resized_
 from epkit_reference._faults import short_axis_fault
 from epkit_reference._kernels import Kernel, NotImplementedHere, make_kernel
 
+_BEYOND_EVERY_CODE = 1 << 20
+
 
 def corrected_kernel(node: Node) -> Kernel:
     """Raises `NotImplementedHere`, like `make_kernel`."""
@@ -55,6 +57,28 @@ def _pool(node: Node) -> Kernel:
         if fault := short_axis_fault(node, inputs[0].shape):
             raise NotImplementedError(f"onnx.reference {fault}")
         return kernel(inputs)
+
+    return run
+
+
+def _quantize(node: Node) -> Kernel:
+    """onnx.reference converts to int32 before it saturates, so a huge quotient wraps around."""
+    kernel = make_kernel(node)
+    result = node.output()
+    if result is None or "int" not in str(result.dtype):
+        return kernel
+    axis, block_size = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
+
+    def run(inputs: Sequence[Any]) -> Sequence[Any]:
+        x, scale = inputs[0], np.abs(inputs[1].astype(np.float64))
+        if scale.size == 1:
+            scale = scale.reshape(())
+        elif block_size:
+            scale = scale.take(np.arange(x.shape[axis]) // block_size, axis)
+        else:
+            scale = scale.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        limit = scale * _BEYOND_EVERY_CODE
+        return kernel([np.clip(x.astype(np.float64), -limit, limit).astype(x.dtype), *inputs[1:]])
 
     return run
 
@@ -170,6 +194,7 @@ _CORRECTIONS: Mapping[str, Callable[[Node], Kernel]] = {
     "MaxPool": _pool,
     "OneHot": _one_hot,
     "QLinearMatMul": _by_rows(1, 2, 6, 7),
+    "QuantizeLinear": _quantize,
     "Resize": _resize,
     "RoiAlign": _roi_align,
     "ScatterElements": _scatter_elements,
