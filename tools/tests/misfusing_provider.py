@@ -11,7 +11,7 @@ import numpy as np
 
 import epkit_cpu
 from epkit import sdk
-from epkit_cpu import epkit_capability, epkit_devices, epkit_infer, epkit_open  # noqa: F401
+from epkit_cpu import epkit_capability, epkit_devices, epkit_open  # noqa: F401
 
 
 @dataclass

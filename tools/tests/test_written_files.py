@@ -68,6 +68,7 @@ def test_an_input_is_refused_as_the_output(cli, command, target):
 @pytest.mark.parametrize("target", ["app.py", "model.onnx", "trace.json"])
 def test_exec_spares_what_the_program_may_read(cli, target, monkeypatch):
     monkeypatch.setattr(os, "execv", lambda *_: pytest.fail("the program was started"))
+    monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)  # Other tests import it.
     Path("app.py").write_text("print('hello')")
     Path("trace.json").write_text("[]")
     names, before = names_of(target), contents()
