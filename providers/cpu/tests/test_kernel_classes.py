@@ -7,7 +7,7 @@ import pytest
 import epkit
 from epkit.sdk import Node, Value
 from epkit_cpu import _kernels as kernels, _native, _registry
-from epkit_cpu._compiler import _assemble
+from epkit_cpu._assembly import assemble
 from epkit_cpu._kernel import BY_NAME
 from epkit_cpu._steps import Routine, Step
 
@@ -25,7 +25,7 @@ NEARLY_DIRECT = {
 
 def construct(kernel):
     result = Value("result", None)
-    _assemble(Routine((), (result,), [Step(kernel, [result], ("node",))]), nested=False)
+    assemble(Routine((), (result,), [Step(kernel, [result], ("node",))]), nested=False)
 
 
 def test_every_native_kernel_has_a_class_and_no_other_does():

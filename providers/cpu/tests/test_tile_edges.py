@@ -344,7 +344,7 @@ def test_integer_convolution(group, inputs, outputs, spread, zero):
     )
 
 
-@pytest.mark.parametrize(("bits", "accuracy"), [(2, 0), (4, 0), (8, 0), (4, 4)])
+@pytest.mark.parametrize(("bits", "accuracy"), [(2, 0), (4, 0), (8, 0), (4, 4), (8, 4)])
 @pytest.mark.parametrize(
     ("depth", "block", "columns"),
     [(16, 16, 1), (31, 32, 15), (33, 32, 17), (64, 64, 32), (255, 128, 63), (257, 32, 129)],
@@ -355,7 +355,7 @@ def test_low_bit_matmul(depth, block, columns, bits, accuracy):
     scale = 2 ** (whole(columns, blocks) // 4)
     fields = packed[..., None] >> np.arange(0, 8, bits) & (2**bits - 1)
     w = (fields.reshape(columns, blocks, block) - 2 ** (bits - 1)) * scale[..., None]
-    inputs = [whole(m, depth, seed=1).copy() for m in (*HEIGHTS, 32, 33, 193)]
+    inputs = [whole(m, depth, seed=1).copy() for m in (*HEIGHTS, 72, 73, 193)]
     for x in inputs:
         x[:, ::block] = 127  # Rounding a block to int8 then loses nothing.
     sizes = f"K = {depth}, N = {columns}, bits = {bits}, block_size = {block}"

@@ -1,4 +1,5 @@
 // Matrix products with numpy's rules for vectors and batches.
+#include "kernels/movement/indices.h"
 #include "kernels/primitives/epilogue.h"
 #include "kernels/primitives/gemm.h"
 
@@ -182,7 +183,37 @@ class MatMul final : public Kernel {
   std::optional<PackedWeights> weights_;
 };
 
+// Gather from a table that is also a MatMul's weights. It packs them alike, so that the two can
+// share one copy. Inputs: the indices and the weights.
+class GatherColumns final : public Kernel {
+ public:
+  explicit GatherColumns(Setup& setup) {
+    const Tensor* b = setup.constant(kB);
+    require(b && b->rank() == 2, "the table must be a constant matrix");
+    weights_ = PackedWeights(Stack(b->shape(), setup.flag("transB"), kB).matrix(b->data<float>()));
+    packing::replaces(b->raw());
+    setup.consume(kB);
+  }
+
+  void run(Call& call) const override {
+    const Positions columns = axis_positions(call.run, call.input(0), weights_.columns());
+    const int64_t depth = weights_.depth();
+    Shape shape = call.input(0).shape();
+    shape.push_back(depth);
+    float* const y = call.output(0, DType::kFloat, shape).data<float>();
+    call.run.parallel_ranges(columns.count(), 4.0 * depth, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        weights_.read_column(columns[row], y + row * depth);
+      }
+    });
+  }
+
+ private:
+  PackedWeights weights_;
+};
+
 EPKIT_KERNEL(MatMul, "MatMul");
+EPKIT_KERNEL(GatherColumns, "GatherColumns");
 
 }  // namespace
 }  // namespace epkit

@@ -32,7 +32,8 @@ EPKIT_INLINE void add_dots(IntVec& sum, const uint8_t* inputs, IntVec weights) {
   sum = IntVec(vdotq_lane_u32(uint32x4_t(sum), uint8x16_t(weights), uint8x8_t(group), 0));
 }
 
-// Multiplies the same four int8 by the weights of every lane, which are from 0 to 127.
+// Multiplies the same four int8 by the weights of every lane. Arm takes those as int8 and x86 as
+// uint8, so a uint8 that can be over 127 needs kWeightLift taken off.
 EPKIT_INLINE void add_dots(IntVec& sum, const int8_t* inputs, IntVec weights) {
   const int32x2_t group = {load_as<int32_t>(inputs), 0};
   sum = vdotq_lane_s32(sum, int8x16_t(weights), int8x8_t(group), 0);

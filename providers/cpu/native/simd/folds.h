@@ -28,20 +28,6 @@ EPKIT_INLINE float largest_of(const float* x, int64_t count, float sign) {
   return max_of_lanes(at_least(even, odd)) - sum_of_lanes(from_bits(nans));
 }
 
-// Magnitudes order as their bits do, and then NaN is above infinity.
-EPKIT_INLINE Vec larger_magnitude(Vec largest, Vec x) {
-  const IntVec known = bits(largest), other = bits(magnitude(x));
-  return from_bits(other > known ? other : known);
-}
-
-float largest_magnitude(const float* x, int64_t count) {
-  Vec largest = {};
-  for_each_vector(count, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
-    largest = larger_magnitude(largest, load(x + at, lanes));
-  });
-  return fold_lanes(largest, larger_magnitude);
-}
-
 double fold(RowFold kind, const float* x, int64_t count) {
   const auto sum_of = [=](auto term) {
     return sum_terms(count, [=](int64_t at, int64_t lanes) { return term(load(x + at, lanes)); });

@@ -9,7 +9,6 @@ namespace {
 // A tile's sums fill three quarters of the registers. The rest hold a row of B and an element of A.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
-constexpr int kFloatsPerLine = 16;
 constexpr int kDepthUnroll = 4;
 
 // The progress of a block's tiles in prefetching the next panel.

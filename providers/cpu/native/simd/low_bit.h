@@ -1,7 +1,6 @@
 // Products of floats with weights of a few bits each.
 #pragma once
 
-#include "simd/dot_products.h"
 #include "simd/integer_vector.h"
 #include "simd/quantized_table.h"
 
@@ -10,12 +9,19 @@ namespace {
 
 constexpr int kLowBitVectors = 4;
 constexpr int kLowBitPanel = kLowBitVectors * kLanes;
-static_assert(kLowBitPanel <= kMaxLowBitPanelWidth);
-constexpr int kWordLookahead = 512;
+constexpr int kWordLookahead = 256;
 
 template <int Bits>
 EPKIT_INLINE Vec zeros_at(const LowBitPanel& panel, int64_t at) {
   return panel.zeros ? load(panel.zeros + at) : splat(1 << (Bits - 1));
+}
+
+EPKIT_INLINE void prefetch_scales(const LowBitPanel& panel, int64_t block) {
+  constexpr int kBlocksAhead = 4;
+  EPKIT_UNROLL
+  for (int line = 0; line < kLowBitPanel; line += kFloatsPerLine) {
+    __builtin_prefetch(panel.scales + (block + kBlocksAhead) * kLowBitPanel + line);
+  }
 }
 
 // A weight costs a mask, a conversion and a multiply-add. Zeros and scales are applied per block.
@@ -25,6 +31,7 @@ void low_bit_gemv_of(const LowBitPanel& panel, const float* a, const float* bloc
   const uint32_t* words = panel.words;
   __builtin_memset(y, 0, kLowBitPanel * sizeof(float));
   for (int64_t block = 0; block < panel.blocks; ++block) {
+    prefetch_scales(panel, block);
     Vec sums[2][kLowBitVectors] = {};  // Two chains hide the latency of a multiply-add.
     for (const float* end = a + panel.block_size; a < end; a += 2 * kPerHalf) {
       EPKIT_UNROLL
@@ -82,103 +89,6 @@ void low_bit_expand_of(const LowBitPanel& panel, int64_t first, int64_t count, f
     }
   }
 }
-
-#if EPKIT_DOTS
-using NibbleSum = IntVec;
-
-EPKIT_INLINE void add_products(NibbleSum& sum, const int8_t* inputs, IntVec weights, bool first) {
-  sum = first ? IntVec{} : sum;
-  add_dots(sum, inputs, weights);
-}
-
-EPKIT_INLINE IntVec total_of(NibbleSum sum) {
-  return sum;
-}
-#elif EPKIT_BYTE_FORMS
-// A step's sixteen products of at most 15 * 127 fit in a 16-bit sum.
-using NibbleSum = WordVec;
-
-EPKIT_INLINE void add_products(NibbleSum& sum, const int8_t* inputs, IntVec weights, bool first) {
-  if (first) {
-    sum = dot_bytes(weights, splat_bytes(inputs));
-  } else {
-    add_in_place(sum, dot_bytes(weights, splat_bytes(inputs)));
-  }
-}
-
-EPKIT_INLINE IntVec total_of(NibbleSum sum) {
-  return dot_words(IntVec{} + 0x10001, sum);
-}
-#endif
-
-#if EPKIT_DOTS || EPKIT_BYTE_FORMS
-constexpr int kNibbleVectors = kRegisters / 8;
-
-template <int Rows>
-EPKIT_INLINE void nibble_step(const uint32_t* words, const NibbleStep* a, int64_t a_stride,
-                              NibbleSum (&sums)[Rows][kNibbleVectors]) {
-  EPKIT_UNROLL
-  for (int word = 0; word < NibbleStep::kDepth / 8; ++word, words += kLowBitPanel) {
-    EPKIT_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      IntVec weights[kNibbleVectors];
-      EPKIT_UNROLL
-      for (int v = 0; v < kNibbleVectors; ++v) {
-        weights[v] = (load_as(words + v * kLanes) >> 4 * odd) & 0x0f0f0f0f;
-      }
-      EPKIT_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const int8_t* const inputs = a[row * a_stride].inputs + 8 * word + 4 * odd;
-        EPKIT_UNROLL
-        for (int v = 0; v < kNibbleVectors; ++v) {
-          add_products(sums[row][v], inputs, weights[v], word == 0 && odd == 0);
-        }
-      }
-    }
-  }
-}
-
-template <int Rows = 4>
-void nibble_gemm_tiles(const LowBitPanel& given, const NibbleStep* a, int64_t rows, float* y) {
-  constexpr int kStepWords = NibbleStep::kDepth / 8 * kLowBitPanel;
-  const LowBitPanel panel = given;
-  const int64_t steps = panel.blocks * panel.block_size / NibbleStep::kDepth;
-  const int block_shift = __builtin_ctzll(panel.block_size / NibbleStep::kDepth);
-  for (; rows >= Rows; rows -= Rows, a += Rows * steps, y += Rows * kLowBitPanel) {
-    __builtin_memset(y, 0, Rows * kLowBitPanel * sizeof(float));
-    for (int64_t step = 0; step < steps; ++step) {
-      const uint32_t* const words = panel.words + step * kStepWords;
-      EPKIT_UNROLL
-      for (int line = 0; line < kStepWords && Rows < 3; line += 16) {
-        __builtin_prefetch(words + line + kWordLookahead);
-      }
-      for (int column = 0; column < kLowBitPanel; column += kNibbleVectors * kLanes) {
-        NibbleSum sums[Rows][kNibbleVectors];
-        nibble_step(words + column, a + step, steps, sums);
-        EPKIT_UNROLL
-        for (int v = 0; v < kNibbleVectors; ++v) {
-          const int64_t at = (step >> block_shift) * kLowBitPanel + column + v * kLanes;
-          const Vec scale = load(panel.scales + at), zero = zeros_at<4>(panel, at);
-          EPKIT_UNROLL
-          for (int row = 0; row < Rows; ++row) {
-            const NibbleStep& inputs = a[row * steps + step];
-            const Vec sum = to_floats(total_of(sums[row][v]));
-            float* const target = y + row * kLowBitPanel + column + v * kLanes;
-            store(target, load(target) + (sum * inputs.scale - zero * inputs.sum) * scale);
-          }
-        }
-      }
-    }
-  }
-  if constexpr (Rows > 1) {
-    nibble_gemm_tiles<Rows - 1>(panel, a, rows, y);
-  }
-}
-
-constexpr auto nibble_gemm = nibble_gemm_tiles<>;
-#else
-constexpr auto nibble_gemm = nullptr;
-#endif
 
 void low_bit_gemv(const LowBitPanel& panel, const float* a, const float* block_sums, float* y) {
   const auto loop = panel.bits == 2   ? low_bit_gemv_of<2>

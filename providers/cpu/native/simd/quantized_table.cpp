@@ -4,6 +4,7 @@
 #include "simd/integer_gemm.h"
 #include "simd/integer_outliers.h"
 #include "simd/low_bit.h"
+#include "simd/low_bit_dots.h"
 #include "simd/quantize.h"
 
 namespace epkit::simd::EPKIT_ISA {
@@ -25,7 +26,8 @@ extern constinit const QuantizedTable quantized_loops = {
     .dequantize = dequantize,
     .add_bytes = add_bytes,
     .low_bit_gemv = low_bit_gemv,
-    .nibble_gemm = nibble_gemm,
+    .round_row = round_row,
+    .rounded_gemm = rounded_gemm,
     .low_bit_expand = low_bit_expand,
 };
 

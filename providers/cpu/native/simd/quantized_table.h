@@ -113,16 +113,15 @@ struct LowBitPanel {
   const float* zeros;     // [block][column], or null if all are 2^(bits - 1).
 };
 
-// Rows of int8 for a product with 4-bit weights, in steps that each lie within a block.
-struct NibbleStep {
+// A piece of a row that is rounded to int8, for a product with a LowBitPanel. It lies in one block.
+struct RoundedStep {
   static constexpr int kDepth = 32;
 
-  int8_t inputs[kDepth];  // From -127 up. Each eight are in the order 0 2 4 6 1 3 5 7.
+  int8_t inputs[kDepth];  // From -127 up. For 4-bit weights, in the order 0 2 4 6 1 3 5 7 8 10...
   float scale;
-  float sum;  // Of the inputs, times the scale.
+  // What a zero point of 2^(bits - 1) takes from the product: that, times the scale and the sum.
+  float offset;
 };
-
-constexpr int kMaxLowBitPanelWidth = 64;
 
 struct QuantizedTable {
   int64_t integer_panel_width;
@@ -154,8 +153,13 @@ struct QuantizedTable {
   // y = a * panel, for one row. Depth k of `a` comes divided by 2^(k * bits % 16), which saves
   // shifting the weights, and `block_sums` holds the sum of each block before that division.
   void (*low_bit_gemv)(const LowBitPanel& panel, const float* a, const float* block_sums, float* y);
-  // y[row][column] = a * panel, where `a` is [row][step]. Null for the baseline.
-  void (*nibble_gemm)(const LowBitPanel& panel, const NibbleStep* a, int64_t rows, float* y);
+  // These two are for weights of 4 or 8 bits in blocks of whole steps. The baseline has neither.
+  // Rounds a row to steps that lie `stride` apart, with zeros up to the end of the last block.
+  void (*round_row)(const float* x, int64_t depth, int64_t block_size, int64_t bits,
+                    RoundedStep* steps, int64_t stride);
+  // y[row][column] = a * panel, where `a` is [step][row].
+  void (*rounded_gemm)(const LowBitPanel& panel, const RoundedStep* a, int64_t rows, float* y,
+                       int64_t y_stride);
   // Columns [first, first + count) as floats, in rows of `count`. Both are whole vectors.
   void (*low_bit_expand)(const LowBitPanel& panel, int64_t first, int64_t count, float* y);
 };

@@ -47,7 +47,11 @@ float softmax(const float* x, float scale, const float* mask, float* y, int64_t 
     store(y + at, logits, lanes);
     largest = at_least(largest, first_lanes(lanes) ? logits : largest);
   });
-  const float peak = max_of_lanes(largest);
+  float peak = max_of_lanes(largest);
+  // The search passed over NaNs. A row of them must not look as if it were all masked.
+  for (int64_t at = 0; at < count && peak == -kInfinity; ++at) {
+    peak = y[at];
+  }
   const double total = sum_terms(count, [=](int64_t at, int64_t lanes) {
     const Vec weights = exp_of_negative(load(y + at, lanes) - peak);
     store(y + at, weights, lanes);

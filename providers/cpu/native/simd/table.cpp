@@ -3,6 +3,7 @@
 
 #include "simd/elementary.h"
 #include "simd/elementwise.h"
+#include "simd/few_vectors.h"
 #include "simd/folds.h"
 #include "simd/gemm.h"
 #include "simd/gemv.h"
@@ -46,6 +47,8 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .gemm = gemm,
     .matrix_times_vector = matrix_times_vector,
     .vector_times_matrix = vector_times_matrix,
+    .matrix_times_vectors = matrix_times_vectors,
+    .vectors_times_matrix = vectors_times_matrix,
     .depthwise = depthwise,
     .max_pool = window_row<MaxPool>,
     .winograd2 = kWinograd<2>,

@@ -65,6 +65,17 @@ struct GemmBlock {
   int64_t upcoming_count;
 };
 
+// A matrix, and `count` vectors that it takes from x to y.
+struct FewVectors {
+  const float* matrix;
+  int64_t stride, rows, columns;
+  int64_t count;
+  const float* x;
+  int64_t x_stride;
+  float* y;
+  int64_t y_stride;
+};
+
 // Neighbouring output pixels of a channels-last sliding window that have the same taps.
 struct WindowRow {
   int64_t pixels, channels;
@@ -119,7 +130,8 @@ struct Table {
   double (*fold)(RowFold kind, const float* x, int64_t count);
   // NaN if there is one.
   float (*largest_magnitude)(const float* x, int64_t count);
-  // y = softmax(scale * x + mask), with `mask` optional. Gives the largest logit.
+  // y = softmax(scale * x + mask), with `mask` optional. Gives the largest logit, which is
+  // -infinity only if all are.
   float (*softmax)(const float* x, float scale, const float* mask, float* y, int64_t count);
   // Gives the mean, or zero without `centered`, and the mean square distance from it.
   void (*moments)(const float* x, int64_t count, bool centered, float* mean, float* variance);
@@ -138,6 +150,8 @@ struct Table {
                               const float* x, float* y);
   void (*vector_times_matrix)(const float* matrix, int64_t stride, int64_t rows, int64_t columns,
                               const float* x, float* y);
+  void (*matrix_times_vectors)(const FewVectors& job);
+  void (*vectors_times_matrix)(const FewVectors& job);
   void (*depthwise)(const WindowRow& row);
   void (*max_pool)(const WindowRow& row);
   WinogradTransforms winograd2, winograd4;  // By the side of an output tile.

@@ -38,6 +38,7 @@ using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 #define EPKIT_INLINE_LAMBDA __attribute__((always_inline))
 #define EPKIT_UNROLL _Pragma("GCC unroll 32")
 
+constexpr int kFloatsPerLine = 16;
 constexpr float kInfinity = __builtin_inff();
 
 EPKIT_INLINE int64_t least(int64_t a, int64_t b) {
@@ -203,6 +204,20 @@ EPKIT_INLINE float sum_of_lanes(Vec x) {
 
 EPKIT_INLINE float max_of_lanes(Vec x) {
   return fold_lanes(x, at_least);
+}
+
+// Magnitudes order as their bits do, and then NaN is above infinity.
+EPKIT_INLINE Vec larger_magnitude(Vec largest, Vec x) {
+  const IntVec known = bits(largest), other = bits(magnitude(x));
+  return from_bits(other > known ? other : known);
+}
+
+inline float largest_magnitude(const float* x, int64_t count) {
+  Vec largest = {};
+  for_each_vector(count, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
+    largest = larger_magnitude(largest, load(x + at, lanes));
+  });
+  return fold_lanes(largest, larger_magnitude);
 }
 
 }  // namespace

@@ -78,6 +78,7 @@ class _Encoder:
         self.buffers: list[Any] = []
         self._size = 0
         self._numbers: dict[Value, int] = {}
+        self._numbers_by_id: dict[int, int] = {}
 
     def program(self, recipe: Recipe) -> list[Any]:
         steps = [
@@ -87,7 +88,7 @@ class _Encoder:
                 list(map(self._operand, step.inputs)),
                 step.output_count,
                 step.nodes,
-                list(map(self._array, step.packed)),
+                list(map(self._packed, step.packed)),
             ]
             for step in recipe.steps
         ]
@@ -113,6 +114,12 @@ class _Encoder:
                 self._numbers[operand] = self._array(np.asarray(operand.constant))
             return {"array": self._numbers[operand]}
         return operand
+
+    def _packed(self, array: Array) -> int:
+        """Steps can share what one of them packed."""
+        if id(array) not in self._numbers_by_id:
+            self._numbers_by_id[id(array)] = self._array(array)
+        return self._numbers_by_id[id(array)]
 
     def _array(self, array: Array) -> int:
         dtype = DataType.of(array.dtype)

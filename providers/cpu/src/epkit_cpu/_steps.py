@@ -21,12 +21,15 @@ class Step(Generic[_K_co]):
         nodes: The names of the model's nodes that the step computes, in whole or in part.
         restores_layout: The step is a Transpose that the lowering added after a channels-last
             kernel, rather than one of the model's. The layout pass moves only these.
+        packing: Steps that have the same object here pack the same constants in the same way. Only
+            the first of them does so, and the others use its result.
     """
 
     kernel: _K_co
     outputs: list[Value | None]
     nodes: tuple[str, ...]
     restores_layout: bool = False
+    packing: object = None
 
     @property
     def output(self) -> Value | None:

@@ -20,6 +20,8 @@ struct Heads {
 
 struct KeyRange {
   int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
 };
 
 // The caller has checked that the views cover these sizes.

@@ -152,7 +152,11 @@ int64_t PackedMatrix::size(int64_t depth, int64_t columns) {
 }
 
 PackedMatrix::PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns)
-    : data_(storage.data()), depth_(depth), columns_(columns) {
+    : data_(storage.data()),
+      depth_(depth),
+      columns_(columns),
+      stored_depth_(depth),
+      stored_columns_(columns) {
   if (std::ssize(storage) < size(depth, columns)) {
     throw std::logic_error("a packed matrix does not fit its storage");
   }
@@ -161,12 +165,35 @@ PackedMatrix::PackedMatrix(std::span<float> storage, int64_t depth, int64_t colu
   }
 }
 
+void PackedMatrix::read_column(int64_t column, float* y) const {
+  const int64_t first = column - column % simd::table().panel_width;
+  const int64_t width = padded(std::min(simd::table().panel_width, stored_columns_ - first));
+  for (int64_t k = 0; k < depth_; k += block_depth_) {
+    const float* const elements = panel(k, first) + (column - first);
+    for (int64_t row = 0; row < std::min(block_depth_, depth_ - k); ++row) {
+      y[k + row] = elements[row * width];
+    }
+  }
+}
+
+PackedMatrix PackedMatrix::first_rows(int64_t count) const {
+  PackedMatrix part = *this;
+  part.depth_ = std::min(depth_, count);
+  return part;
+}
+
+PackedMatrix PackedMatrix::first_columns(int64_t count) const {
+  PackedMatrix part = *this;
+  part.columns_ = std::min(columns_, round_up(count, simd::table().panel_width));
+  return part;
+}
+
 int64_t PackedMatrix::panel_count() const {
   return ceil_div(columns_, simd::table().panel_width);
 }
 
 float* PackedMatrix::panel(int64_t k, int64_t column) const {
-  return data_ + k * padded(columns_) + column * std::min(block_depth_, depth_ - k);
+  return data_ + k * padded(stored_columns_) + column * std::min(block_depth_, stored_depth_ - k);
 }
 
 void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,

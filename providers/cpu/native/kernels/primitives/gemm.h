@@ -32,18 +32,25 @@ class PackedMatrix {
   void pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
             const float* scale = nullptr) const;
 
+  // Writes the `depth` floats of one column.
+  void read_column(int64_t column, float* y) const;
+
+  // Views of a part, to multiply by. The columns are rounded up to whole panels.
+  PackedMatrix first_rows(int64_t count) const;
+  PackedMatrix first_columns(int64_t count) const;
+
   int64_t depth() const { return depth_; }
   int64_t columns() const { return columns_; }
   int64_t block_depth() const { return block_depth_; }
   int64_t panel_count() const;
   // The panel at `column`, of the block that starts at row `k`.
   float* panel(int64_t k, int64_t column) const;
-  const float* end() const { return data_ + size(depth_, columns_); }
+  const float* end() const { return data_ + size(stored_depth_, stored_columns_); }
 
  private:
   float* data_ = nullptr;
-  int64_t depth_ = 0;
-  int64_t columns_ = 0;
+  int64_t depth_ = 0, columns_ = 0;
+  int64_t stored_depth_ = 0, stored_columns_ = 0;
   int64_t block_depth_ = 1;
 };
 

@@ -23,6 +23,15 @@ class MatMul(Binary, Activated):
     scale: Array | None = None
 
 
+class GatherColumns(Kernel):
+    """Columns of a MatMul's constant float weights, each as a row of the result."""
+
+    indices: Value
+    b: Value
+    _: KW_ONLY
+    transB: bool
+
+
 class Einsum(Kernel):
     terms: Variadic
     _: KW_ONLY

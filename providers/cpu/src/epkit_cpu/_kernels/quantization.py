@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
 from epkit.sdk import Value
-from epkit_cpu._kernel import Binary, Unary
+from epkit_cpu._kernel import Binary, Kernel, Unary, Variadic
 from epkit_cpu._kernels.convolution import Windowed
 from epkit_cpu._kernels.elementwise import Activated
 
@@ -85,6 +85,43 @@ class LowBitMatMul(Binary, Activated):
     bits: int = 4
     accuracy_level: int = 0
     variable_zeros: bool = False
+
+
+class SiblingProducts(Unary):
+    """Several LowBitMatMul of `x` in one job. `N` has the number of columns of each.
+
+    Each has four `terms`: constant weights, scales and zero points, and a bias.
+    """
+
+    terms: Variadic
+    _: KW_ONLY
+    K: int
+    N: Sequence[int]
+    block_size: int
+    bits: int
+    accuracy_level: int
+
+
+class MergedLowBitMatMul(SiblingProducts):
+    """With an output for each product."""
+
+
+class GatedLowBitMatMul(SiblingProducts, Activated):
+    """`activation(first product) * second product`."""
+
+
+class GatherLowBitColumns(Kernel):
+    """Columns of a LowBitMatMul's constant weights as floats. An index out of range gives zeros."""
+
+    indices: Value
+    b: Value
+    scales: Value
+    zeros: Value | None = None
+    _: KW_ONLY
+    K: int
+    N: int
+    block_size: int
+    bits: int
 
 
 class QuantizedAdd(Activated):

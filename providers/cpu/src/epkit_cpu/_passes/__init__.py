@@ -11,6 +11,8 @@ from epkit_cpu._passes.layout import propagate_layout
 from epkit_cpu._passes.padding import absorb_padding
 from epkit_cpu._passes.quantized import fuse_quantized_epilogues
 from epkit_cpu._passes.reshapes import fold_reshape_targets
+from epkit_cpu._passes.sibling_products import fuse_gates, merge_products
+from epkit_cpu._passes.tied_embeddings import share_tied_embeddings
 from epkit_cpu._passes.transposes import absorb_transposes
 from epkit_cpu._steps import Routine
 
@@ -24,6 +26,9 @@ _PASSES: tuple[tuple[Callable[[Routine], None], tuple[type[Kernel], ...]], ...] 
     (absorb_transposes, (kernels.MatMul, kernels.Attend)),
     (fuse_epilogues, (kernels.Conv, kernels.MatMul)),
     (fuse_quantized_epilogues, (kernels.IntegerProduct, kernels.LowBitMatMul)),
+    (share_tied_embeddings, (kernels.Gather, kernels.GatherBlockQuantized)),
+    (fuse_gates, (kernels.LowBitMatMul,)),
+    (merge_products, (kernels.LowBitMatMul,)),
     (fuse_separable_blocks, (kernels.Conv,)),
     (choose_winograd, (kernels.Conv,)),
 )

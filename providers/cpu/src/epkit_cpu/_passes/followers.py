@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from epkit.sdk import DataType, Value
 from epkit_cpu._kernel import Kernel
-from epkit_cpu._kernels import Activate, Activated
+from epkit_cpu._kernels import Activated
 from epkit_cpu._passes.dataflow import Dataflow, absorb
 from epkit_cpu._steps import Routine, Step
 
@@ -57,7 +57,7 @@ def absorb_followers(
             absorb(fused, last)
 
 
-def take_activation(product: Activated, activate: Activate) -> None:
+def take_activation(product: Activated, activate: Activated) -> None:
     product.activation = activate.activation
     product.activation_alpha = activate.activation_alpha
     product.activation_beta = activate.activation_beta
