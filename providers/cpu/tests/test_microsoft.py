@@ -126,6 +126,23 @@ def test_fused_gemm_and_conv(activation, parameters):
     check("FusedConv", *inputs, group=2, activation=activation, constant=[1, 2], **listed)
 
 
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [
+        ("Elu", {"alpha": 0.7}),
+        ("ParametricSoftplus", {"alpha": 0.7, "beta": 1.5}),
+        ("ScaledTanh", {"alpha": 0.7, "beta": 1.5}),
+        ("Selu", {"alpha": 0.7, "gamma": 1.5}),
+        ("Softplus", {}),
+        ("Softsign", {}),
+        ("ThresholdedRelu", {"alpha": 0.7}),
+    ],
+)
+def test_activations_that_only_fused_gemm_has(activation, parameters):
+    named = {f"activation_{name}": value for name, value in parameters.items()}
+    check("FusedGemm", normal(3, 4), normal(4, 5), normal(5), activation=activation, **named)
+
+
 @pytest.mark.parametrize("columns", [(), (21,)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 @pytest.mark.parametrize("bias", [None, normal(21)])

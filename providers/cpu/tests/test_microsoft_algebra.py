@@ -22,8 +22,35 @@ def test_the_distance_of_a_point_from_itself_is_not_nan():
 
 
 @pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(np.float16, 2e-2), (np.float32, 1e-4), (np.float64, 1e-10)]
+)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (2, 3, 5, 5), (0, 2, 2)])
+def test_inverse(dtype, tolerance, shape):
+    # The large elements are off the diagonal, so rows must be exchanged.
+    x = normal(*shape) + 5 * np.eye(shape[-1])[::-1]
+    check("Inverse", x.astype(dtype), tolerance=tolerance)
+
+
+def test_a_singular_matrix_spoils_only_its_own_inverse():
+    (y,) = run("Inverse", np.float32([[[1, 2], [2, 4]], [[2, 0], [0, 4]]]))
+    assert not np.isfinite(y[0]).any()
+    np.testing.assert_array_equal(y[1], [[0.5, 0], [0, 0.25]])
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((3, 4), (4, 5)), ((2, 3, 4), (2, 4, 1)), ((4,), (4, 2))]
+)
+def test_product_of_words(left, right):
+    a, b = (np.int16(normal(*shape) * 4000) for shape in (left, right))
+    check("MatMulInteger16", a, b, constant=[1])
+
+
+@pytest.mark.parametrize(
     ("op_type", "inputs", "attributes", "cause"),
     [
+        ("Inverse", (normal(2, 3),), {}, "square"),
+        ("Inverse", (np.eye(2, dtype=np.int32),), {}, "int32"),
+        ("MatMulInteger16", (normal(2, 2), normal(2, 2)), {}, "use MatMul"),
         ("CDist", (normal(2, 3), normal(2, 4)), {}, "cannot multiply"),
         ("CDist", (normal(2, 2, 3), normal(2, 3)), {}, "A must have the shape"),
         ("CDist", (normal(2, 3), normal(2, 3)), {"metric": "cosine"}, "without optim='cdist'"),

@@ -1,8 +1,17 @@
 """The less common formats that onnxruntime's quantizers give weights."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from cpu_testing import assert_same, check_rewrite, examples, node_model, normal
+from cpu_testing import (
+    assert_same,
+    check_rewrite,
+    examples,
+    node_model,
+    normal,
+    run_cpu,
+    run_onnxruntime,
+)
 from hypothesis import given, strategies as st
 from microsoft_testing import assert_fails, check, run
 from quantized_testing import codes, scales
@@ -171,3 +180,93 @@ def test_equal_groups_keep_the_packed_product(groups, kernels):
 )
 def test_bad_group_index(a, b, groups, cause):
     assert_fails(cause, "MatMulNBits", a, b, scales(4), None, groups, **NBITS)
+
+
+# By `packed_type`: the elements and the bytes of a block.
+PACKED_BLOCKS = {
+    0: (1, 4),
+    1: (1, 2),
+    30: (1, 2),
+    2: (32, 18),
+    6: (32, 22),
+    8: (32, 34),
+    20: (32, 18),
+    13: (256, 176),
+    14: (256, 210),
+    23: (256, 136),
+    42: (64, 18),
+}
+
+
+@pytest.mark.parametrize("kind", PACKED_BLOCKS)
+def test_gather_packed(kind):
+    elements, size = PACKED_BLOCKS[kind]
+    table = codes(5, 3 * size) & 0b10111111  # No scale is then an infinity or a NaN.
+    indices = np.array([[4, 0, -1], [2, 5, 2]], np.int32 if kind % 4 else np.int64)
+    options = {"K": 3 * elements, "packed_type": kind, "constant": [0]}
+    (floats,) = check("GatherPacked", table, indices, output_dtype=1, **options)
+    assert_same(
+        run("GatherPacked", table, indices, **options), [floats.astype(ml_dtypes.bfloat16)], 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "attributes", "cause"),
+    [
+        (codes(2, 17), {}, "rows of 18 bytes"),
+        (codes(0, 18), {}, "rows of 18 bytes"),
+        (codes(2, 18), {"K": 31}, "multiple of 32"),
+        (codes(2, 18), {"output_dtype": 6}, "output_dtype"),
+        (codes(2, 66), {"K": 256, "packed_type": 16}, "quantize the table to Q4_0"),
+    ],
+)
+def test_bad_gather_packed(table, attributes, cause):
+    assert_fails(cause, "GatherPacked", table, [0], **{"K": 32, "packed_type": 2} | attributes)
+
+
+def q4_blob(depth, columns, kind):
+    """The blob of MatMulFpQ4, and the matrix that it stands for."""
+    block_size = 64 if kind == 2 else 32
+    shape = columns, -(-depth // block_size), 1
+    scale, steps = scales(*shape), codes(*shape[:2], block_size) % 16
+    zero = codes(*shape) % 16 if kind == 1 else np.full(shape, 8, np.uint8)
+    halves = steps.reshape(*shape[:2], -1, 2, 16)
+    packed = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*shape[:2], -1)
+    blob = np.concatenate([scale.view(np.uint8), *[zero] * (kind == 1), packed], axis=-1)
+    matrix = ((np.float32(steps) - zero) * scale).reshape(columns, -1)[:, :depth].T
+    return blob.ravel(), matrix
+
+
+@pytest.mark.parametrize("kind", [0, 1, 2])
+@pytest.mark.parametrize("depth", [64, 100])
+def test_matmul_fp_q4(kind, depth):
+    a, (blob, matrix) = normal(2, 3, depth), q4_blob(depth, 7, kind)
+    inputs, options = (a, blob, matrix.shape), {"blk_quant_type": kind, "constant": [1, 2]}
+    assert_same(run("MatMulFpQ4", *inputs, **options), [a @ matrix], 2e-5)
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+def test_matmul_fp_q4_beside_onnxruntime(kind):
+    blob, matrix = q4_blob(100, 7, kind)
+    inputs, options = (normal(3, 100), blob, matrix.shape), {"blk_quant_type": kind}
+    model, feeds = node_model("com.microsoft.MatMulFpQ4", *inputs, **options, constant=[1, 2])
+    try:
+        expected = run_onnxruntime(model, feeds)
+    except Exception as error:
+        if "not yet supported on this hardware" in str(error):
+            pytest.skip("onnxruntime has no MatMulFpQ4 for this processor")
+        raise
+    assert_same(run_cpu(model, feeds), expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("blob", "shape", "options", "cause"),
+    [
+        (codes(41), (32, 2), {}, "must be 42 bytes"),
+        (codes(42), (32, 2, 1), {}, "B_shape"),
+        (codes(42), (32, 2), {"blk_quant_type": 3}, "not 3"),
+        (codes(42), (32, 2), {"constant": [2]}, "must be constants"),
+    ],
+)
+def test_bad_matmul_fp_q4(blob, shape, options, cause):
+    assert_fails(cause, "MatMulFpQ4", normal(32), blob, shape, **{"constant": [1, 2]} | options)

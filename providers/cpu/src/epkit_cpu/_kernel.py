@@ -101,6 +101,8 @@ class Kernel:
         """
         kernel = cls.from_inputs(operands(node) if inputs is None else inputs)
         for name, value in node.attributes.items():
+            if name.startswith("_"):  # An exporter's own note.
+                continue
             if name in cls._defaults:
                 setattr(kernel, name, value)
             elif name not in cls.ignores and name not in _RETIRED_ATTRIBUTES:

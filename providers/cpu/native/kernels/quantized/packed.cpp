@@ -1,4 +1,4 @@
-// DequantizePacked: GGUF's block formats, except those that need a codebook.
+// DequantizePacked and GatherPacked: GGUF's block formats, except those that need a codebook.
 #include <cstring>
 
 #include "kernels/primitives/narrow_types.h"
@@ -13,6 +13,9 @@ struct Block {
 
   float half(int at) const {
     return float_format(DType::kFloat16)->decode(bytes[at] | bytes[at + 1] << 8);
+  }
+  float bfloat(int at) const {
+    return float_format(DType::kBfloat16)->decode(bytes[at] | bytes[at + 1] << 8);
   }
   float single(int at) const {
     float value;
@@ -65,6 +68,19 @@ struct Format {
   float (*scale)(Block block, int sub_block);
   float (*code)(Block block, int index);
   float (*offset)(Block block, int sub_block) = nullptr;
+
+  void decode(const uint8_t* blocks, int64_t count, float* y) const {
+    for (int64_t index = 0; index < count; ++index, y += elements) {
+      const Block block{blocks + index * bytes};
+      for (int part = 0; part * sub_block < elements; ++part) {
+        const float factor = scale(block, part);
+        const float shift = offset ? offset(block, part) : -0.0f;
+        for (int i = part * sub_block; i < (part + 1) * sub_block; ++i) {
+          y[i] = factor * code(block, i) + shift;
+        }
+      }
+    }
+  }
 };
 
 #define EPKIT_OF_BLOCK(expression) \
@@ -122,14 +138,24 @@ constexpr Format kFormats[] = {
      EPKIT_OF_BLOCK((2 * b.field<1, 1>(2, i) - 1))},
     {"gguf:q2_0", 64, 18, 64, EPKIT_OF_BLOCK(b.half(0)), EPKIT_OF_BLOCK((b.field<2, 1>(2, i) - 1))},
 };
+// Plain numbers, which only a table of embeddings is given as.
+constexpr Format kPlainFormats[] = {
+    {"float", 1, 4, 1, EPKIT_OF_BLOCK(b.single(0)), EPKIT_OF_BLOCK(1)},
+    {"float16", 1, 2, 1, EPKIT_OF_BLOCK(b.half(0)), EPKIT_OF_BLOCK(1)},
+    {"bfloat16", 1, 2, 1, EPKIT_OF_BLOCK(b.bfloat(0)), EPKIT_OF_BLOCK(1)},
+};
 // clang-format on
+
+const Format* block_format(const std::string& name) {
+  const Format* format = std::ranges::find(kFormats, name, &Format::name);
+  require(format != std::end(kFormats), "there is no format named '", name, "'");
+  return format;
+}
 
 class DequantizePacked final : public Kernel {
  public:
-  explicit DequantizePacked(const Setup& setup) : shape_(setup.shape("shape")) {
-    const std::string name = setup.text("format");
-    format_ = std::ranges::find(kFormats, name, &Format::name);
-    require(format_ != std::end(kFormats), "there is no format named '", name, "'");
+  explicit DequantizePacked(const Setup& setup)
+      : shape_(setup.shape("shape")), format_(block_format(setup.text("format"))) {
     require(shape_.rank() > 0 && shape_.back() % format_->elements == 0, "the last axis of ",
             shape_, " does not hold whole blocks of ", format_->elements);
     blocks_ = shape_.count() / format_->elements;
@@ -144,16 +170,7 @@ class DequantizePacked final : public Kernel {
     const uint8_t* const bytes = x.data<uint8_t>();
     float* const y = call.output(0, DType::kFloat, shape_).raw<float>();
     call.run.parallel_ranges(blocks_, 8.0 * format.elements, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        const Block block{bytes + index * format.bytes};
-        for (int part = 0; part * format.sub_block < format.elements; ++part) {
-          const float scale = format.scale(block, part);
-          const float offset = format.offset ? format.offset(block, part) : -0.0f;
-          for (int i = part * format.sub_block; i < (part + 1) * format.sub_block; ++i) {
-            y[index * format.elements + i] = scale * format.code(block, i) + offset;
-          }
-        }
-      }
+      format.decode(bytes + begin * format.bytes, end - begin, y + begin * format.elements);
     });
   }
 
@@ -163,7 +180,45 @@ class DequantizePacked final : public Kernel {
   int64_t blocks_;
 };
 
+class GatherPacked final : public Kernel {
+ public:
+  explicit GatherPacked(const Setup& setup) : width_(setup.integer("K")) {
+    const std::string name = setup.text("format");
+    const Format* plain = std::ranges::find(kPlainFormats, name, &Format::name);
+    format_ = plain != std::end(kPlainFormats) ? plain : block_format(name);
+    require(width_ > 0 && width_ % format_->elements == 0, "K must be a positive multiple of ",
+            format_->elements, ", not ", width_);
+  }
+
+  void run(Call& call) const override {
+    const Tensor &table = call.input(0), &indices = call.input(1);
+    const int64_t blocks = width_ / format_->elements;
+    const int64_t row_bytes = checked_mul(blocks, format_->bytes);
+    require(table.rank() == 2 && table.dim(0) > 0 && table.dim(1) == row_bytes, "expected rows of ",
+            row_bytes, " bytes, got the shape ", table.shape());
+    const uint8_t* const bytes = table.data<uint8_t>();
+    Shape shape = indices.shape();
+    shape.push_back(width_);
+    float* const y = call.output(0, DType::kFloat, shape).raw<float>();
+    dispatch(Types<int32_t, int64_t>{}, indices.dtype(), [&]<class Index>() {
+      call.run.parallel_ranges(indices.count(), 8.0 * width_, [&](int64_t begin, int64_t end) {
+        for (int64_t at = begin; at < end; ++at) {
+          // By the operator's definition, an index that is out of range selects the first row.
+          const int64_t index = indices.raw<Index>()[at];
+          const int64_t row = index >= 0 && index < table.dim(0) ? index : 0;
+          format_->decode(bytes + row * row_bytes, blocks, y + at * width_);
+        }
+      });
+    });
+  }
+
+ private:
+  int64_t width_;
+  const Format* format_;
+};
+
 EPKIT_KERNEL(DequantizePacked, "DequantizePacked");
+EPKIT_KERNEL(GatherPacked, "GatherPacked");
 
 }  // namespace
 }  // namespace epkit

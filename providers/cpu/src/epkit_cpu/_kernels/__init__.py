@@ -14,6 +14,7 @@ from epkit_cpu._kernels.elementwise import *
 from epkit_cpu._kernels.generate import *
 from epkit_cpu._kernels.indexing import *
 from epkit_cpu._kernels.matmul import *
+from epkit_cpu._kernels.mixing import *
 from epkit_cpu._kernels.movement import *
 from epkit_cpu._kernels.normalization import *
 from epkit_cpu._kernels.pooling import *
@@ -24,4 +25,5 @@ from epkit_cpu._kernels.reduce import *
 from epkit_cpu._kernels.sampling import *
 from epkit_cpu._kernels.signal import *
 from epkit_cpu._kernels.state import *
+from epkit_cpu._kernels.tokens import *
 from epkit_cpu._kernels.weight_formats import *

@@ -1,4 +1,4 @@
-"""Matrix products and the determinant."""
+"""Matrix products, the determinant and the inverse."""
 
 from dataclasses import KW_ONLY
 
@@ -39,3 +39,6 @@ class Einsum(Kernel):
 
 
 class Det(Unary): ...
+
+
+class Inverse(Unary): ...

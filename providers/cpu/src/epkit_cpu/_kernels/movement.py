@@ -106,6 +106,13 @@ class Trilu(Unary):
     upper: bool = True
 
 
+class UnfoldTensor(Unary):
+    _: KW_ONLY
+    size: int
+    dim: int = -1
+    step: int = 1
+
+
 class BlockMove(Unary):
     _: KW_ONLY
     blocksize: int

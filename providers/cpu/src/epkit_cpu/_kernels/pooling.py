@@ -52,3 +52,11 @@ class MaxUnpool(Unary, Windowed):
 
     indices: Value
     output_shape: Value | None = None
+
+
+class MaxpoolWithMask(Unary, Windowed):
+    """In ONNX's layout."""
+
+    mask: Value
+
+    ignores = ("storage_order",)  # It has no indices to order.

@@ -44,3 +44,12 @@ class DynamicQuantizeLSTM(Recurrent):
     weights_zero: Value | None = None
     recurrence_scale: Value | None = None
     recurrence_zero: Value | None = None
+
+
+class AttnLSTM(Recurrent):
+    query_weights: Value | None = None
+    key_weights: Value | None = None
+    score_weights: Value | None = None
+    attended: Value | None = None
+    attended_lengths: Value | None = None
+    output_weights: Value | None = None

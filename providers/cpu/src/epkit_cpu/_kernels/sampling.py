@@ -60,6 +60,15 @@ class MaxRoiPool(Unary):
     spatial_scale: float = 1.0
 
 
+class CropAndResize(Unary):
+    boxes: Value
+    batch_indices: Value
+    crop_size: Value
+    _: KW_ONLY
+    mode: str = "bilinear"
+    extrapolation_value: float = 0.0
+
+
 class Col2Im(Unary, Windowed):
     image_shape: Value
     block_shape: Value

@@ -1,4 +1,4 @@
-"""Fourier transforms, windows and filter banks."""
+"""Fourier transforms, windows, filter banks and alignment."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -42,3 +42,6 @@ class MelFilters(Kernel):
     sample_rate: Value
     lower_edge: Value
     upper_edge: Value
+
+
+class DynamicTimeWarping(Unary): ...

@@ -33,3 +33,13 @@ class DequantizeGroups(Kernel):
     N: int
     block_size: int
     bits: int = 4
+
+
+class GatherPacked(Kernel):
+    """Rows of K floats from a table of bytes. `format` is GGUF's, or the name of a float type."""
+
+    table: Value
+    indices: Value
+    _: KW_ONLY
+    format: str
+    K: int

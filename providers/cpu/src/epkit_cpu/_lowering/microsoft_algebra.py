@@ -12,10 +12,12 @@ from epkit_cpu._builder import Builder, constant, required
 from epkit_cpu._contrib import microsoft, refusing, with_shape
 from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._lowering.quantization import result
-from epkit_cpu._registry import lowers
+from epkit_cpu._registry import direct, lowers
 from epkit_toolkit import attributes_of
 
 _TYPED = refusing()
+
+direct(*microsoft("Inverse"))
 
 
 def _refuse_distance(node: Node) -> str | None:
@@ -47,3 +49,15 @@ def _squared_lengths(builder: Builder, points: Value, as_column: bool) -> Value:
         return Value.of("", lengths)
     axes = constant([1], DataType.INT64)
     return builder.op(kernels.ReduceSumSquare(points, axes, keepdims=as_column))
+
+
+def _refuse_other_integers(node: Node) -> str | None:
+    if all(value.dtype in (DataType.INT16, DataType.UINT16) for value in node.reads()):
+        return None
+    return "it multiplies only integers of 16 bits: use MatMul or MatMulInteger"
+
+
+@lowers(*microsoft("MatMulInteger16"), refuse=_refuse_other_integers)
+def _matmul_integer16(builder: Builder, node: Node) -> None:
+    a, b = (builder.cast(required(node, index), DataType.INT32) for index in range(2))
+    builder.op(kernels.MatMul(a, b), into=result(node))

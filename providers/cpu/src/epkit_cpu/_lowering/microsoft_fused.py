@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
-from epkit_cpu._builder import Builder, required, temporary
+from epkit_cpu._builder import Builder, constant, required, temporary
 from epkit_cpu._contrib import (
     WINDOW_ATTRIBUTES,
     dtype_of,
@@ -21,7 +21,7 @@ from epkit_cpu._lowering.convolution import emit_convolution
 from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._lowering.matmul import lower_gemm
 from epkit_cpu._lowering.quantization import result
-from epkit_cpu._registry import lowers
+from epkit_cpu._registry import lower, lowers
 from epkit_toolkit import attributes_of
 
 _TYPED = refusing()
@@ -35,6 +35,16 @@ _ACTIVATIONS: dict[str, tuple[kernels.Activation, float, float]] = {
     "Relu": ("Clip", 0, math.inf),
     "Sigmoid": ("Sigmoid", 0, 0),
     "Tanh": ("Tanh", 0, 0),
+}
+# The others that onnxruntime's optimizer puts into a FusedGemm, with their default attributes.
+_UNABSORBED_ACTIVATIONS: dict[str, dict[str, float]] = {
+    "Elu": {"alpha": 1.0},
+    "ParametricSoftplus": {"alpha": 1.0, "beta": 1.0},
+    "ScaledTanh": {"alpha": 1.0, "beta": 1.0},
+    "Selu": {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323},
+    "Softplus": {},
+    "Softsign": {},
+    "ThresholdedRelu": {"alpha": 1.0},
 }
 
 
@@ -128,11 +138,41 @@ def _activate_as_fused(
     activate(builder, x, kind, alpha, beta, into=result(node))
 
 
-@lowers(*microsoft("FusedGemm"), refuse=_refuse_activation)
+def _activate_apart(builder: Builder, node: Node, x: Value) -> None:
+    name, dtype, y = node.attributes["activation"], x.dtype or DataType.FLOAT, result(node)
+    parameters = {
+        parameter: node.attributes.get(f"activation_{parameter}", default)
+        for parameter, default in _UNABSORBED_ACTIVATIONS[name].items()
+    }
+    if name == "ThresholdedRelu":
+        threshold = constant(parameters["alpha"], dtype)
+        passes = builder.op(kernels.Greater(x, threshold), dtype=DataType.BOOL)
+        builder.op(kernels.Where(passes, x, constant(0, dtype)), into=y)
+    elif name in ("ParametricSoftplus", "ScaledTanh"):
+        x = builder.op(kernels.Mul(x, constant(parameters["beta"], dtype)))
+        if name == "ScaledTanh":
+            x = activate(builder, x, "Tanh")
+        else:
+            x = builder.op(kernels.Softplus(x))
+        builder.op(kernels.Mul(x, constant(parameters["alpha"], dtype)), into=y)
+    else:
+        lower(builder, Node(node.name, name, "", node.version, (x,), (y,), parameters))
+
+
+def _refuse_gemm_activation(node: Node) -> str | None:
+    if attributes_of(node)["activation"] in _UNABSORBED_ACTIVATIONS:
+        return _TYPED(node)
+    return _refuse_activation(node)
+
+
+@lowers(*microsoft("FusedGemm"), refuse=_refuse_gemm_activation)
 def _fused_gemm(builder: Builder, node: Node) -> None:
     product = temporary(dtype_of(node, 0), (None, None))
     options = given(node, "alpha", "beta", "transA", "transB")
     lower_gemm(builder, dataclasses.replace(node, outputs=(product,), attributes=options))
+    if attributes_of(node)["activation"] in _UNABSORBED_ACTIVATIONS:
+        _activate_apart(builder, node, product)
+        return
     parameters = given(node, "activation_alpha", "activation_beta")
     ordered = [parameters.get(f"activation_{name}") for name in ("alpha", "beta")]
     _activate_as_fused(builder, node, product, ordered)

@@ -12,7 +12,18 @@ from typing import Any
 
 from epkit_graph.ir.graph import Node
 from epkit_graph.ir.types import ValueType
-from epkit_graph.ops.microsoft import algebra, attention, fused, quantized, state, strings
+from epkit_graph.ops.microsoft import (
+    algebra,
+    attention,
+    fused,
+    images,
+    mixing,
+    movement,
+    quantized,
+    state,
+    strings,
+    tokens,
+)
 from epkit_graph.ops.microsoft.schema import Schema
 
 DOMAIN = "com.microsoft"
@@ -21,9 +32,13 @@ SCHEMAS: Mapping[str, Schema] = {
     **algebra.SCHEMAS,
     **attention.SCHEMAS,
     **fused.SCHEMAS,
+    **images.SCHEMAS,
+    **mixing.SCHEMAS,
+    **movement.SCHEMAS,
     **quantized.SCHEMAS,
     **state.SCHEMAS,
     **strings.SCHEMAS,
+    **tokens.SCHEMAS,
 }
 """By `Node.op_type`."""
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
+from epkit_graph.errors import InvalidModel
 from epkit_graph.ir.graph import Node
 from epkit_graph.ir.types import DataType
 from epkit_graph.ops.microsoft.schema import (
+    RECURRENCE,
     WINDOW,
     Kind,
     Schema,
     Types,
     dtype_of,
     like_input,
+    lstm_types,
     product_shape,
     real_type_of,
     shape_of,
     size_of,
     tensor,
+    with_rank_of,
 )
 
 
@@ -53,6 +57,18 @@ def _embedding_types(node: Node) -> Types:
     return [tensor(DataType.FLOAT, (batch, length, width)), tensor(DataType.INT32, (batch,))]
 
 
+def _blob_product_types(node: Node) -> Types:
+    return [tensor(dtype_of(node, 0), product_shape(shape_of(node, 0), (None, None)))]
+
+
+def _packed_rows_types(node: Node) -> Types:
+    dtype = node.attributes.get("output_dtype", DataType.BFLOAT16)
+    if dtype not in (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16):
+        raise InvalidModel(f"output_dtype must be float, float16 or bfloat16, not {dtype}")
+    indices, width = shape_of(node, 1), max(node.attributes.get("K", 0), 0)
+    return [tensor(DataType(dtype), None if indices is None else (*indices, width))]
+
+
 def _gather_types(node: Node) -> Types:
     data, indices = shape_of(node, 0), shape_of(node, 1)
     axis = node.attributes.get("gather_axis", 0)
@@ -64,29 +80,9 @@ def _gather_types(node: Node) -> Types:
     return [tensor(real_type_of(node, 2), shape)]
 
 
-def _lstm_types(node: Node) -> Types:
-    x = shape_of(node, 0)
-    steps, batch, _ = x if x and len(x) == 3 else (None, None, None)
-    directions = 2 if node.attributes.get("direction") == "bidirectional" else 1
-    hidden = node.attributes.get("hidden_size", 0)
-    state = (directions, batch, hidden if hidden > 0 else None)
-    return [tensor(DataType.FLOAT, shape) for shape in ((steps, *state), state, state)]
-
-
-def _with_rank_of(*inputs: int, typed_like: int = 0) -> Callable[[Node], Types]:
-    """One output with the highest rank among `inputs`, and unknown sizes."""
-
-    def types(node: Node) -> Types:
-        shapes = [shape_of(node, index) for index in inputs]
-        rank = max(len(shape or ()) for shape in shapes)
-        return [tensor(dtype_of(node, typed_like), None if None in shapes else (None,) * rank)]
-
-    return types
-
-
 _UNARY = "X x_scale x_zero_point? y_scale y_zero_point?"
 _BINARY = Schema(
-    "A a_scale a_zero_point? B b_scale b_zero_point? c_scale c_zero_point?", _with_rank_of(0, 3)
+    "A a_scale a_zero_point? B b_scale b_zero_point? c_scale c_zero_point?", with_rank_of(0, 3)
 )
 
 SCHEMAS: Mapping[str, Schema] = {
@@ -99,22 +95,20 @@ SCHEMAS: Mapping[str, Schema] = {
     "DynamicQuantizeLSTM": Schema(
         "X W R B? sequence_lens? initial_h? initial_c? P? W_scale W_zero_point? R_scale "
         "R_zero_point?",
-        _lstm_types,
-        {
-            "activation_alpha": Kind.FLOATS,
-            "activation_beta": Kind.FLOATS,
-            "activations": Kind.STRINGS,
-            "clip": Kind.FLOAT,
-            "direction": "forward",
-            "hidden_size": Kind.INT,
-            "input_forget": 0,
-        },
+        lstm_types,
+        RECURRENCE,
     ),
     "DynamicQuantizeMatMul": Schema("A B b_scale b_zero_point? bias?", _product_types),
     "GatherBlockQuantized": Schema(
         "data indices scales zero_points?",
         _gather_types,
         {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
+    ),
+    "GatherPacked": Schema(
+        "data indices",
+        _packed_rows_types,
+        {"K": Kind.INT, "output_dtype": int(DataType.BFLOAT16), "packed_type": Kind.INT},
+        required=("K", "packed_type"),
     ),
     "MatMulBnb4": Schema(
         "A B absmax",
@@ -126,6 +120,7 @@ SCHEMAS: Mapping[str, Schema] = {
         },
         required=("K", "N", "block_size", "quant_type"),
     ),
+    "MatMulFpQ4": Schema("A B B_shape", _blob_product_types, {"blk_quant_type": 1}),
     "MatMulIntegerToFloat": Schema(
         "A B a_scale b_scale a_zero_point? b_zero_point? bias?", _product_types
     ),
@@ -152,22 +147,22 @@ SCHEMAS: Mapping[str, Schema] = {
     "QLinearAdd": _BINARY,
     "QLinearAveragePool": Schema(
         _UNARY,
-        _with_rank_of(0),
+        with_rank_of(0),
         {**WINDOW, "ceil_mode": 0, "channels_last": 0, "count_include_pad": 0},
         required=("kernel_shape",),
     ),
     "QLinearConcat": Schema(
         "y_scale y_zero_point inputs...",
-        _with_rank_of(2, typed_like=1),
+        with_rank_of(2, typed_like=1),
         {"axis": Kind.INT},
         required=("axis",),
     ),
     "QLinearConv": Schema(
         "x x_scale x_zero_point? w w_scale w_zero_point? y_scale y_zero_point? B?",
-        _with_rank_of(0, typed_like=7),
+        with_rank_of(0, typed_like=7),
         {**WINDOW, "channels_last": 0, "group": 1},
     ),
-    "QLinearGlobalAveragePool": Schema(_UNARY, _with_rank_of(0), {"channels_last": 0}),
+    "QLinearGlobalAveragePool": Schema(_UNARY, with_rank_of(0), {"channels_last": 0}),
     "QLinearLeakyRelu": Schema(_UNARY, like_input, {"alpha": 0.01}),
     "QLinearMul": _BINARY,
     "QLinearSigmoid": Schema(_UNARY, like_input),
@@ -176,7 +171,7 @@ SCHEMAS: Mapping[str, Schema] = {
     ),
     "QLinearWhere": Schema(
         "condition X x_scale x_zero_point? Y y_scale y_zero_point? z_scale z_zero_point?",
-        _with_rank_of(0, 1, 4, typed_like=1),
+        with_rank_of(0, 1, 4, typed_like=1),
     ),
     "QuantizeLinear": Schema(
         "x y_scale y_zero_point?", _quantized_types, {"axis": Kind.INT}, features={"block_size": 0}

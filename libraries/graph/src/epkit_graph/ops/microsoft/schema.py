@@ -97,6 +97,17 @@ WINDOW: Mapping[str, Any] = {
 }
 """The attributes that convolutions and pools share."""
 
+RECURRENCE: Mapping[str, Any] = {
+    "activation_alpha": Kind.FLOATS,
+    "activation_beta": Kind.FLOATS,
+    "activations": Kind.STRINGS,
+    "clip": Kind.FLOAT,
+    "direction": "forward",
+    "hidden_size": Kind.INT,
+    "input_forget": 0,
+}
+"""The attributes of an LSTM."""
+
 
 def dtype_of(node: Node, index: int) -> DataType | None:
     value = node.input(index)
@@ -138,3 +149,23 @@ def product_shape(a: Shape | None, b: Shape | None) -> Shape | None:
     if len(b) == 2:
         return (*a[:-1], b[1])
     return (None,) * max(len(a), len(b)) if min(len(a), len(b)) >= 2 else None
+
+
+def lstm_types(node: Node) -> Types:
+    x = shape_of(node, 0)
+    steps, batch, _ = x if x and len(x) == 3 else (None, None, None)
+    directions = 2 if node.attributes.get("direction") == "bidirectional" else 1
+    hidden = node.attributes.get("hidden_size", 0)
+    state = (directions, batch, hidden if hidden > 0 else None)
+    return [tensor(DataType.FLOAT, shape) for shape in ((steps, *state), state, state)]
+
+
+def with_rank_of(*inputs: int, typed_like: int = 0) -> Callable[[Node], Types]:
+    """One output with the highest rank among `inputs`, and unknown sizes."""
+
+    def types(node: Node) -> Types:
+        shapes = [shape_of(node, index) for index in inputs]
+        rank = max(len(shape or ()) for shape in shapes)
+        return [tensor(dtype_of(node, typed_like), None if None in shapes else (None,) * rank)]
+
+    return types
