@@ -11,6 +11,7 @@ from epkit_cpu._kernels.classical import *
 from epkit_cpu._kernels.control import *
 from epkit_cpu._kernels.convolution import *
 from epkit_cpu._kernels.elementwise import *
+from epkit_cpu._kernels.experts import *
 from epkit_cpu._kernels.generate import *
 from epkit_cpu._kernels.indexing import *
 from epkit_cpu._kernels.matmul import *

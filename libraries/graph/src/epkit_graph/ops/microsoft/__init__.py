@@ -15,6 +15,7 @@ from epkit_graph.ir.types import ValueType
 from epkit_graph.ops.microsoft import (
     algebra,
     attention,
+    experts,
     fused,
     images,
     mixing,
@@ -31,6 +32,7 @@ DOMAIN = "com.microsoft"
 SCHEMAS: Mapping[str, Schema] = {
     **algebra.SCHEMAS,
     **attention.SCHEMAS,
+    **experts.SCHEMAS,
     **fused.SCHEMAS,
     **images.SCHEMAS,
     **mixing.SCHEMAS,
