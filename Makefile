@@ -105,6 +105,7 @@ bench-llm: build $(VENV)/.group-chat $(PEERS)/.llm-builders $(PEERS)/.llama.cpp 
 
 operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
+	$(BIN)/python providers/cpu/scripts/microsoft_operators.py >> docs/operators.md
 
 wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \

@@ -94,4 +94,5 @@ def test_share_of_node_cases_with_reference_behind_cpu(node_results):
 
 
 def test_operator_table_is_current(cpu):
-    assert OPERATOR_TABLE.read_text() == conformance.operator_table(cpu), "run `make operators`"
+    kits_part, _, _ = OPERATOR_TABLE.read_text().partition("\n## com.microsoft")
+    assert kits_part == conformance.operator_table(cpu), "run `make operators`"

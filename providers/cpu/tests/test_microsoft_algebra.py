@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from cpu_testing import normal
+from cpu_testing import assert_same, node_model, normal, run_cpu
 from microsoft_testing import assert_fails, check, run
+from onnx import helper
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
@@ -45,9 +46,30 @@ def test_product_of_words(left, right):
     check("MatMulInteger16", a, b, constant=[1])
 
 
+@pytest.mark.parametrize("flip", [0, 1])
+def test_a_sparse_matrix_is_fed_as_a_dense_one(flip):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    a, b = np.maximum(normal(4, 4), 0), normal(4, 4, seed=1)
+    options = {"alpha": 0.5, "transA": flip, "transB": flip}
+    model, feeds = node_model("com.microsoft.SparseToDenseMatMul", a, b, **options)
+    model.graph.input[0].CopyFrom(helper.make_sparse_tensor_value_info("x0", 1, a.shape))
+
+    device = onnxruntime.OrtDevice.make("cpu", 0)
+    values, places = a[a != 0], np.ascontiguousarray(np.argwhere(a))
+    sparse = onnxruntime.SparseTensor.sparse_coo_from_numpy(a.shape, values, places, device)
+    given = {
+        "x0": onnxruntime.OrtValue.ort_value_from_sparse_tensor(sparse),
+        "x1": onnxruntime.OrtValue.ortvalue_from_numpy(b),
+    }
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    (expected,) = session.run_with_ort_values(["y0"], given)
+    assert_same(run_cpu(model, feeds), [expected.numpy()])
+
+
 @pytest.mark.parametrize(
     ("op_type", "inputs", "attributes", "cause"),
     [
+        ("SparseToDenseMatMul", ([[1]], [[1]]), {"alpha": 0.5}, "alpha must be 1"),
         ("Inverse", (normal(2, 3),), {}, "square"),
         ("Inverse", (np.eye(2, dtype=np.int32),), {}, "int32"),
         ("MatMulInteger16", (normal(2, 2), normal(2, 2)), {}, "use MatMul"),

@@ -47,7 +47,9 @@ def test_quantized_embedding(dtype, everything):
     [
         (0, np.full((2, 5), 11, np.int32), "11"),
         (0, np.zeros(5, np.int32), r"input_ids must have the shape \[\?, \?\]"),
+        (1, np.zeros((1, 2, 5), np.int32), "segment_ids must have"),
         (3, codes(4, 8), "4"),
+        (7, np.ones(5, np.int32), "mask must have"),
         (8, scales(5), "reshape"),
         (10, None, "needs input 10"),
     ],

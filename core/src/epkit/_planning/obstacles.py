@@ -12,6 +12,7 @@ from epkit._planning.placement import Declined, Obstacle, unusable_fallbacks
 from epkit._plugins.provider_list import ProviderList
 from epkit.errors import UnsupportedModel
 from epkit.sdk import Node, OptionalType, SequenceType, ValueType
+from epkit_graph.ops.microsoft.remedies import REMEDIES as OPERATOR_REMEDIES
 
 _Refused: TypeAlias = tuple[Node, tuple[Declined, ...]]
 
@@ -84,7 +85,7 @@ def _obstacle(alike: Sequence[_Refused]) -> Obstacle:
         op=node.op,
         nodes=tuple(each.name for each, _ in alike),
         cause=f"no provider takes {node.op}, version {node.version} ({reasons})",
-        remedy=_REMEDIES.get(node.domain, _OTHERWISE),
+        remedy=OPERATOR_REMEDIES.get(node.op) or _REMEDIES.get(node.domain, _OTHERWISE),
     )
 
 

@@ -39,10 +39,14 @@ def _embed(
 ) -> None:
     """`decode` makes floats of a part of the input at an index, so that tables stay small."""
 
-    def look_up(table: int, indices: Value) -> Value:
-        return decode(table, builder.op(kernels.Gather(required(node, table), indices)))
+    def matrix(index: int, label: str) -> Value:
+        return with_shape(builder, required(node, index), label, None, None)
 
-    ids = with_shape(builder, required(node, _IDS), "input_ids", None, None)
+    def look_up(index: int, indices: Value) -> Value:
+        table = matrix(index, "a table of embeddings")
+        return decode(index, builder.op(kernels.Gather(table, indices)))
+
+    ids = matrix(_IDS, "input_ids")
     zero, one = constant([0], DataType.INT64), constant([1], DataType.INT64)
     if position_ids is None:
         length = builder.op(kernels.Shape(ids, start=1, end=2), dtype=DataType.INT64)
@@ -50,12 +54,16 @@ def _embed(
         ends = constant(0, DataType.INT64), builder.reshape(length, ())
         position_ids = builder.op(kernels.Range(*ends, constant(1, DataType.INT64)))
     total = builder.op(kernels.Add(look_up(_WORDS, ids), look_up(_POSITIONS, position_ids)))
-    if segment_ids := node.input(_SEGMENT_IDS):
+    if node.input(_SEGMENT_IDS):
+        segment_ids = matrix(_SEGMENT_IDS, "segment_ids")
         total = builder.op(kernels.Add(total, look_up(_SEGMENTS, segment_ids)))
     total = builder.op(kernels.Identity(total), into=node.output(2))
     gamma, beta = (decode(index, required(node, index)) for index in (_GAMMA, _BETA))
     epsilon = attributes_of(node)["epsilon"]
     builder.op(kernels.LayerNormalization(total, gamma, beta, epsilon=epsilon), into=result(node))
     if lengths := node.output(1):
-        mask = node.input(_MASK) or builder.op(kernels.Mul(ids, builder.cast(zero, DataType.INT32)))
+        if node.input(_MASK):
+            mask = builder.cast(matrix(_MASK, "the mask"), DataType.INT32)
+        else:
+            mask = builder.op(kernels.Mul(ids, builder.cast(zero, DataType.INT32)))
         builder.op(kernels.ReduceSum(mask, one, keepdims=False), into=lengths)
