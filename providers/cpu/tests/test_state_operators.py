@@ -32,7 +32,7 @@ def check_with_state(model, feeds, past, oracle=run_onnxruntime):
 @given(
     form=st.sampled_from(["onnx", "channels first", "channels last", "packed"]),
     length=TOKENS,
-    taps=st.sampled_from([2, 4]),
+    taps=st.sampled_from([2, 3, 4]),
     dilation=st.sampled_from([1, 3]),
     activation=st.sampled_from(["none", "silu"]),
     given_inputs=st.tuples(st.booleans(), st.booleans()),
@@ -54,6 +54,12 @@ def test_causal_convolution(form, length, taps, dilation, activation, given_inpu
         check_with_state(model, feeds, "x3", run_reference)
     else:
         check_with_state(*microsoft_model("CausalConvWithState", *inputs, **options), "x3")
+
+
+@pytest.mark.parametrize("taps", [1, 3, 4])
+def test_causal_convolution_of_one_token(taps):
+    inputs = normal(2, 6, 1), normal(6, 1, taps), normal(6), normal(2, 6, taps - 1)
+    check_node("com.microsoft.CausalConvWithState", *inputs, outputs=2)
 
 
 def test_a_convolution_without_tokens_keeps_its_state():

@@ -23,7 +23,35 @@ struct Convolution {
   const float* weights;
   const float* biases;  // May be null.
 
-  void run(int64_t channel) const {
+  void run(int64_t first_channel, int64_t end) const {
+    // While decoding, a loop over so few taps would cost more than their arithmetic.
+    if (length == 1 && dilation == 1 && state_steps.time == 1 && (taps == 3 || taps == 4)) {
+      return taps == 3 ? run_one_token<3>(first_channel, end)
+                       : run_one_token<4>(first_channel, end);
+    }
+    for (int64_t channel = first_channel; channel < end; ++channel) {
+      run_channel(channel);
+    }
+  }
+
+  template <int Taps>
+  void run_one_token(int64_t first_channel, int64_t end) const {
+    for (int64_t channel = first_channel; channel < end; ++channel) {
+      float* const earlier = state + channel * state_steps.channel;
+      float sum = biases ? biases[channel] : 0;
+#pragma GCC unroll 4
+      for (int tap = 0; tap < Taps; ++tap) {
+        const float sample = tap < Taps - 1 ? earlier[tap] : x[channel];
+        sum += weights[channel * Taps + tap] * sample;
+        if (tap > 0) {
+          earlier[tap - 1] = sample;
+        }
+      }
+      y[channel] = sum;
+    }
+  }
+
+  void run_channel(int64_t channel) const {
     const float* __restrict const input = x + channel * steps.channel;
     float* __restrict const output = y + channel * steps.channel;
     float* const earlier = state + channel * state_steps.channel;
@@ -109,12 +137,9 @@ class CausalConvWithState final : public Kernel {
       one.y += first;
       one.state = state.raw<float>() + index * channels * history;
       one.length = packed ? offsets[index + 1] - offsets[index] : length;
-      const double work = (one.length / 2.0 + 4) * one.taps;
-      call.run.parallel_ranges(channels, work, [&](int64_t begin, int64_t end) {
-        for (int64_t channel = begin; channel < end; ++channel) {
-          one.run(channel);
-        }
-      });
+      const double work = one.length * (one.taps / 2.0);
+      call.run.parallel_ranges(channels, work,
+                               [&](int64_t begin, int64_t end) { one.run(begin, end); });
     }
     if (activation_ != Activation::kNone) {
       call.run.parallel_ranges(x.count(), 1, [&](int64_t begin, int64_t end) {

@@ -13,6 +13,14 @@ void scale_by(float factor, float* x, int64_t count) {
   simd::table().arithmetic(simd::Arithmetic::kMul, x, 1, &factor, 0, x, count);
 }
 
+// y = kept * y + added * x
+void blend(float kept, float* __restrict y, float added, const float* __restrict x, int64_t count) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) {
+    y[i] = kept * y[i] + added * x[i];
+  }
+}
+
 // Each token decays the state, adds the outer product of its key and an update, and reads the state
 // with its query. The update is its value, or under the delta rule what the state lacks of it.
 class HeadRecurrence {
@@ -27,19 +35,20 @@ class HeadRecurrence {
 
   void step(int64_t row) const {
     const int64_t depth = r_.k.size, width = r_.v.size;
-    if (r_.decay.data) {
-      const int64_t factors = r_.decay.width / r_.v.heads;
-      for (int64_t i = 0; i < factors; ++i) {
-        scale_by(decay(row, i), state_ + i * width, depth * width / factors);
-      }
-    }
+    const Scratch<float> decays = worker_.scratch<float>(depth);
+    read_decays(row, decays.span());
     const Scratch<float> update = worker_.scratch<float>(width);
     if (r_.beta.data) {
-      simd::table().vector_times_matrix(state_, width, depth, width, key(row), update.data());
+      // Decaying the key instead of the state saves a pass over the state.
+      const Scratch<float> probe = worker_.scratch<float>(depth);
+      std::transform(key(row), key(row) + depth, decays.data(), probe.data(), std::multiplies());
+      simd::table().vector_times_matrix(state_, width, depth, width, probe.data(), update.data());
     }
     to_update(row, update.data());
-    multiply<float>(worker_, {key(row), depth, 1, 1}, {update.data(), 1, width, width}, state_,
-                    width, true);
+    const float* const keys = key(row);
+    for (int64_t i = 0; i < depth; ++i) {
+      blend(decays[i], state_ + i * width, keys[i], update.data(), width);
+    }
     if (r_.states) {
       std::copy_n(state_, depth * width,
                   r_.states + (token(row) * r_.v.heads + head_) * depth * width);
@@ -77,8 +86,7 @@ class HeadRecurrence {
       std::transform(weights, weights + tokens, left_of_token, weights, std::multiplies());
       simd::table().vector_times_matrix(updates.data(), width, tokens, width, weights,
                                         recent.data());
-      std::transform(read, read + width, recent.data(), read,
-                     [=](float old, float added) { return scale * (left_of_state * old + added); });
+      blend(scale * left_of_state, read, scale, recent.data(), width);
     };
     for (int64_t i = 0; i < count; ++i) {
       if (r_.decay.data) {
@@ -128,6 +136,17 @@ class HeadRecurrence {
   float decay(int64_t row, int64_t element) const {
     const int64_t width = r_.decay.width;
     return std::exp(r_.decay.data[token(row) * width + head_ * (width / r_.v.heads) + element]);
+  }
+
+  // One factor for each element of the key.
+  void read_decays(int64_t row, std::span<float> factors) const {
+    if (r_.decay.width <= r_.v.heads) {
+      std::ranges::fill(factors, r_.decay.data ? decay(row, 0) : 1);
+      return;
+    }
+    for (int64_t i = 0; i < r_.k.size; ++i) {
+      factors[i] = decay(row, i);
+    }
   }
 
   // Under the delta rule, `update` comes with what the key reads in the state.
