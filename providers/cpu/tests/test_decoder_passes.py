@@ -1,5 +1,6 @@
 """The rewrites that matter to language models: merged products and tied embeddings."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from cpu_testing import (
@@ -18,7 +19,7 @@ import epkit
 DEPTH, BLOCK = 96, 32
 
 
-def low_bit(name, columns, *, source="x", bits=4, zeros=False, bias=False, level=0):
+def low_bit(name, columns, *, bits=4, zeros=False, bias=False, level=0, scales=np.float32):
     """A MatMulNBits that writes `name`, and its constants."""
     blocks, seed = DEPTH // BLOCK, sum(name.encode())
     random = np.random.default_rng(seed)
@@ -26,16 +27,16 @@ def low_bit(name, columns, *, source="x", bits=4, zeros=False, bias=False, level
         f"{name}_w": random.integers(
             256, size=(columns, blocks, BLOCK * bits // 8), dtype=np.uint8
         ),
-        f"{name}_s": normal(columns, blocks, seed=seed) / 2**bits,
+        f"{name}_s": normal(columns, blocks, dtype=scales, seed=seed).astype(np.float32) / 2**bits,
     }
     if zeros:
         constants[f"{name}_z"] = codes(columns, -(-blocks * bits // 8))
     if bias:
         constants[f"{name}_b"] = normal(columns, seed=seed)
-    inputs = [source, *(f"{name}_{part}" for part in "wszgb")]
+    inputs = ["x", *(f"{name}_{part}" for part in "wszgb")]
     node = make_node(
         "MatMulNBits",
-        [each if each in (source, *constants) else "" for each in inputs],
+        [each if each in ("x", *constants) else "" for each in inputs],
         [name],
         domain="com.microsoft",
         K=DEPTH,
@@ -66,6 +67,9 @@ SWIGLU = [
 FORMS = [
     {},
     {"level": 4},
+    {"scales": np.float16},
+    {"level": 4, "scales": np.float16},
+    {"level": 4, "scales": ml_dtypes.bfloat16},
     {"level": 4, "zeros": True, "bias": True},
     {"level": 4, "bits": 8, "zeros": True},
     {"bits": 2, "bias": True},
@@ -152,7 +156,9 @@ def test_a_tied_table_is_stored_once(tmp_path):
 
 
 @pytest.mark.parametrize("same_scales", [True, False])
-@pytest.mark.parametrize("form", [{}, {"zeros": True}, {"bits": 8, "zeros": True}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{"scales": np.float16}, {"zeros": True}, {"bits": 8, "zeros": True}], ids=str
+)
 def test_a_tied_table_in_low_bits(form, same_scales):
     product, constants = low_bit("y", VOCABULARY, **form)
     constants["table"] = constants["y_w"].reshape(VOCABULARY, -1)

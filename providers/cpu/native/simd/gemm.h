@@ -13,7 +13,7 @@ constexpr int kDepthUnroll = 4;
 
 // The progress of a block's tiles in prefetching the next panel.
 struct Prefetcher {
-  const float* next;
+  const char* next;
   int64_t step;  // Per turn of the unrolled loop, so that the panel is spread over the block.
 };
 
@@ -73,7 +73,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
 
   constexpr int kWidth = Vectors * kLanes;
   const float* b = block.b;
-  const float* upcoming = prefetcher.next;
+  const char* upcoming = prefetcher.next;
   const int64_t upcoming_step = prefetcher.step;
   int64_t k = 0;
   int64_t piece = block.a_gaps.first;
@@ -131,9 +131,10 @@ void gemm_panel(const GemmBlock& block) {
   // out evenly: 6 + 2 become 4 + 4.
   const int64_t tiles = (block.rows + kTileRows - 1) / kTileRows;
   const int64_t turns = tiles * (block.depth / kDepthUnroll);
-  Prefetcher prefetcher{block.upcoming ? block.upcoming : block.b, 0};
+  Prefetcher prefetcher{static_cast<const char*>(block.upcoming ? block.upcoming : block.b), 0};
   if (block.upcoming && turns > 0) {
-    prefetcher.step = least((block.upcoming_count + turns - 1) / turns, kFloatsPerLine);
+    prefetcher.step =
+        least((block.upcoming_bytes + turns - 1) / turns, kFloatsPerLine * sizeof(float));
   }
   const int64_t height = block.rows / tiles;
   const int64_t taller = block.rows % tiles;

@@ -64,7 +64,7 @@ EPKIT_INLINE HalfVec narrow(Vec x) {
 
 #endif
 
-void from_float16(const uint16_t* x, float* y, int64_t count) {
+inline void from_float16(const uint16_t* x, float* y, int64_t count) {
   for_each_vector(count, [=](int64_t at, int64_t lanes) {
     HalfVec halves = {};
     __builtin_memcpy(&halves, x + at, lanes * sizeof(uint16_t));
@@ -72,7 +72,7 @@ void from_float16(const uint16_t* x, float* y, int64_t count) {
   });
 }
 
-void to_float16(const float* x, uint16_t* y, int64_t count) {
+inline void to_float16(const float* x, uint16_t* y, int64_t count) {
   for_each_vector(count, [=](int64_t at, int64_t lanes) {
     const HalfVec halves = narrow(load(x + at, lanes));
     __builtin_memcpy(y + at, &halves, lanes * sizeof(uint16_t));

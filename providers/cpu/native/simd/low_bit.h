@@ -3,6 +3,7 @@
 
 #include "simd/integer_vector.h"
 #include "simd/quantized_table.h"
+#include "simd/stored.h"
 
 namespace epkit::simd {
 namespace {
@@ -20,7 +21,7 @@ EPKIT_INLINE void prefetch_scales(const LowBitPanel& panel, int64_t block) {
   constexpr int kBlocksAhead = 4;
   EPKIT_UNROLL
   for (int line = 0; line < kLowBitPanel; line += kFloatsPerLine) {
-    __builtin_prefetch(panel.scales + (block + kBlocksAhead) * kLowBitPanel + line);
+    __builtin_prefetch(address_of(panel.scales, (block + kBlocksAhead) * kLowBitPanel + line));
   }
 }
 
@@ -64,7 +65,7 @@ void low_bit_gemv_of(const LowBitPanel& panel, const float* a, const float* bloc
     for (int v = 0; v < kLowBitVectors; ++v) {
       const int64_t at = block * kLowBitPanel + v * kLanes;
       const Vec sum = sums[0][v] + sums[1][v] - zeros_at<Bits>(panel, at) * block_sums[block];
-      store(y + v * kLanes, load(y + v * kLanes) + sum * load(panel.scales + at));
+      store(y + v * kLanes, load(y + v * kLanes) + sum * load(panel.scales, at));
     }
   }
 }
@@ -76,7 +77,7 @@ void low_bit_expand_of(const LowBitPanel& panel, int64_t first, int64_t count, f
   for (int64_t block = 0; block < panel.blocks; ++block) {
     for (int64_t column = 0; column < count; column += kLanes) {
       const int64_t at = block * kLowBitPanel + first + column;
-      const Vec scale = load(panel.scales + at);
+      const Vec scale = load(panel.scales, at);
       const Vec zero = zeros_at<Bits>(panel, at);
       for (int64_t word = block * words_per_block; word < (block + 1) * words_per_block; ++word) {
         const UintVec fields = load_as<UintVec>(panel.words + word * kLowBitPanel + first + column);

@@ -109,7 +109,7 @@ struct PackedStep {
   }
 
   EPKIT_INLINE Vec scale(int vector) const {
-    const Vec scale = load(panel.scales + block * kLowBitPanel + vector * kLanes);
+    const Vec scale = load(panel.scales, block * kLowBitPanel + vector * kLanes);
     return pass == 0 ? scale : 16 * scale;
   }
 

@@ -109,7 +109,7 @@ struct IntegerFinish {
 struct LowBitPanel {
   int64_t bits, block_size, blocks;
   const uint32_t* words;  // [word][column], and one more. Depths count up from the low bits.
-  const float* scales;    // [block][column]
+  StoredView scales;      // [block][column]
   const float* zeros;     // [block][column], or null if all are 2^(bits - 1).
 };
 

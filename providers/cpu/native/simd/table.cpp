@@ -9,6 +9,7 @@
 #include "simd/gemv.h"
 #include "simd/halves.h"
 #include "simd/rows.h"
+#include "simd/stored.h"
 #include "simd/transpose.h"
 #include "simd/window.h"
 #include "simd/winograd.h"
@@ -35,6 +36,7 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .exponential_unit = exponential_unit,
     .from_float16 = from_float16,
     .to_float16 = to_float16,
+    .read_stored = read_stored,
     .arithmetic = arithmetic,
     .sum = sum,
     .fold = fold,

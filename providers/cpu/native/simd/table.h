@@ -42,6 +42,13 @@ struct ExponentialUnit {
   float slope, depth, rate;
 };
 
+enum class StoredFormat { kFloat32, kBfloat16, kFloat16 };
+
+struct StoredView {
+  const void* data;
+  StoredFormat format;
+};
+
 // Rows that are not in one piece: after `first` elements, and then after every `each`, a row goes
 // on `skip` elements further along.
 struct Gaps {
@@ -61,8 +68,8 @@ struct GemmBlock {
   const float* bias;  // May be null, as may `residual`, which is laid out like C.
   const float* residual;
   Activation activation;
-  const float* upcoming;  // The next panel, to be fetched from memory meanwhile.
-  int64_t upcoming_count;
+  const void* upcoming;  // The next panel, to be fetched from memory meanwhile.
+  int64_t upcoming_bytes;
 };
 
 // A matrix, and `count` vectors that it takes from x to y.
@@ -123,6 +130,7 @@ struct Table {
   void (*exponential_unit)(const ExponentialUnit& unit, const float* x, float* y, int64_t count);
   void (*from_float16)(const uint16_t* x, float* y, int64_t count);
   void (*to_float16)(const float* x, uint16_t* y, int64_t count);
+  void (*read_stored)(StoredView x, float* y, int64_t count);
   // An operand's step is 1, or 0 to repeat one element.
   void (*arithmetic)(Arithmetic operation, const float* a, int64_t a_step, const float* b,
                      int64_t b_step, float* y, int64_t count);

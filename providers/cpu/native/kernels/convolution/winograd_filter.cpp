@@ -177,7 +177,7 @@ class WinogradFilter final : public Filter {
         places[tap] = row;
       }
       const int64_t within_block = input % first.block_depth();
-      float* target = first.panel(input - within_block, column) + within_block * width;
+      float* target = first.panel_to_fill(input - within_block, column) + within_block * width;
       const float largest = transforms_.weights(places, width, target, matrix_size_);
       largest_weight_ = greater_of(largest_weight_, largest);
     }

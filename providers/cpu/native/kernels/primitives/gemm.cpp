@@ -16,6 +16,8 @@ constexpr int64_t kRegionsPerThread = 6;
 // A multiply-add costs far less than the simple operation that work is counted in.
 constexpr double kWorkPerProduct = 1.0 / 8;
 constexpr double kMaxProductsPerTask = 1 << 30;
+// Fewer may well stay in the cache, where widening them for each product would only cost time.
+constexpr int64_t kMinWeightsToNarrow = 64 << 10;
 
 int64_t padded(int64_t columns) {
   return round_up(columns, simd::table().lanes);
@@ -74,6 +76,9 @@ RowSource::Block fetch_rows(Worker& worker, const RowSource& a, const Region& re
 void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
                      const GemmOutput& out, const Region& region) {
   const simd::Table& table = simd::table();
+  const bool is_narrow = b.end().format != simd::StoredFormat::kFloat32;
+  const Scratch<float> widened =
+      is_narrow ? worker.scratch<float>(b.block_depth() * table.panel_width) : Scratch<float>();
   int64_t k = 0;
   do {
     const int64_t depth = std::min(b.block_depth(), b.depth() - k);
@@ -84,26 +89,31 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
       const int64_t next_column = column + table.panel_width;
       // The last panel prefetches what follows it: the weights that the caller is likely to use
       // next.
-      const float* upcoming = next_column < region.end_column ? b.panel(k, next_column)
-                              : !last                         ? b.panel(k + depth, region.column)
-                              : next_column < b.columns()     ? b.panel(0, next_column)
-                                                              : b.end();
+      const simd::StoredView upcoming = next_column < region.end_column ? b.panel(k, next_column)
+                                        : !last ? b.panel(k + depth, region.column)
+                                        : next_column < b.columns() ? b.panel(0, next_column)
+                                                                    : b.end();
+      const int64_t columns = std::min(table.panel_width, region.end_column - column);
+      const simd::StoredView panel = b.panel(k, column);
+      if (is_narrow) {
+        table.read_stored(panel, widened.data(), depth * padded(columns));
+      }
       table.gemm({
           .rows = region.rows,
-          .columns = std::min(table.panel_width, region.end_column - column),
+          .columns = columns,
           .depth = depth,
           .a = rows.data,
           .a_stride = rows.stride,
           .a_gaps = rows.gaps,
-          .b = b.panel(k, column),
+          .b = is_narrow ? widened.data() : static_cast<const float*>(panel.data),
           .c = part.c,
           .c_stride = out.stride,
           .accumulate = k > 0 || out.accumulate,
           .bias = part.bias,
           .residual = k == 0 ? part.residual : nullptr,
           .activation = last ? out.activation : simd::Activation{},
-          .upcoming = upcoming,
-          .upcoming_count = depth * table.panel_width,
+          .upcoming = upcoming.data,
+          .upcoming_bytes = depth * table.panel_width * (is_narrow ? 2 : 4),
       });
     }
     k += depth;
@@ -145,6 +155,17 @@ class Grid {
   int64_t row_blocks_, column_blocks_;
 };
 
+StoredFloats pack_weights(const Matrix<float>& source, const float* scale) {
+  const packing::Array<float> floats(PackedMatrix::size(source.rows, source.columns));
+  const PackedMatrix packed(floats.span(), source.rows, source.columns);
+  packed.pack(source, 0, packed.panel_count(), scale);
+  StoredFloats stored(floats);
+  if (std::ssize(floats.span()) >= kMinWeightsToNarrow) {
+    stored.try_to_narrow();
+  }
+  return stored;
+}
+
 }  // namespace
 
 int64_t PackedMatrix::size(int64_t depth, int64_t columns) {
@@ -152,14 +173,18 @@ int64_t PackedMatrix::size(int64_t depth, int64_t columns) {
 }
 
 PackedMatrix::PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns)
-    : data_(storage.data()),
+    : PackedMatrix(simd::StoredView{storage.data(), simd::StoredFormat::kFloat32}, depth, columns) {
+  if (std::ssize(storage) < size(depth, columns)) {
+    throw std::logic_error("a packed matrix does not fit its storage");
+  }
+}
+
+PackedMatrix::PackedMatrix(simd::StoredView data, int64_t depth, int64_t columns)
+    : data_(data),
       depth_(depth),
       columns_(columns),
       stored_depth_(depth),
       stored_columns_(columns) {
-  if (std::ssize(storage) < size(depth, columns)) {
-    throw std::logic_error("a packed matrix does not fit its storage");
-  }
   if (depth > 0) {
     block_depth_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, kMaxBlockDepth)), 16));
   }
@@ -169,9 +194,9 @@ void PackedMatrix::read_column(int64_t column, float* y) const {
   const int64_t first = column - column % simd::table().panel_width;
   const int64_t width = padded(std::min(simd::table().panel_width, stored_columns_ - first));
   for (int64_t k = 0; k < depth_; k += block_depth_) {
-    const float* const elements = panel(k, first) + (column - first);
+    const simd::StoredView elements = advanced(panel(k, first), column - first);
     for (int64_t row = 0; row < std::min(block_depth_, depth_ - k); ++row) {
-      y[k + row] = elements[row * width];
+      y[k + row] = element_of(elements, row * width);
     }
   }
 }
@@ -192,8 +217,13 @@ int64_t PackedMatrix::panel_count() const {
   return ceil_div(columns_, simd::table().panel_width);
 }
 
-float* PackedMatrix::panel(int64_t k, int64_t column) const {
-  return data_ + k * padded(stored_columns_) + column * std::min(block_depth_, stored_depth_ - k);
+simd::StoredView PackedMatrix::panel(int64_t k, int64_t column) const {
+  const int64_t depth = std::min(block_depth_, stored_depth_ - k);
+  return advanced(data_, k * padded(stored_columns_) + column * depth);
+}
+
+float* PackedMatrix::panel_to_fill(int64_t k, int64_t column) const {
+  return static_cast<float*>(const_cast<void*>(panel(k, column).data));
 }
 
 void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
@@ -204,11 +234,12 @@ void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_
     for (int64_t column = first_panel * width; column < last_panel * width; column += width) {
       const int64_t columns = std::min(width, columns_ - column);
       if (columns != padded(columns)) {
-        std::fill_n(panel(k, column), depth * padded(columns), 0.0f);
+        std::fill_n(panel_to_fill(k, column), depth * padded(columns), 0.0f);
       }
-      copy_matrix(part_of(source, k, depth, column, columns), panel(k, column), padded(columns));
+      copy_matrix(part_of(source, k, depth, column, columns), panel_to_fill(k, column),
+                  padded(columns));
       for (int64_t row = 0; scale && row < depth; ++row) {
-        float* weights = panel(k, column) + row * padded(columns);
+        float* weights = panel_to_fill(k, column) + row * padded(columns);
         simd::table().arithmetic(simd::Arithmetic::kMul, weights, 1, scale + column, 1, weights,
                                  columns);
       }
@@ -217,13 +248,8 @@ void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_
 }
 
 PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale) {
-  const auto view = [&] { return PackedMatrix(storage_.span(), source.rows, source.columns); };
-  const auto fill = [&] {
-    storage_ = packing::Array<float>(size(source.rows, source.columns));
-    view().pack(source, 0, view().panel_count(), scale);
-  };
-  packing::pack_or_restore(fill, storage_);
-  PackedMatrix::operator=(view());
+  packing::pack_or_restore([&] { storage_ = pack_weights(source, scale); }, storage_);
+  PackedMatrix::operator=(over(storage_.view(), source.rows, source.columns));
 }
 
 PackedOperand::PackedOperand(Worker& worker, const Matrix<float>& source)

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "runtime/packing.h"
+#include "kernels/primitives/stored_floats.h"
 #include "runtime/run.h"
 #include "simd/table.h"
 
@@ -44,11 +44,20 @@ class PackedMatrix {
   int64_t block_depth() const { return block_depth_; }
   int64_t panel_count() const;
   // The panel at `column`, of the block that starts at row `k`.
-  float* panel(int64_t k, int64_t column) const;
-  const float* end() const { return data_ + size(stored_depth_, stored_columns_); }
+  simd::StoredView panel(int64_t k, int64_t column) const;
+  // The same, for a matrix that was given floats to pack into.
+  float* panel_to_fill(int64_t k, int64_t column) const;
+  simd::StoredView end() const { return advanced(data_, size(stored_depth_, stored_columns_)); }
+
+ protected:
+  static PackedMatrix over(simd::StoredView data, int64_t depth, int64_t columns) {
+    return {data, depth, columns};
+  }
 
  private:
-  float* data_ = nullptr;
+  PackedMatrix(simd::StoredView data, int64_t depth, int64_t columns);
+
+  simd::StoredView data_ = {};
   int64_t depth_ = 0, columns_ = 0;
   int64_t stored_depth_ = 0, stored_columns_ = 0;
   int64_t block_depth_ = 1;
@@ -58,11 +67,12 @@ class PackedMatrix {
 class PackedWeights : public PackedMatrix {
  public:
   PackedWeights() = default;
-  // Each column is multiplied by its `scale`, if there is one.
+  // Each column is multiplied by its `scale`, if there is one. A large matrix is kept in 16 bits if
+  // that is exact.
   explicit PackedWeights(const Matrix<float>& source, const float* scale = nullptr);
 
  private:
-  packing::Array<float> storage_;
+  StoredFloats storage_;
 };
 
 // A packed matrix in scratch memory, for operands that change from run to run.

@@ -37,7 +37,7 @@ void LowBitWeights::read_column(int64_t column, float* y) const {
   const int64_t bits = layout_.bits;
   const simd::LowBitPanel panel = part(column / width, 0, layout_.padded_depth());
   for (int64_t block = 0, k = 0; block < layout_.blocks; ++block) {
-    const float scale = panel.scales[block * width + lane];
+    const float scale = element_of(panel.scales, block * width + lane);
     const float zero = panel.zeros ? panel.zeros[block * width + lane] : 1 << (bits - 1);
     for (const int64_t end = std::min(k + layout_.block_size, layout_.depth); k < end; ++k) {
       const uint32_t word = panel.words[k * bits / 32 * width + lane];
@@ -60,7 +60,7 @@ void LowBitWeights::pack(const Tensor& b, const Tensor& scales, const Tensor* ze
   const int64_t width = low_bit_panel_width();
   const int64_t padded_columns = round_up(columns, width);
   words_ = zeroed<uint32_t>(padded_columns * words + 1);
-  scales_ = zeroed<float>(padded_columns * blocks);
+  const auto factors = zeroed<float>(padded_columns * blocks);
   if (zeros) {
     check(*zeros, zeros_each, "zero points");
     zeros_ = zeroed<float>(padded_columns * blocks);
@@ -73,7 +73,7 @@ void LowBitWeights::pack(const Tensor& b, const Tensor& scales, const Tensor* ze
     }
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t at = first * blocks + block * width + lane;
-      scales_.data()[at] = scales.data<float>()[column * blocks + block];
+      factors.data()[at] = scales.data<float>()[column * blocks + block];
       if (packed_zeros) {
         const int64_t bit = block * layout_.bits;
         const uint8_t byte = zeros->raw<uint8_t>()[column * zeros_each + bit / 8];
@@ -83,6 +83,8 @@ void LowBitWeights::pack(const Tensor& b, const Tensor& scales, const Tensor* ze
       }
     }
   }
+  scales_ = StoredFloats(factors);
+  scales_.try_to_narrow();
 }
 
 }  // namespace epkit

@@ -1,7 +1,7 @@
 // Weights of 2, 4 or 8 bits with a scale for each block of rows, packed no larger than they came.
 #pragma once
 
-#include "runtime/packing.h"
+#include "kernels/primitives/stored_floats.h"
 #include "runtime/value.h"
 #include "simd/quantized_table.h"
 
@@ -38,7 +38,7 @@ class LowBitWeights {
             .block_size = std::min(layout_.block_size, depth),
             .blocks = ceil_div(depth, layout_.block_size),
             .words = words_.data() + word * low_bit_panel_width(),
-            .scales = scales_.data() + at,
+            .scales = advanced(scales_.view(), at),
             .zeros = zeros_.data() ? zeros_.data() + at : nullptr};
   }
 
@@ -50,7 +50,8 @@ class LowBitWeights {
 
   LowBitLayout layout_;
   packing::Array<uint32_t> words_;
-  packing::Array<float> scales_, zeros_;
+  StoredFloats scales_;
+  packing::Array<float> zeros_;
 };
 
 }  // namespace epkit
