@@ -140,7 +140,7 @@ def in_new_process(script, **environment):
 
 
 def test_a_second_start_maps_its_weights_and_imports_neither_onnx_nor_the_compiler(tmp_path):
-    model, _ = node_model("MatMul", normal(1, 600), np.ones((600, 600), "f"), constant=[1])
+    model, _ = node_model("MatMul", normal(1, 600), np.ones((600, 1200), "f"), constant=[1])
     onnx.save(model, tmp_path / "model.onnx")
     epkit.InferenceSession(tmp_path / "model.onnx").close()
     printed = in_new_process(f"""

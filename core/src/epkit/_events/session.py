@@ -51,7 +51,7 @@ class SessionDiagnostics:
         self.profiling = ProfileLevel.OFF
         self.profiling_start_ns = 0
         self.inputs: set[str] = set()
-        self._describe = weakref.WeakMethod(describe, lambda _: self.close(quiet=True))
+        self._describe = weakref.WeakMethod(describe, self._session_collected)
         self._on_profile: weakref.WeakMethod[Callable[[ProfileLevel], None]] | None = None
         self._profile_prefix = os.fspath(profile_prefix)
         self._started: Any = None
@@ -68,6 +68,13 @@ class SessionDiagnostics:
                 self.close(quiet=True)
                 raise
         self._on_profile = weakref.WeakMethod(on_profile)
+
+    def _session_collected(
+        self, _: object, exiting: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        # `exiting` is bound early, since globals may be gone when Python collects its last objects.
+        if not exiting():
+            self.close(quiet=True)
 
     def ready(self) -> None:
         """The session has been created."""

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -42,6 +43,14 @@ Targets: TypeAlias = Mapping[int, Target]
 """By the position of the output."""
 
 NO_TARGETS: Targets = MappingProxyType({})
+
+
+class RecurringTargets(dict[int, Target]):
+    """Targets that serve many runs, and so keep how each plan has divided them among its steps."""
+
+    def __init__(self, targets: Targets) -> None:
+        super().__init__(targets)
+        self.by_plan: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class _Extent(NamedTuple):
@@ -94,11 +103,10 @@ class BoundOutputs:
         # A decoder binds the same dozens of buffers for every token.
         sharing, targets = self._latest
         if sharing != (shared, blocked, outputs):
-            targets = {
-                outputs[position]: Target(self._buffers[position], shared.get(position))
-                for position in self._usable
-                if position not in blocked
-            }
+            free = (position for position in self._usable if position not in blocked)
+            targets = RecurringTargets(
+                {outputs[each]: Target(self._buffers[each], shared.get(each)) for each in free}
+            )
             self._latest = (shared, blocked, outputs), targets
         return targets
 

@@ -20,7 +20,7 @@ from epkit._runtime.memory import OnDevice, Resident, can_upload, copy_value, ty
 from epkit._runtime.results import check_outputs
 from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
-from epkit._runtime.step_targets import targets_of_step
+from epkit._runtime.step_targets import StepTargets, targets_by_step
 from epkit.errors import Cancelled
 from epkit.sdk import (
     Array,
@@ -81,14 +81,14 @@ class Run:
     ) -> list[Any]:
         """The plan's outputs, which may be its very inputs, its constants or the `targets`."""
         values: list[Any] = [*inputs, *plan.initial[plan.input_count :]]
-        for step in plan.steps:
+        for step, own_targets in zip(plan.steps, targets_by_step(plan, targets), strict=True):
             self.check_cancelled()
             action = step.action
-            own_targets = targets and targets_of_step(plan, step, targets)
             if isinstance(action, Compiled):
                 results = self._call(action, plan, step, values, own_targets)
             elif isinstance(action, PerShape):
-                results = self._call_per_shape(action, plan, step, values, own_targets)
+                inner_targets = own_targets.targets if own_targets else NO_TARGETS
+                results = self._call_per_shape(action, plan, step, values, inner_targets)
             else:
                 results = control_flow.drive(self, action, _share(step, values))
             for slot, result in zip(step.outputs, results, strict=True):
@@ -118,8 +118,7 @@ class Run:
         give new memory, so only what core has passed through needs a copy.
         """
         targets = request.targets
-        taken = {id(feed.origin if type(feed) is Resident else feed) for feed in request.inputs}
-        taken.update([id(target.buffer) for target in targets.values()])
+        taken: set[int] = set()
         delivered = []
         for position, name in zip(request.positions, request.names, strict=True):
             result = outputs[position]
@@ -129,6 +128,11 @@ class Run:
             if position in targets and result is targets[position].buffer:
                 delivered.append(result)
                 continue
+            if not taken:  # A decoder with every output bound never needs it.
+                taken = {
+                    id(each.origin if type(each) is Resident else each) for each in request.inputs
+                }
+                taken.update([id(target.buffer) for target in targets.values()])
             shared = id(result) in taken or (
                 isinstance(result, np.ndarray) and not result.flags.writeable
             )
@@ -137,7 +141,12 @@ class Run:
         return delivered
 
     def _call(
-        self, compiled: Compiled, plan: Plan, step: Step, values: list[Any], targets: Targets
+        self,
+        compiled: Compiled,
+        plan: Plan,
+        step: Step,
+        values: list[Any],
+        targets: StepTargets | None,
     ) -> list[Any]:
         provider = compiled.provider
         provider.check_device()
@@ -154,24 +163,28 @@ class Run:
                     else self.to_host(value, name)
                 )
             inputs.append(value)
-        if not targets:
+        if targets is None:
             return check_outputs(compiled, self._invoke(compiled, inputs))
+        return self._invoke_into(compiled, inputs, targets)
 
-        buffers = {}
-        for output, (buffer, shared, is_read_elsewhere) in targets.items():
-            buffers[output] = buffer.for_use_by(provider) if type(buffer) is OnDevice else buffer
-            if shared is not None:
-                inputs[shared] = buffers[output]
-                can_redo = output in compiled.append_only_outputs and not is_read_elsewhere
-                self._overwritten[plan.slots[step.inputs[shared]].name] = can_redo
+    def _invoke_into(
+        self, compiled: Compiled, inputs: list[Any], targets: StepTargets
+    ) -> list[Any]:
+        provider = compiled.provider
+        buffers: dict[int, Any] = targets.buffers.copy()
+        for output, buffer in targets.on_device.items():
+            buffers[output] = buffer.for_use_by(provider)
+        for output, source in targets.shared:
+            inputs[source] = buffers[output]
+        self._overwritten.update(targets.overwritten)
         usual, self.context.output_buffers = self.context.output_buffers, buffers
         try:
             outputs = self._invoke(compiled, inputs)
         finally:
             self.context.output_buffers = usual
         results = check_outputs(compiled, outputs)
-        for output, (buffer, _, _) in targets.items():
-            if type(buffer) is OnDevice and outputs[output] is buffer.tensor:
+        for output, buffer in targets.on_device.items():
+            if outputs[output] is buffer.tensor:
                 if buffer.provider is not provider:  # Its owner waits only for its own queue.
                     results[output].origin.synchronize()
                 results[output] = Resident(buffer)

@@ -1,16 +1,52 @@
-"""Which of a plan's bound buffers one of its steps may write into."""
+"""Which of a plan's bound buffers each of its steps may write into."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from epkit._planning.compilation import Compiled
 from epkit._planning.plan import Plan, Step
-from epkit._runtime.bound_outputs import Target, Targets
+from epkit._runtime.bound_outputs import RecurringTargets, Target, Targets
 from epkit._runtime.memory import OnDevice
 
 
-def targets_of_step(plan: Plan, step: Step, targets: Targets) -> Targets:
-    """The step's share of the plan's targets, by positions among its own outputs and inputs."""
-    by_slot = {plan.outputs[position]: target for position, target in targets.items()}
+class StepTargets:
+    """A step's share of a plan's targets, by positions among its own outputs and inputs.
+
+    Attributes:
+        buffers: By output.
+        on_device: Those of `buffers` that are not on the host.
+        shared: Each output that is written over an input, with that input.
+        overwritten: The names of those inputs, and whether a run can be redone on what is left.
+    """
+
+    def __init__(self, plan: Plan, step: Step, targets: Targets) -> None:
+        self.targets = targets
+        self.buffers = {output: target.buffer for output, target in targets.items()}
+        self.on_device = {at: each for at, each in self.buffers.items() if type(each) is OnDevice}
+        self.shared = [(at, each.input) for at, each in targets.items() if each.input is not None]
+        append_only = step.action.append_only_outputs if isinstance(step.action, Compiled) else ()
+        self.overwritten = {
+            plan.slots[step.inputs[source]].name: (
+                output in append_only and not targets[output].is_read_elsewhere
+            )
+            for output, source in self.shared
+        }
+
+
+def targets_by_step(plan: Plan, targets: Targets) -> Sequence[StepTargets | None]:
+    """For each of the plan's steps, its share, or `None` if it has none."""
+    if not targets:
+        return [None] * len(plan.steps)
+    known = targets.by_plan if isinstance(targets, RecurringTargets) else {}
+    shares: Sequence[StepTargets | None] | None = known.get(plan)
+    if shares is None:
+        by_slot = {plan.outputs[position]: target for position, target in targets.items()}
+        shares = known[plan] = [_share_of(plan, step, by_slot) for step in plan.steps]
+    return shares
+
+
+def _share_of(plan: Plan, step: Step, by_slot: Targets) -> StepTargets | None:
     own = {}
     for output, slot in enumerate(step.outputs):
         target = by_slot.get(slot)
@@ -22,7 +58,7 @@ def targets_of_step(plan: Plan, step: Step, targets: Targets) -> Targets:
             target = Target(target.buffer, step.inputs.index(target.input), is_read_elsewhere)
         if target is not None and _accepts(step, output, target):
             own[output] = target
-    return own
+    return StepTargets(plan, step, own) if own else None
 
 
 def _is_last_use(step: Step, readers: list[Step]) -> bool:

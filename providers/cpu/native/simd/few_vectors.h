@@ -10,7 +10,17 @@ namespace {
 // A tile of three vectors by four sums fills three quarters of sixteen registers.
 constexpr int kVectorsAtOnce = 3;
 constexpr int kSumsPerVector = 4;
-constexpr int kRowsAhead = 16;
+constexpr int kBandRows = 8;
+constexpr int kRowsAhead = 8;
+
+// In the order of their addresses, or the processor's own prefetcher would not join in.
+EPKIT_INLINE void prefetch_rows(const FewVectors& job, int64_t first, int64_t count) {
+  for (int64_t row = first + kRowsAhead; row < first + kRowsAhead + count; ++row) {
+    for (int64_t at = 0; at < job.columns; at += kFloatsPerLine) {
+      __builtin_prefetch(job.matrix + row * job.stride + at);
+    }
+  }
+}
 
 // Calls body<Count>(first) for each tile's share of the vectors.
 template <int Count = kVectorsAtOnce, class Body>
@@ -41,8 +51,8 @@ EPKIT_INLINE Vec add_pairs(Vec a, Vec b) {
 }
 
 // The sum of each vector's lanes, in the first four lanes.
-EPKIT_INLINE Vec four_sums(const Vec (&x)[4]) {
-  Vec sums = add_pairs<2>(add_pairs<1>(x[0], x[1]), add_pairs<1>(x[2], x[3]));
+EPKIT_INLINE Vec four_sums(Vec a, Vec b, Vec c, Vec d) {
+  Vec sums = add_pairs<2>(add_pairs<1>(a, b), add_pairs<1>(c, d));
   if constexpr (kLanes > 4) {
     sums += swap_lanes<4>(sums);
   }
@@ -54,27 +64,37 @@ EPKIT_INLINE Vec four_sums(const Vec (&x)[4]) {
 
 template <int Count>
 EPKIT_INLINE void dot_four_rows(const FewVectors& job, int64_t first, int64_t row) {
-  Vec sums[Count][kSumsPerVector] = {};
   const float* const x = job.x + first * job.x_stride;
   const float* const matrix = job.matrix + row * job.stride;
-  for_each_vector(job.columns, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
+  // A partial vector comes first, which leaves the loop free of masks and needs no zeroing.
+  int64_t at = (job.columns - 1) % kLanes + 1;
+  Vec sums[Count][kSumsPerVector];
+  EPKIT_UNROLL
+  for (int r = 0; r < kSumsPerVector; ++r) {
+    const Vec elements = load(matrix + r * job.stride, at);
+    EPKIT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      sums[i][r] = load(x + i * job.x_stride, at) * elements;
+    }
+  }
+  for (; at < job.columns; at += kLanes) {
     Vec factors[Count];
     EPKIT_UNROLL
     for (int i = 0; i < Count; ++i) {
-      factors[i] = load(x + i * job.x_stride + at, lanes);
+      factors[i] = load(x + i * job.x_stride + at);
     }
     EPKIT_UNROLL
     for (int r = 0; r < kSumsPerVector; ++r) {
-      const Vec elements = load(matrix + r * job.stride + at, lanes);
+      const Vec elements = load(matrix + r * job.stride + at);
       EPKIT_UNROLL
       for (int i = 0; i < Count; ++i) {
-        accumulate(sums[i][r], factors[i], elements);
+        sums[i][r] += factors[i] * elements;
       }
     }
-  });
+  }
   EPKIT_UNROLL
   for (int i = 0; i < Count; ++i) {
-    const Vec four = four_sums(sums[i]);
+    const Vec four = four_sums(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
     __builtin_memcpy(job.y + (first + i) * job.y_stride + row, &four, 4 * sizeof(float));
   }
 }
@@ -83,12 +103,7 @@ void matrix_times_vectors(const FewVectors& given) {
   const FewVectors job = given;  // A copy, which the stores cannot alias.
   int64_t row = 0;
   for (; row + kSumsPerVector <= job.rows; row += kSumsPerVector) {
-    for (int64_t at = 0; at < job.columns; at += kFloatsPerLine) {
-      EPKIT_UNROLL
-      for (int r = 0; r < kSumsPerVector; ++r) {
-        __builtin_prefetch(job.matrix + (row + r + kRowsAhead) * job.stride + at);
-      }
-    }
+    prefetch_rows(job, row, kSumsPerVector);
     for_each_share(0, job.count, [&]<int Count>(int64_t first) EPKIT_INLINE_LAMBDA {
       dot_four_rows<Count>(job, first, row);
     });
@@ -122,9 +137,6 @@ EPKIT_INLINE void add_weighted_rows(const FewVectors& job, int64_t first, int64_
     }
     EPKIT_UNROLL
     for (int v = 0; v < Width; ++v) {
-      if (v * kLanes % kFloatsPerLine == 0) {
-        __builtin_prefetch(elements + kRowsAhead * job.stride + v * kLanes);
-      }
       const Vec vector = load(elements + v * kLanes, lanes);
       EPKIT_UNROLL
       for (int i = 0; i < Count; ++i) {
@@ -148,8 +160,9 @@ void vectors_times_matrix(const FewVectors& given) {
   for (int64_t i = 0; i < job.count; ++i) {
     __builtin_memset(job.y + i * job.y_stride, 0, job.columns * sizeof(float));
   }
-  for (int64_t row = 0; row < job.rows; row += kRowsAhead) {
-    const int64_t end = least(row + kRowsAhead, job.rows);
+  for (int64_t row = 0; row < job.rows; row += kBandRows) {
+    const int64_t end = least(row + kBandRows, job.rows);
+    prefetch_rows(job, row, kBandRows);
     for_each_share(0, job.count, [&]<int Count>(int64_t first) EPKIT_INLINE_LAMBDA {
       int64_t column = 0;
       for (; column + kWide <= job.columns; column += kWide) {
