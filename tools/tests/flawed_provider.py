@@ -59,7 +59,7 @@ def epkit_compile(partition, options):
         raise sdk.CompileError("out of registers")
     if options.flaw == "leaks_threads":
         threading.Thread(target=time.sleep, args=(2,), daemon=True).start()
-    return Program(
+    return (WritingProgram if "buffer" in options.flaw else Program)(
         options.flaw,
         [value.name for value in partition.inputs],
         [value.name for value in partition.outputs],
@@ -150,3 +150,30 @@ class Program:
             raise OSError("busy")
         if self.flaw == "frees_on_close":
             self.kept.fill(-1)
+
+
+class WritingProgram(Program):
+    """Writes its first output into a buffer, which may be its first input."""
+
+    direct_outputs = (0,)
+
+    @property
+    def in_place_outputs(self):
+        return {0: 0}
+
+    @property
+    def append_only_outputs(self):
+        return (0,) if self.flaw == "buffer_is_not_append_only" else ()
+
+    def __call__(self, inputs, context):
+        buffer = context.output_buffers.get(0)
+        is_input = buffer is inputs[0]
+        if self.flaw == "buffer_is_cleared_early" and is_input:
+            buffer.fill(0)
+        outputs = super().__call__(inputs, context)
+        if buffer is None or self.flaw == "buffer_is_ignored":
+            return outputs
+        if self.flaw == "buffer_is_taken_for_zeros" and not is_input:
+            outputs[0] += buffer
+        buffer[...] = outputs[0]
+        return [buffer, *outputs[1:]]

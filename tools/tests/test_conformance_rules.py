@@ -64,6 +64,22 @@ def test_flaw_is_caught_where_the_sound_provider_passes(outcome_of, flaw, case, 
     assert found == outcome
 
 
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [
+        ("buffer_is_ignored", "did not return the buffer"),
+        ("buffer_is_taken_for_zeros", "direct_outputs"),
+        ("buffer_is_cleared_early", "in_place_outputs"),
+        ("buffer_is_not_append_only", "append_only_outputs"),
+    ],
+)
+def test_a_false_declaration_about_buffers_is_caught(outcome_of, flaw, words):
+    assert outcome_of("buffer_is_written_rightly", "test_add") == (Outcome.PASSED, "")
+    found, detail = outcome_of(flaw, "test_add")
+    assert words in detail
+    assert found == "wrong"
+
+
 def test_a_declared_precision_brings_its_tolerance(outcome_of):
     assert outcome_of("rounds_and_admits", "test_add") == (Outcome.PASSED, "")
 

@@ -1,8 +1,9 @@
 """Caches that slide, are quantized, are shared with the past, or follow the beams of a search."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from cpu_testing import assert_same, examples, normal, run_cpu, run_onnxruntime
+from cpu_testing import assert_same, cpu_session, examples, normal, run_cpu, run_onnxruntime
 from decoder_testing import int32, microsoft_model, run_both_ways, run_in_place
 from hypothesis import given, strategies as st
 
@@ -245,3 +246,30 @@ BAD_STEPS = {
 def test_bad_input(cause):
     with pytest.raises(epkit.Error, match=cause):
         run_cpu(*BAD_STEPS[cause])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("fresh", [1, 9])
+def test_a_cache_of_halves_is_updated_in_place(dtype, fresh):
+    def model_in(of_type):
+        parts = [normal(1, fresh, heads * 24, seed=i) for i, heads in enumerate((4, 2, 2))]
+        pasts = [normal(1, 2, 40, 24, seed=seed) for seed in (3, 4)]
+        for past in pasts:
+            past[:, :, 11:] = 0
+        floats = (each.astype(dtype).astype(of_type) for each in (*parts, *pasts))
+        lengths = int32(10 + fresh), int32(11 + fresh)
+        heads = {"num_heads": 4, "kv_num_heads": 2}
+        return microsoft_model("GroupQueryAttention", *floats, *lengths, outputs=3, **heads)
+
+    y, *presents = run_both_ways(*model_in(dtype), {"y1": "x3", "y2": "x4"})
+    expected, *caches = (each.astype(dtype) for each in run_onnxruntime(*model_in(np.float32)))
+    assert_same(y, expected, 1e-2)
+    assert_same(presents, caches, 0)
+    assert kernels_on_caches(*model_in(dtype)) == ["GroupQueryAttention"]
+
+
+def kernels_on_caches(model, feeds):
+    with cpu_session(model) as session, session.profile() as profile:
+        session.run(None, feeds)
+    steps = (event["args"] for event in profile.events if event.get("cat") == "Node")
+    return [step["kernel"] for step in steps if "[1, 2, 40, 24]" in str(step)]

@@ -76,5 +76,11 @@ void arithmetic(Arithmetic operation, const float* a, int64_t a_step, const floa
   }
 }
 
+void blend(float kept, float* y, float added, const float* x, int64_t count) {
+  for_each_vector(count, [=](int64_t at, int64_t lanes) {
+    store(y + at, kept * load(y + at, lanes) + added * load(x + at, lanes), lanes);
+  });
+}
+
 }  // namespace
 }  // namespace epkit::simd

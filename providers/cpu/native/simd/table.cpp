@@ -38,6 +38,7 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .to_float16 = to_float16,
     .read_stored = read_stored,
     .arithmetic = arithmetic,
+    .blend = blend,
     .sum = sum,
     .fold = fold,
     .largest_magnitude = largest_magnitude,

@@ -134,6 +134,8 @@ struct Table {
   // An operand's step is 1, or 0 to repeat one element.
   void (*arithmetic)(Arithmetic operation, const float* a, int64_t a_step, const float* b,
                      int64_t b_step, float* y, int64_t count);
+  // y = kept * y + added * x
+  void (*blend)(float kept, float* y, float added, const float* x, int64_t count);
   float (*sum)(const float* x, int64_t count);
   double (*fold)(RowFold kind, const float* x, int64_t count);
   // NaN if there is one.

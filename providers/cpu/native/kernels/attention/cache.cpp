@@ -3,10 +3,12 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/primitives/convert.h"
+#include "simd/table.h"
+
 namespace epkit {
 namespace {
 
-constexpr int64_t kFloatBits = 32;
 constexpr int kNibbleZero = 8;
 
 int quantize(float x, float scale, int64_t bits) {
@@ -17,12 +19,14 @@ int quantize(float x, float scale, int64_t bits) {
 
 }  // namespace
 
-RowFormat::RowFormat(Run& run, std::optional<int64_t> bits, const Tensor* scales,
-                     const HeadTensor& rows)
-    : bits_(bits.value_or(kFloatBits)), size_(rows.size) {
-  if (!bits) {
-    return;
-  }
+RowFormat::RowFormat(DType dtype, const HeadTensor& rows)
+    : dtype_(dtype), bits_(8 * size_of(dtype)), size_(rows.size) {
+  require(dtype == DType::kFloat || dtype == DType::kFloat16 || dtype == DType::kBfloat16,
+          "a cache of ", dtype, " needs k_scale and v_scale");
+}
+
+RowFormat::RowFormat(Run& run, int64_t bits, const Tensor* scales, const HeadTensor& rows)
+    : dtype_(bits == 8 ? DType::kInt8 : DType::kUint8), bits_(bits), size_(rows.size) {
   require(bits_ == 8 || (bits_ == 4 && size_ % 2 == 0), "heads of ", size_,
           " elements cannot be cached in ", bits_, " bits");
   const int64_t channels = rows.heads * rows.size;
@@ -36,13 +40,16 @@ RowFormat::RowFormat(Run& run, std::optional<int64_t> bits, const Tensor* scales
   }
 }
 
-DType RowFormat::dtype() const {
-  return bits_ == kFloatBits ? DType::kFloat : bits_ == 8 ? DType::kInt8 : DType::kUint8;
-}
-
 void RowFormat::encode(const float* x, int64_t head, std::byte* row) const {
-  if (bits_ == kFloatBits) {
+  if (dtype_ == DType::kFloat) {
     std::memcpy(row, x, bytes());
+    return;
+  }
+  if (dtype_ == DType::kFloat16) {
+    return simd::table().to_float16(x, reinterpret_cast<uint16_t*>(row), size_);
+  }
+  if (dtype_ == DType::kBfloat16) {
+    std::transform(x, x + size_, reinterpret_cast<uint16_t*>(row), to_bfloat16);
     return;
   }
   const float* const scales = &scales_[head * size_];
@@ -54,9 +61,10 @@ void RowFormat::encode(const float* x, int64_t head, std::byte* row) const {
 }
 
 void RowFormat::decode(const std::byte* row, int64_t head, float* __restrict x) const {
-  if (bits_ == kFloatBits) {
-    std::memcpy(x, row, bytes());
-    return;
+  if (bits_ >= 16) {
+    using enum simd::StoredFormat;
+    const auto format = bits_ == 32 ? kFloat32 : dtype_ == DType::kFloat16 ? kFloat16 : kBfloat16;
+    return simd::table().read_stored({row, format}, x, size_);
   }
   const float* const scales = &scales_[head * size_];
   if (bits_ == 8) {

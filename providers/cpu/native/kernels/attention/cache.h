@@ -14,18 +14,22 @@ struct Extent {
   int64_t origin;  // The position of the first row of the keys that attention is given.
 };
 
-// How a row of floats is stored: as it is, or as signed integers of 8 or 4 bits times a scale.
+// How a row of floats is stored: as it is, in 16 bits, or as signed integers of 8 or 4 bits times
+// a scale.
 class RowFormat {
  public:
-  // Without `bits`, floats. There is one scale, or one for each element of each head.
-  RowFormat(Run& run, std::optional<int64_t> bits, const Tensor* scales, const HeadTensor& rows);
+  // As floats of this type.
+  RowFormat(DType dtype, const HeadTensor& rows);
+  // As integers. There is one scale, or one for each element of each head.
+  RowFormat(Run& run, int64_t bits, const Tensor* scales, const HeadTensor& rows);
 
-  DType dtype() const;
+  DType dtype() const { return dtype_; }
   int64_t bytes() const { return size_ * bits_ / 8; }
   void encode(const float* x, int64_t head, std::byte* row) const;
   void decode(const std::byte* row, int64_t head, float* x) const;
 
  private:
+  DType dtype_;
   int64_t bits_, size_;
   Scratch<float> scales_;
 };
@@ -48,6 +52,8 @@ class Cache {
   // Fails unless all fit together.
   Cache(const Tensor* past, const HeadTensor& fresh, RowFormat format, const CacheLayout& layout,
         std::span<const Extent> extents);
+
+  bool holds_floats() const { return format_.dtype() == DType::kFloat; }
 
   // `rows` rows from each sequence's origin on, as floats. Call it before `store`.
   Tensor gather(Run& run, int64_t rows) const;

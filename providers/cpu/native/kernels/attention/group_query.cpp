@@ -148,12 +148,11 @@ class GroupQueryAttention final : public Kernel {
 
     const CacheLayout layout = cache_layout(call, longest);
     const auto open = [&](int i) {
-      RowFormat format(call.run, cache_bits_, call.optional_input(kKeyScale + i), k);
-      return Cache(call.optional_input(kPastKey + i), parts[1 + i], std::move(format), layout,
+      return Cache(call.optional_input(kPastKey + i), parts[1 + i], row_format(call, i, k), layout,
                    extents);
     };
     const Cache caches[] = {open(0), open(1)};
-    const bool gathers = choose_origins(layout, extents);
+    const bool gathers = choose_origins(layout, extents, caches[0].holds_floats());
     int64_t keys = score_stage_ ? longest : 0;
     for (const Extent& extent : extents) {
       keys = std::max(keys, extent.total - extent.origin);
@@ -214,6 +213,15 @@ class GroupQueryAttention final : public Kernel {
     return y;
   }
 
+  // Of the keys (0) or the values (1). Both have the type of the past keys.
+  RowFormat row_format(const Call& call, int index, const HeadTensor& rows) const {
+    if (cache_bits_) {
+      return {call.run, *cache_bits_, call.optional_input(kKeyScale + index), rows};
+    }
+    const Tensor* past = call.optional_input(kPastKey);
+    return {past ? past->dtype() : DType::kFloat, rows};
+  }
+
   CacheLayout cache_layout(const Call& call, int64_t longest) const {
     const Tensor* past = call.optional_input(kPastKey);
     const int64_t rows = past ? past->dim(2) : 0;
@@ -225,16 +233,16 @@ class GroupQueryAttention final : public Kernel {
     return {rows, window_};
   }
 
-  // Attention reads the present caches if it can. It needs a copy if they are quantized, or if a
+  // Attention reads the present caches if it can. It needs a copy if they are not float32, or if a
   // long chunk evicts keys that its first queries see. Says whether it does.
-  bool choose_origins(const CacheLayout& layout, Extents extents) const {
+  bool choose_origins(const CacheLayout& layout, Extents extents, bool holds_floats) const {
     const auto first_seen = [&](const Extent& extent) -> int64_t {
       const bool skips = window_ > 0 && causal_ && !score_stage_;
       return skips ? std::clamp<int64_t>(extent.start + 1 - window_, 0, extent.total) : 0;
     };
-    const bool gathers = cache_bits_ || std::ranges::any_of(extents, [&](const Extent& extent) {
-                           return first_seen(extent) < layout.first_position(extent.total);
-                         });
+    const bool gathers = !holds_floats || std::ranges::any_of(extents, [&](const Extent& extent) {
+      return first_seen(extent) < layout.first_position(extent.total);
+    });
     for (Extent& extent : extents) {
       require(first_seen(extent) >= layout.first_position(extent.cached),
               "the sliding cache has evicted keys that the first query sees");

@@ -13,14 +13,6 @@ void scale_by(float factor, float* x, int64_t count) {
   simd::table().arithmetic(simd::Arithmetic::kMul, x, 1, &factor, 0, x, count);
 }
 
-// y = kept * y + added * x
-void blend(float kept, float* __restrict y, float added, const float* __restrict x, int64_t count) {
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) {
-    y[i] = kept * y[i] + added * x[i];
-  }
-}
-
 // Each token decays the state, adds the outer product of its key and an update, and reads the state
 // with its query. The update is its value, or under the delta rule what the state lacks of it.
 class HeadRecurrence {
@@ -47,7 +39,7 @@ class HeadRecurrence {
     to_update(row, update.data());
     const float* const keys = key(row);
     for (int64_t i = 0; i < depth; ++i) {
-      blend(decays[i], state_ + i * width, keys[i], update.data(), width);
+      simd::table().blend(decays[i], state_ + i * width, keys[i], update.data(), width);
     }
     if (r_.states) {
       std::copy_n(state_, depth * width,
@@ -86,7 +78,7 @@ class HeadRecurrence {
       std::transform(weights, weights + tokens, left_of_token, weights, std::multiplies());
       simd::table().vector_times_matrix(updates.data(), width, tokens, width, weights,
                                         recent.data());
-      blend(scale * left_of_state, read, scale, recent.data(), width);
+      simd::table().blend(scale * left_of_state, read, scale, recent.data(), width);
     };
     for (int64_t i = 0; i < count; ++i) {
       if (r_.decay.data) {

@@ -59,12 +59,6 @@ void read(DType dtype, const void* x, void* y, int64_t count) {
   }
 }
 
-uint32_t to_bfloat16(float value) {
-  constexpr uint32_t kQuiet = 0x0040'0000;
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return (value != value ? bits | kQuiet : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 template <class Pivot>
 void write_narrow_floats(const Pivot* x, DType dtype, void* y, int64_t count,
                          const Rounding& rounding) {

@@ -1,6 +1,8 @@
 // Conversion between any two element types, by the rules of ONNX's Cast.
 #pragma once
 
+#include <bit>
+
 #include "kernels/primitives/narrow_types.h"
 #include "runtime/run.h"
 
@@ -13,6 +15,12 @@ struct Rounding {
   // Before opset 24, the FNUZ types took infinity to NaN even when they saturated.
   bool infinity_is_nan = false;
 };
+
+inline uint32_t to_bfloat16(float value) {
+  constexpr uint32_t kQuiet = 0x0040'0000;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return (value != value ? bits | kQuiet : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 // Fills `target`, which has as many elements as `source`. It may be the same memory if the elements
 // are of one size.

@@ -7,6 +7,7 @@ from epkit_cpu._kernel import Kernel
 from epkit_cpu._passes.cleanup import drop_copies, drop_unused
 from epkit_cpu._passes.convolutions import choose_winograd, fuse_separable_blocks
 from epkit_cpu._passes.epilogues import fuse_epilogues
+from epkit_cpu._passes.half_caches import keep_half_caches
 from epkit_cpu._passes.layout import propagate_layout
 from epkit_cpu._passes.padding import absorb_padding
 from epkit_cpu._passes.quantized import fuse_quantized_epilogues
@@ -26,6 +27,7 @@ _PASSES: tuple[tuple[Callable[[Routine], None], tuple[type[Kernel], ...]], ...] 
     (absorb_transposes, (kernels.MatMul, kernels.Attend)),
     (fuse_epilogues, (kernels.Conv, kernels.MatMul)),
     (fuse_quantized_epilogues, (kernels.IntegerProduct, kernels.LowBitMatMul)),
+    (keep_half_caches, (kernels.GroupQueryAttention,)),
     (share_tied_embeddings, (kernels.Gather, kernels.GatherBlockQuantized)),
     (fuse_gates, (kernels.LowBitMatMul,)),
     (merge_products, (kernels.LowBitMatMul,)),
