@@ -15,7 +15,7 @@ from epkit._artifacts import container
 from epkit._planning import compilation
 from epkit_graph.load import storage
 
-WIDTH = 600  # The weights take over 1 MiB, so they are mapped.
+WIDTH = 800  # The weights take over 1 MiB even in 16 bits, so they are mapped.
 X = {"x": np.ones((1, WIDTH), np.float32)}
 UNCACHED = epkit.SessionOptions(enable_compile_cache=False)
 ONE_DATE = (1, 1)  # As reproducible builds give to all their files.

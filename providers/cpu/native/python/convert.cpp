@@ -12,13 +12,19 @@ py::object data_type_class() {
   return py::module_::import("epkit.sdk").attr("DataType");
 }
 
+// numpy releases the GIL while it allocates or copies a large array.
+py::array new_array(const py::dtype& dtype, py::array::ShapeContainer shape) {
+  return parking_at_exit([&] { return py::array(dtype, std::move(shape)); });
+}
+
 // The SDK knows how numpy spells each type. Its answers are kept for the life of the process.
 py::handle numpy_dtypes[kDTypeCount];
 
 py::dtype to_numpy(DType dtype) {
   py::handle& known = numpy_dtypes[static_cast<int>(dtype)];
   if (!known) {
-    known = py::object(data_type_class()(static_cast<int>(dtype)).attr("numpy")).release();
+    const py::object type = call_python(data_type_class(), py::make_tuple(static_cast<int>(dtype)));
+    known = parking_at_exit([&] { return py::object(type.attr("numpy")).release(); });
   }
   return py::reinterpret_borrow<py::dtype>(known);
 }
@@ -29,7 +35,8 @@ DType from_numpy(const py::dtype& dtype) {
       return static_cast<DType>(code);
     }
   }
-  const DType result = dtype_from_code(py::int_(data_type_class().attr("of")(dtype)));
+  const py::object type = call_python(data_type_class().attr("of"), py::make_tuple(dtype));
+  const DType result = dtype_from_code(py::int_(type));
   to_numpy(result);
   return result;
 }
@@ -63,7 +70,7 @@ Tensor to_tensor(const py::array& array, StringPool& strings) {
   if ((array.flags() & kUsable) == kUsable) {
     return Tensor::borrow(dtype, shape, array.data());
   }
-  const py::array dense = array.attr("copy")("C");
+  const py::array dense = call_python(array.attr("copy"), py::make_tuple("C"));
   Tensor tensor(nullptr, dtype, shape);
   tensor.copy_from(Tensor::borrow(dtype, shape, dense.data()));
   return tensor;
@@ -89,7 +96,7 @@ py::object to_array(Tensor tensor, const std::shared_ptr<SpareBlocks>& spares) {
   const py::dtype dtype = to_numpy(tensor.dtype());
   py::array::ShapeContainer shape(tensor.shape().begin(), tensor.shape().end());
   if (tensor.dtype() == DType::kString) {
-    py::array array(dtype, std::move(shape));
+    py::array array = new_array(dtype, std::move(shape));
     auto* element = static_cast<PyObject**>(array.mutable_data());
     for (String text : tensor.span<String>()) {
       Py_XSETREF(*element, decode(text.view()).release().ptr());
@@ -102,7 +109,7 @@ py::object to_array(Tensor tensor, const std::shared_ptr<SpareBlocks>& spares) {
     const py::capsule owner = owner_of(std::move(tensor).take_buffer().release(), spares);
     return py::array(dtype, std::move(shape), data, owner);
   }
-  py::array array(dtype, std::move(shape));
+  py::array array = new_array(dtype, std::move(shape));
   Tensor::borrow(tensor.dtype(), tensor.shape(), array.mutable_data()).copy_from(tensor);
   return array;
 }
@@ -132,6 +139,15 @@ auto map_list(py::handle list, Convert convert) {
 }
 
 }  // namespace
+
+py::object call_python(py::handle function, const py::tuple& arguments) {
+  PyObject* result =
+      parking_at_exit([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+  if (!result) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
 
 py::str decode(std::string_view text) {
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape");

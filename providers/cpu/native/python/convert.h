@@ -25,6 +25,9 @@ inline py::handle held(const Opaque& opaque) {
   return static_cast<PyObject*>(opaque.get());
 }
 
+// Safe on a daemon thread while Python exits, unlike pybind11's own calls.
+py::object call_python(py::handle function, const py::tuple& arguments);
+
 // Names and messages may hold any bytes.
 py::str decode(std::string_view text);
 

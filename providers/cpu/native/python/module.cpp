@@ -191,7 +191,9 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
     try {
       py::list outputs = execute(program, workspace, run, inputs, buffers);
       if (run.recording()) {
-        recorder(workspace.spans.spans_of(recording), recording.dropped());
+        const py::tuple arguments =
+            py::make_tuple(workspace.spans.spans_of(recording), recording.dropped());
+        call_python(recorder, arguments);
       }
       if (workspace.keep_memory) {
         workspace.arenas.give_back(std::move(arena));

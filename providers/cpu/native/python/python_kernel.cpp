@@ -28,12 +28,7 @@ class PythonKernel final : public Kernel {
  private:
   py::list invoke(const py::tuple& arguments) const {
     try {
-      PyObject* results = parking_at_exit(
-          [&] { return PyObject_CallObject(held(function_).ptr(), arguments.ptr()); });
-      if (!results) {
-        throw py::error_already_set();
-      }
-      return py::list(py::reinterpret_steal<py::object>(results));
+      return py::list(call_python(held(function_), arguments));
     } catch (py::error_already_set& error) {
       if (error.matches(PyExc_ValueError)) {
         fail(py::str(error.value()).cast<std::string>());

@@ -16,7 +16,7 @@
 namespace epkit {
 
 // Returns `body()`. If Python ends the thread inside it, the thread sleeps for good instead.
-// Use it around a call of Python code, which may release the GIL and ask for it again.
+// Use it around a call of Python code or of numpy, which may release the GIL and ask for it again.
 template <class Body>
 auto parking_at_exit(Body body) {
   try {
