@@ -184,7 +184,7 @@ PackedMatrix::PackedMatrix(simd::StoredView data, int64_t depth, int64_t columns
       depth_(depth),
       columns_(columns),
       stored_depth_(depth),
-      stored_columns_(columns) {
+      stored_columns_(padded(columns)) {
   if (depth > 0) {
     block_depth_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, kMaxBlockDepth)), 16));
   }
@@ -192,7 +192,7 @@ PackedMatrix::PackedMatrix(simd::StoredView data, int64_t depth, int64_t columns
 
 void PackedMatrix::read_column(int64_t column, float* y) const {
   const int64_t first = column - column % simd::table().panel_width;
-  const int64_t width = padded(std::min(simd::table().panel_width, stored_columns_ - first));
+  const int64_t width = std::min(simd::table().panel_width, stored_columns_ - first);
   for (int64_t k = 0; k < depth_; k += block_depth_) {
     const simd::StoredView elements = advanced(panel(k, first), column - first);
     for (int64_t row = 0; row < std::min(block_depth_, depth_ - k); ++row) {
@@ -215,11 +215,6 @@ PackedMatrix PackedMatrix::first_columns(int64_t count) const {
 
 int64_t PackedMatrix::panel_count() const {
   return ceil_div(columns_, simd::table().panel_width);
-}
-
-simd::StoredView PackedMatrix::panel(int64_t k, int64_t column) const {
-  const int64_t depth = std::min(block_depth_, stored_depth_ - k);
-  return advanced(data_, k * padded(stored_columns_) + column * depth);
 }
 
 float* PackedMatrix::panel_to_fill(int64_t k, int64_t column) const {

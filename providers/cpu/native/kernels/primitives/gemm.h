@@ -44,10 +44,13 @@ class PackedMatrix {
   int64_t block_depth() const { return block_depth_; }
   int64_t panel_count() const;
   // The panel at `column`, of the block that starts at row `k`.
-  simd::StoredView panel(int64_t k, int64_t column) const;
+  simd::StoredView panel(int64_t k, int64_t column) const {
+    const int64_t depth = std::min(block_depth_, stored_depth_ - k);
+    return advanced(data_, k * stored_columns_ + column * depth);
+  }
   // The same, for a matrix that was given floats to pack into.
   float* panel_to_fill(int64_t k, int64_t column) const;
-  simd::StoredView end() const { return advanced(data_, size(stored_depth_, stored_columns_)); }
+  simd::StoredView end() const { return advanced(data_, stored_depth_ * stored_columns_); }
 
  protected:
   static PackedMatrix over(simd::StoredView data, int64_t depth, int64_t columns) {
@@ -59,7 +62,7 @@ class PackedMatrix {
 
   simd::StoredView data_ = {};
   int64_t depth_ = 0, columns_ = 0;
-  int64_t stored_depth_ = 0, stored_columns_ = 0;
+  int64_t stored_depth_ = 0, stored_columns_ = 0;  // The columns with their padding.
   int64_t block_depth_ = 1;
 };
 
