@@ -72,7 +72,7 @@ from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
     from epkit._api.compiling import compile
-    from epkit._artifacts.external_data import model_files
+    from epkit._api.model_files import model_files
     from epkit.diagnostics import Profile
 else:
     # Most programs use none of these, and start sooner without them.
@@ -81,7 +81,7 @@ else:
         submod_attrs={
             "diagnostics": ["Profile"],
             "_api.compiling": ["compile"],
-            "_artifacts.external_data": ["model_files"],
+            "_api.model_files": ["model_files"],
         },
     )[0]
 

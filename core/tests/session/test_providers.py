@@ -41,6 +41,12 @@ def install(tmp_path, monkeypatch, request):
     return add
 
 
+def test_importing_every_public_name_does_not_import_onnx():
+    # The stand-in for onnxruntime does this, in programs whose models are all in the cache.
+    code = "import sys; from epkit import *; print('onnx' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_importing_epkit_is_silent_and_loads_nothing_slow():
     slow = {"onnx", "importlib_metadata", "epkit_cpu", "socket", "queue"}
     code = f"import epkit, sys; print({slow} & set(sys.modules))"

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from epkit._api.model_files import model_files
 from epkit._api.options import SessionOptions, checked_copy, context_of
 from epkit._artifacts.compiled_file import CompiledFile, write_compiled_file
 from epkit._artifacts.container import Writer
@@ -71,8 +72,7 @@ def compile(
             needs static shapes can compile nothing ahead of time without them.
         strict: Raise `FallbackError` wherever there would be a `FallbackWarning`.
     """
-    from epkit._artifacts.external_data import model_files
-    from epkit._planning.model_planner import ModelPlanner  # Slow: these import onnx.
+    from epkit._planning.model_planner import ModelPlanner  # Slow: this imports onnx.
 
     options, requests = checked_copy(sess_options), read_requests(providers, None)
     if not isinstance(output, str | os.PathLike):
