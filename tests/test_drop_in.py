@@ -97,7 +97,8 @@ ENDINGS = [
     "sys.exit('no good')",
     "Mine().absent",
     "sys.excepthook = lambda kind, _, tb: print(kind, tb.tb_frame.f_code.co_name); 1 / 0",
-    "os.kill(os.getpid(), signal.SIGINT); signal.pause()",
+    # A shell's background job starts with SIGINT ignored.
+    "signal.signal(signal.SIGINT, signal.default_int_handler); signal.raise_signal(signal.SIGINT)",
 ]
 
 
