@@ -150,6 +150,24 @@ def test_convolution_in_other_types(op, dtype, tolerance):
     assert_same(actual, [expected.astype(dtype)], tolerance)
 
 
+@pytest.mark.parametrize(
+    ("op", "x", "weights", "attributes"),
+    [
+        ("Gemm", (7, 300), (300, 24), {}),
+        ("Conv", (1, 24, 9, 9), (24, 24, 3, 5), {}),
+        ("Conv", (1, 24, 20, 20), (24, 1, 15, 15), {"group": 24}),
+        ("ConvTranspose", (1, 1, 20, 20), (1, 24, 15, 15), {}),
+    ],
+)
+def test_a_large_bias_does_not_swallow_small_products(op, x, weights, attributes):
+    # Each product is less than half of the last place of 1, but their sum is many such places.
+    operands = np.full(x, 2.0**-26, np.float32), np.ones(weights, np.float32)
+    (sums,) = run_node(op, *operands, constant=[1], **attributes)
+    (actual,) = run_node(op, *operands, np.ones(24, np.float32), constant=[1, 2], **attributes)
+    assert actual.max() > 1
+    np.testing.assert_array_equal(actual, sums + 1)
+
+
 def test_conv_over_no_channels_is_its_bias():
     (y,) = run_node("Conv", normal(1, 0, 4, 4), normal(2, 0, 3, 3), np.float32([1, 2]))
     assert_same(y, np.float32([1, 2]).repeat(4).reshape(1, 2, 2, 2))

@@ -62,10 +62,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
       __builtin_prefetch(residual + row * stride);
     }
   }
-  const float* const bias = block.accumulate ? nullptr : block.bias;
-  for_each_sum([&](int row, int v, int64_t, int64_t n) EPKIT_INLINE_LAMBDA {
-    sums[row][v] = bias ? load(bias + v * kLanes, n) : Vec{};
-  });
+  for_each_sum([&](int row, int v, int64_t, int64_t) EPKIT_INLINE_LAMBDA { sums[row][v] = Vec{}; });
 
   // A tile with few sums would stall on FMA latency, so it keeps a second set for every other k.
   constexpr bool kTwoSets = Rows * Vectors <= 4;
@@ -101,6 +98,10 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
   if (block.accumulate) {
     for_each_sum([&](int row, int v, int64_t at, int64_t n)
                      EPKIT_INLINE_LAMBDA { sums[row][v] += load(c + at, n); });
+  } else if (const float* const bias = block.bias) {
+    // Added last, since a sum that began with a large bias would round each small product.
+    for_each_sum([&](int row, int v, int64_t, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(bias + v * kLanes, n); });
   }
   if (residual) {
     for_each_sum([&](int row, int v, int64_t at, int64_t n)

@@ -6,7 +6,7 @@
 namespace epkit::simd {
 namespace {
 
-// `Window` gives start(row, channel, lanes), and step(sum, input, weight) for each tap. The taps
+// `Window` gives a sum's first value, kStart, and step(sum, input, weight) for each tap. The taps
 // come in runs of `Run`. Within a run, tap t + 1 of a pixel reads the same input as tap t of the
 // next pixel, so one load serves several.
 template <class Window, int Pixels, int Vectors, int Run = 1>
@@ -15,10 +15,9 @@ EPKIT_INLINE void window_tile(const WindowRow& row, const Finish& finish, int64_
   Vec sums[Pixels][Vectors];
   EPKIT_UNROLL
   for (int v = 0; v < Vectors; ++v) {
-    const Vec start = Window::start(row, channel + v * kLanes, lanes);
     EPKIT_UNROLL
     for (int p = 0; p < Pixels; ++p) {
-      sums[p][v] = start;
+      sums[p][v] = splat(Window::kStart);
     }
   }
   const int64_t step = row.input_step;
@@ -40,6 +39,16 @@ EPKIT_INLINE void window_tile(const WindowRow& row, const Finish& finish, int64_
             Window::step(sums[p][v], x, weights[t]);
           }
         }
+      }
+    }
+  }
+  if (row.bias) {
+    EPKIT_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec bias = load(row.bias + channel + v * kLanes, lanes);
+      EPKIT_UNROLL
+      for (int p = 0; p < Pixels; ++p) {
+        sums[p][v] += bias;
       }
     }
   }
@@ -90,9 +99,7 @@ void window_row(const WindowRow& row) {
 }
 
 struct Depthwise {
-  EPKIT_INLINE static Vec start(const WindowRow& row, int64_t channel, int64_t lanes) {
-    return row.bias ? load(row.bias + channel, lanes) : Vec{};
-  }
+  static constexpr float kStart = 0;
   EPKIT_INLINE static Vec weight(const WindowRow& row, int64_t tap, int64_t channel,
                                  int64_t lanes) {
     return load(row.weights[tap] + channel, lanes);
@@ -122,7 +129,7 @@ void depthwise(const WindowRow& row) {
 }
 
 struct MaxPool {
-  EPKIT_INLINE static Vec start(const WindowRow&, int64_t, int64_t) { return splat(-kInfinity); }
+  static constexpr float kStart = -kInfinity;
   EPKIT_INLINE static Vec weight(const WindowRow&, int64_t, int64_t, int64_t) { return Vec{}; }
   EPKIT_INLINE static void step(Vec& largest, Vec input, Vec) {
     // Where the input is NaN the comparison sets every bit, which makes a NaN too.

@@ -109,14 +109,14 @@ struct Summation {
       const int64_t count = std::min({end - begin, width - first, most});
       T* const piece = y + begin * sizes.outputs();
       std::fill_n(piece, count * sizes.outputs(), T{});
-      if (bias) {
-        add_rows(bias, 0, piece, sizes.outputs(), count, sizes.outputs());
-      }
       find_sources(begin / width, sources);
       for (const Tap& source : sources) {
         for (int64_t tap = 0; tap < window.kernel.back(); ++tap) {
           add_tap(source, tap, first, count, piece);
         }
+      }
+      if (bias) {
+        add_rows(bias, 0, piece, sizes.outputs(), count, sizes.outputs());
       }
       begin += count;
     }
