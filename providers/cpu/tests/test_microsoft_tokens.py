@@ -129,7 +129,14 @@ WORD_WEIGHTS = normal(7, 1, 2, 3) / 2, normal(7), normal(6, 3)
     "sizes", [{}, {"embedding_size": 7, "conv_window_size": 2, "char_embedding_size": 3}]
 )
 def test_word_embedding(sizes):
-    check("WordConvEmbedding", WORDS, *WORD_WEIGHTS, **sizes, constant=[1, 2, 3])
+    spelt = WORDS.any(axis=1)
+    (expected,) = check(
+        "WordConvEmbedding", WORDS[spelt], *WORD_WEIGHTS, **sizes, constant=[1, 2, 3]
+    )
+    # onnxruntime leaves an empty word's row unwritten.
+    (actual,) = run("WordConvEmbedding", WORDS, *WORD_WEIGHTS, **sizes)
+    assert_same(actual[spelt], expected)
+    assert not actual[~spelt].any()
 
 
 def attention_lstm_inputs(directions=1, *, everything=False):

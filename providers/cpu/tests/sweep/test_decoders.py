@@ -62,7 +62,7 @@ def test_multimodal_rotary_embedding(trial, tokens):
         "y = com.microsoft.MRotaryEmbedding <num_heads = 4, mrope_section = [24, 20, 20],"
         f"mrope_layout = {trial.pick(0, 1)}> (x, positions, cos, sin)",
         {"x": trial.floats(1, tokens, 512), "positions": trial.integers(4096, 3, 1, tokens)},
-        {"cos": trial.floats(4096, 64), "sin": trial.floats(4096, 64)},
+        {"cos": trial.floats(4097, 64), "sin": trial.floats(4097, 64)},
     )
 
 
