@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class Model:
             and then `arguments`.
         feeds: Takes the batch size, and for some models more, such as `length`.
         longest: Feeds at the model's own limit, or long ones where it has none.
+        oracle_error: How far onnxruntime is from the result in double precision on `longest`,
+            where that is too far to ignore.
         architecture: The name under which onnxruntime's transformer optimizer knows it.
         quantized_from: The float original of a model whose activations are quantized.
         timed: False if its outputs are too sensitive to rounding for a plain comparison.
@@ -38,6 +40,7 @@ class Model:
     _: KW_ONLY
     arguments: tuple[str, ...] = ()
     longest: tuple[Callable[[], Feeds], ...] = ()
+    oracle_error: float = 0
     architecture: str | None = None
     quantized_from: str | None = None
     timed: bool = True
@@ -156,12 +159,15 @@ _OTHERS = (
         partial(feeds.audio_chunks, 1, 2048),
     ),
     _from_wheel("magika", "magika==1.0.3", "model.onnx", feeds.file_bytes),
-    _from_wheel(
-        "rapidocr-det",
-        _RAPIDOCR,
-        "PP-OCRv6_det_small.onnx",
-        feeds.printed_page,
-        partial(feeds.printed_page, 1, repeats=4),
+    replace(
+        _from_wheel(
+            "rapidocr-det",
+            _RAPIDOCR,
+            "PP-OCRv6_det_small.onnx",
+            feeds.printed_page,
+            partial(feeds.printed_page, 1, repeats=4),
+        ),
+        oracle_error=1.4e-4,  # Its ReduceMean loses precision over 80,000 pixels.
     ),
     _from_wheel(
         "rapidocr-rec",

@@ -14,11 +14,11 @@ def open_model(name, provider="cpu"):
     return epkit.InferenceSession(prepare(MODELS[name]), providers=[provider], strict=True)
 
 
-def check_model(name, cases):
+def check_model(name, cases, tolerance=TOLERANCE):
     with open_model(name) as session:
         for feeds in cases:
             expected = expected_outputs(MODELS[name], feeds)
-            assert relative_error(session.run(None, feeds), expected) <= TOLERANCE
+            assert relative_error(session.run(None, feeds), expected) <= tolerance
 
 
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.timed])
@@ -28,7 +28,8 @@ def test_model(name):
 
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.longest])
 def test_longest_input(name):
-    check_model(name, (make() for make in MODELS[name].longest))
+    model = MODELS[name]
+    check_model(name, (make() for make in model.longest), TOLERANCE + model.oracle_error)
 
 
 def test_quantized_resnet18():

@@ -1,5 +1,6 @@
 """Real models agree with onnxruntime after its tools have rewritten them."""
 
+import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
@@ -26,6 +27,15 @@ MARKS = {
     "qoperator": "QLinearMatMul",
     "4-bit": "MatMulNBits",
 }
+NO_ORACLE = {
+    **{
+        ("forest", rewrite): "the quantizers refuse a model with only ai.onnx.ml operators"
+        for rewrite in QUANTIZED_ACTIVATIONS
+    },
+    ("piper", "qoperator"): "the quantizer fails on it",
+    ("piper", "qdq"): "it quantizes random numbers, which are not onnxruntime's",
+    ("piper", "float16"): "onnxruntime's rounding moves the waveform by 1%: see the test below",
+}
 CASES = [
     (name, rewrite)
     for name, model in MODELS.items()
@@ -45,6 +55,8 @@ def in_declared_types(feeds, graph):
 
 @pytest.mark.parametrize(("name", "rewrite"), CASES)
 def test_rewritten(name, rewrite, tmp_path):
+    if reason := NO_ORACLE.get((name, rewrite)):
+        pytest.skip(reason)
     model, path = MODELS[name], tmp_path / "rewritten.onnx"
     REWRITES[rewrite](model, path)
     graph = onnx.load(path).graph
@@ -56,15 +68,47 @@ def test_rewritten(name, rewrite, tmp_path):
     # A quantized LSTM rounds its state out of sight, and over many steps a tie is sure to come.
     longest = () if rewrite in STATIC or "DynamicQuantizeLSTM" in operators else model.longest
     with epkit.InferenceSession(path, providers=["cpu"], strict=True) as session:
-        for given in (model.feeds(2), *(make() for make in longest)):
+        cases = [(model.feeds(2), 0), *((make(), model.oracle_error) for make in longest)]
+        for given, oracle_error in cases:
             feeds = in_declared_types(given, graph)
             if rewrite in QUANTIZED_ACTIVATIONS:
                 expected = expected_of_quantized(path, feeds)
             else:
                 expected = onnxruntime_session(path).run(None, feeds)
             tolerance = FLOAT16_TOLERANCE if rewrite.endswith("float16") else TOLERANCE
-            assert relative_error(session.run(None, feeds), expected) <= tolerance
+            assert relative_error(session.run(None, feeds), expected) <= tolerance + oracle_error
     path.unlink()  # pytest would keep gigabytes of them.
+
+
+def in_float32(model):
+    """The same weights and nodes, with float32 wherever `model` has float16."""
+    half, single = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    graph = model.graph
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(each.t for each in attributes)):
+        if tensor.data_type == half:
+            array = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    for attribute in attributes:
+        if attribute.name in ("to", "dtype") and attribute.i == half:
+            attribute.i = single
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type == half:
+            value.type.tensor_type.elem_type = single
+    return model
+
+
+def test_piper_in_float16_agrees_with_the_same_weights_in_float32(tmp_path):
+    # Not at full length: durations are rounded up, and among 512 of them one is sure to tip.
+    path, wide_path = tmp_path / "float16.onnx", tmp_path / "float32.onnx"
+    REWRITES["float16"](MODELS["piper"], path)
+    feeds = in_declared_types(MODELS["piper"].feeds(2), onnx.load(path).graph)
+    wide = in_float32(onnx.load(path))
+    onnx.save(wide, wide_path)
+    (expected,) = run_onnxruntime(wide_path, in_declared_types(feeds, wide.graph))
+    with epkit.InferenceSession(path, providers=["cpu"], strict=True) as session:
+        error = relative_error(session.run(None, feeds), [expected.astype(np.float16)])
+    assert error <= FLOAT16_TOLERANCE
 
 
 def assert_agrees_on_minilm(path, mark, oracle):
