@@ -14,6 +14,7 @@ from cpu_testing import cpu_session, node_model, normal, text_model
 import epkit
 import epkit.cache
 import epkit_cpu
+from core.tests.cache.providers import index_of, resealed
 from epkit._artifacts.compiled_file import CompiledFile
 from epkit_cpu import _native, _saving
 
@@ -169,3 +170,33 @@ for n in range({len(PACKING)}):
     for other in [name for name in _native.instruction_sets() if f"({name})" not in in_use][:1]:
         script = f"epkit.InferenceSession('{tmp_path}/0.here')"
         assert "compiled again" in in_new_process(script, EPKIT_CPU_ISA=other).stderr
+
+
+@pytest.mark.parametrize(("inputs", "output_count"), [([], 1), ([0], 0)])
+def test_a_view_without_an_input_or_an_output_is_refused(inputs, output_count):
+    program = [1, [["Flatten", {"axis": 1}, inputs, output_count, ["node"], []]], [0]]
+    index = json.dumps({"arrays": [], "program": program}).encode()
+    data = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index)) + index
+    with pytest.raises(epkit.CompileError, match="a view needs an input and an output"):
+        _saving.load(memoryview(data), "target")
+
+
+@pytest.mark.parametrize("offset", [-64, 2**63 - 1])
+def test_an_array_outside_the_bytes_is_refused(offset):
+    index = json.dumps({"arrays": [[1, [4], offset]], "program": [0, [], [{"array": 0}]]}).encode()
+    data = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index)) + index + bytes(128)
+    with pytest.raises(epkit.CompileError, match=f"starts at byte {offset}"):
+        _saving.load(memoryview(data), "target")
+
+
+def test_a_cached_plan_that_does_not_fit_its_program_is_passed_over():
+    graph = "g (float[2] x) => (float[2] y, float[2] z) { y = Neg (x)  z = Abs (x) }"
+    model = text_model(graph).SerializeToString()
+    cpu_session(model).close()
+    (entry,) = epkit.cache.folder().iterdir()
+    index = index_of(entry.read_bytes())
+    _, _, outputs, _ = index["contents"]["plan"]["steps"][0]
+    outputs.pop()
+    entry.write_bytes(resealed(entry.read_bytes(), index))
+    with cpu_session(model) as session:
+        np.testing.assert_equal(session.run(None, {"x": np.float32([1, -2])}), [[-1, 2], [1, 2]])

@@ -17,6 +17,7 @@ from epkit._planning.interface import Input, Interface, ModelMetadata, Sizes
 from epkit._planning.placement import Placement
 from epkit._planning.plan import Body, Control, PerShape, Plan, Slot, Step
 from epkit._plugins.provider import Provider
+from epkit.errors import ProviderError
 from epkit.sdk import (
     Array,
     DataType,
@@ -240,7 +241,10 @@ class PlanReader:
             executable = load_executable(provider, self._container, section)
         self._cleanup.callback(provider.close_quietly, executable)
         loaded = Loaded(executable, require_intact=self._container.watch(section))
-        return Compiled(name, provider, loaded, info, reads, types)
+        try:
+            return Compiled(name, provider, loaded, info, reads, types)
+        except ProviderError as error:  # It was accepted when the plan was made.
+            raise Damaged(f"is damaged: its plan does not fit {name}: {error.cause}") from error
 
 
 def _positions(stored: Any, count: int) -> tuple[int, ...]:

@@ -74,6 +74,9 @@ const Value* Program::keep(const Tensor& constant, Opaque owner) {
 }
 
 void Program::add(Step step) {
+  if (step.kernel->is_view() && (step.inputs.empty() || step.outputs.empty())) {
+    throw std::logic_error("a view needs an input and an output");
+  }
   for (const Operand& operand : step.inputs) {
     if (operand.slot < kAbsent || operand.slot >= slot_count_) {
       throw std::logic_error("a step reads a slot that no earlier step wrote");
@@ -125,7 +128,7 @@ void Program::mark_lifetimes(bool nested) {
         read_later[operand.slot] = true;
       }
     }
-    if (step.kernel->is_view() && step.outputs.at(0).leaves && step.inputs.at(0).slot != kAbsent) {
+    if (step.kernel->is_view() && step.outputs[0].leaves && step.inputs[0].slot != kAbsent) {
       leaves[step.inputs[0].slot] = true;
     }
   }

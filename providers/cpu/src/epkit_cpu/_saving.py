@@ -136,6 +136,8 @@ class _Encoder:
 def _array(storage: Array, code: int, shape: list[int], where: Any) -> Array:
     if code == DataType.STRING:
         return np.array(where, object).reshape(shape)
+    if not 0 <= where <= storage.size:  # numpy's own check can overflow.
+        raise ValueError(f"an array starts at byte {where} of {storage.size}")
     return np.ndarray(shape, DataType(code).numpy, storage, where)
 
 
