@@ -101,6 +101,8 @@ def run_onnxruntime(model, feeds):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    # On Arm, KleidiAI rounds the input of a 4-bit product by whole rows, not by blocks.
+    options.add_session_config_entry("mlas.disable_kleidiai", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 

@@ -35,7 +35,7 @@ EPKIT_INLINE void for_each_share(int64_t first, int64_t end, Body body) {
 
 template <int Distance>
 EPKIT_INLINE Vec swap_lanes(Vec x) {
-  Vec swapped;
+  Vec swapped{};
   EPKIT_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) {
     swapped[lane] = x[(lane ^ Distance) % kLanes];

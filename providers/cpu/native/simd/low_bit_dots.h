@@ -18,7 +18,7 @@ EPKIT_INLINE void order_for_nibbles(RoundedStep& step) {
   EPKIT_UNROLL
   for (int at = 0; at < kStepDepth; at += sizeof(Bytes)) {
     const Bytes given = load_as<Bytes>(step.inputs + at);
-    Bytes ordered;
+    Bytes ordered{};
     EPKIT_UNROLL
     for (int i = 0; i < 16; ++i) {
       ordered[i] = given[i / 8 * 8 + i % 4 * 2 + i % 8 / 4];
