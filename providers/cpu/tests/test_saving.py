@@ -123,14 +123,18 @@ def test_damaged_bytes_are_refused(tmp_path):
             _saving.load(memoryview(damaged), target)
 
 
+def load_index(program, arrays=(), storage=b""):
+    index = json.dumps({"arrays": arrays, "program": program}).encode()
+    header = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index))
+    return _saving.load(memoryview(header + index + storage), "target")
+
+
 @pytest.mark.parametrize(
     "program", [[2**24, [], []], [1, [["Split", {}, [0], 2**24, ["node"], []]], []]]
 )
 def test_absurd_counts_are_refused_before_they_take_memory(program):
-    index = json.dumps({"arrays": [], "program": program}).encode()
-    data = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index)) + index
     with pytest.raises(epkit.CompileError, match="16777216 operands"):
-        _saving.load(memoryview(data), "target")
+        load_index(program)
 
 
 def in_new_process(script, **environment):
@@ -175,18 +179,14 @@ for n in range({len(PACKING)}):
 @pytest.mark.parametrize(("inputs", "output_count"), [([], 1), ([0], 0)])
 def test_a_view_without_an_input_or_an_output_is_refused(inputs, output_count):
     program = [1, [["Flatten", {"axis": 1}, inputs, output_count, ["node"], []]], [0]]
-    index = json.dumps({"arrays": [], "program": program}).encode()
-    data = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index)) + index
     with pytest.raises(epkit.CompileError, match="a view needs an input and an output"):
-        _saving.load(memoryview(data), "target")
+        load_index(program)
 
 
 @pytest.mark.parametrize("offset", [-64, 2**63 - 1])
 def test_an_array_outside_the_bytes_is_refused(offset):
-    index = json.dumps({"arrays": [[1, [4], offset]], "program": [0, [], [{"array": 0}]]}).encode()
-    data = _saving._HEADER.pack(_saving._MAGIC, b"target", len(index)) + index + bytes(128)
     with pytest.raises(epkit.CompileError, match=f"starts at byte {offset}"):
-        _saving.load(memoryview(data), "target")
+        load_index([0, [], [{"array": 0}]], [[1, [4], offset]], bytes(128))
 
 
 def test_a_cached_plan_that_does_not_fit_its_program_is_passed_over():

@@ -243,7 +243,8 @@ class PlanReader:
         loaded = Loaded(executable, require_intact=self._container.watch(section))
         try:
             return Compiled(name, provider, loaded, info, reads, types)
-        except ProviderError as error:  # It was accepted when the plan was made.
+        except ProviderError as error:
+            # The executable passed the same checks when it was compiled, so the plan has changed.
             raise Damaged(f"is damaged: its plan does not fit {name}: {error.cause}") from error
 
 

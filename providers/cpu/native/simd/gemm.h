@@ -52,7 +52,7 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
     }
   };
 
-  Vec sums[Rows][Vectors];
+  Vec sums[Rows][Vectors] = {};
   const float* a[Rows];
   EPKIT_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -62,7 +62,6 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
       __builtin_prefetch(residual + row * stride);
     }
   }
-  for_each_sum([&](int row, int v, int64_t, int64_t) EPKIT_INLINE_LAMBDA { sums[row][v] = Vec{}; });
 
   // A tile with few sums would stall on FMA latency, so it keeps a second set for every other k.
   constexpr bool kTwoSets = Rows * Vectors <= 4;
