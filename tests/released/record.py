@@ -13,6 +13,8 @@ import onnx
 
 import epkit
 
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+
 GRAPH = """
 <ir_version: 10, opset_import: ["" : 21]>
 stored (float[N, 16, 6, 6] x) => (float[N, 4] y, float16[N, 4] halves) {
@@ -24,6 +26,19 @@ stored (float[N, 16, 6, 6] x) => (float[N, 4] y, float16[N, 4] halves) {
     y = MatMul (flat, weights)
     narrow = Cast <to = 10> (y)
     halves = Softmax (narrow)
+}
+"""
+# With scales that are powers of two, as a DPU needs.
+DPU_GRAPH = """
+<ir_version: 10, opset_import: ["" : 21]>
+stored (float[2, 16, 6, 6] x) => (float[2, 16, 4, 4] y)
+<float step = {0.015625}, float output_step = {0.25}, int8 zero = {0}> {
+    x_codes = QuantizeLinear (x, step, zero)
+    image = DequantizeLinear (x_codes, step, zero)
+    filters = DequantizeLinear (codes, step, zero)
+    features = Conv (image, filters)
+    y_codes = QuantizeLinear (features, output_step, zero)
+    y = DequantizeLinear (y_codes, output_step, zero)
 }
 """
 KNOWN_FAILURES = """version = 1
@@ -44,12 +59,20 @@ FEEDS = {"x": waves(2, 16, 6, 6)}
 
 
 def source_model():
-    model = onnx.parser.parse_model(GRAPH)
     constants = {
         "filters": waves(16, 16, 3, 3) / 8,
         "codes": (100 * waves(16, 4)).astype(np.int8),
         "step": np.float32(0.01),
     }
+    return _model_of(GRAPH, constants)
+
+
+def dpu_model():
+    return _model_of(DPU_GRAPH, {"codes": (100 * waves(16, 16, 3, 3)).astype(np.int8)})
+
+
+def _model_of(graph, constants):
+    model = onnx.parser.parse_model(graph)
     for name, array in constants.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model.SerializeToString()
@@ -59,6 +82,9 @@ def record(folder):
     folder.mkdir()
     for provider in ("cpu", "reference"):
         epkit.compile(source_model(), folder / f"{provider}.epkit", providers=[provider])
+    qnn, vitisai = ([(name, {"emulate": True}), "cpu"] for name in ("qnn", "vitisai"))
+    epkit.compile(source_model(), folder / "qnn.epkit", providers=qnn, shapes={"N": 2})
+    epkit.compile(dpu_model(), folder / "vitisai.epkit", providers=vitisai)
     options = epkit.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_ENABLE_BASIC

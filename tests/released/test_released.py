@@ -3,7 +3,6 @@
 import pickle
 import re
 import warnings
-from pathlib import Path
 
 import pytest
 from cpu_testing import assert_same, run_cpu
@@ -12,9 +11,7 @@ import epkit
 from epkit.diagnostics import read_trace, summarize
 from epkit_tools.conformance import Runner, cases
 from tests import public_api
-from tests.released.record import FEEDS, source_model
-
-RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+from tests.released.record import FEEDS, RELEASES, source_model
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
