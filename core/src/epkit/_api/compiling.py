@@ -17,7 +17,7 @@ from epkit._artifacts.model_file import ModelFile, as_path_or_bytes
 from epkit._artifacts.plan_format import has_bytes
 from epkit._events import SessionDiagnostics
 from epkit._planning.compilation import Compiled, Compiler
-from epkit._planning.interface import PLAIN, Sizes
+from epkit._planning.interface import PLAIN, Constraints
 from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
 from epkit._planning.plan import Plan
 from epkit._plugins.plugin import suggest
@@ -85,10 +85,10 @@ def compile(
         )
 
     with ExitStack() as cleanup:
-        source, earlier = cleanup.enter_context(closing(ModelFile.of(contents))), Sizes({})
+        source, earlier = cleanup.enter_context(closing(ModelFile.of(contents))), Constraints({})
         if is_compiled := source.is_compiled_file():
             file = cleanup.enter_context(closing(CompiledFile(contents)))
-            source, earlier = file.source, file.sizes
+            source, earlier = file.source, file.constraints
             requests = complete_requests(requests, file.requests)
         loaded = source.load()
         own = model_files(contents) if isinstance(contents, str) and not is_compiled else []
@@ -99,10 +99,10 @@ def compile(
         cleanup.callback(diagnostics.close, quiet=True)
         options.enable_compile_cache = False
         context = context_of(options, diagnostics, strict=strict, fails_over=False)
-        sizes = earlier | context.sizes | _read_shapes(shapes or {}, loaded.graph)
+        constraints = earlier | context.constraints | _read_shapes(shapes or {}, loaded.graph)
         planner = ModelPlanner(
             loaded,
-            sizes,
+            constraints,
             Compiler(diagnostics, keep_digests=True),
             strict=context.strict,
             max_specializations=context.max_specializations,
@@ -123,7 +123,7 @@ def compile(
         try:
             with replacing(target, mode=0o666, durable=True) as written:
                 interface = planner.interface_of(plan)
-                write_compiled_file(Writer(written), source, sizes, plan, interface, opened)
+                write_compiled_file(Writer(written), source, constraints, plan, interface, opened)
         except OSError as error:
             raise WriteError(f"cannot write {target}: {error.strerror or error}") from error
         return placement
@@ -157,7 +157,7 @@ def _checked_output(output: str | os.PathLike[str], own: list[str], requests: Re
     return target
 
 
-def _read_shapes(given: Shapes, graph: Graph) -> Sizes:
+def _read_shapes(given: Shapes, graph: Graph) -> Constraints:
     if not isinstance(given, Mapping):
         raise InvalidOption(f"shapes must be a dict by the names of inputs, not {given!r}")
     inputs = {value.name: value for value in graph.inputs if isinstance(value.type, TensorType)}
@@ -184,7 +184,7 @@ def _read_shapes(given: Shapes, graph: Graph) -> Sizes:
             raise InvalidOption(f"dimension {name!r} has one size, not {sizes!r}")
         else:
             dimensions[name] = shape[0]
-    return Sizes(dimensions, shapes)
+    return Constraints(dimensions, shapes)
 
 
 def _describe_leftovers(plan: Plan) -> str:

@@ -6,13 +6,15 @@ import enum
 import logging
 import numbers
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._events import SessionDiagnostics, core_logger
-from epkit._planning.interface import Sizes
+from epkit._planning.interface import Constraints, NodeRule
+from epkit._plugins import registry
 from epkit._runtime.context import SessionContext
 from epkit.errors import InvalidOption
 from epkit.sdk import Settings
@@ -99,6 +101,28 @@ class SessionOptions:
     _config: dict[str, str] = field(default_factory=dict, repr=False)
     _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
     _denotations: dict[str, int] = field(default_factory=dict, repr=False)
+    _rules: tuple[NodeRule, ...] = field(default=(), repr=False)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Options that an earlier release pickled lack the later fields."""
+        SessionOptions.__init__(self)
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
+    def pin_nodes(
+        self, provider: str, *, names: Iterable[str] = (), ops: Iterable[str] = ()
+    ) -> None:
+        """Let only this provider take the nodes of these names, and those of these operators.
+
+        A name may have the wildcards `*` and `?`. A later pin or exclusion overrides earlier ones.
+        """
+        self._rules += (_node_rule(provider, names, ops, pins=True),)
+
+    def exclude_nodes(
+        self, provider: str, *, names: Iterable[str] = (), ops: Iterable[str] = ()
+    ) -> None:
+        """Keep nodes off this provider. They are chosen as for `pin_nodes`."""
+        self._rules += (_node_rule(provider, names, ops, pins=False),)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Set an entry that providers see in `Settings.config`."""
@@ -159,6 +183,20 @@ def checked_copy(options: SessionOptions | None) -> SessionOptions:
     )
 
 
+def _node_rule(provider: str, names: Iterable[str], ops: Iterable[str], *, pins: bool) -> NodeRule:
+    rule = NodeRule(registry.resolve(provider), pins, _texts("names", names), _texts("ops", ops))
+    if not rule.names and not rule.ops:
+        raise InvalidOption("give the names or the ops of the nodes")
+    return rule
+
+
+def _texts(name: str, given: Iterable[str]) -> frozenset[str]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if not all(isinstance(item, str) and item for item in items):
+        raise InvalidOption(f"{name} must be a list of texts, not {given!r}")
+    return frozenset(map(str, items))
+
+
 def _check_dimension(name: str, size: int) -> None:
     if not (isinstance(name, str) and name):
         raise InvalidOption(f"a dimension's name or denotation must be some text, not {name!r}")
@@ -184,7 +222,7 @@ def context_of(
             keep_memory=bool(options.enable_cpu_mem_arena),
             config=MappingProxyType(options._config),
         ),
-        sizes=Sizes(options._dimensions, {}, options._denotations),
+        constraints=Constraints(options._dimensions, {}, options._denotations, options._rules),
         strict=strict or options._config.get("session.disable_cpu_ep_fallback") == "1",
         fails_over=fails_over,
         max_specializations=options.max_specializations,

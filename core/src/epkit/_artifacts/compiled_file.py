@@ -17,11 +17,11 @@ from epkit._artifacts.embedded import EmbeddedFiles, SectionStorage
 from epkit._artifacts.keys import target_of
 from epkit._artifacts.model_file import ModelFile
 from epkit._artifacts.partition_cache import Stale, load_executable
-from epkit._artifacts.plan_format import add_executables, decode_sizes, encode_sizes
+from epkit._artifacts.plan_format import add_executables, decode_constraints, encode_constraints
 from epkit._artifacts.stored_plan import StoredPlan, encode_stored_plan
 from epkit._events import SessionDiagnostics
 from epkit._planning.compilation import ExecutableCache, Loaded
-from epkit._planning.interface import Interface, Sizes
+from epkit._planning.interface import Constraints, Interface
 from epkit._planning.plan import Plan
 from epkit._plugins.provider import Provider
 from epkit._plugins.provider_list import ProviderList
@@ -38,7 +38,7 @@ _KIND = "compiled model"
 def write_compiled_file(
     writer: Writer,
     source: ModelFile,
-    sizes: Sizes,
+    constraints: Constraints,
     plan: Plan,
     interface: Interface,
     providers: ProviderList,
@@ -60,7 +60,7 @@ def write_compiled_file(
             location: writer.add(blocks_of(storage))
             for location, storage in source.external.opened.items()
         },
-        "sizes": encode_sizes(sizes),
+        "sizes": encode_constraints(constraints),
     }
     writer.finish(_KIND, contents)
 
@@ -98,7 +98,7 @@ class CompiledFile:
                 }
                 storage = SectionStorage(container, contents["model"], self.name)
                 self.source = ModelFile(storage, EmbeddedFiles(external), path)
-                self.sizes = decode_sizes(contents["sizes"])
+                self.constraints = decode_constraints(contents["sizes"])
                 self.requests: Requests = {str(n): dict(each) for n, each in contents["requests"]}
                 self.partitions = {
                     (str(provider), str(digest)): section
@@ -128,12 +128,14 @@ class CompiledFile:
 class CompiledPlan:
     """The `PlanStore` in a compiled file. It warns whenever the file does not spare the compile."""
 
-    def __init__(self, file: CompiledFile, sizes: Sizes, diagnostics: SessionDiagnostics) -> None:
+    def __init__(
+        self, file: CompiledFile, constraints: Constraints, diagnostics: SessionDiagnostics
+    ) -> None:
         self._file = file
         self._diagnostics = diagnostics
         self._partitions = _EmbeddedPartitions(file)
         self._has_warned = False
-        self.interface = file.stored.interface if sizes == file.sizes else None
+        self.interface = file.stored.interface if constraints == file.constraints else None
         self.requests = file.requests
         self.executable_caches: Sequence[ExecutableCache] = (self._partitions,)
 
@@ -142,7 +144,7 @@ class CompiledPlan:
         file, self._has_warned = self._file, False
         try:
             if self.interface is None:
-                raise Stale("was compiled for other sizes of the free dimensions")
+                raise Stale("was compiled for other sizes of the free dimensions, or other pins")
             return file.stored.restore(providers, self._diagnostics)
         except Stale as error:
             reraise_interruption()

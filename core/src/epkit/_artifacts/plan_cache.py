@@ -11,11 +11,11 @@ from epkit._artifacts.cache_folder import CacheFolder
 from epkit._artifacts.container import Damaged, Writer, expecting_damage
 from epkit._artifacts.keys import key_of, local_target_of, stamp_of_epkit
 from epkit._artifacts.model_file import ModelFile
-from epkit._artifacts.plan_format import add_executables, encode_sizes, has_bytes
+from epkit._artifacts.plan_format import add_executables, encode_constraints, has_bytes
 from epkit._artifacts.stored_plan import StoredPlan, consulted_providers, encode_stored_plan
 from epkit._events import SessionDiagnostics, core_logger
 from epkit._planning.compilation import ExecutableCache
-from epkit._planning.interface import Interface, Sizes
+from epkit._planning.interface import Constraints, Interface
 from epkit._planning.plan import Plan
 from epkit._plugins.provider import Provider
 from epkit._plugins.provider_list import ProviderList
@@ -49,7 +49,7 @@ class CachedPlan:
         cache: CacheFolder,
         file: ModelFile,
         requests: Requests,
-        sizes: Sizes,
+        constraints: Constraints,
         settings: Settings,
         diagnostics: SessionDiagnostics,
     ) -> None:
@@ -60,7 +60,7 @@ class CachedPlan:
             _KIND,
             file.storage.digest(),
             [[name, sorted(map(repr, options.items()))] for name, options in requests.items()],
-            [encode_sizes(sizes), settings.optimize, dict(settings.config)],
+            [encode_constraints(constraints), settings.optimize, dict(settings.config)],
             [sys.prefix, stamp_of_epkit()],
         )
         self._loads = 0

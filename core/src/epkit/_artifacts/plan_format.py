@@ -13,7 +13,7 @@ from epkit._artifacts.container import Container, Damaged, Writer, expecting_dam
 from epkit._artifacts.partition_cache import load_executable
 from epkit._events import PartitionInfo, SessionDiagnostics
 from epkit._planning.compilation import Compiled, Loaded
-from epkit._planning.interface import Input, Interface, ModelMetadata, Sizes
+from epkit._planning.interface import Constraints, Input, Interface, ModelMetadata, NodeRule
 from epkit._planning.placement import Placement
 from epkit._planning.plan import Body, Control, PerShape, Plan, Slot, Step
 from epkit._plugins.provider import Provider
@@ -110,19 +110,29 @@ def decode_interface(stored: Any) -> Interface:
     return Interface(inputs, decode_slots(stored["outputs"]), ModelMetadata(**stored["metadata"]))
 
 
-def encode_sizes(sizes: Sizes) -> dict[str, Any]:
+def encode_constraints(constraints: Constraints) -> dict[str, Any]:
     return {
-        "dimensions": dict(sizes.dimensions),
-        "shapes": dict(sizes.shapes),
-        "denotations": dict(sizes.denotations),
+        "dimensions": dict(constraints.dimensions),
+        "shapes": dict(constraints.shapes),
+        "denotations": dict(constraints.denotations),
+        "rules": [
+            [rule.provider, rule.pins, sorted(rule.names), sorted(rule.ops)]
+            for rule in constraints.rules
+        ],
     }
 
 
-def decode_sizes(stored: Any) -> Sizes:
-    return Sizes(
+def decode_constraints(stored: Any) -> Constraints:
+    return Constraints(
         {name: int(size) for name, size in stored["dimensions"].items()},
         {name: tuple(map(int, shape)) for name, shape in stored["shapes"].items()},
         {name: int(size) for name, size in stored.get("denotations", {}).items()},
+        tuple(
+            NodeRule(
+                str(provider), bool(pins), frozenset(map(str, names)), frozenset(map(str, ops))
+            )
+            for provider, pins, names, ops in stored.get("rules", ())
+        ),
     )
 
 

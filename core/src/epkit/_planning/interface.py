@@ -50,24 +50,37 @@ class Interface:
 
 
 @frozen()
-class Sizes:
-    """The sizes that a user has fixed where the model leaves them free.
+class NodeRule:
+    """Nodes that only one provider may take, if it `pins`, or else that this one may not take."""
+
+    provider: str
+    pins: bool
+    names: frozenset[str]
+    ops: frozenset[str]
+
+
+@frozen()
+class Constraints:
+    """What a user has fixed where the model leaves it free: sizes, and the places of nodes.
 
     Attributes:
-        dimensions: By the name of a dimension.
+        dimensions: Sizes by the name of a dimension.
         shapes: By the name of an input.
-        denotations: By the denotation of a dimension, in upper case.
+        denotations: Sizes by the denotation of a dimension, in upper case.
+        rules: A later one overrides an earlier one.
     """
 
     dimensions: Mapping[str, int]
     shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     denotations: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    rules: tuple[NodeRule, ...] = ()
 
-    def __or__(self, later: Sizes) -> Sizes:
-        return Sizes(
+    def __or__(self, later: Constraints) -> Constraints:
+        return Constraints(
             {**self.dimensions, **later.dimensions},
             {**self.shapes, **later.shapes},
             {**self.denotations, **later.denotations},
+            (*(rule for rule in self.rules if rule not in later.rules), *later.rules),
         )
 
 

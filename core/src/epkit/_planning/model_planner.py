@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+from epkit._planning import node_rules
 from epkit._planning.compilation import Compiler
-from epkit._planning.interface import Input, Interface, ModelMetadata, Sizes, Variant
+from epkit._planning.interface import Constraints, Input, Interface, ModelMetadata, Variant
 from epkit._planning.plan import Plan, Slot
 from epkit._planning.planner import Planner
 from epkit._plugins.plugin import suggest
@@ -27,7 +28,7 @@ class ModelPlanner:
     def __init__(
         self,
         model: Model,
-        sizes: Sizes,
+        constraints: Constraints,
         compiler: Compiler,
         *,
         strict: bool,
@@ -38,8 +39,11 @@ class ModelPlanner:
         self._strict = strict
         self._max_specializations = max_specializations
         graph = model.graph
+        self._rules = node_rules.resolve(constraints.rules, graph)
         self._input_types = {
-            value: _with_sizes(value.name, value.type, model.denotations.get(value.name, {}), sizes)
+            value: _with_sizes(
+                value.name, value.type, model.denotations.get(value.name, {}), constraints
+            )
             for value in graph.inputs
             if value.type is not None
         }
@@ -54,6 +58,12 @@ class ModelPlanner:
         self.interface = Interface(inputs, outputs, metadata)
 
     def plan(self, providers: ProviderList, excluded: frozenset[str], variant: Variant) -> Plan:
+        for rule in self._rules:
+            if rule.pins and rule.provider not in providers.names:
+                raise InvalidOption(
+                    f"nodes are pinned to {rule.provider!r}, which is not among the session's "
+                    f"providers {list(providers.names)}"
+                )
         model = self._model
         graph = model.graph
         if variant.probes:
@@ -71,6 +81,7 @@ class ModelPlanner:
             self._strict,
             self._max_specializations,
             excluded,
+            self._rules,
         )
         with full_collections_postponed_if_large(len(graph.nodes)):
             return planner.plan(graph, self._input_types, constants)
@@ -97,15 +108,15 @@ class ModelPlanner:
 
 
 def _with_sizes(
-    name: str, declared: ValueType, denotations: Mapping[int, str], sizes: Sizes
+    name: str, declared: ValueType, denotations: Mapping[int, str], constraints: Constraints
 ) -> ValueType:
-    if isinstance(declared, TensorType) and name in sizes.shapes:
-        return TensorType(declared.dtype, sizes.shapes[name])
+    if isinstance(declared, TensorType) and name in constraints.shapes:
+        return TensorType(declared.dtype, constraints.shapes[name])
     if not isinstance(declared, TensorType) or declared.shape is None:
         return declared
-    shape = [sizes.dimensions.get(d, d) if isinstance(d, str) else d for d in declared.shape]
+    shape = [constraints.dimensions.get(d, d) if isinstance(d, str) else d for d in declared.shape]
     for axis, dim in enumerate(shape):
-        size = sizes.denotations.get(denotations.get(axis, "").upper())
+        size = constraints.denotations.get(denotations.get(axis, "").upper())
         if size is None:
             continue
         if isinstance(dim, int) and dim != size:

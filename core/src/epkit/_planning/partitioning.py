@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from epkit._planning import grouping
-from epkit._planning.assignment import Assigner
+from epkit._planning.assignment import ON_HOST, Assigner
+from epkit._planning.claims import Dropped
 from epkit._planning.placement import Declined
 from epkit._plugins.provider import Provider
 from epkit.sdk import Claim, Graph, Node, Partition, TensorType, Value
@@ -52,6 +53,7 @@ class Partitioning:
     graph: Graph
     parts: tuple[Part, ...]
     refusals: Mapping[Node, tuple[Declined, ...]]
+    dropped: Sequence[tuple[Provider, Dropped]]
 
     def partitions(self) -> Iterator[AssignedPartition]:
         """Every partition, those in the bodies of control flow too."""
@@ -122,7 +124,7 @@ def _partition(
                     provider, partition, any(_needs_run(provider, each) for each in own)
                 )
             )
-    return Partitioning(graph, tuple(parts), assignment.refusals)
+    return Partitioning(graph, tuple(parts), assignment.refusals, assignment.dropped)
 
 
 def _needs_run(provider: Provider, claim: Claim) -> bool:
@@ -168,5 +170,11 @@ class _Cutter:
         # In the graph's order, the results of a lone partition are the results of the run.
         outputs.sort(key=lambda value: self._output_order.get(value, len(graph.outputs)))
         return Partition(
-            name, tuple(inputs), tuple(outputs), tuple(nodes), graph.opsets, claims=tuple(claims)
+            name,
+            tuple(inputs),
+            tuple(outputs),
+            tuple(nodes),
+            graph.opsets,
+            claims=tuple(claim for claim in claims if claim.tag is not ON_HOST),
+            host_nodes=frozenset(claim.nodes[0] for claim in claims if claim.tag is ON_HOST),
         )

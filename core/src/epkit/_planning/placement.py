@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from epkit.sdk import Shape
 from epkit_graph.support.frozen import frozen
 
 if TYPE_CHECKING:
@@ -93,9 +95,10 @@ class PlacedNode:
             In a model that cannot run, also `None` for each node that nobody takes.
         partition: The name of its partition.
         refusals: From the providers that came before, in order.
-        origin: For a node of an expanded function, the model's own node.
+        origin: For a node of an expanded function or of a decomposition, the model's own node.
         parent: For a node in a body, the node that core drives.
         inputs: The names of the values that it reads, constants apart.
+        on_host: It is arithmetic on shapes, which its provider leaves to the host.
     """
 
     name: str
@@ -108,6 +111,7 @@ class PlacedNode:
     parent: str | None
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    on_host: bool = False
 
 
 @frozen(slots=True, kw_only=True)
@@ -130,11 +134,48 @@ class PlacedPartition:
 
 @frozen(slots=True)
 class Copy:
-    """A value that crosses between memories, each a provider's name or `"host"`."""
+    """A value that crosses between memories, each a provider's name or `"host"`.
+
+    Attributes:
+        shape: As far as it is known before a run: a size may be a name, or `None`.
+        item_size: The bytes of one element, if the type is known.
+    """
 
     value: str
     source: str
     target: str
+    shape: Shape | None = dataclasses.field(default=None, compare=False)
+    item_size: int | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def nbytes(self) -> int | None:
+        """The size of the copy, if it is the same in every run."""
+        sizes = [size for size in self.shape or () if isinstance(size, int)]
+        if self.shape is None or self.item_size is None or len(sizes) < len(self.shape):
+            return None
+        return math.prod(sizes) * self.item_size
+
+
+@frozen(slots=True)
+class DroppedClaim:
+    """Nodes that a provider claimed as a group, and why it did not get them as one."""
+
+    provider: str
+    nodes: tuple[str, ...]
+    reason: str
+
+
+@frozen(slots=True)
+class Move:
+    """A partition that the policy `"fastest"` took from a provider, and what was measured.
+
+    Attributes:
+        nodes: The model's own.
+    """
+
+    source: str
+    nodes: tuple[str, ...]
+    reason: str
 
 
 @frozen(kw_only=True)
@@ -147,6 +188,7 @@ class Placement:
         copies: For a run whose feeds and results are host arrays.
         obstacles: Why the model cannot run. Only an `UnsupportedModel` has such a placement.
         blocked: Nodes that nobody could judge, because the obstacles hide their inputs' types.
+        moves: How the policy `"fastest"` has changed the order of the list.
     """
 
     providers: tuple[str, ...] = ()
@@ -156,6 +198,8 @@ class Placement:
     fallbacks: tuple[Fallback, ...] = ()
     obstacles: tuple[Obstacle, ...] = ()
     blocked: tuple[str, ...] = ()
+    dropped_claims: tuple[DroppedClaim, ...] = ()
+    moves: tuple[Move, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -205,10 +249,14 @@ class Placement:
             providers=tuple(data["providers"]),
             nodes=tuple(map(node, data["nodes"])),
             partitions=tuple(PlacedPartition(**fields(item)) for item in data["partitions"]),
-            copies=tuple(Copy(**item) for item in data["copies"]),
+            copies=tuple(Copy(**fields(item)) for item in data["copies"]),
             fallbacks=tuple(Fallback(**item) for item in data["fallbacks"]),
             obstacles=tuple(Obstacle(**fields(item)) for item in data.get("obstacles", ())),
             blocked=tuple(data.get("blocked", ())),
+            dropped_claims=tuple(
+                DroppedClaim(**fields(item)) for item in data.get("dropped_claims", ())
+            ),
+            moves=tuple(Move(**fields(item)) for item in data.get("moves", ())),
         )
 
     def __repr__(self) -> str:

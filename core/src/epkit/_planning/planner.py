@@ -16,15 +16,18 @@ from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
 from epkit._planning.compilation import Compiled, Compiler
+from epkit._planning.interface import NodeRule
+from epkit._planning.node_rules import NodeRules
 from epkit._planning.obstacles import unsupported
 from epkit._planning.partitioning import AssignedPartition, Partitioning, partition_graph
-from epkit._planning.placement import Fallback, describe_fallbacks
+from epkit._planning.placement import Fallback, Move, describe_fallbacks
 from epkit._planning.plan import PerShape, Plan, RecentPlans
 from epkit._planning.rewriting import hold_constants
+from epkit._plugins.provider import Provider
 from epkit._plugins.provider_list import ProviderList
-from epkit.errors import CompileError, FallbackError, InvalidInput, InvalidModel
+from epkit.errors import CompileError, FallbackError, InvalidInput, InvalidModel, ProviderError
 from epkit.sdk import Array, Graph, Node, Value, ValueType
-from epkit_graph.infer.functions import expand
+from epkit_graph.infer.functions import expand, in_place_of
 from epkit_graph.infer.refine import refine
 from epkit_graph.load.building import Functions
 from epkit_graph.ops import microsoft
@@ -45,6 +48,7 @@ class Planner:
     Attributes:
         excluded: Providers to do without.
         strict: Raise `FallbackError`, rather than make a plan that has fallbacks.
+        rules: The user's pins and exclusions, resolved.
         specializing: The partition whose specialisations this planner makes, if any.
     """
 
@@ -54,6 +58,8 @@ class Planner:
     strict: bool
     max_specializations: int
     excluded: frozenset[str] = frozenset()
+    rules: tuple[NodeRule, ...] = ()
+    moves: tuple[Move, ...] = ()
     specializing: str = ""
 
     def plan(
@@ -66,24 +72,12 @@ class Planner:
 
         A `DeviceError` is the caller's to handle, as it is during a run.
         """
-        with self.compiler.diagnostics.phase("refine"):
-            graph = refine(
-                graph,
-                input_types=input_types,
-                constants=constants,
-                evaluate=self._evaluate,
-                infer=self._infer,
-                functions=self.functions,
-            )
-        assigner = Assigner(lambda: self.providers.usable(self.excluded), self._expand)
+        graph, assigner = self._refine(graph, input_types, constants), self._new_assigner()
         failures: list[Fallback] = []
         ready: dict[Hashable, Compiled | PerShape] = {}
         try:
             while True:
-                with self.compiler.diagnostics.phase("placement"):
-                    partitioning = partition_graph(graph, assigner, self._scope)
-                if any(partitioning.unassigned()):
-                    raise unsupported(partitioning, self.providers, self._is_known)
+                partitioning = self._partition(graph, assigner)
                 fallbacks = self._fallbacks(partitioning, failures)
                 actions = self._prepare_all(partitioning, ready, assigner, failures)
                 if actions is not None:
@@ -96,6 +90,54 @@ class Planner:
         finally:
             for unused in ready.values():
                 unused.close()
+
+    def partition(
+        self, graph: Graph, input_types: Mapping[Value, ValueType], constants: Mapping[Value, Value]
+    ) -> Partitioning:
+        """How `plan` would cut the graph if every partition compiles."""
+        return self._partition(self._refine(graph, input_types, constants), self._new_assigner())
+
+    def _refine(
+        self, graph: Graph, input_types: Mapping[Value, ValueType], constants: Mapping[Value, Value]
+    ) -> Graph:
+        with self.compiler.diagnostics.phase("refine"):
+            return refine(
+                graph,
+                input_types=input_types,
+                constants=constants,
+                evaluate=self._evaluate,
+                infer=self._infer,
+                functions=self.functions,
+            )
+
+    def _new_assigner(self) -> Assigner:
+        pinned = {rule.provider for rule in self.rules if rule.pins} - self.excluded
+        rules = NodeRules(self.rules, self.moves, set(filter(self.providers.get, pinned)))
+        return Assigner(lambda: self.providers.usable(self.excluded), self._expand, rules)
+
+    def _partition(self, graph: Graph, assigner: Assigner) -> Partitioning:
+        with self.compiler.diagnostics.phase("placement"):
+            partitioning = partition_graph(graph, assigner, self._scope)
+            while self._apply_vetoes(partitioning, assigner):
+                partitioning = partition_graph(graph, assigner, self._scope)
+        if any(partitioning.unassigned()):
+            raise unsupported(partitioning, self.providers, self._is_known)
+        return partitioning
+
+    def _apply_vetoes(self, partitioning: Partitioning, assigner: Assigner) -> bool:
+        """Ban what the first provider with a veto gives up. The later ones' partitions change."""
+        for provider in self.providers.opened():
+            if not provider.plugin.has("epkit_veto"):
+                continue
+            own = (
+                each.partition for each in partitioning.partitions() if each.provider is provider
+            )
+            vetoes = [(partition, why) for partition in own if (why := provider.veto(partition))]
+            for partition, why in vetoes:
+                assigner.ban(provider, partition.nodes, f"it vetoed the partition: {why}")
+            if vetoes:
+                return True
+        return False
 
     @property
     def _scope(self) -> str:
@@ -115,16 +157,24 @@ class Planner:
         schema = find_operator(node.domain, node.op_type, node.version) or microsoft.schema_of(node)
         return schema is not None or self._infer(node) is not None
 
-    def _expand(self, node: Node, graph: Graph) -> Graph | None:
-        return expand(
-            node, graph.opsets, self.functions, evaluate=self._evaluate, infer=self._infer
-        )
+    def _expand(self, author: Provider | None, node: Node, graph: Graph) -> Graph | None:
+        evaluate, infer = self._evaluate, self._infer
+        if author is None:
+            return expand(node, graph.opsets, self.functions, evaluate=evaluate, infer=infer)
+        # The model's own function means what its body says, whatever its name.
+        if (node.domain, node.op_type) in self.functions or not (body := author.decompose(node)):
+            return None
+        try:
+            return in_place_of(node, body, self.functions, evaluate=evaluate, infer=infer)
+        except InvalidModel as error:
+            cause = f"its decomposition of {node.op} is not valid: {error}"
+            raise ProviderError(cause, node=node.name, provider=author.name) from error
 
     def _fallbacks(self, partitioning: Partitioning, failures: list[Fallback]) -> list[Fallback]:
         listed = [name for name in self.providers.requests if name not in self.excluded]
         if self.specializing:  # The later providers were judged on the whole model.
             listed = [name for name in listed if name == self.specializing.rpartition("#")[0]]
-        explained = {failure.provider for failure in failures}
+        explained = {failure.provider for failure in failures} | {m.source for m in self.moves}
         should_work = [name for name in listed if name not in explained]
         found = reporting.find_fallbacks(partitioning, self.providers, should_work)
         if found and self.strict:

@@ -11,6 +11,7 @@ from epkit._planning.placement import (
     HOST,
     Copy,
     Declined,
+    DroppedClaim,
     Fallback,
     PlacedNode,
     PlacedPartition,
@@ -100,6 +101,7 @@ def describe(
             continue
         partition = part.partition
         precisions = {node: claim.precision for claim in partition.claims for node in claim.nodes}
+        precisions |= dict.fromkeys(partition.host_nodes, "model")
         nodes += [
             _place(node, owner, parent, part, precisions[node] or part.provider.precision)
             for node in partition.nodes
@@ -127,7 +129,17 @@ def describe(
         partitions=tuple(partitions),
         copies=tuple(traffic.copies),
         fallbacks=tuple(fallbacks),
+        dropped_claims=tuple(_dropped_claims(partitioning)),
     )
+
+
+def _dropped_claims(partitioning: Partitioning) -> Iterator[DroppedClaim]:
+    for owner in dict.fromkeys(owner for _, owner, _ in _walk(partitioning)):
+        for provider, (claim, reason, culprit) in owner.dropped:
+            names = tuple(node.name for node in claim.nodes)
+            yield DroppedClaim(
+                provider.name, names, f"{reason}: {culprit.name!r}" if culprit else reason
+            )
 
 
 def _place(
@@ -148,6 +160,7 @@ def _place(
         parent=parent,
         inputs=_names(value for value in node.reads() if not value.is_constant),
         outputs=_names(node.writes()),
+        on_host=assigned is not None and node in assigned.partition.host_nodes,
     )
 
 
@@ -176,10 +189,10 @@ class _Traffic:
             if target in places or not _can_move(value):
                 continue
             if HOST not in places:
-                self.copies.append(Copy(value.name, places[0], HOST))
+                self.copies.append(_copy_of(value, places[0], HOST))
                 places.append(HOST)
             if target != HOST:
-                self.copies.append(Copy(value.name, HOST, target))
+                self.copies.append(_copy_of(value, HOST, target))
                 places.append(target)
 
     def _follow_partition(self, assigned: AssignedPartition) -> None:
@@ -216,6 +229,11 @@ class _Traffic:
     def _pass_on(self, sources: Sequence[Value | None], targets: Sequence[Value | None]) -> None:
         for source, target in zip(sources, targets, strict=False):
             self._places[target] = list(self._places.get(source, [HOST]))
+
+
+def _copy_of(value: Value, source: str, target: str) -> Copy:
+    item_size = None if value.dtype is None else value.dtype.numpy.itemsize
+    return Copy(value.name, source, target, value.shape, item_size)
 
 
 def _can_move(value: Value) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pluggy
@@ -18,6 +19,14 @@ from epkit_graph.support.interruptions import reraise_interruption
 _HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("epkit_"))
 _REQUIRED_HOOKS = ("epkit_capability", "epkit_compile")
 _HOST = Device("host")
+_TRAITS = (
+    "concurrent",
+    "host_shape_arithmetic",
+    "precision",
+    "quick_compile",
+    "static_shapes",
+    "survives_fork",
+)
 
 REPORT = "report this to the provider's authors"
 RESTART = "use a new process, started with `spawn` rather than `fork`"
@@ -64,9 +73,11 @@ class DeviceState:
     Attributes:
         loss: Why the device is lost, if it is.
         inherited: It was lost in a fork. Its resources are the parent's, and must not be closed.
+        survives_fork: False once a provider without that trait has opened it.
     """
 
     loss: str | None = None
+    survives_fork: bool = True
     inherited: bool = False
 
 
@@ -113,6 +124,19 @@ class Plugin:
         if not all(isinstance(device, Device) for device in devices):
             return Unavailable("epkit_devices must give Device objects, or Unavailable", REPORT)
         return devices or Unavailable("it found no device", "run `epkit doctor`")
+
+    def description_for(self, options: object, device: Device) -> Description:
+        """The description, with the traits that hold for these options on this device."""
+        traits = self.call("epkit_traits", options=options, device=device)
+        if traits is None:
+            return self.description
+        if not isinstance(traits, Mapping):
+            cause = f"epkit_traits gave {type(traits).__name__}, not a dict"
+            raise ProviderError(cause, provider=self.name)
+        for name in traits.keys() - _TRAITS:
+            cause = f"epkit_traits cannot set {name!r}{suggest(str(name), _TRAITS)}"
+            raise ProviderError(cause, provider=self.name)
+        return replace(self.description, **traits)
 
     def state_of(self, device: Device) -> DeviceState:
         return self._device_states.setdefault(device, DeviceState())
@@ -166,8 +190,8 @@ _plugins: weakref.WeakSet[Plugin] = weakref.WeakSet()
 
 def _lose_devices_in_child() -> None:
     for plugin in _plugins:
-        if not plugin.description.survives_fork:
-            for state in plugin._device_states.values():
+        for state in plugin._device_states.values():
+            if not state.survives_fork:
                 state.loss = "the device was opened before this process was forked"
                 state.inherited = True
 

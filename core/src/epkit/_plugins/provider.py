@@ -40,11 +40,12 @@ class Provider:
     def __init__(self, plugin: Plugin, options: Any, device: Device, settings: Settings) -> None:
         self.name = plugin.name
         self.plugin = plugin
-        self.description = plugin.description
+        self.description = plugin.description_for(options, device)
         self.options = options
         self.device = device
         self.device_state = plugin.state_of(device)
-        self.precision: Precision = device.precision or plugin.description.precision
+        self.device_state.survives_fork &= self.description.survives_fork
+        self.precision: Precision = device.precision or self.description.precision
         self.settings = settings
         self.state: object = None
         self.state = self.call("epkit_open")
@@ -105,6 +106,22 @@ class Provider:
                 cause = f"a {type(answer).__name__} is made of nodes, and one was given {named!r}"
                 raise ProviderError(cause, provider=self.name)
         return answers
+
+    def decompose(self, node: Node) -> Graph | None:
+        if not self.plugin.has("epkit_decompose"):
+            return None
+        body: Graph | None = self.call("epkit_decompose", node=node)
+        if body is not None and (flaw := _flaw_in(body, node)):
+            cause = f"its decomposition of {node.op} {flaw}"
+            raise ProviderError(cause, node=node.origin or node.name, provider=self.name)
+        return body
+
+    def veto(self, partition: Partition) -> str | None:
+        reason: str | None = self.call("epkit_veto", partition=partition)
+        if reason is not None and not (isinstance(reason, str) and reason):
+            cause = f"epkit_veto must give a reason as text, or None, and gave {reason!r}"
+            raise ProviderError(cause, provider=self.name)
+        return reason
 
     def compile(self, partition: Partition) -> Executable:
         return self._executable("epkit_compile", partition=partition)
@@ -167,6 +184,18 @@ class Provider:
             return memory
         cause = f"epkit_memory gave {type(memory).__name__}, not a DeviceMemory"
         raise ProviderError(cause, provider=self.name)
+
+
+def _flaw_in(body: object, node: Node) -> str | None:
+    if not isinstance(body, Graph):
+        return f"is a {type(body).__name__}, not a Graph"
+    if len(body.outputs) != (count := len(list(node.writes()))):
+        return f"has {len(body.outputs)} outputs, and the node has {count}"
+    known = {*node.reads(), *(value for inner in body.nodes for value in inner.writes())}
+    for value in (*(value for inner in body.nodes for value in inner.reads()), *body.outputs):
+        if value not in known and not value.is_constant:
+            return f"reads {value.name!r}, which is neither an input of the node nor computed"
+    return None
 
 
 def choose_device(

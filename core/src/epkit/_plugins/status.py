@@ -23,6 +23,7 @@ class ProviderStatus:
         distribution: The package that installed it; `None` if it was registered in this process.
         fallback: Whether it follows every list of providers.
         plugin: The module or object with its hooks, if it loads.
+        description: With the traits that hold for the options, if there is a `device`.
         devices: All that it reports, emulated and absent ones included.
         device: The one that a session would use.
         unavailable: If there is no such device, the cause and the remedy.
@@ -67,7 +68,8 @@ def provider_status(name: str, options: Mapping[str, object] | None = None) -> P
 
     status = replace(status, plugin=plugin.implementation, description=plugin.description)
     try:
-        devices = plugin.devices(parse_options(plugin, options or {}))
+        parsed = parse_options(plugin, options or {})
+        devices = plugin.devices(parsed)
     except Error as error:
         reraise_interruption()
         if options and isinstance(error, InvalidOption):
@@ -79,7 +81,12 @@ def provider_status(name: str, options: Mapping[str, object] | None = None) -> P
     device = choose_device(plugin, devices, wants_emulation(plugin, options or {}))
     if isinstance(device, Unavailable):
         return replace(status, unavailable=device)
-    return replace(status, device=device)
+    try:
+        description = plugin.description_for(parsed, device)
+    except Error as error:
+        reraise_interruption()
+        return replace(status, unavailable=Unavailable(error.cause, REPORT))
+    return replace(status, device=device, description=description)
 
 
 def list_providers() -> list[ProviderStatus]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._events import SessionDiagnostics
-from epkit._planning.interface import Sizes
+from epkit._planning.interface import Constraints
 from epkit._runtime.statistics import Statistics
 from epkit.sdk import Settings
 
@@ -17,14 +17,14 @@ class SessionContext:
 
     Attributes:
         settings: The options that providers see.
-        sizes: The free dimensions that the user has fixed.
+        constraints: The free dimensions and the places of nodes that the user has fixed.
         strict: Raise `FallbackError` instead of falling back.
         fails_over: Redo a run on the next providers when a device fails.
         cache: `None` if the compile cache is off.
     """
 
     settings: Settings
-    sizes: Sizes
+    constraints: Constraints
     strict: bool
     fails_over: bool
     max_specializations: int

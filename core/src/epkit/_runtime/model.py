@@ -12,7 +12,7 @@ from epkit._artifacts.plan_cache import CachedPlan, is_cacheable
 from epkit._artifacts.plan_store import NoPlanStore, PlanStore
 from epkit._lease import Lease
 from epkit._planning.compilation import Compiler
-from epkit._planning.interface import PLAIN, Interface, Sizes, Variant
+from epkit._planning.interface import PLAIN, Constraints, Interface, Variant
 from epkit._planning.placement import describe_fallbacks
 from epkit._planning.plan import Plan, Slot
 from epkit._plugins.provider_list import ProviderList
@@ -41,13 +41,13 @@ class Model:
         self,
         file: ModelFile | ModelMessage,
         store: PlanStore,
-        sizes: Sizes,
+        constraints: Constraints,
         context: SessionContext,
     ) -> None:
         """The file and the store become this object's to close."""
         self._file = file
         self._store = store
-        self._sizes = sizes
+        self._constraints = constraints
         self._context = context
         self._planner: ModelPlanner | None = None
         self._lock = Lock()
@@ -113,7 +113,7 @@ class Model:
             caches.append(PartitionCache(context.cache, loaded.path or loaded.metadata.graph_name))
         return ModelPlanner(
             loaded,
-            self._sizes,
+            self._constraints,
             Compiler(context.diagnostics, caches),
             strict=context.strict,
             max_specializations=context.max_specializations,
@@ -129,20 +129,22 @@ def open_model(
     given: ModelSource, contents: str | bytes | None, requests: Requests, context: SessionContext
 ) -> Model:
     """Open what a user passed as a model. `contents` is what `as_path_or_bytes` made of it."""
-    sizes, diagnostics = context.sizes, context.diagnostics
+    constraints, diagnostics = context.constraints, context.diagnostics
     if contents is None:
-        return Model(ModelMessage(given), NoPlanStore(), sizes, context)
+        return Model(ModelMessage(given), NoPlanStore(), constraints, context)
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(contextlib.closing(ModelFile.of(contents)))
         store: PlanStore
         if file.is_compiled_file():
             file.close()
             compiled = CompiledFile(contents)
-            file, sizes = compiled.source, compiled.sizes | sizes
-            store = CompiledPlan(compiled, sizes, diagnostics)
+            file, constraints = compiled.source, compiled.constraints | constraints
+            store = CompiledPlan(compiled, constraints, diagnostics)
         elif context.cache is not None and is_cacheable(given, file):
-            store = CachedPlan(context.cache, file, requests, sizes, context.settings, diagnostics)
+            store = CachedPlan(
+                context.cache, file, requests, constraints, context.settings, diagnostics
+            )
         else:
             store = NoPlanStore()
         on_error.pop_all()
-    return Model(file, store, sizes, context)
+    return Model(file, store, constraints, context)

@@ -33,6 +33,8 @@ class Description:
         quick_compile: Compiling takes little longer than reading the weights. Single partitions
             are then not cached, since computing their keys would cost as much as it saves.
         listed: Whether `get_available_providers()` and the default list may name the provider.
+        host_shape_arithmetic: The provider is not asked about nodes that follow from shapes alone.
+            Core puts them in its partitions as `host_nodes`, to be computed in numpy.
     """
 
     api_version: int
@@ -44,6 +46,7 @@ class Description:
     survives_fork: bool = True
     quick_compile: bool = False
     listed: bool = True
+    host_shape_arithmetic: bool = False
 
 
 @frozen()

@@ -58,6 +58,11 @@ class Partition(Graph):
 
     Its inputs are distinct, used and not constant. Its outputs are distinct, and each is computed
     by one of its nodes. `claims` are the provider's own, in an order in which they can run.
+
+    Attributes:
+        host_nodes: Those of the `nodes` that have no claim: the arithmetic on shapes, for a
+            provider with `host_shape_arithmetic`. The toolkit's `compute_shape_arithmetic` runs it.
     """
 
     claims: tuple[Claim, ...] = ()
+    host_nodes: frozenset[Node] = frozenset()

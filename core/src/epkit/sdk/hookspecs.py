@@ -18,7 +18,7 @@ Several hooks share these arguments:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pluggy
@@ -35,13 +35,19 @@ hookimpl = pluggy.HookimplMarker("epkit")
 
 @hookspec
 def epkit_capability(
-    graph: Graph, nodes: Sequence[Node], options: Any, device: Device, state: Any
+    graph: Graph,
+    nodes: Sequence[Node],
+    options: Any,
+    device: Device,
+    settings: Settings,
+    state: Any,
 ) -> Iterable[Claim | Refusal]:
     """Claim or refuse `nodes`, which are those of `graph` that no earlier provider took.
 
     A node that is not mentioned counts as refused, without a reason. A claim that includes a node
-    not on offer is dropped, and of claims that overlap the first counts. Core groups the claims
-    into partitions, so cycles are not the provider's concern.
+    not on offer is dropped, and of claims that overlap the first counts; the placement says which
+    groups were dropped, and why. Core groups the claims into partitions, so cycles are not the
+    provider's concern.
 
     To claim a node with bodies is to claim everything inside them. A provider that refuses such a
     node, or a function, is offered the bodies, so one node may be asked about several times.
@@ -93,6 +99,15 @@ def epkit_describe() -> Description:
 
 
 @hookspec
+def epkit_traits(options: Any, device: Device) -> Mapping[str, Any] | None:
+    """Give the traits that depend on the session's options or device, as `{"static_shapes": True}`.
+
+    They replace those of the `Description`. `listed` cannot be among them.
+    """
+    raise NotImplementedError
+
+
+@hookspec
 def epkit_devices(options: Any) -> Sequence[Device] | Unavailable:
     """List the devices that work now, the preferred one first, or say why there is none.
 
@@ -123,6 +138,30 @@ def epkit_memory(options: Any, device: Device, state: Any) -> DeviceMemory | Non
 @hookspec
 def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
     """Give the output types of an operator that onnx does not define, or `None` to pass."""
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_decompose(node: Node, options: Any, device: Device) -> Graph | None:
+    """Give simpler nodes that compute the same as one that was refused, or `None` to pass.
+
+    The graph reads the node's own inputs, and has an output for each that the node writes. Its
+    names start with the node's, and its values need no types. It is offered to this provider
+    alone, like a function's body, and replaces the node only if all of it is taken. Its refused
+    nodes are decomposed in turn. The toolkit's `decompose` is such a function.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def epkit_veto(
+    partition: Partition, options: Any, device: Device, settings: Settings, state: Any
+) -> str | None:
+    """Give a reason to leave a whole partition to the next providers, or `None` to keep it.
+
+    This is for what single nodes do not show, such as too little work to pay for the copies. It
+    is asked once the partition is formed and before anything is compiled.
+    """
     raise NotImplementedError
 
 

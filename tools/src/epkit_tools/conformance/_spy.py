@@ -84,10 +84,17 @@ class Spy:
 
     @hookimpl
     def epkit_capability(
-        self, graph: sdk.Graph, nodes: Sequence[sdk.Node], options: Any, device: Any, state: Any
+        self,
+        graph: sdk.Graph,
+        nodes: Sequence[sdk.Node],
+        options: Any,
+        device: Any,
+        settings: Any,
+        state: Any,
     ) -> list[sdk.Claim | sdk.Refusal]:
         self.seen.state = state
         question = {"graph": graph, "nodes": nodes, "options": options, "device": device}
+        question["settings"] = settings
         try:
             answers = list(self.call("epkit_capability", **question, state=state) or ())
             repeated = list(self.call("epkit_capability", **question, state=state) or ())

@@ -1,4 +1,4 @@
-"""Replaces a node by the body of its function."""
+"""Replaces a node by the body of its function, or by other nodes that compute the same."""
 
 from __future__ import annotations
 
@@ -33,12 +33,24 @@ def expand(
         return None
     try:
         body = instantiate(function, node, functions)
-        nodes, outputs = Refiner(evaluate, infer, functions).run(body, tuple(node.writes()))
+        return in_place_of(node, body, functions, evaluate=evaluate, infer=infer)
     except InvalidModel:
         reraise_interruption()
         if own is not None:
             raise
         return None  # The specification's bodies do not cover every type that their operators do.
+
+
+def in_place_of(
+    node: Node,
+    body: Graph,
+    functions: Functions = NO_FUNCTIONS,
+    *,
+    evaluate: Evaluate | None = None,
+    infer: Infer | None = None,
+) -> Graph:
+    """`body`, which reads the node's inputs, refined so that it writes the node's very outputs."""
+    nodes, outputs = Refiner(evaluate, infer, functions).run(body, tuple(node.writes()))
     origin = node.origin or node.name
     nodes = tuple(n if n.origin else dataclasses.replace(n, origin=origin) for n in nodes)
     return Graph(node.name, body.inputs, outputs, nodes, body.opsets)

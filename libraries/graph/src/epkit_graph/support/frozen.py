@@ -87,7 +87,8 @@ def _compile_init(cls: type[Any]) -> Any:
 
 
 def _comparisons(cls: type[Any]) -> dict[str, Any]:
-    contents = operator.attrgetter(*(field.name for field in dataclasses.fields(cls)))
+    compared = (field.name for field in dataclasses.fields(cls) if field.compare)
+    contents = operator.attrgetter(*compared)
 
     def equal(self: object, other: object) -> Any:
         return contents(self) == contents(other) if type(other) is type(self) else NotImplemented

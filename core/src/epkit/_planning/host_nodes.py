@@ -1,0 +1,62 @@
+"""Finding the arithmetic on shapes, for providers with the trait `host_shape_arithmetic`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from epkit.sdk import Graph, Node, Value
+from epkit_graph.ops.facts import MAX_ENTRIES
+from epkit_graph.ops.table import is_shape_arithmetic
+
+_READ_ONLY_A_SHAPE = frozenset({"Shape", "Size"})
+
+
+class ShapeArithmetic:
+    """Remembers the values that follow from shapes, so that it knows them in bodies too."""
+
+    def __init__(self) -> None:
+        self._values: set[Value] = set()
+
+    def find(self, graph: Graph) -> set[Node]:
+        """The nodes that compute sizes, indices or a few numbers from shapes and constants."""
+        found = set()
+        for node in graph.nodes:
+            if node.op in _READ_ONLY_A_SHAPE or self._continues(node):
+                found.add(node)
+                self._values.update(node.writes())
+        return found
+
+    def _continues(self, node: Node) -> bool:
+        variables = [value for value in node.reads() if not value.is_constant]
+        return (
+            bool(variables)
+            and self._values.issuperset(variables)
+            and is_shape_arithmetic(node)
+            and all(map(_is_light, node.writes()))
+        )
+
+
+def worth_keeping(graph: Graph, arithmetic: Collection[Node], claimed: set[Node]) -> list[Node]:
+    """The `arithmetic` that belongs with the `claimed` nodes: all but what serves only others."""
+    if not claimed:
+        return []
+    nodes = [node for node in graph.nodes if node in arithmetic]
+    kept = set(claimed)
+    for node in nodes:  # Elsewhere, the shape of a claimed result would cost a copy of it.
+        if any(graph.producer(value) in kept for value in node.reads()):
+            kept.add(node)
+    for node in reversed(nodes):
+        readers = [reader for value in node.writes() for reader in graph.consumers(value)]
+        if not readers or not kept.isdisjoint(readers):
+            kept.add(node)
+    return [node for node in nodes if node in kept]
+
+
+def _is_light(value: Value) -> bool:
+    """A large tensor of floats is real work, such as the embeddings of positions."""
+    if value.dtype is None:
+        return False
+    sizes = [size if isinstance(size, int) else math.inf for size in value.shape or ()]
+    is_small = value.shape is not None and math.prod(sizes) <= MAX_ENTRIES
+    return is_small or value.dtype.numpy.kind in "iub"
