@@ -224,7 +224,8 @@ def _show(report: Report, verbose: bool) -> None:
             for title, counts in {**rows, "all": report.counts}.items()
         ),
     )
-    _terminal.say(f"Distinct operators with a case passed: {len(report.operators)}")
+    if not report.counts_by_suite.keys().isdisjoint(("node", "shapes")):
+        _terminal.say(f"Distinct operators with a case passed: {len(report.operators)}")
     if overruled := sum(result.verdict == "passed" for result in remarkable):
         _terminal.say(f"Graphs on which the oracle is wrong (-v has the evidence): {overruled:,}")
     if report.counts_by_suite.keys() == _SUITE_TITLES.keys() - {"graphs"}:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import importlib.util
 import inspect
+import itertools
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -153,7 +154,8 @@ def _outcome_of(error: Exception, seen: Observations) -> NotPassed:
 
 
 def declined(seen: Observations, what: str) -> NotPassed:
-    return NotPassed(Outcome.DECLINED, "; ".join([what, *list(dict.fromkeys(seen.refusals))[:4]]))
+    reasons = dict.fromkeys(itertools.chain(seen.vetoes, *seen.refusals.values()))
+    return NotPassed(Outcome.DECLINED, "; ".join([what, *list(reasons)[:4]]))
 
 
 def _register_file(path: Path) -> str:

@@ -31,7 +31,7 @@ _SESSIONS_FOR_LEAKS = 12
 
 
 def _unknown_domain(examiner: Examiner, subject: Case) -> None:
-    """A familiar name in an unknown domain is another operator, and must not be claimed."""
+    """A familiar name in an unknown domain is another operator, which the provider cannot know."""
     model = onnx.ModelProto.FromString(subject.model)
     model.opset_import.add(domain="epkit.unknown", version=model.opset_import[0].version)
     for node in model.graph.node:
@@ -41,8 +41,9 @@ def _unknown_domain(examiner: Examiner, subject: Case) -> None:
     seen = Observations()
     with contextlib.suppress(NotPassed):
         examiner.examine(Case(subject.name, "node", "", lambda: contents), seen)
-    if claimed := [node.op for node in seen.claimed if node.domain == "epkit.unknown"]:
-        raise NotPassed(Outcome.WRONG, f"it claimed {claimed[0]}, which it cannot know")
+    for verb, nodes in (("claimed", seen.claimed), ("decomposed", seen.decomposed)):
+        if unknown := [node.op for node in nodes if node.domain == "epkit.unknown"]:
+            raise NotPassed(Outcome.WRONG, f"it {verb} {unknown[0]}, which it cannot know")
     if seen.faults:
         raise seen.faults[0]
 

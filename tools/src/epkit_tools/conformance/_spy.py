@@ -31,6 +31,8 @@ class Observations:
         reload: Put each executable through `serialize` and `epkit_load` before it is used.
         cached: Let the session use the compile cache. The provider must have `epkit_load`.
         around_call: Makes each call, given the executable, its partition, inputs and context.
+        refusals: The reasons in its last answer about each graph. Core asks again once it has put
+            nodes' decompositions in their place, so the refusals of those nodes are gone.
         declared: Which of the members about output buffers the executables have.
     """
 
@@ -41,8 +43,10 @@ class Observations:
 
     state: object = None
     memory: sdk.DeviceMemory | None = None
-    refusals: list[str] = field(default_factory=list)
+    refusals: dict[str, list[str]] = field(default_factory=dict)
+    vetoes: list[str] = field(default_factory=list)
     claimed: set[sdk.Node] = field(default_factory=set)
+    decomposed: set[sdk.Node] = field(default_factory=set)
     compiled: list[sdk.Node] = field(default_factory=list)
     precisions: set[sdk.Precision] = field(default_factory=set)
     declared: set[str] = field(default_factory=set)
@@ -107,8 +111,25 @@ class Spy:
             self.seen.fault(Outcome.WRONG, "asked twice, it claimed different nodes")
         self.seen.claimed |= _claimed(answers)
         refusals = (answer for answer in answers if isinstance(answer, sdk.Refusal))
-        self.seen.refusals += (f"{refusal.node.op}: {refusal.reason}" for refusal in refusals)
+        self.seen.refusals[graph.name] = [f"{each.node.op}: {each.reason}" for each in refusals]
         return answers
+
+    @hookimpl
+    def epkit_decompose(self, node: sdk.Node, options: Any, device: sdk.Device) -> Any:
+        body = self.call("epkit_decompose", node=node, options=options, device=device)
+        if body is not None:
+            self.seen.decomposed.add(node)
+        return body
+
+    @hookimpl
+    def epkit_veto(
+        self, partition: sdk.Partition, options: Any, device: sdk.Device, settings: Any, state: Any
+    ) -> Any:
+        session = {"options": options, "device": device, "settings": settings, "state": state}
+        reason = self.call("epkit_veto", partition=partition, **session)
+        if reason is not None:
+            self.seen.vetoes.append(f"it vetoed a partition: {reason}")
+        return reason
 
     @hookimpl
     def epkit_compile(
