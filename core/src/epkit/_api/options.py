@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._events import SessionDiagnostics, core_logger
@@ -20,6 +20,7 @@ from epkit.errors import InvalidOption
 from epkit.sdk import Settings
 
 _MAX_THREADS = 4096
+_POLICIES = ("priority", "fastest")
 _ARITHMETIC = "it would change results, and epkit has no such arithmetic"
 _REFUSED_ENTRIES = {
     "session.set_denormal_as_zero": _ARITHMETIC,
@@ -69,6 +70,8 @@ class SessionOptions:
         enable_compile_cache: False neither reads nor writes the cache on disk.
         max_specializations: How many sets of shapes stay compiled for each partition of a
             provider that needs static shapes.
+        placement_policy: `"priority"` follows the list of providers. `"fastest"` starts so, then
+            measures other placements on those providers in the background, and swaps to the best.
         retry_delay: Seconds until a device that failed is first tried again. The delay doubles
             with each failure, up to `max_retry_delay`.
         optimized_model_filepath: Where to write a copy of the model, and of its external data.
@@ -83,6 +86,7 @@ class SessionOptions:
     profile_file_prefix: str | os.PathLike[str] = "epkit_profile"
     enable_compile_cache: bool = True
     max_specializations: int = 16
+    placement_policy: Literal["priority", "fastest"] = "priority"
     retry_delay: float = 1.0
     max_retry_delay: float = 60.0
     optimized_model_filepath: str | os.PathLike[str] = ""
@@ -172,6 +176,10 @@ def checked_copy(options: SessionOptions | None) -> SessionOptions:
         raise InvalidOption(
             f"profile_file_prefix must be a path, not {options.profile_file_prefix!r}"
         )
+    if not isinstance(options.placement_policy, str) or options.placement_policy not in _POLICIES:
+        raise InvalidOption(
+            f"placement_policy must be one of {_POLICIES}, not {options.placement_policy!r}"
+        )
     config = dict(options._config)
     if os.environ.get("EPKIT_STRICT") == "1":
         config["session.disable_cpu_ep_fallback"] = "1"
@@ -225,6 +233,7 @@ def context_of(
         constraints=Constraints(options._dimensions, {}, options._denotations, options._rules),
         strict=strict or options._config.get("session.disable_cpu_ep_fallback") == "1",
         fails_over=fails_over,
+        seeks_fastest=options.placement_policy == "fastest",
         max_specializations=options.max_specializations,
         retry_delay=options.retry_delay,
         max_retry_delay=options.max_retry_delay,

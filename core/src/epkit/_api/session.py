@@ -18,7 +18,7 @@ from epkit._api.values import OrtValue
 from epkit._artifacts.model_file import as_path_or_bytes
 from epkit._events import SessionDiagnostics, core_logger
 from epkit._planning.interface import ModelMetadata
-from epkit._planning.placement import Placement
+from epkit._planning.placement import PartitionTiming, Placement
 from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider import Provider
@@ -195,6 +195,22 @@ class InferenceSession:
     def placement(self) -> Placement:
         """Where each node runs now, and why."""
         return self._engine.placement
+
+    def wait_for_placement(self, timeout: float | None = None) -> bool:
+        """Wait for the measuring that the policy `"fastest"` starts after the first run.
+
+        Gives whether the placement is final. Before the first run it is not, and nothing waits.
+        """
+        return self._engine.wait_for_placement(timeout)
+
+    @unwraps_interruptions
+    def time_partitions(self, input_feed: Mapping[str, Any]) -> list[PartitionTiming]:
+        """Time each partition alone, with its copies, against the providers after its own."""
+        with self._current_engine() as engine:
+            if engine is None:
+                raise SessionClosed("the session is closed")
+            request = self._model.signature.read(None, input_feed, engine.adopt)
+            return engine.time_partitions(request)
 
     @property
     def last_run(self) -> RunInfo | None:
@@ -388,7 +404,7 @@ class InferenceSession:
         with engine.lease as is_open:
             if is_open and providers.fallbacks:
                 providers.get(providers.fallbacks[0])
-        names = {*providers.first, *providers.fallbacks[:1], *engine.placement.counts}
+        names = {*providers.rivals, *engine.placement.counts}
         return [provider for provider in providers.opened() if provider.name in names]
 
     def _profile_changed(self, level: ProfileLevel) -> None:

@@ -46,7 +46,8 @@ class CacheEntry:
 
     Attributes:
         kind: `"partition"` for one provider's bytes, `"plan"` for all that a session needs to
-            start, and `"unreadable"` for an entry that is damaged or of another version.
+            start, `"placement"` for what the policy `"fastest"` chose, and `"unreadable"` for an
+            entry that is damaged or of another version.
         subject: The model that it was made for.
         size: In bytes.
         last_used: In seconds since the epoch.

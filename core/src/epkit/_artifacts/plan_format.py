@@ -215,7 +215,7 @@ class PlanReader:
             restored = (
                 self._control(action, len(inputs))
                 if "bodies" in action
-                else self._compiled(action, len(inputs), [slots[slot].type for slot in outputs])
+                else self._compiled(action, len(inputs), [slots[slot] for slot in outputs])
             )
             steps.append(Step(restored, inputs, outputs, releases))
         outputs = _positions(stored["outputs"], len(slots))
@@ -243,7 +243,7 @@ class PlanReader:
         version, input_count = int(stored["version"]), int(stored["input_count"])
         return Control(str(stored["name"]), stored["op"], version, input_count, attributes, bodies)
 
-    def _compiled(self, stored: Any, reads: int, types: list[ValueType | None]) -> Compiled:
+    def _compiled(self, stored: Any, reads: int, writes: list[Slot]) -> Compiled:
         name, section = str(stored["name"]), stored["section"]
         provider = self._providers[stored["provider"]]
         info = PartitionInfo(name, provider.name, dict(stored["ops"]), dict(stored["origins"]))
@@ -252,7 +252,8 @@ class PlanReader:
         self._cleanup.callback(provider.close_quietly, executable)
         loaded = Loaded(executable, require_intact=self._container.watch(section))
         try:
-            return Compiled(name, provider, loaded, info, reads, types)
+            outputs = [(slot.name, slot.type) for slot in writes]
+            return Compiled(name, provider, loaded, info, reads, outputs)
         except ProviderError as error:
             # The executable passed the same checks when it was compiled, so the plan has changed.
             raise Damaged(f"is damaged: its plan does not fit {name}: {error.cause}") from error

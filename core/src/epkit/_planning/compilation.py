@@ -48,6 +48,7 @@ class Compiled:
             Likewise `device_outputs`.
         read_again: Gives the bytes that the executable was loaded from, if it came from a cache.
         digest: Of its partition, if one was computed.
+        checked_shapes: For each output, the last shape that was found to fit its type.
         direct_outputs: As the executable declares them. Likewise `in_place_outputs` and
             `append_only_outputs`.
     """
@@ -59,7 +60,7 @@ class Compiled:
         loaded: Loaded,
         info: PartitionInfo,
         input_count: int,
-        output_types: Sequence[ValueType | None],
+        outputs: Sequence[tuple[str, ValueType | None]],
         digest: str | None = None,
     ) -> None:
         self.name = name
@@ -68,7 +69,9 @@ class Compiled:
         self.info = info
         self.digest = digest
         self.read_again = loaded.read_again
-        self.output_types = tuple(output_types)
+        self.output_names = tuple(name for name, _ in outputs)
+        self.output_types = output_types = tuple(declared for _, declared in outputs)
+        self.checked_shapes: list[tuple[int, ...] | None] = [None] * len(outputs)
         self.output_dtypes = tuple(
             each.dtype.numpy if isinstance(each, TensorType) else None for each in output_types
         )
@@ -175,7 +178,7 @@ class Compiler:
             loaded,
             PartitionInfo.of(partition.name, provider.name, partition.nodes),
             len(partition.inputs),
-            [value.type for value in partition.outputs],
+            [(value.name, value.type) for value in partition.outputs],
             digest,
         )
 

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from epkit._planning import node_rules
 from epkit._planning.compilation import Compiler
 from epkit._planning.interface import Constraints, Input, Interface, ModelMetadata, Variant
+from epkit._planning.placement import Move
 from epkit._planning.plan import Plan, Slot
 from epkit._planning.planner import Planner
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider_list import ProviderList
 from epkit.errors import InvalidInput, InvalidOption
-from epkit.sdk import TensorType, Value, ValueType
+from epkit.sdk import Graph, TensorType, Value, ValueType
 from epkit_graph.load.model import Model
 from epkit_graph.support.collector import full_collections_postponed_if_large
 
@@ -57,13 +58,52 @@ class ModelPlanner:
         metadata = ModelMetadata(**{name: getattr(model.metadata, name) for name in fields})
         self.interface = Interface(inputs, outputs, metadata)
 
-    def plan(self, providers: ProviderList, excluded: frozenset[str], variant: Variant) -> Plan:
+    def plan(
+        self,
+        providers: ProviderList,
+        excluded: frozenset[str],
+        variant: Variant,
+        moves: tuple[Move, ...] = (),
+    ) -> Plan:
+        graph, constants = self._graph_of(variant)
+        with full_collections_postponed_if_large(len(graph.nodes)):
+            planner = self._planner(providers, excluded, moves)
+            return planner.plan(graph, self._input_types, constants)
+
+    def refine(
+        self,
+        providers: ProviderList,
+        excluded: frozenset[str],
+        variant: Variant,
+        moves: tuple[Move, ...],
+    ) -> tuple[Planner, Graph]:
+        """What `plan` starts from, for planning parts of the model alone."""
+        graph, constants = self._graph_of(variant)
+        planner = self._planner(providers, excluded, moves)
+        return planner, planner.refine(graph, self._input_types, constants)
+
+    def _planner(
+        self, providers: ProviderList, excluded: frozenset[str], moves: tuple[Move, ...]
+    ) -> Planner:
         for rule in self._rules:
             if rule.pins and rule.provider not in providers.names:
                 raise InvalidOption(
                     f"nodes are pinned to {rule.provider!r}, which is not among the session's "
                     f"providers {list(providers.names)}"
                 )
+        return Planner(
+            providers,
+            self._model.functions,
+            self._compiler,
+            self._strict,
+            self._max_specializations,
+            excluded,
+            self._rules,
+            moves,
+        )
+
+    def _graph_of(self, variant: Variant) -> tuple[Graph, dict[Value, Value]]:
+        """The graph with the variant's outputs, and the constants for inputs that it leaves out."""
         model = self._model
         graph = model.graph
         if variant.probes:
@@ -74,17 +114,7 @@ class ModelPlanner:
             for value in graph.inputs
             if value.name in model.defaults and value.name not in variant.overridden
         }
-        planner = Planner(
-            providers,
-            model.functions,
-            self._compiler,
-            self._strict,
-            self._max_specializations,
-            excluded,
-            self._rules,
-        )
-        with full_collections_postponed_if_large(len(graph.nodes)):
-            return planner.plan(graph, self._input_types, constants)
+        return graph, constants
 
     def interface_of(self, plan: Plan) -> Interface:
         """The interface, with the types of the outputs completed by what planning inferred."""

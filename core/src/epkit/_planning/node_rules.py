@@ -24,7 +24,7 @@ def resolve(rules: Iterable[NodeRule], graph: Graph) -> tuple[NodeRule, ...]:
     resolved = []
     for rule in rules:
         for op in sorted(rule.ops - ops):
-            if not _is_operator(op):
+            if not (op.isascii() and _is_operator(op)):
                 raise InvalidOption(f"there is no operator {op!r}{suggest(op, ops)}")
         names = {name for name, node in nodes.items() if node.op in rule.ops}
         for pattern in sorted(rule.names):

@@ -178,6 +178,25 @@ class Move:
     reason: str
 
 
+@frozen(slots=True, kw_only=True)
+class PartitionTiming:
+    """How long a partition takes alone, from host arrays to host arrays, here and elsewhere.
+
+    Attributes:
+        partitions: Its name. A provider's partitions within one If, Loop or Scan are timed
+            together, as the whole of that node.
+        nodes: The model's own.
+        rivals: The providers that would take the nodes otherwise; none if they cannot move.
+    """
+
+    partitions: tuple[str, ...]
+    provider: str
+    nodes: tuple[str, ...]
+    seconds: float
+    rivals: tuple[str, ...]
+    rival_seconds: float | None
+
+
 @frozen(kw_only=True)
 class Placement:
     """What runs where, and why. Constants that were folded away do not appear.

@@ -6,6 +6,7 @@ Importing this module imports onnx.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -49,6 +50,7 @@ class Planner:
         excluded: Providers to do without.
         strict: Raise `FallbackError`, rather than make a plan that has fallbacks.
         rules: The user's pins and exclusions, resolved.
+        moves: Nodes to keep off the provider that would have them by the list's order.
         specializing: The partition whose specialisations this planner makes, if any.
     """
 
@@ -72,7 +74,7 @@ class Planner:
 
         A `DeviceError` is the caller's to handle, as it is during a run.
         """
-        graph, assigner = self._refine(graph, input_types, constants), self._new_assigner()
+        graph, assigner = self.refine(graph, input_types, constants), self._new_assigner()
         failures: list[Fallback] = []
         ready: dict[Hashable, Compiled | PerShape] = {}
         try:
@@ -91,15 +93,10 @@ class Planner:
             for unused in ready.values():
                 unused.close()
 
-    def partition(
-        self, graph: Graph, input_types: Mapping[Value, ValueType], constants: Mapping[Value, Value]
-    ) -> Partitioning:
-        """How `plan` would cut the graph if every partition compiles."""
-        return self._partition(self._refine(graph, input_types, constants), self._new_assigner())
-
-    def _refine(
+    def refine(
         self, graph: Graph, input_types: Mapping[Value, ValueType], constants: Mapping[Value, Value]
     ) -> Graph:
+        """The graph as providers first see it."""
         with self.compiler.diagnostics.phase("refine"):
             return refine(
                 graph,
@@ -174,7 +171,10 @@ class Planner:
         listed = [name for name in self.providers.requests if name not in self.excluded]
         if self.specializing:  # The later providers were judged on the whole model.
             listed = [name for name in listed if name == self.specializing.rpartition("#")[0]]
-        explained = {failure.provider for failure in failures} | {m.source for m in self.moves}
+        if self.moves:  # These, and those after them, may well be left with nothing.
+            sources = {move.source for move in self.moves}
+            listed = list(itertools.takewhile(lambda name: name not in sources, listed))
+        explained = {failure.provider for failure in failures}
         should_work = [name for name in listed if name not in explained]
         found = reporting.find_fallbacks(partitioning, self.providers, should_work)
         if found and self.strict:
@@ -218,7 +218,8 @@ class Planner:
                 f"shapes depend on computed values over {MAX_SPECIALIZATION_DEPTH} times in a row"
             )
         earlier = self.providers.names[: self.providers.names.index(provider.name)]
-        planner = replace(self, excluded=self.excluded.union(earlier), specializing=partition.name)
+        excluded = self.excluded.union(earlier)
+        planner = replace(self, excluded=excluded, moves=(), specializing=partition.name)
         wanted = {value for claim in partition.claims for value in claim.constants}
         return PerShape(
             partition.name,

@@ -24,6 +24,7 @@ class ProviderList:
         requests: What the user listed; empty if nothing.
         first: The listed providers, or with no list the accelerators that core chose.
         names: Those, and then the fallback providers, whether or not they can be used.
+        rivals: `first`, and the first fallback provider: those worth timing against each other.
         lock: Held while planning, so that one session calls one planning hook at a time.
     """
 
@@ -41,6 +42,7 @@ class ProviderList:
         self.first = tuple(requests or _default_accelerators())
         self.fallbacks = registry.fallback_names()
         self.names = tuple(dict.fromkeys((*self.first, *self.fallbacks)))
+        self.rivals = tuple(dict.fromkeys((*self.first, *self.fallbacks[:1])))
         self.lock = Lock()
         self._profiling = profiling
         self._outcomes: dict[str, Provider | Unavailable] = {}

@@ -20,6 +20,7 @@ class SessionContext:
         constraints: The free dimensions and the places of nodes that the user has fixed.
         strict: Raise `FallbackError` instead of falling back.
         fails_over: Redo a run on the next providers when a device fails.
+        seeks_fastest: The placement policy is "fastest".
         cache: `None` if the compile cache is off.
     """
 
@@ -27,6 +28,7 @@ class SessionContext:
     constraints: Constraints
     strict: bool
     fails_over: bool
+    seeks_fastest: bool
     max_specializations: int
     retry_delay: float
     max_retry_delay: float

@@ -12,8 +12,14 @@ from typing import Any
 from epkit._events import core_logger
 from epkit._lease import Lease
 from epkit._planning.interface import PLAIN
-from epkit._planning.placement import Fallback, Placement, describe_fallbacks, unusable_fallbacks
-from epkit._planning.plan import Plan, RecentPlans
+from epkit._planning.placement import (
+    Fallback,
+    Move,
+    PartitionTiming,
+    Placement,
+    describe_fallbacks,
+    unusable_fallbacks,
+)
 from epkit._plugins.plugin import RESTART
 from epkit._plugins.provider_list import ProviderList
 from epkit._plugins.requests import Requests
@@ -24,17 +30,15 @@ from epkit._runtime.fallback_warnings import FallbackWarnings
 from epkit._runtime.fast_path import FastPath, make_fast_path, no_fast_path
 from epkit._runtime.memory import OnDevice, Resident, adopt, copy_value
 from epkit._runtime.model import Model
-from epkit._runtime.retry import Backoff
+from epkit._runtime.plans import Plans
+from epkit._runtime.retry import Backoff, exiting
 from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
-from epkit.errors import DeviceError, DeviceLost, Error, FallbackError, SessionClosed
+from epkit.errors import Cancelled, DeviceError, DeviceLost, Error, FallbackError, SessionClosed
 from epkit.sdk import RunContext
 from epkit_graph.support.concurrency import cached_property
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
-
-MAX_VARIANTS = 8
-"""How many plans are kept for runs that override initializers or fetch inner values."""
 
 
 @frozen()
@@ -61,7 +65,6 @@ class Engine:
         self._model = model
         self._context = context
         self._warnings = FallbackWarnings(context.diagnostics)
-        self._plans: dict[frozenset[str], Plan] = {}
         self._backoffs: dict[str, Backoff] = {}
         self._route = _Route({}, Placement())
         self.fast_path: FastPath = no_fast_path
@@ -74,7 +77,15 @@ class Engine:
                 model.complete(requests), context.settings, context.diagnostics.profiling
             )
             resources.callback(self.providers.close)
-            self._variants = RecentPlans(MAX_VARIANTS, self.providers.lock)
+            self._cached_moves = (
+                model.cached_moves(self.providers) if context.seeks_fastest else None
+            )
+            moves = self._cached_moves.load() if self._cached_moves else None
+            self._moves = moves or ()
+            self._plans = Plans(model, self.providers, self._moves)
+            self._search: Backoff | None = None
+            if context.seeks_fastest and moves is None:
+                self._search = Backoff(context.retry_delay, context.max_retry_delay)
             resources.callback(self._close_plans)
             self._unusable = unusable_fallbacks(self.providers, self.providers.first)
             self._start()
@@ -125,7 +136,27 @@ class Engine:
         for name in route.excluded:
             if self._may_recover(name):
                 self._backoffs[name].start_if_due(functools.partial(self._trial, name, request))
+        if (search := self._search) is not None and not route.excluded:
+            search.start_if_due(lambda: functools.partial(self._seek_fastest, _copy(request)))
         return results
+
+    def wait_for_placement(self, timeout: float | None) -> bool:
+        if (search := self._search) is not None:
+            search.wait(timeout)
+        return self._search is None
+
+    def time_partitions(self, request: Request) -> list[PartitionTiming]:
+        """Call this with the lease held."""
+        from epkit._runtime.timing import Stopwatch, time_partitions  # Few sessions need it.
+
+        with self.providers.lock:
+            route, moves = self._route, self._moves
+        planner, graph = self._model.refine(self.providers, route.excluded, request.variant, moves)
+        stopwatch = Stopwatch(self._context.diagnostics, lambda: False)
+        contenders = self.providers.rivals[:-1]
+        return time_partitions(
+            planner, graph, route.placement, request.inputs, stopwatch, contenders
+        )
 
     def _start(self) -> None:
         if self._unusable and self._context.strict:
@@ -136,7 +167,7 @@ class Engine:
             except DeviceError as error:
                 reraise_interruption()
                 self._reroute(error, run_id=None)
-            self.outputs = self._model.outputs(self._plan(self._route.excluded))
+            self.outputs = self._model.outputs(self._plans.ordinary(self._route.excluded))
         self._warnings.warn(self.placement.fallbacks)
 
     def _run_with_failover(
@@ -167,34 +198,31 @@ class Engine:
 
     def _attempt(self, run: Run, excluded: frozenset[str], request: Request) -> list[Any]:
         run.check_cancelled()
-        if request.variant == PLAIN:
-            outputs = run.execute(self._plan(excluded), request.inputs, request.targets)
-        else:
-            make = functools.partial(self._model.plan, self.providers, excluded, request.variant)
-            with self._variants.use((excluded, request.variant), make) as plan:
-                self._warnings.warn(plan.placement.fallbacks)
-                outputs = run.execute(plan, request.inputs, request.targets)
-        return run.deliver(outputs, request)
-
-    def _plan(self, excluded: frozenset[str]) -> Plan:
-        """The ordinary plan without these providers. It is kept, so switching back is free."""
-        if excluded not in self._plans:
-            with self.providers.lock:
-                if excluded not in self._plans:
-                    self._plans[excluded] = self._model.plan(self.providers, excluded, PLAIN)
-        return self._plans[excluded]
+        while True:
+            plans = self._plans
+            with plans.lease as is_open:
+                if not is_open:  # Faster plans have just taken their place.
+                    continue
+                if request.variant == PLAIN:
+                    outputs = run.execute(plans.ordinary(excluded), request.inputs, request.targets)
+                else:
+                    with plans.variant(excluded, request.variant) as plan:
+                        self._warnings.warn(plan.placement.fallbacks)
+                        outputs = run.execute(plan, request.inputs, request.targets)
+                return run.deliver(outputs, request)
 
     def _switch(self, failovers: dict[str, Fallback]) -> None:
         """Serve without these providers from now on. Nothing changes if that cannot be planned."""
-        context, plan = self._context, self._plan(frozenset(failovers))
+        context, plan = self._context, self._plans.ordinary(frozenset(failovers))
         in_force = tuple(failovers.values())
         fallbacks = (*self._unusable, *in_force, *plan.placement.fallbacks)
         for name in failovers.keys() - self._route.excluded:
             backoff = Backoff(context.retry_delay, context.max_retry_delay)
             self._backoffs.setdefault(name, backoff).failed()
-        self._route = _Route(failovers, replace(plan.placement, fallbacks=fallbacks))
-        if any(map(self._may_recover, failovers)):
-            self.fast_path = no_fast_path  # Only `run` starts trials.
+        placement = replace(plan.placement, fallbacks=fallbacks, moves=self._moves)
+        self._route = _Route(failovers, placement)
+        if self._search is not None or any(map(self._may_recover, failovers)):
+            self.fast_path = no_fast_path  # Only `run` starts trials, and lets plans be swapped.
         else:
             self.fast_path = make_fast_path(
                 plan, in_force, self._model.signature, self.lease, context
@@ -257,10 +285,7 @@ class Engine:
         return provider is not None and provider.device_state.loss is None
 
     def _trial(self, name: str, request: Request) -> Callable[[], None]:
-        """A trial of the provider on a copy of the request, whose feeds the caller may reuse."""
-        inputs = list(_host_copies(request.inputs))
-        copied = request._replace(inputs=inputs, may_stay=(), targets=NO_TARGETS)
-        return functools.partial(self._try_again, name, copied)
+        return functools.partial(self._try_again, name, _copy(request))
 
     def _try_again(self, name: str, request: Request) -> None:
         with self.lease as is_open:
@@ -284,14 +309,60 @@ class Engine:
             return False
         return True
 
+    def _seek_fastest(self, request: Request) -> None:
+        """Measure, and swap. A failure leaves the list's order; a device gets another chance."""
+        from epkit._runtime.fastest import Search
+        from epkit._runtime.timing import Stopwatch
+
+        search, diagnostics = self._search, self._context.diagnostics
+        stopwatch = Stopwatch(diagnostics, lambda: self.lease.retired or exiting.is_set())
+        with self.lease as is_open:
+            if not is_open or search is None:
+                return
+            try:
+                plans, moves = Search(self._model, self.providers, request, stopwatch).run()
+                self._settle_on(plans, moves)
+            except Cancelled:
+                return
+            except DeviceError as error:
+                core_logger.info("measuring the placements must wait: %s", error)
+                search.failed()
+                return
+            except Exception as error:
+                core_logger.warning("the list's order stays, since measuring failed: %s", error)
+                self._settle_on(self._plans, ())
+                return
+            if self._cached_moves is not None:
+                self._cached_moves.save(moves)
+            core_logger.info("the fastest placement is %s", self.placement.counts)
+            diagnostics.changed()
+
+    def _settle_on(self, plans: Plans, moves: tuple[Move, ...]) -> None:
+        """End the search. `plans` serve from now on if they differ, and else they are closed."""
+        with self.providers.lock:
+            kept, closed = (plans, self._plans) if moves else (self._plans, plans)
+            try:
+                kept.ordinary(self._route.excluded)
+            except BaseException:
+                plans.lease.retire()
+                raise
+            self._plans, self._moves, self._search = kept, moves, None
+            self._switch(self._route.failovers)
+        if closed is not kept:
+            closed.lease.retire()
+
     def _fallbacks_besides_failovers(self) -> list[Fallback]:
         return [each for each in self.placement.fallbacks if each.kind != "failover"]
 
     def _close_plans(self) -> None:
         self.fast_path = no_fast_path
-        self._variants.close()
-        while self._plans:
-            self._plans.popitem()[1].close()
+        self._plans.lease.retire()
+
+
+def _copy(request: Request) -> Request:
+    """The request for use in a trial, after the caller has reused its feeds and buffers."""
+    inputs = list(_host_copies(request.inputs))
+    return request._replace(inputs=inputs, may_stay=(), targets=NO_TARGETS)
 
 
 def _host_copies(inputs: Iterable[Any]) -> Iterable[Any]:

@@ -56,7 +56,7 @@ def make_fast_path(
     counters, thread = session.statistics.counters[provider.name], session.statistics.thread
     checks = [signature.inputs[plan.slots[slot].name] for slot in step.inputs]
     input_count, output_count = len(checks), len(step.outputs)
-    dtypes = compiled.output_dtypes
+    dtypes, shapes = compiled.output_dtypes, compiled.checked_shapes
     all_names, position_of = signature.output_names, signature.positions
     outcome: Outcome = ((provider.name,), failovers, ())
 
@@ -115,7 +115,11 @@ def make_fast_path(
             outputs = check_outputs(compiled, outputs)
         index = 0
         for output in outputs:
-            if type(output) is not ndarray or output.dtype is not dtypes[index]:
+            if (
+                type(output) is not ndarray
+                or output.dtype is not dtypes[index]
+                or output.shape != shapes[index]
+            ):
                 outputs = check_outputs(compiled, outputs)
                 break
             index += 1  # noqa: SIM113 - `enumerate` costs more than the checks

@@ -13,7 +13,7 @@ from epkit._artifacts.plan_store import NoPlanStore, PlanStore
 from epkit._lease import Lease
 from epkit._planning.compilation import Compiler
 from epkit._planning.interface import PLAIN, Constraints, Interface, Variant
-from epkit._planning.placement import describe_fallbacks
+from epkit._planning.placement import Move, describe_fallbacks
 from epkit._planning.plan import Plan, Slot
 from epkit._plugins.provider_list import ProviderList
 from epkit._plugins.requests import Requests, complete_requests
@@ -23,7 +23,10 @@ from epkit.errors import FallbackError, InvalidModel
 from epkit_graph.support.concurrency import Lock
 
 if TYPE_CHECKING:
+    from epkit._artifacts.move_cache import CachedMoves
     from epkit._planning.model_planner import ModelPlanner
+    from epkit._planning.planner import Planner
+    from epkit.sdk import Graph
     from epkit_graph.load.model import ModelSource
 
 
@@ -63,15 +66,40 @@ class Model:
         """The providers to use, given those that the user listed."""
         return complete_requests(requests, self._store.requests)
 
-    def plan(self, providers: ProviderList, excluded: frozenset[str], variant: Variant) -> Plan:
+    def plan(
+        self,
+        providers: ProviderList,
+        excluded: frozenset[str],
+        variant: Variant,
+        moves: tuple[Move, ...],
+    ) -> Plan:
         """A new plan, for the caller to close. Call this with the lock of `providers` held."""
-        if excluded or variant != PLAIN:  # Only the ordinary plan is ever stored.
-            return self._load().plan(providers, excluded, variant)
+        if excluded or moves or variant != PLAIN:  # Only the ordinary plan is ever stored.
+            return self._load().plan(providers, excluded, variant, moves)
         plan = self._store.load(providers) or self._plan_and_save(providers)
         if self._context.strict and plan.placement.fallbacks:
             plan.close()
             raise FallbackError(describe_fallbacks(plan.placement.fallbacks))
         return plan
+
+    def refine(
+        self,
+        providers: ProviderList,
+        excluded: frozenset[str],
+        variant: Variant,
+        moves: tuple[Move, ...],
+    ) -> tuple[Planner, Graph]:
+        """A planner, and the graph as providers first see it, for planning its parts alone."""
+        with providers.lock:
+            return self._load().refine(providers, excluded, variant, moves)
+
+    def cached_moves(self, providers: ProviderList) -> CachedMoves | None:
+        from epkit._artifacts.move_cache import CachedMoves  # Few sessions need it.
+
+        cache, file = self._context.cache, self._file
+        if cache is None or not isinstance(file, ModelFile):
+            return None
+        return CachedMoves(cache, file, self._constraints, providers)
 
     def outputs(self, plan: Plan) -> list[Slot]:
         """The outputs as users should see them: as declared, and completed by inference."""

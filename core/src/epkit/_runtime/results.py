@@ -24,15 +24,19 @@ def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
 def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
     dtype = compiled.output_dtypes[index]
     if type(output) is np.ndarray and output.dtype is dtype and output.flags.carray:
+        if output.shape != compiled.checked_shapes[index]:
+            _check_shape(compiled, index, output.shape)
         return output
     expected = compiled.output_types[index]
     wanted = expected.dtype if isinstance(expected, TensorType) else None
     if isinstance(output, np.ndarray | np.generic):
         output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
         if dtype is None or output.dtype == dtype:
+            _check_shape(compiled, index, output.shape)
             return output if output.flags.aligned else output.copy()
     elif isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
         if wanted in (None, output.dtype):
+            _check_shape(compiled, index, tuple(output.shape))
             return Resident(OnDevice(compiled.provider, output))
     elif wanted is None and isinstance(output, list | tuple | dict | None):
         return list(output) if isinstance(output, tuple) else output
@@ -42,6 +46,19 @@ def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
         else type(output).__name__
     )
     raise _broken(compiled, f"gave {got} as output {index}, which is a {expected or 'value'}")
+
+
+def _check_shape(compiled: Compiled, index: int, shape: tuple[int, ...]) -> None:
+    """An inferred shape holds in every run that succeeds, so a result that differs is wrong."""
+    expected = compiled.output_types[index]
+    inferred = expected.shape if isinstance(expected, TensorType) else None
+    if inferred is not None and (
+        len(inferred) != len(shape)
+        or any(type(due) is int and due != size for due, size in zip(inferred, shape, strict=True))
+    ):
+        name = compiled.output_names[index]
+        raise _broken(compiled, f"gave {name!r} the shape {list(shape)}, not {list(inferred)}")
+    compiled.checked_shapes[index] = shape
 
 
 def _broken(compiled: Compiled, how: str) -> ProviderError:

@@ -1,4 +1,4 @@
-"""Trying a failed device again, ever more rarely, on a thread that no request waits for."""
+"""Trials on a thread that no request waits for, repeated ever more rarely while they fail."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ _TIMEOUT_AT_EXIT = 5.0
 
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
+exiting = threading.Event()
+"""Set when the process exits, so that a long trial can stop early."""
+
 
 class Backoff:
-    """When to try one provider again.
+    """When to try one thing, such as a provider whose device has failed.
 
     There is no timer: a run that finds a trial due starts it, so an idle session has no thread,
     and the trial uses inputs like those that are really coming in.
@@ -63,10 +66,18 @@ class Backoff:
                 reraise_interruption()
                 self.failed()
 
+    def wait(self, timeout: float | None) -> None:
+        """Wait for the trial that is under way, if any."""
+        with self._lock:
+            thread = self._thread
+        if thread is not None and thread.is_alive():
+            thread.join(timeout)
+
 
 @atexit.register
 def _wait_for_trials() -> None:
     """Let trials finish their native code, but do not let a hung device delay the exit long."""
+    exiting.set()
     deadline = time.monotonic() + _TIMEOUT_AT_EXIT
     for thread in list(_threads):
         if thread.is_alive():
