@@ -14,6 +14,8 @@ import epkit_onnxruntime
 from core.tests.support import model
 from epkit.diagnostics import read_trace
 
+needs_the_real_one = pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs onnxruntime")
+
 NEGATE = "g (float[n] x) => (float[n] y) { y = Neg (x) }"
 
 PROGRAM = """
@@ -188,7 +190,7 @@ subprocess.run([sys.executable, "-c", "import onnxruntime; print(onnxruntime.get
     assert done.stdout.startswith("epkit "), done.stderr
 
 
-@pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs the real onnxruntime")
+@needs_the_real_one
 def test_nothing_is_shadowed_unasked_and_then_it_is_too_late():
     done = python(
         "-c",
@@ -199,3 +201,71 @@ epkit.compat.install()
 """,
     )
     assert "the real onnxruntime is already imported" in done.stderr
+
+
+TOOLS = """
+import sys
+import numpy as np, onnx, onnxruntime
+from onnxruntime import quantization as q
+from onnxruntime.capi import _pybind_state, onnxruntime_pybind11_state
+from onnxruntime.datasets import get_example
+from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
+
+rng = np.random.default_rng(0)
+x, w = rng.random((4, 64), "f4"), rng.random((64, 64), "f4")
+model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 18]>
+    g (float[n, 64] x) => (float[n, 64] y) { y = MatMul (x, w) }''')
+model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+make_dim_param_fixed(model.graph, "n", 4)
+onnx.save(model, "float.onnx")
+
+class Samples(q.CalibrationDataReader):
+    feeds = iter([{"x": x}])
+    def get_next(self):
+        return next(self.feeds, None)
+
+q.quant_pre_process("float.onnx", "ready.onnx", skip_symbolic_shape=True)
+q.quantize_dynamic("ready.onnx", "dynamic.onnx")
+q.quantize_static("ready.onnx", "static.onnx", Samples())
+for name in ("dynamic", "static"):
+    session = onnxruntime.InferenceSession(f"{name}.onnx")
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], x @ w, rtol=0.02)
+    assert any("Quantize" in node.op for node in session.placement.nodes)
+assert onnxruntime.InferenceSession(get_example("sigmoid.onnx")).placement.counts == {"cpu": 1}
+
+packed, scales, zeros = np.zeros((64, 2, 16), "u1"), np.zeros(128, "f4"), np.zeros(64, "u1")
+_pybind_state.quantize_matmul_4bits(packed, w, scales, zeros, 32, 64, 64, False)
+np.testing.assert_allclose(scales, w.T.reshape(128, 32).max(1) / 15, rtol=1e-5)
+assert sys.modules[onnxruntime_pybind11_state.__name__] is onnxruntime_pybind11_state
+"""
+
+
+@needs_the_real_one
+def test_the_real_packages_tools_work_with_their_sessions_on_epkit():
+    done = execute("--strict", "-c", TOOLS)
+    assert done.returncode == 0, done.stderr
+
+
+def test_without_the_real_package_its_tools_say_what_to_install():
+    done = execute(
+        "-c",
+        """
+import os, sys
+import epkit, epkit_onnxruntime._profiling
+sys.path = [each for each in sys.path if not os.path.isdir(f"{each}/onnxruntime/tools")]
+for statement in (
+    "import onnxruntime.transformers.optimizer",
+    "from onnxruntime import quantization",
+    "from onnxruntime.tools import onnx_model_utils",
+    "from onnxruntime.datasets import get_example",
+    "from onnxruntime.capi._pybind_state import quantize_matmul_4bits",
+):
+    try:
+        exec(statement)
+    except ModuleNotFoundError as error:
+        print(error)
+""",
+    )
+    messages = done.stdout.splitlines()
+    assert len(messages) == 5, done.stderr
+    assert all("epkit" in each and "`pip install onnxruntime`" in each for each in messages)

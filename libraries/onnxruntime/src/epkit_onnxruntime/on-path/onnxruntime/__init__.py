@@ -1,15 +1,19 @@
 """This is epkit, standing in for onnxruntime at the request of `epkit.compat.install()`."""
 
 import importlib
+import os
 
 import epkit
-from epkit_onnxruntime import _profiling
+from epkit_onnxruntime import _profiling, _real
 
 __version__ = "1.32.0"
 """The version of onnxruntime whose API epkit follows."""
 
 __all__ = [*(name for name in epkit.__all__ if name != "__version__"), "capi"]
 SessionIOBinding = epkit.IOBinding
+
+# The subpackages that we lack are pure Python. They import `onnxruntime`, and so run on epkit.
+__path__.append(_real.folder() or os.path.join(os.path.dirname(_real.__file__), "not-installed"))
 
 
 def get_version_string() -> str:

@@ -1,3 +1,4 @@
 from epkit import InferenceSession, IOBinding, OrtValue
 
-__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
+__all__ = ["IOBinding", "InferenceSession", "OrtValue", "Session"]
+Session = InferenceSession

@@ -1,0 +1,3 @@
+from epkit_onnxruntime import _real
+
+raise _real.not_installed(__name__)
