@@ -7,13 +7,15 @@
 #include "python/spans.h"
 #include "runtime/machine.h"
 #include "runtime/program.h"
+#include "runtime/subnormals.h"
 #include "simd/dispatch.h"
 
 namespace epkit {
 namespace {
 
 struct Workspace {
-  Workspace(int threads, bool keep_memory) : threads(threads), keep_memory(keep_memory) {}
+  Workspace(int threads, bool keep_memory, bool flush_subnormals)
+      : threads(threads), keep_memory(keep_memory), flush_subnormals(flush_subnormals) {}
 
   void free_idle_memory() {
     arenas.clear();
@@ -22,6 +24,7 @@ struct Workspace {
 
   int threads;
   bool keep_memory;
+  bool flush_subnormals;
   ArenaPool arenas;
   const std::shared_ptr<SpareBlocks> spares = std::make_shared<SpareBlocks>();
   SpanMaker spans;
@@ -151,6 +154,8 @@ py::list execute(const Program& program, Workspace& workspace, Run& run, const p
   }
   {
     WithoutGil released;
+    const SubnormalScope mode(workspace.flush_subnormals ? SubnormalScope::kFlush
+                                                         : SubnormalScope::current());
     values = program.execute(run, std::move(values));
   }
   py::list outputs(values.size());
@@ -167,7 +172,9 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
   // Python's signal handlers run when we poll. An exception from one is raised instead of the
   // fault.
   std::optional<py::error_already_set> interruption;
+  const SubnormalScope::Mode callers_mode = SubnormalScope::current();
   const auto check_signals = [&] {
+    const SubnormalScope mode(callers_mode);
     WithGil gil;
     if (PyErr_CheckSignals() != 0) {
       interruption.emplace();
@@ -229,7 +236,7 @@ py::list to_list(const std::vector<std::string>& texts) {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<Workspace>(module, "Workspace")
-      .def(py::init<int, bool>())
+      .def(py::init<int, bool, bool>())
       .def("trim", &Workspace::free_idle_memory)
       .def("close", &Workspace::free_idle_memory);
 

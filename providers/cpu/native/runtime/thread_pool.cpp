@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/machine.h"
+#include "runtime/subnormals.h"
 
 namespace epkit {
 namespace {
@@ -55,6 +56,7 @@ class Pool {
       return false;
     }
     task_ = &task;
+    subnormals_ = SubnormalScope::current();
     threads_ = start_workers(threads);
     failed_.store(false, std::memory_order_relaxed);
     for (int thread = 0; thread < threads_; ++thread) {
@@ -125,6 +127,8 @@ class Pool {
       wait_for_change(state, kIdle);
       uint32_t expected = kInvited;
       if (state.compare_exchange_strong(expected, kWorking)) {
+        // A result must not depend on which thread computed it.
+        const SubnormalScope as_the_caller(subnormals_);
         work(thread);
         state.store(kIdle);
         state.notify_all();
@@ -158,6 +162,7 @@ class Pool {
   std::vector<std::thread> workers_;
   int threads_ = 0;
   const PoolTask* task_ = nullptr;
+  SubnormalScope::Mode subnormals_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
 };

@@ -29,7 +29,9 @@ __all__: list[str] = []
 def epkit_describe() -> Description:
     return Description(
         api_version=1,
-        ignored_options=frozenset({"arena_extend_strategy", "use_arena", "enable_cpu_mem_arena"}),
+        ignored_options=frozenset(
+            {"arena_extend_strategy", "device_id", "enable_cpu_mem_arena", "use_arena"}
+        ),
         concurrent=True,
         quick_compile=True,
     )
@@ -58,7 +60,9 @@ def epkit_devices() -> Sequence[Device] | Unavailable:
 
 @hookimpl
 def epkit_open(settings: Settings) -> _native.Workspace:
-    return _native.Workspace(min(settings.threads, _native.pool_size()), settings.keep_memory)
+    threads = min(settings.threads, _native.pool_size())
+    flush_subnormals = settings.config.get("session.set_denormal_as_zero") == "1"
+    return _native.Workspace(threads, settings.keep_memory, flush_subnormals)
 
 
 @hookimpl
