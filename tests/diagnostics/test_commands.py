@@ -1,4 +1,6 @@
+import itertools
 import json
+import re
 
 import onnx
 import pytest
@@ -25,7 +27,7 @@ def test_explain_shows_partitions_copies_and_refusals_by_reason(model, capsys):
     lines = rows(capsys.readouterr().out)
     assert lines[0] == "model.onnx: nodes: 2 on chip, 3 on plain"
     assert any(line.endswith("plain model 2 Abs, Tanh") for line in lines)
-    assert "after abs1 host chip" in lines
+    assert "after abs1 host chip n x 16 B" in lines
     assert "chip 2 it has no Abs unit abs1, abs3" in lines
     assert "chip 1 it has no Tanh unit tanh4" in lines
 
@@ -35,6 +37,59 @@ def test_explain_as_json(model, capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["counts"] == {"chip": 2, "plain": 3}
     assert (len(report["partitions"]), len(report["copies"])) == (4, 4)
+
+
+def test_explain_works_out_the_sizes_of_copies(model, capsys):
+    assert main(["explain", model, *PROVIDERS, "--shape", "n=1024"]) == 0
+    assert "after abs1 host chip 16.0 KiB" in rows(capsys.readouterr().out)
+    assert main(["explain", model, *PROVIDERS, "--shape", "x=2,4", "--json"]) == 0
+    assert [copy["bytes"] for copy in json.loads(capsys.readouterr().out)["copies"]] == [32] * 4
+
+
+def test_explain_flags_the_provider_that_fragments_the_model(model, capsys):
+    assert main(["explain", model, *PROVIDERS]) == 0
+    assert "fragmented" not in capsys.readouterr().out
+    onnx.save(chain(["Relu", "Abs", "Abs", "Neg", "Tanh"] * 3), model)
+    assert main(["explain", model, *PROVIDERS]) == 0
+    (flag,) = [line for line in rows(capsys.readouterr().out) if line.startswith("fragmented")]
+    assert "provider 'chip' has 6 nodes in 6 partitions, cut by 6 Abs, 2 Tanh." in flag
+
+
+def test_explain_measures_each_partition_against_the_next_provider(model, capsys):
+    assert main(["explain", model, *PROVIDERS, "--measure", "--json"]) == 0
+    timings = json.loads(capsys.readouterr().out)["timings"]
+    assert [(each["nodes"], each["rivals"]) for each in timings] == [
+        (["relu0"], ["plain"]),
+        (["abs1"], ["cpu"]),
+        (["neg2"], ["plain"]),
+        (["abs3", "tanh4"], ["cpu"]),
+    ]
+    assert all(each["seconds"] > 0 and each["rival_seconds"] > 0 for each in timings)
+    assert main(["explain", model, *PROVIDERS, "--measure", "--pin", "chip:op=Neg"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"chip#0 .* plain .*x as (slow|fast)\n", output)
+    assert re.search(r"chip#2 .* nobody\n", output)
+    assert main(["explain", model, "-p", "cpu", "--measure"]) == 0
+    assert "Nothing was measured" in capsys.readouterr().out
+
+
+def test_explain_shows_what_the_fastest_policy_moves(model, chip, capsys, monkeypatch):
+    # Time passes only in the chip's calls, and a little at each look at the clock.
+    ticks = itertools.count()
+    monkeypatch.setattr("epkit._runtime.timing.perf_counter", lambda: next(ticks) / 1000)
+    chip.vendor_log = lambda level, message: next(ticks)
+    assert main(["explain", model, *PROVIDERS, "--fastest"]) == 0
+    lines = rows(capsys.readouterr().out)
+    assert lines[0] == "model.onnx: nodes: 5 on plain"
+    assert any(line.startswith("chip relu0 alone, with its copies, it takes") for line in lines)
+
+
+def test_explain_takes_pins_and_exclusions(model, capsys):
+    rules = ["--pin", "chip:name=neg*", "--exclude", "chip:op=Relu", "--exclude", "chip:op=Neg"]
+    assert main(["explain", model, *PROVIDERS, *rules]) == 0
+    assert "chip 1 the session's options exclude it relu0" in rows(capsys.readouterr().out)
+    assert main(["explain", model, *PROVIDERS, "--pin", "chip=Relu"]) != 0
+    assert "expected PROVIDER:name=NAME or PROVIDER:op=OP" in capsys.readouterr().err
 
 
 def test_explain_reports_a_fallback_once(model, capsys):

@@ -40,6 +40,9 @@ onload = () => {
     partitions: all("#picture .partition").length,
     copies: all("#picture .link.copied").length,
     first: look(),
+    size: all("#copies tr")[0].cells[3].textContent,
+    flags: all("#fallbacks li").map((item) => item.textContent.slice(0, 26)),
+    hidden: all("section[hidden]").length,
     foreign: all("b, img").length,
     more: click(page.getElementById("more")),
     hostile: search("<" + "/SCRIPT><b>"),
@@ -86,6 +89,8 @@ def test_the_page_is_usable_at_5000_nodes_and_names_stay_text(chip, tmp_path):
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", browser.stdout, re.S)[1]))
     assert (seen["title"], seen["styled"]) == ("<b>model.onnx", "1280px")
     assert (seen["partitions"], seen["copies"], seen["foreign"]) == (200, 199, 0)
+    assert (seen["size"], seen["flags"]) == ("n x 16 B", ["Fragmented: provider 'chip"])
+    assert seen["hidden"] == 3
     assert seen["first"] == {"status": "5,000 of 5,000 nodes", "names": names[:200]}
     assert seen["more"]["names"] == names[:1200]
     assert seen["hostile"]["names"] == names[:2]  # The second reads a value named after the first.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
@@ -14,7 +14,7 @@ from epkit_tools import _terminal
 from epkit_tools._errors import UsageError
 
 if TYPE_CHECKING:
-    from epkit import InferenceSession
+    from epkit import InferenceSession, SessionOptions
 
 ModelPath: TypeAlias = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a compiled one.")
@@ -45,6 +45,18 @@ Shapes: TypeAlias = Annotated[
         metavar="NAME=SIZES",
         help="For made-up feeds: an input's shape (x=1,3,224,224) or a dimension's size (batch=8).",
     ),
+]
+_NODES = "PROVIDER:name=NAME|PROVIDER:op=OP"
+Pins: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option("--pin", metavar=_NODES, help="Let only that provider take those nodes."),
+]
+Exclusions: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", metavar=_NODES, help="Keep those nodes off that provider."),
+]
+Fastest: TypeAlias = Annotated[
+    bool, typer.Option("--fastest", help="Measure placements first, and use the fastest.")
 ]
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -86,9 +98,38 @@ def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:
     return assigned
 
 
+def placement_options(
+    pins: Iterable[str] | None, exclusions: Iterable[str] | None, *, fastest: bool = False
+) -> SessionOptions:
+    """What `--pin`, `--exclude` and `--fastest` say. A pin overrides an exclusion."""
+    import epkit
+
+    options = epkit.SessionOptions(placement_policy="fastest" if fastest else "priority")
+    for flag, texts, add_rule in (
+        ("--exclude", exclusions, options.exclude_nodes),
+        ("--pin", pins, options.pin_nodes),
+    ):
+        for text in texts or ():
+            parts = re.fullmatch(r"(.+?):(name|op)=(.+)", text, re.DOTALL)
+            if parts is None:
+                raise UsageError(f"{flag}: expected {_NODES.replace('|', ' or ')}, not {text!r}")
+            provider, kind, chosen = parts.groups()
+            add_rule(provider, **{f"{kind}s": [chosen]})
+    return options
+
+
+def settle_placement(session: InferenceSession, feeds: Mapping[str, object]) -> None:
+    """Give the policy "fastest" a run to measure on, and wait for its choice."""
+    with _terminal.progress("Measuring placements"):
+        session.run(None, feeds)
+        if not session.wait_for_placement():
+            _terminal.warn("a device failed, so the placements were not measured")
+
+
 def open_session(
     model: Path,
     providers: Iterable[str] | None,
+    options: SessionOptions | None = None,
     *,
     strict: bool = False,
     threads: int = 0,
@@ -96,7 +137,7 @@ def open_session(
 ) -> InferenceSession:
     import epkit
 
-    options = epkit.SessionOptions()
+    options = options or epkit.SessionOptions()
     options.intra_op_num_threads = threads
     if not optimize:
         options.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_DISABLE_ALL

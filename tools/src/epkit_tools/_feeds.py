@@ -38,7 +38,7 @@ def gather_feeds(
         return feeds
 
     missing = [arg for arg in session.get_inputs() if arg.name not in feeds]
-    sizes = _sizes_in(feeds, session.get_inputs()) | parse_shapes(shapes, missing)
+    sizes = sizes_in(feeds, session.get_inputs()) | parse_shapes(shapes, missing)
     rng = np.random.default_rng(0)
     made_up = {arg.name: _make_up(arg, sizes, rng) for arg in missing}
     if made_up:
@@ -63,7 +63,8 @@ def parse_shapes(
     return shapes
 
 
-def _sizes_in(feeds: Mapping[str, Array], inputs: Sequence[NodeArg]) -> dict[str, tuple[int, ...]]:
+def sizes_in(feeds: Mapping[str, Array], inputs: Sequence[NodeArg]) -> dict[str, tuple[int, ...]]:
+    """The sizes that the feeds give to named dimensions."""
     return {
         dim: (size,)
         for arg in inputs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -146,14 +145,6 @@ class Copy:
     target: str
     shape: Shape | None = dataclasses.field(default=None, compare=False)
     item_size: int | None = dataclasses.field(default=None, compare=False)
-
-    @property
-    def nbytes(self) -> int | None:
-        """The size of the copy, if it is the same in every run."""
-        sizes = [size for size in self.shape or () if isinstance(size, int)]
-        if self.shape is None or self.item_size is None or len(sizes) < len(self.shape):
-            return None
-        return math.prod(sizes) * self.item_size
 
 
 @frozen(slots=True)

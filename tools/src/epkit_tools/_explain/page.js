@@ -75,7 +75,7 @@ function nodeRow(node) {
   name.title = `reads ${node.inputs.join(", ")}\nwrites ${node.outputs.join(", ")}`;
   return row(
     name, cell(node.op), cell(providerLabel(runnerOf(node))), cell(node.precision ?? ""),
-    cell(node.partition ?? ""), cell(...refusals));
+    cell(node.partition ?? "", node.on_host ? " (on the host)" : ""), cell(...refusals));
 }
 
 function showNodes(limit = PAGE_SIZE) {
@@ -142,6 +142,9 @@ function showHeader() {
     const lead = element("strong", "", `Fallback: ${provider}`);
     byId("fallbacks").append(element("li", "", lead, ` ${cause}. Remedy: ${remedy}.`));
   }
+  for (const text of report.fragmentation) {
+    byId("fallbacks").append(element("li", "", element("strong", "", "Fragmented:"), ` ${text}`));
+  }
 }
 
 // Boxes get room for their label, and share whatever width is left by their number of nodes.
@@ -203,19 +206,30 @@ function showPicture() {
   report.partitions.forEach((each, index) => picture.append(partitionShape(each, boxes[index])));
 }
 
-function refusalRow({ provider, reason, nodes }) {
+function reasonRow(provider, { reason, nodes }) {
   const count = element("td", "number", nodes.length.toLocaleString("en"));
-  const refused = (node) =>
-    node.refusals.some((each) => each.provider === provider && each.reason === reason);
-  return selectable(row(cell(providerLabel(provider)), count, cell(reason)), reason, refused);
+  const names = new Set(nodes);
+  const includes = (node) => names.has(node.name) || names.has(node.origin);
+  return selectable(row(cell(providerLabel(provider)), count, cell(reason)), reason, includes);
 }
 
-const copyRow = ({ value, source, target }) =>
-  row(cell(value), cell(providerLabel(source)), cell(providerLabel(target)));
+const copyRow = ({ value, source, target }, index) =>
+  row(
+    cell(value), cell(providerLabel(source)), cell(providerLabel(target)),
+    element("td", "number", report.sizes[index]));
+
+function showIfAny(id, rows) {
+  fill(byId(id), rows, "");
+  byId(id).closest("section").hidden = !rows.length;
+}
 
 showHeader();
-fill(byId("refusals"), report.refusals.map(refusalRow), "No provider refused a node.");
+const refusalRows = report.refusals.map((group) => reasonRow(group.provider, group));
+fill(byId("refusals"), refusalRows, "No provider refused a node.");
 fill(byId("copies"), report.copies.map(copyRow), "None.");
+showIfAny("timings", report.timings.map((texts) => row(...texts.map((text) => cell(text)))));
+showIfAny("moves", report.moves.map((move) => reasonRow(move.source, move)));
+showIfAny("dropped", report.dropped_claims.map((claim) => reasonRow(claim.provider, claim)));
 byId("search").value = new URLSearchParams(location.hash.slice(1)).get("search") ?? "";
 byId("search").addEventListener("input", () => showNodes());
 byId("selection").addEventListener("click", () => select(null));

@@ -11,18 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from epkit import Placement
+    from epkit_tools._explain.report import Report
 
 
-def render(title: str, placement: Placement) -> str:
+def render(report: Report) -> str:
     """Names reach the page only as JSON, and its script shows them only as text."""
-    report = {**placement.to_dict(), "title": title, "links": _links(placement)}
+    placement = report.placement
+    contents = {
+        **placement.to_dict(),
+        "title": report.title,
+        "links": _links(placement),
+        "sizes": list(map(report.size_of, placement.copies)),
+        "fragmentation": list(map(str, report.fragmentation())),
+        "timings": report.timing_rows(),
+    }
     style, script = _asset("page.css"), _asset("page.js")
     return Template(_asset("page.html")).substitute(
         style=style,
         style_hash=_hash(style),
         script=script,
         script_hash=_hash(script),
-        report=json.dumps(report, separators=(",", ":")).replace("<", "\\u003c"),
+        report=json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 

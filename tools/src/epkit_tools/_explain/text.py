@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from epkit_tools import _terminal
 
 if TYPE_CHECKING:
-    from epkit import Placement
+    from epkit import PlacedNode, Placement
+    from epkit_tools._explain.report import Report
 
 _ROWS = 20
 _OPERATORS = 4
 _NAMES = 2
 
 
-def show(title: str, placement: Placement, *, everything: bool) -> None:
+def show(report: Report, *, everything: bool) -> None:
+    title, placement = report.title, report.placement
     rows, operators, names = (None, None, None) if everything else (_ROWS, _OPERATORS, _NAMES)
     nodes = {node.name: node for node in placement.nodes}
     left = {*placement.blocked, *(name for each in placement.obstacles for name in each.nodes)}
@@ -28,6 +30,9 @@ def show(title: str, placement: Placement, *, everything: bool) -> None:
         _terminal.say()
         for fallback in placement.fallbacks:
             _terminal.say(("fallback: ", "yellow"), str(fallback))
+    for fragmentation in report.fragmentation():
+        _terminal.say()
+        _terminal.say(("fragmented: ", "yellow"), str(fragmentation))
 
     _section(
         ["partition", "provider", "precision", ">nodes", "operators"],
@@ -37,7 +42,7 @@ def show(title: str, placement: Placement, *, everything: bool) -> None:
                 partition.provider + (" (per shape)" if partition.per_shape else ""),
                 ", ".join(sorted({str(nodes[name].precision) for name in partition.nodes})),
                 str(len(partition.nodes)),
-                _tallied((nodes[name].op for name in partition.nodes), operators),
+                _operators([nodes[name] for name in partition.nodes], operators),
             ]
             for partition in placement.partitions
         ],
@@ -53,8 +58,22 @@ def show(title: str, placement: Placement, *, everything: bool) -> None:
         rows,
     )
     _section(
-        ["copy of", "from", "to"],
-        [[copy.value, copy.source, copy.target] for copy in placement.copies],
+        ["copy of", "from", "to", ">size"],
+        [[each.value, each.source, each.target, report.size_of(each)] for each in placement.copies],
+        rows,
+    )
+    _section(["measured alone", ">time", "against", ">time", "it is"], report.timing_rows(), rows)
+    _section(
+        ["moved from", "nodes", "because"],
+        [[move.source, _listed(move.nodes, names), move.reason] for move in placement.moves],
+        rows,
+    )
+    _section(
+        ["dropped claim of", "nodes", "because"],
+        [
+            [each.provider, _listed(each.nodes, names), each.reason]
+            for each in placement.dropped_claims
+        ],
         rows,
     )
     _section(
@@ -69,6 +88,8 @@ def show(title: str, placement: Placement, *, everything: bool) -> None:
     if not placement.copies:
         _terminal.say()
         _terminal.say("No copies between devices.")
+    if report.timings is not None and not report.timings:
+        _terminal.say("Nothing was measured: no partition has a provider after its own.")
 
 
 def _show_obstacles(placement: Placement, names: int | None) -> None:
@@ -91,9 +112,11 @@ def _section(columns: Sequence[str], rows: Sequence[Sequence[str]], limit: int |
         _terminal.say((f"and {len(rows) - limit} more; --all lists them", "dim"))
 
 
-def _tallied(ops: Iterable[str], limit: int | None) -> str:
-    counts = Counter(ops).most_common()
-    return _listed([op if count == 1 else f"{count} {op}" for op, count in counts], limit)
+def _operators(nodes: Sequence[PlacedNode], limit: int | None) -> str:
+    counts = Counter(node.op for node in nodes if not node.on_host).most_common()
+    listed = _listed([op if count == 1 else f"{count} {op}" for op, count in counts], limit)
+    on_host = sum(node.on_host for node in nodes)
+    return f"{listed} (and {on_host} for shapes, on the host)".lstrip() if on_host else listed
 
 
 def _listed(items: Sequence[str], limit: int | None) -> str:
