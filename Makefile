@@ -24,7 +24,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients models minilm fuzz fuzz-parsers soak cluster
-.PHONY: language-models bench-llm
+.PHONY: language-models bench-llm bench-placement
 .PHONY: operators wheels install-check clean
 
 help: ## List the targets
@@ -66,6 +66,10 @@ bench-shapes: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what a never-
 
 bench-growth: build ## Measure how session creation grows from 5,000 to 50,000 nodes
 	$(BIN)/python -m benchmarks.growth $(ARGS)
+
+bench-placement: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what the policy "fastest" gains
+	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2
+	$(BIN)/python -m benchmarks.placement
 
 bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel and profiling cost
 	$(BIN)/python -m benchmarks.prepare minilm

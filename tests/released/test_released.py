@@ -67,18 +67,25 @@ def entries(text):
     return {key: re.findall(r"[^\s(),:]+", rest) for key, rest in found.items()}
 
 
-def has_only_grown(old, new):
-    """Parameters with defaults may be added, where they move no positional one."""
+def has_only_grown(old, new, *, is_hook):
+    """Parameters with defaults may be added, where they move no positional one.
+
+    A hook's need no default: an implementation is given just the arguments that it names.
+    """
     positional = old[: old.index("*")] if "*" in old else old
     added = [word for word in new if word not in old]
     return (
         new[: len(positional)] == positional
         and set(old) <= set(new)
-        and all(word == "*" or "=" in word for word in added)
+        and all(is_hook or word == "*" or "=" in word for word in added)
     )
 
 
 def test_the_api_has_only_grown(release):
     old = entries((release / "public_api.txt").read_text())
     new = entries(public_api.PINNED.read_text())
-    assert [key for key in old if key not in new or not has_only_grown(old[key], new[key])] == []
+    assert old.keys() - new.keys() == set()
+    hooks = {key for key in old if key[0] == "[epkit.sdk.hookspecs]"}
+    assert [
+        key for key in old if not has_only_grown(old[key], new[key], is_hook=key in hooks)
+    ] == []
