@@ -46,8 +46,9 @@ class CacheEntry:
 
     Attributes:
         kind: `"partition"` for one provider's bytes, `"plan"` for all that a session needs to
-            start, `"placement"` for what the policy `"fastest"` chose, and `"unreadable"` for an
-            entry that is damaged or of another version.
+            start, `"weights"` for what the partitions of several shapes share, `"placement"` for
+            what the policy `"fastest"` chose, and `"unreadable"` for an entry that is damaged or
+            of another version.
         subject: The model that it was made for.
         size: In bytes.
         last_used: In seconds since the epoch.
@@ -87,13 +88,23 @@ class CacheFolder:
         self.log_unusable(key, Damaged("was written for another key"))
         return None
 
+    def browse(self, prefix: str) -> Iterator[tuple[str, Container]]:
+        """Open, in turn, each entry whose key starts so. That does not count as using it."""
+        with ignoring(OSError):
+            for name, status in sorted(self._files(f"(?={prefix}){_ENTRY_NAME}")):
+                key = name.removesuffix(_SUFFIX)
+                if (container := self.open(key)) is not None:
+                    with contextlib.closing(container):
+                        _put_back_last_use(self._path(key), status)
+                        yield key, container
+
     def log_unusable(self, key: str, error: Exception) -> None:
         """Say why an entry is not used. If `error` was raised, call this while handling it."""
         reraise_interruption()
         why = error if isinstance(error, Damaged) else f"cannot be used: {error}"
         core_logger.info("compiling again, because the cache entry %s %s", self._path(key), why)
 
-    def mark_used(self, key: str) -> None:
+    def mark_used(self, key: str, *, may_be_mapped: bool = True) -> None:
         """Set the entry's access time. A new modification time would look like a changed file.
 
         It still makes each session that has mapped the entry verify it again, so for an entry
@@ -102,11 +113,15 @@ class CacheFolder:
         path = self._path(key)
         with ignoring(OSError):
             status = os.stat(path)
-            if status.st_size < MAP_THRESHOLD or time.time() - status.st_atime > _RECENT_SECONDS:
+            is_mapped = may_be_mapped and status.st_size >= MAP_THRESHOLD
+            if not is_mapped or time.time() - status.st_atime > _RECENT_SECONDS:
                 os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
 
-    def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> None:
-        """`write` adds the sections and gives the contents, `subject` and `providers` included."""
+    def save(self, key: str, kind: str, write: Callable[[Writer], dict[str, Any]]) -> bool:
+        """Store an entry, and give whether that worked.
+
+        `write` adds the sections and gives the contents, `subject` and `providers` included.
+        """
         try:
             self._make_folder()
             with replacing(self._path(key), mode=0o600, durable=False) as file:
@@ -118,6 +133,8 @@ class CacheFolder:
         except OSError as error:
             reraise_interruption()
             core_logger.info("nothing is cached in %s: %s", self.folder, error.strerror or error)
+            return False
+        return True
 
     def entries(self) -> list[CacheEntry]:
         """The most recently used first."""
@@ -177,8 +194,7 @@ class CacheFolder:
                 contents = container.contents
                 providers, subject = list(contents["providers"]), str(contents["subject"])
                 kind = container.kind
-            if os.stat(path).st_atime_ns != status.st_atime_ns:  # Listing does not count as a use.
-                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+            _put_back_last_use(path, status)
         return CacheEntry(
             key=name.removesuffix(_SUFFIX),
             kind=kind,
@@ -187,6 +203,13 @@ class CacheFolder:
             size=status.st_size,
             last_used=status.st_atime,
         )
+
+
+def _put_back_last_use(path: str, status: os.stat_result) -> None:
+    """Reading a file may move its access time, although the entry was only looked at."""
+    with ignoring(OSError):
+        if os.stat(path).st_atime_ns != status.st_atime_ns:
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _open_own(path: str) -> Container:

@@ -8,6 +8,7 @@ from typing import Any
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._artifacts.container import Container, Damaged, Writer
 from epkit._artifacts.keys import key_of, local_target_of
+from epkit._artifacts.weight_store import WeightStore, has_weights
 from epkit._events import core_logger
 from epkit._planning.compilation import Loaded
 from epkit._plugins.provider import Provider
@@ -16,10 +17,15 @@ from epkit.sdk import Executable
 from epkit_graph.support.interruptions import reraise_interruption
 
 _KIND = "partition"
+_LAYOUT = "buffers"
 
 
 class PartitionCache:
-    """The `ExecutableCache` in the compile cache."""
+    """The `ExecutableCache` in the compile cache.
+
+    A provider that needs static shapes has an entry for each shape. The large buffers among its
+    bytes are kept apart, so that those entries share them.
+    """
 
     def __init__(self, cache: CacheFolder, subject: str) -> None:
         self._cache = cache
@@ -31,8 +37,9 @@ class PartitionCache:
         if entry is None:
             return None
         try:
-            executable = load_executable(provider, entry, 0)
-            loaded = Loaded(executable, functools.partial(self._read, key), entry.watch(0))
+            executable = _load(provider, self._bytes_in(entry, provider, may_map=True))
+            watch = None if _LAYOUT in entry.contents else entry.watch(0)
+            loaded = Loaded(executable, functools.partial(self._read, key, provider), watch)
         except (Damaged, OSError) as error:
             self._cache.log_unusable(key, error)
             return None
@@ -50,19 +57,31 @@ class PartitionCache:
             return
         if chunks is None:
             return
+        contents: dict[str, Any] = {"subject": self._subject, "providers": [provider.name]}
+        if provider.description.static_shapes and has_weights(chunks):
+            split = WeightStore(self._cache, provider.name).split(chunks, self._subject)
+            if split is None:
+                return
+            chunks, contents[_LAYOUT] = split
 
         def write(writer: Writer) -> dict[str, Any]:
             writer.add(chunks)
-            return {"subject": self._subject, "providers": [provider.name]}
+            return contents
 
         self._cache.save(_key(provider, digest), _KIND, write)
 
-    def _read(self, key: str) -> memoryview:
+    def _bytes_in(self, entry: Container, provider: Provider, *, may_map: bool) -> memoryview:
+        if _LAYOUT not in entry.contents:
+            return entry.section(0, may_map=may_map)
+        small = entry.section(0, may_map=False)
+        return WeightStore(self._cache, provider.name).join(small, entry.contents[_LAYOUT])
+
+    def _read(self, key: str, provider: Provider) -> memoryview:
         entry = self._cache.open(key)
         if entry is None:
             raise CompileError("a partition has left the cache since it was loaded")
         try:
-            return entry.section(0, may_map=False)
+            return self._bytes_in(entry, provider, may_map=False)
         except (Damaged, OSError) as error:
             raise CompileError(f"a partition's entry cannot be read again: {error}") from error
         finally:
@@ -77,7 +96,10 @@ def load_executable(
     provider: Provider, container: Container, section: int, *, may_map: bool = True
 ) -> Executable:
     """Raises `Damaged`, `Stale` or a `DeviceError`."""
-    data = container.section(section, may_map=may_map)
+    return _load(provider, container.section(section, may_map=may_map))
+
+
+def _load(provider: Provider, data: memoryview) -> Executable:
     try:
         return provider.load(data)
     except DeviceError:

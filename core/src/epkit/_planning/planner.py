@@ -35,6 +35,7 @@ from epkit_graph.ops import microsoft
 from epkit_graph.ops.schemas import find_operator
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_graph.support.sharing import once_per_weight
 
 MAX_SPECIALIZATION_DEPTH = 16
 """How often in a row the shapes within one partition may depend on what it has computed."""
@@ -142,7 +143,10 @@ class Planner:
 
     def _evaluate(self, node: Node, graph: Graph) -> Sequence[Array] | None:
         # Shapes follow from folded values, so a specialisation folds whatever the settings say.
-        folds = self.providers.settings.optimize or self.specializing
+        if self.specializing:
+            arrays = folding.evaluate(self.providers, node, graph)
+            return arrays and list(map(_one_copy_of, arrays))
+        folds = self.providers.settings.optimize
         return folding.evaluate(self.providers, node, graph) if folds else None
 
     def _infer(self, node: Node) -> Sequence[ValueType | None] | None:
@@ -244,6 +248,12 @@ class Planner:
         except InvalidModel as error:  # The model is valid, so these inputs are at fault.
             cause = f"{error.cause} (for input shapes {shapes})"
             raise InvalidInput(cause, node=error.node, provider=error.provider) from error
+
+
+@once_per_weight
+def _one_copy_of(folded: Array) -> Array:
+    """Each specialisation folds anew, and providers may keep the constants that they are given."""
+    return folded.copy()
 
 
 def _identity(assigned: AssignedPartition) -> Hashable:
