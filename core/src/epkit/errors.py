@@ -33,6 +33,7 @@ __all__ = [
     "ProfileError",
     "ProviderError",
     "SessionClosed",
+    "ThrashingWarning",
     "UnsupportedModel",
     "WriteError",
 ]
@@ -72,6 +73,10 @@ class FallbackWarning(UserWarning):
 
 class CompileWarning(UserWarning):
     """A compiled file is stale or incomplete, so opening it compiles from its source model."""
+
+
+class ThrashingWarning(UserWarning):
+    """A provider that needs static shapes is compiling again and again, because shapes vary."""
 
 
 # Tracebacks then name each class where users import it, also those that the graph library defines.

@@ -164,6 +164,7 @@ def test_shapes_that_do_not_fit_together_are_bad_input(register):
     assert session.run(None, {"a": floats(1, 2), "b": floats(1)})[0].tolist() == [2, 3]
 
 
+@pytest.mark.filterwarnings("ignore::epkit.errors.ThrashingWarning")
 def test_threads_never_run_an_evicted_executable(register):
     npu = register("npu", Accelerator())
     session = epkit.InferenceSession(CHAIN, epkit.SessionOptions(max_specializations=1), ["npu"])

@@ -141,6 +141,10 @@ class RecentPlans:
         self._entries: dict[Hashable, _Entry] = {}
         self._clock = itertools.count()
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._entries) >= self._capacity
+
     @contextmanager
     def use(self, key: Hashable, make: Callable[[], Plan]) -> Iterator[Plan]:
         """Borrow a plan. One that exists is found without waiting for others being made."""
@@ -160,7 +164,7 @@ class RecentPlans:
 
     def _add(self, key: Hashable, plan: Plan) -> _Entry:
         entries = self._entries
-        if len(entries) >= self._capacity:
+        if self.is_full:
             oldest = min(entries, key=lambda each: entries[each].last_use)
             entries.pop(oldest).lease.retire()
         entries[key] = _Entry(plan, next(self._clock))

@@ -34,6 +34,7 @@ from epkit._runtime.plans import Plans
 from epkit._runtime.retry import Backoff, exiting
 from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
+from epkit._runtime.thrashing import ThrashingWatch
 from epkit.errors import Cancelled, DeviceError, DeviceLost, Error, FallbackError, SessionClosed
 from epkit.sdk import RunContext
 from epkit_graph.support.concurrency import cached_property
@@ -65,6 +66,7 @@ class Engine:
         self._model = model
         self._context = context
         self._warnings = FallbackWarnings(context.diagnostics)
+        self._thrashing = ThrashingWatch(context.max_specializations, ())
         self._backoffs: dict[str, Backoff] = {}
         self._route = _Route({}, Placement())
         self.fast_path: FastPath = no_fast_path
@@ -133,6 +135,8 @@ class Engine:
             diagnostics.run(context, start, providers)
         if fallbacks:
             self._warnings.warn(fallbacks)
+        if placements:
+            self._thrashing.note(run.new_plans, self._model.signature, request)
         for name in route.excluded:
             if self._may_recover(name):
                 self._backoffs[name].start_if_due(functools.partial(self._trial, name, request))

@@ -21,6 +21,7 @@ from epkit._runtime.results import check_outputs
 from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
 from epkit._runtime.step_targets import StepTargets, targets_by_step
+from epkit._runtime.thrashing import NewPlan
 from epkit.errors import Cancelled
 from epkit.sdk import (
     Array,
@@ -47,6 +48,7 @@ class Run:
     Attributes:
         served: The providers that have been called.
         specializations: The placements of the per-shape plans that have been used.
+        new_plans: The per-shape plans that had to be made.
 
     Args:
         overwritten: Gains the name of each input that is given out to be updated in place, and
@@ -58,6 +60,7 @@ class Run:
         "_overwritten",
         "_statistics",
         "context",
+        "new_plans",
         "served",
         "specializations",
     )
@@ -72,6 +75,7 @@ class Run:
         self.context = context
         self.served: set[str] = set()
         self.specializations: dict[Plan, Placement] = {}
+        self.new_plans: list[NewPlan] = []
         self._overwritten = overwritten
         self._diagnostics = diagnostics
         self._statistics = statistics
@@ -217,6 +221,7 @@ class Run:
         shapes = tuple(type_and_shape(value) or type(value) for value in inputs)
 
         def specialize() -> Plan:
+            self.new_plans.append(NewPlan(action.name, action.plans.is_full))
             declared = (plan.slots[slot].type for slot in step.inputs)
             types = dict(enumerate(map(_concrete_type, declared, inputs)))
             return action.specialize(types, {at: array.copy() for at, array in contents.items()})

@@ -65,6 +65,12 @@ class Signature:
             Variant(overridden, probes), inputs, names, [positions[name] for name in names]
         )
 
+    def feeds_of(self, request: Request) -> dict[str, Any]:
+        """The request's inputs, by name."""
+        overridden = request.variant.overridden
+        names = (name for name in self.inputs if name in self.required or name in overridden)
+        return dict(zip(names, request.inputs, strict=True))
+
     def read_names(self, output_names: Iterable[str] | None) -> list[str]:
         """As in onnxruntime, anything empty or false asks for all the outputs."""
         if output_names is None:
