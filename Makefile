@@ -15,7 +15,7 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-PURE_PACKAGES := core $(wildcard libraries/*) tools providers/reference
+PURE_PACKAGES := core $(wildcard libraries/*) tools providers/reference providers/ort
 EXAMPLES := $(wildcard plugins_example/*)
 TOOLKIT_HEADERS := $(wildcard libraries/toolkit/src/epkit_toolkit/include/epkit/*)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')

@@ -82,6 +82,7 @@ class Bus:
     def __init__(self) -> None:
         self.subscriptions: tuple[Subscription, ...] = ()
         self._watchers: list[Callable[[], None]] = []
+        self._flushers: list[Callable[[Subscription], None]] = []
         self._lock = threading.RLock()
 
     def publish(self, event: Event) -> None:
@@ -94,11 +95,17 @@ class Bus:
 
     def unsubscribe(self, subscription: Subscription) -> None:
         """Stop filling the queue. What it holds can still be taken."""
+        self._flush(subscription)
         self._replace(lambda current: tuple(kept for kept in current if kept is not subscription))
 
     def change(self, subscription: Subscription, interest: Interest) -> None:
+        self._flush(subscription)
         subscription.interest = interest
         self._notify()
+
+    def before_leaving(self, flush: Callable[[Subscription], None]) -> None:
+        """Call `flush` before a reader leaves or changes its interest, to publish what is owed."""
+        self._flushers.append(flush)
 
     def watch(self, watcher: Callable[[], None]) -> None:
         """Call `watcher` whenever the wanted log or profile levels may have changed."""
@@ -132,6 +139,10 @@ class Bus:
                     self.subscriptions = edited
                     break
         self._notify()
+
+    def _flush(self, subscription: Subscription) -> None:
+        for flush in self._flushers:
+            flush(subscription)
 
     def _notify(self) -> None:
         for watcher in self._watchers:

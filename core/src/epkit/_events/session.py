@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import itertools
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from epkit._events import listeners, rundown
-from epkit._events.bus import bus
+from epkit._events.bus import Subscription, bus
 from epkit._events.logs import core_logger
 from epkit._events.rundown import publish_and_keep
 from epkit.errors import ProfileError, SessionClosed
-from epkit.sdk import ProfileLevel, RunContext, events
+from epkit.sdk import ProfileLevel, RunContext, Span, events
 from epkit_graph.support.concurrency import Lock, after_fork
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 from epkit_graph.support.json_values import to_json_value
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _ids = itertools.count(1)
 _open: dict[int, SessionDiagnostics] = {}
@@ -55,6 +59,7 @@ class SessionDiagnostics:
         self._on_profile: weakref.WeakMethod[Callable[[ProfileLevel], None]] | None = None
         self._profile_prefix = os.fspath(profile_prefix)
         self._started: Any = None
+        self._unfinished: set[Callable[[], None]] = set()
         self._level_lock = Lock()
         self._started_lock = Lock()
         listeners.start_automatic()
@@ -91,6 +96,7 @@ class SessionDiagnostics:
         if _open.pop(self.id, None) is None:
             return
         self.profiling = ProfileLevel.OFF
+        self._finish_late_spans()
         if rundown.live_sessions.pop(self.id, None) is not None:
             bus.publish(events.SessionEnded(session=self.id))
         listeners.announce_closed(self.id, explicit=not quiet)
@@ -118,14 +124,12 @@ class SessionDiagnostics:
         duration_ns = time.monotonic_ns() - start_ns
         if context.spans:
             spans, context.spans = context.spans, []
-            bus.publish(
-                events.KernelsFinished(
-                    session=self.id,
-                    time_ns=start_ns,
-                    run_id=context.run_id,
-                    partition=info,
-                    spans=spans,
-                )
+            self._kernels(context.run_id, start_ns, info, spans)
+        late, context.late_spans = context.late_spans, ()
+        for future, finish in late:
+            self._unfinished.add(finish)
+            future.add_done_callback(
+                functools.partial(self._late_kernels, context.run_id, start_ns, info)
             )
         bus.publish(
             events.PartitionFinished(
@@ -240,6 +244,33 @@ class SessionDiagnostics:
         started.end()
         return started.path or ""
 
+    def _kernels(
+        self, run_id: int, start_ns: int, info: events.PartitionInfo, spans: Sequence[Span]
+    ) -> None:
+        bus.publish(
+            events.KernelsFinished(
+                session=self.id, time_ns=start_ns, run_id=run_id, partition=info, spans=spans
+            )
+        )
+
+    def _late_kernels(
+        self,
+        run_id: int,
+        start_ns: int,
+        info: events.PartitionInfo,
+        spans: Future[Sequence[Span]],
+    ) -> None:
+        self._kernels(run_id, start_ns, info, spans.result())
+
+    def _finish_late_spans(self) -> None:
+        unfinished, self._unfinished = self._unfinished, set()
+        for finish in unfinished.copy():
+            try:
+                finish()
+            except Exception as error:  # Profiling never fails the program.
+                reraise_interruption()
+                core_logger.warning("Session %d has lost kernel times: %s", self.id, error)
+
     def _state(
         self, reason: Literal["created", "changed", "rundown"] = "rundown"
     ) -> events.SessionState | None:
@@ -297,6 +328,12 @@ def _follow_levels() -> None:
         session._follow_level()
 
 
+def _publish_what_is_owed(reader: Subscription) -> None:
+    for session in list(_open.values()):
+        if reader.covers(session.id) and reader.interest.profile >= ProfileLevel.KERNELS:
+            session._finish_late_spans()
+
+
 def _close_all() -> None:
     for session in list(_open.values()):
         session.close(quiet=True)
@@ -317,9 +354,11 @@ def _close_with_multiprocessing_child() -> None:
 def _reset_in_child() -> None:
     for session in list(_open.values()):
         session._started = None
+        session._unfinished = set()
     _follow_levels()
 
 
 bus.watch(_follow_levels)
+bus.before_leaving(_publish_what_is_owed)
 atexit.register(_close_all)
 after_fork(_reset_in_child)

@@ -30,6 +30,8 @@ class _GraphDigest:
 
     def graph(self, graph: Graph) -> None:
         self.note("graph", sorted(graph.opsets.items()), len(graph.nodes))
+        if graph.declared:
+            self.note("declared", graph.declared)
         self._values(graph.inputs)
         self._values(graph.captures)
         for node in graph.nodes:

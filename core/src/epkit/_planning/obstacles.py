@@ -12,24 +12,37 @@ from epkit._planning.placement import Declined, Obstacle, unusable_fallbacks
 from epkit._plugins.provider_list import ProviderList
 from epkit.errors import UnsupportedModel
 from epkit.sdk import Node, OptionalType, SequenceType, ValueType
-from epkit_graph.ops.microsoft.remedies import REMEDIES as OPERATOR_REMEDIES
+from epkit_graph.ops.microsoft.remedies import REMEDIES, THROUGH_ONNXRUNTIME
 
 _Refused: TypeAlias = tuple[Node, tuple[Declined, ...]]
 
 _MAX_NAMED = 5
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 _ANOTHER_PROVIDER = "list a provider that takes it (`epkit new` starts one)"
-_ORIGINAL = "load the original model, since onnxruntime's optimizer wrote this one for one machine"
+_ORIGINAL = (
+    "load the original model, since onnxruntime's optimizer wrote this one for one machine, or "
+    f"{THROUGH_ONNXRUNTIME}"
+)
 _FOR_INFERENCE = "export the model for inference, without its training steps"
+_OPERATOR_REMEDIES = {
+    **REMEDIES,
+    "com.microsoft.EPContext": f"{THROUGH_ONNXRUNTIME}, with options that choose what this model "
+    "was precompiled for. Load the .onnx model it was compiled from to use any other provider",
+}
 _REMEDIES = {
     "com.microsoft.nchwc": _ORIGINAL,
     "com.ms.internal.nhwc": _ORIGINAL,
     "com.microsoft": "load the original model if onnxruntime's tools rewrote this one, "
-    f"or else {_ANOTHER_PROVIDER}",
+    f"or {THROUGH_ONNXRUNTIME}, or else {_ANOTHER_PROVIDER}",
     "ai.onnx.preview.training": _FOR_INFERENCE,
     "ai.onnx.training": _FOR_INFERENCE,
 }
 _OTHERWISE = f"export the model without what is refused, or {_ANOTHER_PROVIDER}"
+_CUSTOM = (
+    f"{_OTHERWISE}. If the operator is in a library for onnxruntime, pass that to "
+    f"`SessionOptions.register_custom_ops_library` and {THROUGH_ONNXRUNTIME}"
+)
 _DECLARE_TYPES = (
     "declare the types of its inputs in the model's value_info, since nothing infers them"
 )
@@ -81,11 +94,12 @@ def _grouped(causes: Sequence[_Refused]) -> list[Obstacle]:
 def _obstacle(alike: Sequence[_Refused]) -> Obstacle:
     node, refusals = alike[0]
     reasons = "; ".join(f"{each.provider}: {each.reason}" for each in refusals) or "none is usable"
+    otherwise = _OTHERWISE if node.domain in _STANDARD_DOMAINS else _CUSTOM
     return Obstacle(
         op=node.op,
         nodes=tuple(each.name for each, _ in alike),
         cause=f"no provider takes {node.op}, version {node.version} ({reasons})",
-        remedy=OPERATOR_REMEDIES.get(node.op) or _REMEDIES.get(node.domain, _OTHERWISE),
+        remedy=_OPERATOR_REMEDIES.get(node.op) or _REMEDIES.get(node.domain, otherwise),
     )
 
 

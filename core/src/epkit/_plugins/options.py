@@ -18,6 +18,9 @@ from epkit.errors import InvalidOption, ProviderError
 EMULATE = "emulate"
 """The one option that every provider has, and that core itself acts on."""
 
+OTHERS = "others"
+"""In a field's metadata, marks the dict that takes the options which have no field."""
+
 _TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -36,15 +39,23 @@ def parse_options(plugin: Plugin, given: Mapping[str, object]) -> Any:
     with guard(plugin.name, "reading its options"):
         fields = [field for field in dataclasses.fields(declared) if field.init] if declared else []
         annotations = typing.get_type_hints(declared) if declared else {}
+        catch_all = next((field.name for field in fields if field.metadata.get(OTHERS)), None)
         spellings = {
             spelling: field.name
             for field in fields
+            if field.name != catch_all
             for spelling in (field.name, *field.metadata.get("aliases", ()))
         }
-        arguments: dict[str, object] = {}
+        others: dict[str, str] = {}
+        arguments: dict[str, object] = {} if catch_all is None else {catch_all: others}
         for key, value in given.items():
             name = spellings.get(key)
             if name is None and (key == EMULATE or key in ignored):
+                continue
+            if name is None and catch_all is not None:
+                others[str(key)] = (
+                    os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+                )
                 continue
             if name is None:
                 known = sorted({EMULATE, *spellings.values()})

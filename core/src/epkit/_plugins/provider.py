@@ -10,7 +10,7 @@ from typing import Any
 from epkit._events import core_logger
 from epkit._lease import Lease
 from epkit._plugins import registry
-from epkit._plugins.options import EMULATE, parse_options, wants_emulation
+from epkit._plugins.options import EMULATE, OTHERS, parse_options, wants_emulation
 from epkit._plugins.plugin import RESTART, Plugin, blame, guard
 from epkit.errors import DeviceError, DeviceLost, Error, ProviderError
 from epkit.sdk import (
@@ -84,7 +84,9 @@ class Provider:
             raise self.blame(doing, error)  # noqa: B904 - `blame` sets the cause
 
     def infer(self, node: Node) -> Sequence[ValueType | None] | None:
-        answer: Sequence[ValueType | None] | None = self.plugin.call("epkit_infer", node=node)
+        answer: Sequence[ValueType | None] | None = self.plugin.call(
+            "epkit_infer", node=node, state=self.state
+        )
         if answer is not None and not (
             isinstance(answer, Sequence)
             and all(each is None or isinstance(each, ValueType) for each in answer)
@@ -149,7 +151,10 @@ class Provider:
     def option_values(self) -> dict[str, Any]:
         """Every option's value, defaults included."""
         fields = dataclasses.fields(self.options) if self.options is not None else ()
-        values = {field.name: getattr(self.options, field.name) for field in fields if field.init}
+        values: dict[str, Any] = {}
+        for field in (field for field in fields if field.init):
+            value = getattr(self.options, field.name)
+            values |= value if field.metadata.get(OTHERS) else {field.name: value}
         return (values | {EMULATE: True}) if self.device.emulated else values
 
     def close_quietly(self, resource: object) -> None:

@@ -24,7 +24,8 @@ class Description:
         options: A dataclass whose fields are the provider's options, all with defaults. Fields may
             be `bool`, `int`, `float`, `str`, a `Literal` of strings, or one of those `| None`. Core
             converts text to them. A field's `metadata["aliases"]` lists its other names. Raise
-            `InvalidOption` from `__post_init__` to refuse a value.
+            `InvalidOption` from `__post_init__` to refuse a value. A field with
+            `metadata["others"]` is a dict that gets all the undeclared options, as text.
         ignored_options: Names that are accepted and mean nothing, such as onnxruntime's.
         precision: Anything but `"model"` keeps the provider off the default list.
         static_shapes: Compile only for concrete shapes. Core specialises each partition per shape.
@@ -61,6 +62,9 @@ class Device:
         emulated: Software stands in for the hardware. Used only with `{"emulate": True}`.
         present: False for a target that can only be compiled for.
         precision: Overrides the provider's, where devices differ.
+        accelerators: For a provider that wraps another runtime, those of that runtime's backends
+            that were asked for, in order. It is a fallback if `Executable.runs_on` never names
+            the first.
     """
 
     name: str
@@ -70,6 +74,7 @@ class Device:
     emulated: bool = field(default=False, kw_only=True)
     present: bool = field(default=True, kw_only=True)
     precision: Precision | None = field(default=None, kw_only=True)
+    accelerators: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 @frozen()
@@ -89,9 +94,12 @@ class Settings:
         optimize: False asks for the nodes as they are, with no fusion or other rewriting.
         keep_memory: False asks for working memory to be given back after each run.
         config: The session's config entries.
+        model_path: The file that the session was opened from, if any. Nodes may name files
+            beside it.
     """
 
     threads: int = 0
     optimize: bool = True
     keep_memory: bool = True
     config: Mapping[str, str] = field(default_factory=dict)
+    model_path: str | None = None

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from epkit_graph.ir.types import Array, DataType
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _NOT_CANCELLED = bytes(1)
 _NO_BUFFERS: Mapping[int, Any] = MappingProxyType({})
@@ -54,12 +57,12 @@ class RunContext:
         profiling: Fixed for the whole run.
         cancel_flag: One byte that turns non-zero when the run should stop. Native code can poll it
             through the buffer protocol, without the GIL.
-        spans: What has been recorded and not yet collected by core.
+        spans: What has been recorded and not yet collected by core. Likewise `late_spans`.
         output_buffers: Tensors to write outputs into, by the outputs' positions. It is empty unless
             the executable declares `direct_outputs` or `in_place_outputs`.
     """
 
-    __slots__ = ("cancel_flag", "output_buffers", "profiling", "run_id", "spans")
+    __slots__ = ("cancel_flag", "late_spans", "output_buffers", "profiling", "run_id", "spans")
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class RunContext:
         self.profiling = profiling
         self.cancel_flag = cancel_flag
         self.spans: list[Span] = []
+        self.late_spans: tuple[tuple[Future[Sequence[Span]], Callable[[], None]], ...] = ()
         self.output_buffers = _NO_BUFFERS
 
     @property
@@ -82,6 +86,15 @@ class RunContext:
         """Report timed work. Dropped unless `profiling` is `KERNELS`."""
         if self.profiling >= ProfileLevel.KERNELS:
             self.spans.extend(spans)
+
+    def record_later(self, spans: Future[Sequence[Span]], finish: Callable[[], None]) -> None:
+        """Like `record`, for a vendor's profiler that gives its times only when it is stopped.
+
+        Set the future's result at any time, from any thread. Before a profile ends, core calls
+        `finish`, which must set it at once. Equal functions of many runs are called only once.
+        """
+        if self.profiling >= ProfileLevel.KERNELS:
+            self.late_spans += ((spans, finish),)
 
 
 class Executable(Protocol):
@@ -95,6 +108,8 @@ class Executable(Protocol):
       and never on what `epkit_load` gave.
     - `host_inputs`, `host_outputs`: for a provider with device memory, the positions of the inputs
       and outputs that are host arrays all the same, such as shapes.
+    - `runs_on`: for a provider that wraps another runtime, a mapping from a node's name to the
+      backend that this runtime gave it to. The placement shows it.
     - `direct_outputs`: the positions of the outputs that it can write into a given buffer.
     - `in_place_outputs`: a mapping from the position of an output to that of the input which it
       can be written over.

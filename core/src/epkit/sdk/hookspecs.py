@@ -136,7 +136,7 @@ def epkit_memory(options: Any, device: Device, state: Any) -> DeviceMemory | Non
 
 
 @hookspec
-def epkit_infer(node: Node) -> Sequence[ValueType | None] | None:
+def epkit_infer(node: Node, state: Any) -> Sequence[ValueType | None] | None:
     """Give the output types of an operator that onnx does not define, or `None` to pass."""
     raise NotImplementedError
 

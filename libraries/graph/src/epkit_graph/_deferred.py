@@ -5,24 +5,30 @@ Importing onnx is slow, and a provider that starts from the compile cache never 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from epkit_graph.ir.graph import Graph
+from epkit_graph.ir.graph import Graph, Value
 
 if TYPE_CHECKING:
     import onnx
 
 
-def to_onnx(graph: Graph) -> onnx.ModelProto:
+def to_onnx(
+    graph: Graph, *, locate: Callable[[Value], str | None] | None = None
+) -> onnx.ModelProto:
     """A model that computes `graph`, with the constants as initializers and all known types.
 
     Its inputs are the graph's inputs and then its captures. Values keep their names, unless two
-    share one. Protobuf holds at most 2 GB, so the result for a larger graph cannot be serialised.
-    Raises `CompileError` if the nodes come from opsets that one model cannot combine.
+    share one. Raises `CompileError` if the nodes come from opsets that one model cannot combine.
+
+    Args:
+        locate: Asked once about each constant. If it gives a file's name, the constant is not read,
+            and becomes external data that fills that file. Protobuf itself holds at most 2 GB.
     """
     from epkit_graph.load import export
 
-    return export.to_onnx(graph)
+    return export.to_onnx(graph, locate)
 
 
 def widen_halves(graph: Graph) -> Graph:

@@ -8,6 +8,7 @@ from ._graph import (
     compute_shape_arithmetic as compute_shape_arithmetic,
     contested_pooling as contested_pooling,
     counts_overhang as counts_overhang,
+    has_microsoft_schema as has_microsoft_schema,
     is_shape_arithmetic as is_shape_arithmetic,
     normalized_axes as normalized_axes,
     operand as operand,

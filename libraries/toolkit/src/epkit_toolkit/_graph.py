@@ -9,6 +9,7 @@ from epkit_graph.ops.dims import (
 from epkit_graph.ops.generate import range_length as range_length
 from epkit_graph.ops.microsoft import (
     attributes_of as attributes_of,
+    has_microsoft_schema as has_microsoft_schema,
     unknown_features as unknown_features,
 )
 from epkit_graph.ops.movement import (

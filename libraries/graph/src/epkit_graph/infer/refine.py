@@ -126,7 +126,9 @@ class Refiner:
         outputs = tuple(value for value, _ in results)
         live = _live(nodes, outputs)
         captures = outer_values(new_inputs, live, outputs)
-        refined = Graph(graph.name, tuple(new_inputs), outputs, live, graph.opsets, captures)
+        refined = dataclasses.replace(
+            graph, inputs=tuple(new_inputs), outputs=outputs, nodes=live, captures=captures
+        )
         return refined, [fact for _, fact in results]
 
     def _lookup(self, old: Value) -> tuple[Value, Fact]:

@@ -126,6 +126,8 @@ class Graph:
     Attributes:
         opsets: The version at which each domain is imported.
         captures: For the body of a node, the values of enclosing graphs that it uses.
+        declared: For the body of an operator that onnx does not define, the names and types that
+            the model gives its inputs and then its outputs. Such an operator may go by them.
     """
 
     name: str
@@ -134,6 +136,7 @@ class Graph:
     nodes: tuple[Node, ...]
     opsets: Mapping[str, int]
     captures: tuple[Value, ...] = ()
+    declared: tuple[tuple[str, ValueType | None], ...] = field(default=(), kw_only=True)
 
     def producer(self, value: Value | None) -> Node | None:
         """The node of this graph that computes `value`."""

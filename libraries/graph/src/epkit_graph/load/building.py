@@ -1,13 +1,14 @@
 """Builds sorted, checked graphs from protobuf messages.
 
 Graph rewrites trust the shape on a `Value`, and declared shapes are often stale. So only inputs
-keep their declared shapes. Other values keep just the element type.
+keep their declared shapes. Other values keep just the element type. The outputs of a precompiled
+node are the exception, since nothing else states what they were compiled for.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -186,8 +187,8 @@ class GraphBuilder:
         node_names = [self._node_name(draft) for draft in drafts]
         declared = {info.name: info.type for info in declarations}
         results = {
-            name: Value(self.value_name(name), _declared_type(declared.get(name)))
-            for name in producers
+            name: Value(self.value_name(name), _declared_type(declared.get(name), drafts[index]))
+            for name, index in producers.items()
         }
 
         nodes = []
@@ -242,11 +243,6 @@ class GraphBuilder:
             domain, op_type = key = operator_key(*spelling)
             if not op_type:
                 raise InvalidModel("it names no operator")
-            if key == (microsoft.DOMAIN, "EPContext"):
-                raise UnsupportedModel(
-                    "this model was precompiled for onnxruntime (it has an EPContext node), and "
-                    "only onnxruntime can run it. Load the .onnx model it was compiled from."
-                )
             opset = self._opset(domain)
             operator = None if key in self._functions else find_operator(domain, op_type, opset)
             version = operator.version if operator else opset
@@ -273,7 +269,9 @@ class GraphBuilder:
             if operator and operator.ignores(name):
                 continue
             kind = _checked_kind(proto, operator) if operator else proto.type
-            if not (reference := proto.ref_attr_name):
+            if operator is None and kind == AttributeProto.GRAPH and not proto.ref_attr_name:
+                given[name] = _with_declarations(self._body(proto.g, Scope(scope)), proto.g)
+            elif not (reference := proto.ref_attr_name):
                 given[name] = self._attribute(proto, kind, scope)
             elif reference in self._arguments:
                 given[name] = _checked_argument(reference, self._arguments[reference], kind)
@@ -327,6 +325,13 @@ class GraphBuilder:
         return Graph(text(proto.name), tuple(inputs), outputs, nodes, self.opsets, captures)
 
 
+def _with_declarations(body: Graph, proto: onnx.GraphProto) -> Graph:
+    constants = {tensor.name for tensor in proto.initializer}
+    constants.update(sparse.values.name for sparse in proto.sparse_initializer)
+    infos = [*(info for info in proto.input if info.name not in constants), *proto.output]
+    return replace(body, declared=tuple((text(info.name), read_type(info.type)) for info in infos))
+
+
 def _captured_names(attributes: Iterable[AttributeProto], depth: int) -> Iterator[str]:
     """The names that the bodies among `attributes` use and do not define."""
     for attribute in attributes:
@@ -345,8 +350,11 @@ def _captured_names(attributes: Iterable[AttributeProto], depth: int) -> Iterato
         yield from (name for name in dict.fromkeys(used) if name not in own)
 
 
-def _declared_type(proto: onnx.TypeProto | None) -> ValueType | None:
-    return None if proto is None else read_type(proto, shapes=False)
+def _declared_type(proto: onnx.TypeProto | None, producer: _Draft) -> ValueType | None:
+    if proto is None:
+        return None
+    node = producer.proto
+    return read_type(proto, shapes=node.op_type == "EPContext" and node.domain == microsoft.DOMAIN)
 
 
 def _is_counter(proto: onnx.TypeProto) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx
 
@@ -16,14 +16,18 @@ from epkit_graph.ops.schemas import find_operator
 _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
 
 
-def to_onnx(graph: Graph) -> onnx.ModelProto:
+def to_onnx(graph: Graph, locate: Callable[[Value], str | None] | None = None) -> onnx.ModelProto:
     """See `epkit_graph.to_onnx`."""
     model = onnx.ModelProto(producer_name="epkit")
     writer = _Writer()
     writer.write(graph, (*graph.inputs, *graph.captures), model.graph)
     for constant, users in writer.constants.items():
-        home = users[0] if len(users) == 1 else model.graph
-        home.initializer.append(write_tensor(writer.names[constant], contents(constant)))
+        name = writer.names[constant]
+        if locate is not None and (location := locate(constant)) is not None:
+            model.graph.initializer.append(_external_tensor(name, constant, location))
+        else:
+            home = users[0] if len(users) == 1 else model.graph
+            home.initializer.append(write_tensor(name, contents(constant)))
 
     opsets = {"": graph.opsets.get("", 1)}
     for node in writer.nodes:
@@ -55,6 +59,15 @@ def node_stub(node: Node) -> tuple[onnx.NodeProto, dict[str, Value]]:
     return proto, {writer.names[value]: value for value in (*node.captures, *writer.constants)}
 
 
+def _external_tensor(name: str, constant: Value, location: str) -> onnx.TensorProto:
+    sizes = [size for size in constant.shape or () if isinstance(size, int)]
+    tensor = onnx.TensorProto(
+        name=name, data_type=constant.dtype, dims=sizes, data_location=onnx.TensorProto.EXTERNAL
+    )
+    tensor.external_data.add(key="location", value=location)
+    return tensor
+
+
 def _check_meaning(node: Node, opset: int) -> None:
     """A function may import an older opset than its caller, but a model has only one."""
     own, written = (find_operator(node.domain, node.op_type, v) for v in (node.version, opset))
@@ -71,6 +84,7 @@ class _Writer:
         self.constants: dict[Value, list[onnx.GraphProto]] = {}
         self.nodes: list[Node] = []
         self._prefix = prefix
+        self._keeps_declarations = not prefix
         self._unique = Names()
 
     def write(self, graph: Graph, inputs: Iterable[Value], proto: onnx.GraphProto) -> None:
@@ -107,6 +121,8 @@ class _Writer:
                 proto.attribute.append(write_attribute(name, value, kinds.get(name)))
 
     def _write_body(self, body: Graph, proto: onnx.GraphProto) -> None:
+        if body.declared and self._keeps_declarations:
+            self._name_as_declared(body)
         self.write(body, body.inputs, proto)
         # Other runtimes want each output of a body to be computed inside it, once.
         computed: set[Value] = set()
@@ -115,6 +131,16 @@ class _Writer:
                 source, info.name = info.name, self._unique.invent(info.name)
                 proto.node.add(op_type="Identity", input=[source], output=[info.name])
             computed.add(value)
+        infos = [*proto.input, *proto.output]
+        for info, (_, declared) in zip(infos, body.declared, strict=False):
+            if declared is not None and self._keeps_declarations:
+                info.type.CopyFrom(write_type(declared))
+
+    def _name_as_declared(self, body: Graph) -> None:
+        """Names are unique across a loaded model, so those of a body may have been changed."""
+        for value, (name, _) in zip((*body.inputs, *body.outputs), body.declared, strict=True):
+            if value in body.inputs or body.producer(value) is not None:
+                self.names.setdefault(value, name)
 
     def _name(self, value: Value | None) -> str:
         if value is None:

@@ -49,6 +49,11 @@ def schema_of(node: Node) -> Schema | None:
     return SCHEMAS.get(node.op_type) if node.domain == DOMAIN else None
 
 
+def has_microsoft_schema(node: Node) -> bool:
+    """Whether this is a com.microsoft node whose outputs epkit infers without `epkit_infer`."""
+    return schema_of(node) is not None
+
+
 def output_types(node: Node) -> Sequence[ValueType | None] | None:
     """A type for each of the node's outputs, or `None` if its operator has no schema here."""
     schema = schema_of(node)

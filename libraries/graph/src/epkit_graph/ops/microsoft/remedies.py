@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+THROUGH_ONNXRUNTIME = (
+    "list the provider 'ort' (`pip install \"epkit[ort]\"`), which hands it to onnxruntime"
+)
+
 _WITHOUT_SEARCH = (
     "export the model without its search, as `optimum-cli export onnx` does, and choose the tokens "
-    "in your own loop"
+    f"in your own loop, or {THROUGH_ONNXRUNTIME}"
 )
 
 REMEDIES: Mapping[str, str] = {
