@@ -26,6 +26,7 @@ MADE_BY_EPKIT = {
     *("BackendRep", "CacheEntry", "IOBinding", "OrtValue"),
     *("Attachment", "Listener", "Process", "Profile", "Summary", "Total"),
     *("Graph", "Node", "Partition", "PartitionInfo", "Value"),
+    *("OrtEpAssignedNode", "OrtEpAssignedSubgraph", "OrtEpDevice", "OrtHardwareDevice"),
     *("Case", "Example", "Report", "Result"),
 }
 """Users get these and never construct them, so their constructors are free to change."""

@@ -163,8 +163,6 @@ def test_only_options_that_would_change_results_are_refused():
     options.add_session_config_entry("optimization.enable_gelu_approximation", "0")
     with pytest.raises(epkit.InvalidOption, match="would change results"):
         options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
-    with pytest.raises(epkit.InvalidOption, match="cannot be replaced"):
-        options.add_initializer("w", None)
 
 
 @pytest.mark.parametrize("how", ["keep", "no arena", "shrink"])

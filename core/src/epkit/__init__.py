@@ -9,6 +9,7 @@ import lazy_loader
 
 from epkit import compat
 from epkit._api.binding import IOBinding
+from epkit._api.edits import set_seed
 from epkit._api.no_ops import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -74,6 +75,14 @@ from epkit.errors import (
 from epkit.sdk import ProfileLevel
 
 if TYPE_CHECKING:
+    from epkit._api.bridge import (
+        OrtEpAssignedNode,
+        OrtEpAssignedSubgraph,
+        OrtEpDevice,
+        OrtHardwareDevice,
+        OrtHardwareDeviceType,
+        get_ep_devices,
+    )
     from epkit._api.compiling import compile
     from epkit._api.model_files import model_files
     from epkit.diagnostics import Profile
@@ -83,6 +92,14 @@ else:
         __name__,
         submod_attrs={
             "diagnostics": ["Profile"],
+            "_api.bridge": [
+                "OrtEpAssignedNode",
+                "OrtEpAssignedSubgraph",
+                "OrtEpDevice",
+                "OrtHardwareDevice",
+                "OrtHardwareDeviceType",
+                "get_ep_devices",
+            ],
             "_api.compiling": ["compile"],
             "_api.model_files": ["model_files"],
         },
@@ -122,6 +139,11 @@ __all__ = [
     "Move",
     "NodeArg",
     "Obstacle",
+    "OrtEpAssignedNode",
+    "OrtEpAssignedSubgraph",
+    "OrtEpDevice",
+    "OrtHardwareDevice",
+    "OrtHardwareDeviceType",
     "OrtValue",
     "OutOfMemory",
     "PartitionTiming",
@@ -149,6 +171,7 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "get_ep_devices",
     "list_providers",
     "model_files",
     "preload_dlls",
@@ -156,5 +179,6 @@ __all__ = [
     "register_provider",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
     "unregister_provider",
 ]

@@ -92,7 +92,8 @@ def run_cpu(model, feeds, **settings):
 def assert_restored(session, source):
     """The session came from the cache, unless the model is too large or has nothing to compute."""
     if session.placement.partitions and len(source) <= MAX_MODEL_BYTES:
-        assert session._model._planner is None, "the model was loaded and compiled again"
+        planner = session._InferenceSession__model._planner
+        assert planner is None, "the model was loaded and compiled again"
 
 
 def run_onnxruntime(model, feeds):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from epkit._runtime.bound_outputs import BoundOutputs
 from epkit._runtime.memory import OnDevice, copy_value, memory_of
 from epkit.errors import DeviceError, InvalidInput
 from epkit.sdk import DataType
+
+if TYPE_CHECKING:
+    from epkit._api.session import InferenceSession
 
 _Target: TypeAlias = OrtValue | tuple[str, int]
 """A value to write an output into, or the type and number of the device to leave it on."""
@@ -47,8 +50,8 @@ class IOBinding:
     the same memory as an input and as an output.
     """
 
-    def __init__(self, providers: Callable[[], Sequence[Provider]]) -> None:
-        self._providers = providers
+    def __init__(self, session: InferenceSession) -> None:
+        self._providers = session._epkit_providers
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, _Target] = {}
         self._summary: _Outputs | None = None

@@ -74,7 +74,8 @@ def compile(
     """
     from epkit._planning.model_planner import ModelPlanner  # Slow: this imports onnx.
 
-    options, requests = checked_copy(sess_options), read_requests(providers, None)
+    options = checked_copy(sess_options)
+    requests = read_requests(providers or options._providers, None)
     if not isinstance(output, str | os.PathLike):
         raise InvalidOption(f"the output must be a path, not {output!r}")
     contents = as_path_or_bytes(model)
@@ -90,6 +91,8 @@ def compile(
             file = cleanup.enter_context(closing(CompiledFile(contents)))
             source, earlier = file.source, file.constraints
             requests = complete_requests(requests, file.requests)
+        if edit := options._weights.edit(options._config, seeded=False):
+            source = cleanup.enter_context(closing(edit(source)))
         loaded = source.load()
         own = model_files(contents) if isinstance(contents, str) and not is_compiled else []
         target = _checked_output(output, own, requests)

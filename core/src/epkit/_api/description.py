@@ -21,9 +21,10 @@ def describe_session(
     values = {
         each.name.lstrip("_"): getattr(options, each.name) for each in dataclasses.fields(options)
     }
+    del values["providers"]  # Those that are in use follow.
     return {
         "model": model.name,
-        "options": values | {"strict": context.strict},
+        "options": values | {"strict": context.strict, "weights": options._weights.names()},
         "providers": [
             {"name": each.name, "options": each.option_values(), "device": each.device.name}
             for each in engine.providers.opened()

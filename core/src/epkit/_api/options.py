@@ -6,27 +6,31 @@ import enum
 import logging
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from epkit._api.edits import Weights
+from epkit._api.values import OrtValue
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._events import SessionDiagnostics, core_logger
 from epkit._planning.interface import Constraints, NodeRule
 from epkit._plugins import registry
+from epkit._plugins.requests import read_requests
 from epkit._runtime.context import SessionContext
 from epkit.errors import InvalidOption
-from epkit.sdk import Settings
+from epkit.sdk import Array, Settings
+
+if TYPE_CHECKING:
+    from epkit._api.bridge import OrtEpDevice
 
 _MAX_THREADS = 4096
 _POLICIES = ("priority", "fastest")
 _ARITHMETIC = "it would change results, and epkit has no such arithmetic"
 _REFUSED_ENTRIES = {
-    "session.set_denormal_as_zero": _ARITHMETIC,
     "optimization.enable_gelu_approximation": _ARITHMETIC,
     "mlas.enable_gemm_fastmath_arm64_bfloat16": _ARITHMETIC,
-    "session.model_external_initializers_file_folder_path": "pass the model's path instead",
     "session.load_model_format": "use the ONNX model that the .ort file was made from",
     "session.save_model_format": "use `epkit compile`",
     "ep.context_enable": "use `epkit compile`",
@@ -106,6 +110,8 @@ class SessionOptions:
     _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
     _denotations: dict[str, int] = field(default_factory=dict, repr=False)
     _rules: tuple[NodeRule, ...] = field(default=(), repr=False)
+    _providers: tuple[tuple[str, Mapping[str, Any]], ...] = field(default=(), repr=False)
+    _weights: Weights = field(default_factory=Weights, repr=False, compare=False)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """Options that an earlier release pickled lack the later fields."""
@@ -149,10 +155,47 @@ class SessionOptions:
         _check_dimension(denotation, size)
         self._denotations[denotation.upper()] = int(size)
 
-    def add_initializer(self, *_: object) -> NoReturn:
-        raise InvalidOption("a model's weights cannot be replaced; feed overridable initializers")
+    def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
+        """Extend the list of providers that a session uses if it is given none."""
+        read_requests([*self._providers, (name, options)], None)
+        self._providers += ((name, dict(options or {})),)
 
-    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    def add_provider_for_devices(
+        self, ep_devices: Sequence[OrtEpDevice], options: Mapping[str, Any]
+    ) -> None:
+        """`add_provider` for devices from `get_ep_devices`. The provider uses the first of them."""
+        listed = ep_devices if isinstance(ep_devices, Sequence) else ()
+        names = {getattr(each, "ep_name", None) for each in listed}
+        if len(names) != 1 or None in names:
+            raise InvalidOption(f"expected a list of one provider's devices, not {ep_devices!r}")
+        self.add_provider(listed[0].ep_name, {**listed[0].ep_options, **(options or {})})
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+    # These three keep the signatures of the first release. onnxruntime's take no keywords either.
+    def add_initializer(self, *_: *tuple[str, OrtValue]) -> None:
+        """Given a name and a tensor, replace that weight. A session copies it as it starts."""
+        name, value = _
+        added = _with_tensors(self._weights.initializers, [name], [value])
+        self._weights = replace(self._weights, initializers=added)
+
+    def add_external_initializers(self, *_: *tuple[Sequence[str], Sequence[OrtValue]]) -> None:
+        """Like `add_initializer` for lists of names and tensors. The model must have them all."""
+        added = _with_tensors(self._weights.external_initializers, *_)
+        self._weights = replace(self._weights, external_initializers=added)
+
+    def add_external_initializers_from_files_in_memory(
+        self, *_: *tuple[Sequence[str], Sequence[Any], Sequence[int]]
+    ) -> None:
+        """Given lists of locations, buffers and lengths, read external data from the buffers."""
+        files = dict(self._weights.data_files)
+        try:
+            for name, buffer, length in zip(*_, strict=True):
+                files[os.fspath(name)] = memoryview(buffer).cast("B")[:length].tobytes()
+        except (TypeError, ValueError) as error:
+            raise InvalidOption(f"expected a name, a buffer and a length each: {error}") from None
+        self._weights = replace(self._weights, data_files=files)
 
     def register_custom_ops_library(self, *_: object) -> NoReturn:
         raise InvalidOption("onnxruntime's operator libraries cannot be loaded; write a provider")
@@ -189,6 +232,23 @@ def checked_copy(options: SessionOptions | None) -> SessionOptions:
         _dimensions=dict(options._dimensions),
         _denotations=dict(options._denotations),
     )
+
+
+def _with_tensors(
+    earlier: Mapping[str, Array], names: Sequence[str], values: Sequence[OrtValue]
+) -> dict[str, Array]:
+    if len(names) != len(values):
+        raise InvalidOption(f"there are {len(names)} names for {len(values)} initializers")
+    tensors = dict(earlier)
+    for name, value in zip(names, values, strict=True):
+        if not (isinstance(name, str) and isinstance(value, OrtValue) and value.is_tensor()):
+            raise InvalidOption(
+                f"an initializer is a name and an OrtValue, not {name!r}: {value!r}"
+            )
+        if name in tensors:
+            raise InvalidOption(f"the initializer {name!r} has been added already")
+        tensors[name] = value.numpy()
+    return tensors
 
 
 def _node_rule(provider: str, names: Iterable[str], ops: Iterable[str], *, pins: bool) -> NodeRule:

@@ -30,6 +30,10 @@ ElementType: TypeAlias = "npt.DTypeLike | int"
 HOST_DEVICE = "cpu"
 """What onnxruntime calls the host's memory."""
 
+_HELD_AS_BITS = frozenset(
+    each for each in DataType if each.name.startswith(("FLOAT8", "FLOAT16", "BFLOAT16"))
+)
+
 
 def read_type_and_shape(
     element_type: ElementType, shape: Sequence[int]
@@ -120,6 +124,16 @@ class OrtValue(ValueHolder):
         `options` are the provider's, such as `{"emulate": True}`.
         """
         return OrtValue(upload(open_memory(device_type, device_id, options), to_array(numpy_obj)))
+
+    @staticmethod
+    def ortvalue_from_numpy_with_onnx_type(data: Array, /, onnx_element_type: int) -> OrtValue:
+        """Share an array that holds the bits of another type, such as bfloat16 in uint16."""
+        array = to_array(data)
+        dtype, _ = read_type_and_shape(onnx_element_type, ())
+        is_bits = array.dtype.kind in "iu" and dtype.numpy.itemsize == array.itemsize
+        if array.dtype != dtype.numpy and (not is_bits or dtype not in _HELD_AS_BITS):
+            raise InvalidInput(f"an array of {array.dtype} cannot be taken for one of {dtype}")
+        return OrtValue(array.view(dtype.numpy))
 
     @staticmethod
     def ortvalue_from_shape_and_type(

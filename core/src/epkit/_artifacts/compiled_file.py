@@ -129,13 +129,19 @@ class CompiledPlan:
     """The `PlanStore` in a compiled file. It warns whenever the file does not spare the compile."""
 
     def __init__(
-        self, file: CompiledFile, constraints: Constraints, diagnostics: SessionDiagnostics
+        self,
+        file: CompiledFile,
+        source: ModelFile,
+        constraints: Constraints,
+        diagnostics: SessionDiagnostics,
     ) -> None:
+        """`source` and `constraints` are the file's own, with what the session has changed."""
+        fits = source.storage is file.source.storage and constraints == file.constraints
         self._file = file
         self._diagnostics = diagnostics
         self._partitions = _EmbeddedPartitions(file)
         self._has_warned = False
-        self.interface = file.stored.interface if constraints == file.constraints else None
+        self.interface = file.stored.interface if fits else None
         self.requests = file.requests
         self.executable_caches: Sequence[ExecutableCache] = (self._partitions,)
 
@@ -144,7 +150,10 @@ class CompiledPlan:
         file, self._has_warned = self._file, False
         try:
             if self.interface is None:
-                raise Stale("was compiled for other sizes of the free dimensions, or other pins")
+                raise Stale(
+                    "was compiled for other sizes of the free dimensions, "
+                    "or for other pins, weights or seeds"
+                )
             return file.stored.restore(providers, self._diagnostics)
         except Stale as error:
             reraise_interruption()

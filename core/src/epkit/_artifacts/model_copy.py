@@ -12,7 +12,7 @@ import onnx
 
 from epkit._artifacts.compiled_file import CompiledFile
 from epkit._artifacts.external_data import location_entries, locations_in
-from epkit._artifacts.model_file import ModelFile
+from epkit._artifacts.model_file import Edit, ModelFile
 from epkit.errors import InvalidOption
 from epkit_graph.load.storage import blocks_of
 from epkit_graph.support.files import is_among, replacing
@@ -24,7 +24,10 @@ Blocks: TypeAlias = Iterable[bytes | memoryview]
 
 
 def write_model_copy(
-    model: str | bytes | None, output: str | os.PathLike[str], config: Mapping[str, str]
+    model: str | bytes | None,
+    edit: Edit | None,
+    output: str | os.PathLike[str],
+    config: Mapping[str, str],
 ) -> None:
     """Write the source model, with its own copy of any external data, for programs to open later.
 
@@ -37,8 +40,10 @@ def write_model_copy(
         if model is None:
             raise ValueError("a model of over 2 GiB must be given by its path")
         if isinstance(model, str) and target.exists() and target.samefile(model):
+            if edit is not None:
+                raise ValueError("it is the source model, whose own weights would be lost")
             return
-        with _opened(model) as source:
+        with _opened(model) as file, contextlib.closing(edit(file) if edit else file) as source:
             _copy(source, target, config.get(_DATA_NAME) or f"{target.name}.data")
     except (OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error

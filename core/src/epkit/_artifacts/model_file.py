@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
 
 from epkit._artifacts.container import MAGIC
 from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage, absolute
@@ -14,7 +15,7 @@ from epkit_graph.support.interruptions import reraise_interruption
 if TYPE_CHECKING:
     from epkit_graph.load.model import Model, ModelSource
 
-_MAX_MESSAGE_BYTES = (1 << 31) - 1
+MAX_MESSAGE_BYTES = (1 << 31) - 1
 
 
 def as_path_or_bytes(model: ModelSource) -> str | bytes | None:
@@ -33,7 +34,7 @@ def as_path_or_bytes(model: ModelSource) -> str | bytes | None:
     except (EncodeError, ValueError):  # Protobuf writes no message above 2 GiB.
         reraise_interruption()
         return None
-    return data if 0 < len(data) <= _MAX_MESSAGE_BYTES else None
+    return data if 0 < len(data) <= MAX_MESSAGE_BYTES else None
 
 
 @frozen()
@@ -72,6 +73,10 @@ class ModelFile:
     def close(self) -> None:
         self.storage.close()
         self.external.close()
+
+
+Edit: TypeAlias = Callable[[ModelFile], ModelFile]
+"""Gives the file to use and to close instead. It keeps its `storage` if the graph is the same."""
 
 
 class ModelMessage:

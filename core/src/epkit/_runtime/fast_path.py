@@ -88,7 +88,8 @@ def make_fast_path(
             if not (
                 array.dtype is check.dtype
                 and array.shape == check.last_shape
-                and array.flags.carray
+                and (flags := array.flags).c_contiguous
+                and flags.aligned
             ):
                 array = check.accept(array)
             inputs.append(array)

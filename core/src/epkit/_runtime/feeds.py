@@ -43,7 +43,8 @@ class InputCheck:
             type(feed) is np.ndarray
             and feed.dtype is self.dtype
             and feed.shape == self.last_shape
-            and feed.flags.carray
+            and (flags := feed.flags).c_contiguous
+            and flags.aligned
         ):
             return feed
         try:

@@ -6,7 +6,7 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from epkit._artifacts.compiled_file import CompiledFile, CompiledPlan
-from epkit._artifacts.model_file import ModelFile, ModelMessage
+from epkit._artifacts.model_file import Edit, ModelFile, ModelMessage
 from epkit._artifacts.partition_cache import PartitionCache
 from epkit._artifacts.plan_cache import CachedPlan, is_cacheable
 from epkit._artifacts.plan_store import NoPlanStore, PlanStore
@@ -154,20 +154,33 @@ class Model:
 
 
 def open_model(
-    given: ModelSource, contents: str | bytes | None, requests: Requests, context: SessionContext
+    given: ModelSource,
+    contents: str | bytes | None,
+    edit: Edit | None,
+    requests: Requests,
+    context: SessionContext,
 ) -> Model:
     """Open what a user passed as a model. `contents` is what `as_path_or_bytes` made of it."""
     constraints, diagnostics = context.constraints, context.diagnostics
     if contents is None:
+        if edit is not None:
+            raise InvalidModel(
+                "to get other weights or a seed, a model must be a path, bytes or an "
+                f"onnx.ModelProto of up to 2 GiB, not this {type(given).__name__}"
+            )
         return Model(ModelMessage(given), NoPlanStore(), constraints, context)
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(contextlib.closing(ModelFile.of(contents)))
-        store: PlanStore
+        compiled = None
         if file.is_compiled_file():
             file.close()
-            compiled = CompiledFile(contents)
+            compiled = on_error.enter_context(contextlib.closing(CompiledFile(contents)))
             file, constraints = compiled.source, compiled.constraints | constraints
-            store = CompiledPlan(compiled, constraints, diagnostics)
+        if edit is not None:
+            file = on_error.enter_context(contextlib.closing(edit(file)))
+        store: PlanStore
+        if compiled is not None:
+            store = CompiledPlan(compiled, file, constraints, diagnostics)
         elif context.cache is not None and is_cacheable(given, file):
             store = CachedPlan(
                 context.cache, file, requests, constraints, context.settings, diagnostics
