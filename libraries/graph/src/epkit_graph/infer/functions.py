@@ -50,7 +50,9 @@ def in_place_of(
     infer: Infer | None = None,
 ) -> Graph:
     """`body`, which reads the node's inputs, refined so that it writes the node's very outputs."""
-    nodes, outputs = Refiner(evaluate, infer, functions).run(body, tuple(node.writes()))
+    refiner = Refiner(evaluate, infer, functions)
+    # A folded output is written by an Identity, which would be no progress on an Identity.
+    nodes, outputs = refiner.run(body, tuple(node.writes()), fold_outputs=node.op != "Identity")
     origin = node.origin or node.name
     nodes = tuple(n if n.origin else dataclasses.replace(n, origin=origin) for n in nodes)
     return Graph(node.name, body.inputs, outputs, nodes, body.opsets)

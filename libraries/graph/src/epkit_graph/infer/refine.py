@@ -6,7 +6,7 @@ A shape that it infers is true in every run that succeeds, given the types of th
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TypeAlias
 
@@ -77,17 +77,19 @@ class Refiner:
         self._functions = functions
         self._known: dict[Value, tuple[Value, Fact]] = {}
         self._targets: dict[Value, Value] = {}
+        self._never_folded: Collection[Value | None] = ()
         self._calls: dict[Hashable, list[ValueType | None]] = {}
 
     def bind(self, old: Value, new: Value) -> None:
         self._known[old] = (new, Fact.of(new))
 
     def run(
-        self, graph: Graph, targets: Sequence[Value] | None = None
+        self, graph: Graph, targets: Sequence[Value] | None = None, *, fold_outputs: bool = True
     ) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
         """The new nodes and outputs. With `targets`, those very values are the outputs."""
         if targets is not None:
             self._targets = dict(zip(graph.outputs, targets, strict=True))
+        self._never_folded = () if fold_outputs else graph.outputs
         nodes: list[Node] = []
         self._walk(graph, nodes)
 
@@ -177,6 +179,7 @@ class Refiner:
                 node.origin,
             )
 
+        may_fold = node.output() not in self._never_folded
         if is_call:
             results = self._infer_call(successor(node.outputs))
         elif operator is None:
@@ -185,7 +188,7 @@ class Refiner:
             results = _completed(operator, facts, results)
         else:
             results = infer_outputs(operator, node, facts)
-            if len(results) == 1 and node.outputs[0] is not None:
+            if may_fold and len(results) == 1 and node.outputs[0] is not None:
                 results[0].entries = infer_entries(node, facts, results[0])
                 if constant := folding.from_entries(node.outputs[0].name, results[0]):
                     self.bind(node.outputs[0], constant)
@@ -193,7 +196,7 @@ class Refiner:
 
         refined = successor(tuple(map(self._define, node.outputs, results)))
         is_foldable = operator is not None and not has_bodies and any(node.outputs)
-        if is_foldable and all(fact is None or fact.constant for fact in facts):
+        if may_fold and is_foldable and all(fact is None or fact.constant for fact in facts):
             written = [self._known[old][1] for old in node.writes()]
             if constants := self._folder.fold(refined, written, graph):
                 for old, constant in zip(node.writes(), constants, strict=True):

@@ -38,7 +38,7 @@ _CHOICES = {
 _WHOLE = (0.0, 1.0)
 _LONG_AXIS = 2**16
 """From this length on, float32 is too coarse to tell which element is nearest."""
-_TIE = 1e-6
+TIE = 1e-6
 """A position this close to the middle between two elements counts as a tie."""
 
 
@@ -101,7 +101,7 @@ class ResizedAxis(NamedTuple):
         """The index that the mode `nearest` copies."""
         before_opset_11 = "floor" if self.scale >= 1 else "ceil"
         mode = self.attributes.get("nearest_mode", before_opset_11)
-        shift = {"round_prefer_floor": -0.5 - _TIE, "round_prefer_ceil": 0.5 + _TIE}.get(mode, 0)
+        shift = {"round_prefer_floor": -0.5 - TIE, "round_prefer_ceil": 0.5 + TIE}.get(mode, 0)
         rounding = np.ceil if mode in ("ceil", "round_prefer_floor") else np.floor
         is_short = max(self.size, self.new_size) < _LONG_AXIS
         places = _in_float32(self).astype(np.float64) if is_short else self.coordinates()
