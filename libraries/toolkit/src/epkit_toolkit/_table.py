@@ -17,13 +17,16 @@ _Entry = TypeVar("_Entry")
 class OperatorTable(Generic[_Entry]):
     """An entry for each operator, which is named as by `Node.op`.
 
+    This is only a registry, for a provider that checks nodes by itself. `SupportTable` is built on
+    it, and does the checking too.
+
     Args:
         package: Its modules `add` the entries, and are imported at the first look-up.
         newest: By domain, the newest operator version that the entries were written against. A
             later one may mean something else, so it is refused.
     """
 
-    def __init__(self, package: str, *, newest: Mapping[str, int]) -> None:
+    def __init__(self, package: str | None = None, *, newest: Mapping[str, int]) -> None:
         self._package = package
         self._newest = newest
         self._added: dict[str, _Entry] = {}
@@ -36,8 +39,9 @@ class OperatorTable(Generic[_Entry]):
 
     @cached_property
     def entries(self) -> Mapping[str, _Entry]:
-        for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
-            importlib.import_module(f"{self._package}.{module.name}")
+        if self._package is not None:
+            for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
+                importlib.import_module(f"{self._package}.{module.name}")
         return self._added
 
     def find(self, node: Node) -> _Entry | str:

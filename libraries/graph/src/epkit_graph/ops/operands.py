@@ -68,6 +68,12 @@ def operand(node: Node, index: int) -> Value | None:
     return inputs[index] if index < len(inputs) else None
 
 
+def moved_attributes(node: Node) -> tuple[str, ...]:
+    """The attributes that `operands` gives as inputs."""
+    since, names = _MOVED.get(node.op, (0, ()))
+    return tuple(filter(None, names)) if node.version < since else ()
+
+
 def scalar(value: Value | None) -> Any:
     """The Python number in a constant with exactly one element, else `None`."""
     if value is None or value.shape is None or any(size != 1 for size in value.shape):
