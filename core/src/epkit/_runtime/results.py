@@ -9,7 +9,7 @@ import numpy as np
 from epkit._planning.compilation import Compiled
 from epkit._runtime.memory import OnDevice, Resident
 from epkit.errors import ProviderError
-from epkit.sdk import DeviceTensor, TensorType
+from epkit.sdk import DeviceTensor, Shape, TensorType
 
 
 def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
@@ -52,13 +52,17 @@ def _check_shape(compiled: Compiled, index: int, shape: tuple[int, ...]) -> None
     """An inferred shape holds in every run that succeeds, so a result that differs is wrong."""
     expected = compiled.output_types[index]
     inferred = expected.shape if isinstance(expected, TensorType) else None
-    if inferred is not None and (
-        len(inferred) != len(shape)
-        or any(type(due) is int and due != size for due, size in zip(inferred, shape, strict=True))
-    ):
+    if inferred is not None and not fits(shape, inferred):
         name = compiled.output_names[index]
         raise _broken(compiled, f"gave {name!r} the shape {list(shape)}, not {list(inferred)}")
     compiled.checked_shapes[index] = shape
+
+
+def fits(shape: tuple[int, ...], inferred: Shape) -> bool:
+    """Whether a result has the inferred rank, and each size that inference knows."""
+    return len(inferred) == len(shape) and not any(
+        type(due) is int and due != size for due, size in zip(inferred, shape, strict=True)
+    )
 
 
 def _broken(compiled: Compiled, how: str) -> ProviderError:
