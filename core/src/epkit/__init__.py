@@ -69,6 +69,7 @@ from epkit.errors import (
     ProfileError,
     ProviderError,
     SessionClosed,
+    ThrashingWarning,
     UnsupportedModel,
     WriteError,
 )
@@ -161,6 +162,7 @@ __all__ = [
     "RunOptions",
     "SessionClosed",
     "SessionOptions",
+    "ThrashingWarning",
     "UnsupportedModel",
     "WriteError",
     "__version__",

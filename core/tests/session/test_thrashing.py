@@ -7,7 +7,7 @@ import pytest
 
 import epkit
 from core.tests.support import Accelerator, model
-from epkit.errors import ThrashingWarning
+from epkit import ThrashingWarning
 
 NEGATE = "g (float[batch, length] x) => (float[batch, length] y) { y = Neg(x) }"
 

@@ -19,7 +19,7 @@ from epkit._events import SessionDiagnostics
 from epkit._planning.compilation import Compiled, Compiler
 from epkit._planning.interface import PLAIN, Constraints
 from epkit._planning.placement import Placement, describe_fallbacks, unusable_fallbacks
-from epkit._planning.plan import Plan
+from epkit._planning.plan import PerShape, Plan
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider_list import ProviderList
 from epkit._plugins.requests import (
@@ -69,7 +69,8 @@ def compile(
         model: As for a session. A compiled file is compiled again from the source that it holds.
         output: Replaced at once when all is written, which does not harm sessions that use it.
         shapes: Fixes the shape of inputs, or the size of dimensions, by name. A provider that
-            needs static shapes can compile nothing ahead of time without them.
+            needs static shapes can compile nothing ahead of time unless each free dimension is
+            fixed here, or has buckets in `sess_options`. The file keeps those buckets.
         strict: Raise `FallbackError` wherever there would be a `FallbackWarning`.
     """
     from epkit._planning.model_planner import ModelPlanner  # Slow: this imports onnx.
@@ -117,16 +118,24 @@ def compile(
             raise FallbackError(describe_fallbacks(unusable))
         with opened.lock:
             plan = cleanup.enter_context(closing(planner.plan(opened, frozenset(), PLAIN)))
+            bucketed = [
+                (action, each and cleanup.enter_context(closing(each)))
+                for action, each in planner.plan_buckets(plan, opened)
+            ]
 
-        placement = replace(plan.placement, fallbacks=(*unusable, *plan.placement.fallbacks))
+        ahead = [each for _, each in bucketed if each]
+        fallbacks = (fallback for each in (plan, *ahead) for fallback in each.placement.fallbacks)
+        placement = replace(plan.placement, fallbacks=(*unusable, *dict.fromkeys(fallbacks)))
         if placement.fallbacks:
             warn_user(describe_fallbacks(placement.fallbacks), FallbackWarning)
-        if leftovers := _describe_leftovers(plan):
+        if leftovers := _describe_leftovers(plan, bucketed):
             warn_user(leftovers, CompileWarning)
         try:
             with replacing(target, mode=0o666, durable=True) as written:
                 interface = planner.interface_of(plan)
-                write_compiled_file(Writer(written), source, constraints, plan, interface, opened)
+                write_compiled_file(
+                    Writer(written), source, constraints, plan, interface, opened, ahead
+                )
         except OSError as error:
             raise WriteError(f"cannot write {target}: {error.strerror or error}") from error
         return placement
@@ -190,18 +199,21 @@ def _read_shapes(given: Shapes, graph: Graph) -> Constraints:
     return Constraints(dimensions, shapes)
 
 
-def _describe_leftovers(plan: Plan) -> str:
+def _describe_leftovers(plan: Plan, bucketed: Sequence[tuple[PerShape, Plan | None]]) -> str:
     """What each session will still have to compile, if anything."""
-    providers = {partition.name: partition.provider for partition in plan.placement.partitions}
+    settled = {action.name for action, _ in bucketed} - {a.name for a, p in bucketed if p is None}
+    plans = [plan, *(each for _, each in bucketed if each)]
+    providers = {part.name: part.provider for each in plans for part in each.placement.partitions}
     causes = {
         f"provider {providers[action.name]!r} "
         + (
             "offers no bytes to store"
             if isinstance(action, Compiled)
-            else "needs shapes or values that only a run gives (fix the inputs' shapes, if free)"
+            else "needs shapes or values that only a run gives (fix free sizes, or give buckets)"
         ): None
-        for action in plan.partitions()
-        if not has_bytes(action)
+        for each in plans
+        for action in each.partitions()
+        if not has_bytes(action) and action.name not in settled
     }
     outcome = "so opening the file loads its source model and compiles that part"
     return f"{'; '.join(causes)}, {outcome}" if causes else ""

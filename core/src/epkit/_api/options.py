@@ -15,6 +15,7 @@ from epkit._api.edits import Weights
 from epkit._api.values import OrtValue
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._events import SessionDiagnostics, core_logger
+from epkit._planning.buckets import Buckets, buckets_from_environment, checked_buckets
 from epkit._planning.interface import Constraints, NodeRule
 from epkit._plugins import registry
 from epkit._plugins.requests import read_requests
@@ -110,6 +111,7 @@ class SessionOptions:
     _dimensions: dict[str, int] = field(default_factory=dict, repr=False)
     _denotations: dict[str, int] = field(default_factory=dict, repr=False)
     _rules: tuple[NodeRule, ...] = field(default=(), repr=False)
+    _buckets: dict[str, Buckets] = field(default_factory=dict, repr=False)
     _providers: tuple[tuple[str, Mapping[str, Any]], ...] = field(default=(), repr=False)
     _weights: Weights = field(default_factory=Weights, repr=False, compare=False)
 
@@ -154,6 +156,25 @@ class SessionOptions:
         """Fix the size of every input dimension with that denotation, in any letter case."""
         _check_dimension(denotation, size)
         self._denotations[denotation.upper()] = int(size)
+
+    def add_dimension_buckets(
+        self,
+        name: str,
+        sizes: Iterable[int],
+        *,
+        fill: Mapping[str, bool | int | float | str] | None = None,
+        trim: Mapping[str, Iterable[int]] | None = None,
+    ) -> None:
+        """Pad the feeds along this dimension to the next of `sizes`, and trim the results.
+
+        A provider that needs static shapes then compiles once for each size. The model must
+        ignore the padding, which `epkit verify --bucket` checks.
+
+        Args:
+            fill: What to pad an input with, by its name. The others are padded with zeros.
+            trim: The axes of an output that have this dimension, where epkit cannot tell.
+        """
+        self._buckets[name] = checked_buckets(name, sizes, fill, trim)
 
     def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
         """Extend the list of providers that a session uses if it is given none."""
@@ -231,6 +252,7 @@ def checked_copy(options: SessionOptions | None) -> SessionOptions:
         _config=config,
         _dimensions=dict(options._dimensions),
         _denotations=dict(options._denotations),
+        _buckets=options._buckets | buckets_from_environment(),
     )
 
 
@@ -290,7 +312,9 @@ def context_of(
             keep_memory=bool(options.enable_cpu_mem_arena),
             config=MappingProxyType(options._config),
         ),
-        constraints=Constraints(options._dimensions, {}, options._denotations, options._rules),
+        constraints=Constraints(
+            options._dimensions, {}, options._denotations, options._rules, options._buckets
+        ),
         strict=strict or options._config.get("session.disable_cpu_ep_fallback") == "1",
         fails_over=fails_over,
         seeks_fastest=options.placement_policy == "fastest",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from epkit._artifacts.container import (
     Container,
@@ -20,7 +21,7 @@ from epkit._artifacts.partition_cache import Stale, load_executable
 from epkit._artifacts.plan_format import add_executables, decode_constraints, encode_constraints
 from epkit._artifacts.stored_plan import StoredPlan, encode_stored_plan
 from epkit._events import SessionDiagnostics
-from epkit._planning.compilation import ExecutableCache, Loaded
+from epkit._planning.compilation import Compiled, ExecutableCache, Loaded
 from epkit._planning.interface import Constraints, Interface
 from epkit._planning.plan import Plan
 from epkit._plugins.provider import Provider
@@ -42,6 +43,7 @@ def write_compiled_file(
     plan: Plan,
     interface: Interface,
     providers: ProviderList,
+    specializations: Sequence[Plan],
 ) -> None:
     sections = add_executables(plan, writer)
     contents = {
@@ -50,10 +52,11 @@ def write_compiled_file(
             [name, {key: _as_json(value) for key, value in options.items()}]
             for name, options in providers.requests.items()
         ],
-        "partitions": [
-            [compiled.provider.name, compiled.digest, section]
-            for compiled, section in sections.items()
-            if compiled.digest is not None
+        "partitions": _by_digest(sections),
+        "specializations": [
+            stored
+            for each in specializations
+            for stored in _by_digest(add_executables(each, writer, needs_digest=True))
         ],
         "model": writer.add(blocks_of(source.storage)),
         "external": {
@@ -63,6 +66,14 @@ def write_compiled_file(
         "sizes": encode_constraints(constraints),
     }
     writer.finish(_KIND, contents)
+
+
+def _by_digest(sections: Mapping[Compiled, int]) -> list[tuple[str, str, int]]:
+    return [(each.provider.name, each.digest, at) for each, at in sections.items() if each.digest]
+
+
+def _read_digests(stored: Any) -> dict[tuple[str, str], int]:
+    return {(str(provider), str(digest)): section for provider, digest, section in stored}
 
 
 def _as_json(option: object) -> object:
@@ -80,6 +91,7 @@ class CompiledFile:
         requests: The providers that it was compiled for, as they were listed.
         partitions: For the partitions of providers that compile slowly, the number of each one's
             section, by the provider's name and the partition's digest.
+        specializations: The same for the plans that were made for buckets.
     """
 
     def __init__(self, model: str | bytes) -> None:
@@ -100,10 +112,8 @@ class CompiledFile:
                 self.source = ModelFile(storage, EmbeddedFiles(external), path)
                 self.constraints = decode_constraints(contents["sizes"])
                 self.requests: Requests = {str(n): dict(each) for n, each in contents["requests"]}
-                self.partitions = {
-                    (str(provider), str(digest)): section
-                    for provider, digest, section in contents["partitions"]
-                }
+                self.partitions = _read_digests(contents["partitions"])
+                self.specializations = _read_digests(contents.get("specializations", ()))
         except Damaged as error:
             container.close()
             raise self.unusable(error) from None
@@ -199,7 +209,8 @@ class _EmbeddedPartitions:
 
     def load(self, provider: Provider, digest: str) -> Loaded | None:
         file = self._file
-        section = file.partitions.get((provider.name, digest))
+        key = provider.name, digest
+        section = file.partitions.get(key, file.specializations.get(key))
         if section is None or not file.stored.was_made_for(provider):
             return None
         try:
@@ -210,7 +221,7 @@ class _EmbeddedPartitions:
             return None
         except Damaged as error:
             raise file.unusable(error) from None
-        self.loaded.add((provider.name, digest))
+        self.loaded.add(key)
         return Loaded(executable, lambda: file.container.section(section))
 
     def save(self, provider: Provider, digest: str, executable: Executable) -> None:

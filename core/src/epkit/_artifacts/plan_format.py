@@ -12,12 +12,13 @@ import numpy as np
 from epkit._artifacts.container import Container, Damaged, Writer, expecting_damage
 from epkit._artifacts.partition_cache import load_executable
 from epkit._events import PartitionInfo, SessionDiagnostics
+from epkit._planning.buckets import Buckets, checked_buckets
 from epkit._planning.compilation import Compiled, Loaded
 from epkit._planning.interface import Constraints, Input, Interface, ModelMetadata, NodeRule
 from epkit._planning.placement import Placement
 from epkit._planning.plan import Body, Control, PerShape, Plan, Slot, Step
 from epkit._plugins.provider import Provider
-from epkit.errors import ProviderError
+from epkit.errors import InvalidOption, ProviderError
 from epkit.sdk import (
     Array,
     DataType,
@@ -43,12 +44,16 @@ def _bytes_of(compiled: Compiled) -> list[memoryview]:
     return compiled.provider.serialize(compiled.executable) or []
 
 
-def add_executables(plan: Plan, writer: Writer) -> dict[Compiled, int]:
+def add_executables(
+    plan: Plan, writer: Writer, *, needs_digest: bool = False
+) -> dict[Compiled, int]:
     """Write each executable that offers bytes, and give its section."""
     return {
         action: writer.add(_bytes_of(action))
         for action in plan.partitions()
-        if isinstance(action, Compiled) and has_bytes(action)
+        if isinstance(action, Compiled)
+        and has_bytes(action)
+        and (action.digest or not needs_digest)
     }
 
 
@@ -119,6 +124,7 @@ def encode_constraints(constraints: Constraints) -> dict[str, Any]:
             [rule.provider, rule.pins, sorted(rule.names), sorted(rule.ops)]
             for rule in constraints.rules
         ],
+        "buckets": list(map(asdict, constraints.buckets.values())),
     }
 
 
@@ -133,7 +139,16 @@ def decode_constraints(stored: Any) -> Constraints:
             )
             for provider, pins, names, ops in stored.get("rules", ())
         ),
+        {each.dimension: each for each in map(_decode_buckets, stored.get("buckets", ()))},
     )
+
+
+def _decode_buckets(stored: Any) -> Buckets:
+    try:
+        found = checked_buckets(*(stored[key] for key in ("dimension", "sizes", "fill", "trim")))
+    except InvalidOption as error:
+        raise Damaged(f"is damaged: {error.cause}") from None
+    return replace(found, is_optional=True)  # A session may have fixed the dimension.
 
 
 def encode_plan(plan: Plan, sections: Mapping[Compiled, int], writer: Writer) -> dict[str, Any]:

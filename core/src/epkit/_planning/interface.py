@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from epkit._planning.buckets import Buckets
 from epkit._planning.plan import Slot
 from epkit.sdk import ValueType
 from epkit_graph.support.frozen import frozen
@@ -68,12 +69,14 @@ class Constraints:
         shapes: By the name of an input.
         denotations: Sizes by the denotation of a dimension, in upper case.
         rules: A later one overrides an earlier one.
+        buckets: By dimension. They change no plan, so they are not compared.
     """
 
     dimensions: Mapping[str, int]
     shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     denotations: Mapping[str, int] = dataclasses.field(default_factory=dict)
     rules: tuple[NodeRule, ...] = ()
+    buckets: Mapping[str, Buckets] = dataclasses.field(default_factory=dict, compare=False)
 
     def __or__(self, later: Constraints) -> Constraints:
         return Constraints(
@@ -81,6 +84,7 @@ class Constraints:
             {**self.shapes, **later.shapes},
             {**self.denotations, **later.denotations},
             (*(rule for rule in self.rules if rule not in later.rules), *later.rules),
+            {**self.buckets, **later.buckets},
         )
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from epkit._planning import node_rules
+from epkit._planning import bucket_plans, node_rules
 from epkit._planning.compilation import Compiler
 from epkit._planning.interface import Constraints, Input, Interface, ModelMetadata, Variant
+from epkit._planning.padding_rules import padding_rules
 from epkit._planning.placement import Move
-from epkit._planning.plan import Plan, Slot
+from epkit._planning.plan import PerShape, Plan, Slot
 from epkit._planning.planner import Planner
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider_list import ProviderList
@@ -24,6 +25,7 @@ class ModelPlanner:
 
     Attributes:
         interface: With the types of the outputs as the model declares them.
+        padding: How runs are padded, if the model has a dimension with buckets.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class ModelPlanner:
         fields = (field.name for field in dataclasses.fields(ModelMetadata))
         metadata = ModelMetadata(**{name: getattr(model.metadata, name) for name in fields})
         self.interface = Interface(inputs, outputs, metadata)
+        self.padding = padding_rules(model, self._input_types, constraints.buckets.values())
 
     def plan(
         self,
@@ -81,6 +84,25 @@ class ModelPlanner:
         graph, constants = self._graph_of(variant)
         planner = self._planner(providers, excluded, moves)
         return planner, planner.refine(graph, self._input_types, constants)
+
+    def plan_buckets(
+        self, plan: Plan, providers: ProviderList
+    ) -> Iterator[tuple[PerShape, Plan | None]]:
+        """For each per-shape partition of the ordinary plan, its plan for each set of buckets.
+
+        The caller closes them. `None` stands for one whose shapes only a run can give.
+        """
+        steps = [step for step in plan.steps if isinstance(step.action, PerShape)]
+        if self.padding is None or not steps:
+            return
+        read = {plan.slots[slot].name for step in steps for slot in step.inputs}
+        graph, constants = self._graph_of(Variant(probes=tuple(read & self._values().keys())))
+        planner = self._planner(providers, frozenset(), ())
+        for types in bucket_plans.padded_types(self.padding, self._input_types):
+            values = {each.name: each for each in planner.refine(graph, types, constants).outputs}
+            for step in steps:
+                assert isinstance(step.action, PerShape)
+                yield step.action, bucket_plans.specialize(plan, step, values)
 
     def _planner(
         self, providers: ProviderList, excluded: frozenset[str], moves: tuple[Move, ...]
@@ -123,11 +145,15 @@ class ModelPlanner:
         outputs = list(map(Slot, self._output_names, types))
         return dataclasses.replace(self.interface, outputs=outputs)
 
-    def _find(self, names: tuple[str, ...]) -> list[Value]:
+    def _values(self) -> dict[str, Value]:
         graph = self._model.graph
         values = {value.name: value for value in graph.inputs}
         for node in graph.nodes:
             values.update((value.name, value) for value in (*node.reads(), *node.writes()))
+        return values
+
+    def _find(self, names: tuple[str, ...]) -> list[Value]:
+        values = self._values()
         for name in names:
             if name not in values:
                 raise InvalidInput(

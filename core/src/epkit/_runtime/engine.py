@@ -30,6 +30,7 @@ from epkit._runtime.fallback_warnings import FallbackWarnings
 from epkit._runtime.fast_path import FastPath, make_fast_path, no_fast_path
 from epkit._runtime.memory import OnDevice, Resident, adopt, copy_value
 from epkit._runtime.model import Model
+from epkit._runtime.padding import run_padded
 from epkit._runtime.plans import Plans
 from epkit._runtime.retry import Backoff, exiting
 from epkit._runtime.signature import Request
@@ -66,7 +67,9 @@ class Engine:
         self._model = model
         self._context = context
         self._warnings = FallbackWarnings(context.diagnostics)
-        self._thrashing = ThrashingWatch(context.max_specializations, ())
+        self._thrashing = ThrashingWatch(
+            context.max_specializations, model.padding.bucketed if model.padding else ()
+        )
         self._backoffs: dict[str, Backoff] = {}
         self._route = _Route({}, Placement())
         self.fast_path: FastPath = no_fast_path
@@ -110,6 +113,14 @@ class Engine:
         failure: DeviceError | None = None,
     ) -> list[Any]:
         """Serve a request, with the lease held. `failure` is the fast path's error, if any."""
+        if (rules := self._model.padding) is None:
+            return self._serve(request, cancel_flag, failure)
+        serve = functools.partial(self._serve, cancel_flag=cancel_flag, failure=failure)
+        return run_padded(rules, self._model.signature, request, serve)
+
+    def _serve(
+        self, request: Request, cancel_flag: bytearray | None, failure: DeviceError | None
+    ) -> list[Any]:
         diagnostics, statistics = self._context.diagnostics, self._context.statistics
         context = RunContext(next_run_id(), diagnostics.profiling)
         if cancel_flag is not None:
@@ -225,8 +236,9 @@ class Engine:
             self._backoffs.setdefault(name, backoff).failed()
         placement = replace(plan.placement, fallbacks=fallbacks, moves=self._moves)
         self._route = _Route(failovers, placement)
-        if self._search is not None or any(map(self._may_recover, failovers)):
-            self.fast_path = no_fast_path  # Only `run` starts trials, and lets plans be swapped.
+        # Only `run` pads feeds, starts trials, and lets plans be swapped.
+        if self._model.padding or self._search or any(map(self._may_recover, failovers)):
+            self.fast_path = no_fast_path
         else:
             self.fast_path = make_fast_path(
                 plan, in_force, self._model.signature, self.lease, context

@@ -38,6 +38,7 @@ class Model:
     Attributes:
         lease: Held by each engine, to keep the model's files open for the plans it may yet need.
         files: The paths of those files.
+        padding: How runs are padded, if the model has a dimension with buckets.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Model:
         self.lease = Lease(self._close)
         try:
             self._set_interface(store.interface or self._load().interface)
+            self.padding = self._load().padding if constraints.buckets else None
         except BaseException:
             self.lease.retire()
             raise

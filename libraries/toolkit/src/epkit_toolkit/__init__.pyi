@@ -46,5 +46,9 @@ from ._quantized import (
     QuantizedGroup as QuantizedGroup,
     find_quantized_groups as find_quantized_groups,
 )
-from ._resources import when_collected as when_collected, whole_file as whole_file
+from ._resources import (
+    once_per_weight as once_per_weight,
+    when_collected as when_collected,
+    whole_file as whole_file,
+)
 from ._table import OperatorTable as OperatorTable
