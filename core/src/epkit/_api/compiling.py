@@ -209,7 +209,7 @@ def _describe_leftovers(plan: Plan, bucketed: Sequence[tuple[PerShape, Plan | No
         + (
             "offers no bytes to store"
             if isinstance(action, Compiled)
-            else "needs shapes or values that only a run gives (fix free sizes, or give buckets)"
+            else "needs shapes or values that only a run gives (fix the inputs' shapes, if free)"
         ): None
         for each in plans
         for action in each.partitions()
