@@ -37,6 +37,7 @@ from ._layout import (
 )
 from ._layout_tracker import LayoutTracker as LayoutTracker
 from ._matching import Match as Match
+from ._pattern import Capture as Capture, Op as Op, Pattern as Pattern, PatternMatch as PatternMatch
 from ._patterns.attention import AttentionMatch as AttentionMatch
 from ._patterns.gelu import GeluMatch as GeluMatch
 from ._patterns.layer_norm import LayerNormMatch as LayerNormMatch
@@ -51,4 +52,7 @@ from ._resources import (
     when_collected as when_collected,
     whole_file as whole_file,
 )
+from ._steps.schedule import Step as Step
+from ._steps.step_list import StepList as StepList
+from ._support.table import SupportTable as SupportTable
 from ._table import OperatorTable as OperatorTable
