@@ -277,6 +277,7 @@ def test_fields_have_onnxruntimes_names_and_types_and_its_traces_are_read(
     summary = summarize(theirs, skip_runs=1)
     assert summary.runs == 2
     assert {(op.name, op.calls) for op in summary.operators} == {(op, 2) for op in KERNELS}
+    assert {total.nodes for total in summary.nodes} == {(node.name,) for node in model.graph.node}
 
     with session.profile() as profile:
         run(session, 1)

@@ -5,7 +5,7 @@ from epkit.errors import AttachError, ProfileError
 from epkit.sdk import ProfileLevel
 from epkit_diagnostics._attach import Attachment, Process, attach, processes
 from epkit_diagnostics._profile import Profile
-from epkit_diagnostics._summary import Summary, Total, summarize
+from epkit_diagnostics._summary import NodeTotal, Summary, Total, summarize
 from epkit_diagnostics._trace_file import TraceFile, read_trace
 from epkit_diagnostics._trace_format import TraceEvent
 
@@ -13,6 +13,7 @@ __all__ = [
     "AttachError",
     "Attachment",
     "Listener",
+    "NodeTotal",
     "Process",
     "Profile",
     "ProfileError",

@@ -78,6 +78,12 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
         yield lambda amount: display.advance(task, amount)
 
 
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """The names, or the first of them and the number of the others."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
 def duration(seconds: float) -> str:
     """Three significant digits, in a unit that suits them."""
     for unit, scale in (("us", 1e6), ("ms", 1e3)):

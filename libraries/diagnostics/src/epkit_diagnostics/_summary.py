@@ -1,9 +1,9 @@
-"""Adding up a trace's time by provider, operator, copy and phase."""
+"""Adding up a trace's time by provider, operator, node, copy and phase."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,12 +11,30 @@ from epkit.errors import ProfileError
 from epkit_diagnostics._trace_format import DROPPED_NAME, TraceEvent
 from epkit_graph.support.frozen import frozen
 
+_KERNEL_SUFFIX = "_kernel_time"
+
 
 @frozen()
 class Total:
     """The time spent on one thing. `provider` is empty where none applies."""
 
     name: str
+    provider: str
+    calls: int
+    seconds: float
+
+
+@frozen()
+class NodeTotal:
+    """The time spent on one of the model's own nodes, or on several that a kernel fuses.
+
+    Attributes:
+        operators: Those of its kernels. A function or a decomposed node may have many.
+        calls: Of all those kernels together.
+    """
+
+    nodes: tuple[str, ...]
+    operators: tuple[str, ...]
     provider: str
     calls: int
     seconds: float
@@ -30,6 +48,7 @@ class Summary:
         seconds: The time of all `runs` together.
         providers: Time inside partitions; where a trace has none, inside kernels.
         operators: Time inside kernels. Fused nodes count as one operator, such as `Conv+Relu`.
+        nodes: The same time, by the names of the model's own nodes.
         dropped: How many events the trace lost. They are missing from the totals.
     """
 
@@ -40,6 +59,7 @@ class Summary:
     copies: tuple[Total, ...]
     phases: tuple[Total, ...]
     dropped: int
+    nodes: tuple[NodeTotal, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -63,9 +83,31 @@ class _Totals:
         return tuple(sorted(self.in_order(), key=lambda total: -total.seconds))
 
 
+def _by_node(kernels: Iterable[NodeTotal]) -> tuple[NodeTotal, ...]:
+    """Add each kernel to the largest one that computes all of its nodes too."""
+    totals: list[NodeTotal] = []
+    row_of_node: dict[tuple[str, str], int] = {}
+    for kernel in sorted(kernels, key=lambda kernel: -len(kernel.nodes)):
+        keys = [(kernel.provider, node) for node in kernel.nodes]
+        row = row_of_node.get(keys[0])
+        if row is None or not set(kernel.nodes) <= set(totals[row].nodes):
+            row_of_node.update((key, len(totals)) for key in keys if key not in row_of_node)
+            totals.append(kernel)
+            continue
+        total = totals[row]
+        totals[row] = dataclasses.replace(
+            total,
+            operators=tuple(dict.fromkeys(total.operators + kernel.operators)),
+            calls=total.calls + kernel.calls,
+            seconds=total.seconds + kernel.seconds,
+        )
+    return tuple(sorted(totals, key=lambda total: -total.seconds))
+
+
 def summarize(events: Iterable[TraceEvent], *, skip_runs: int = 0) -> Summary:
     """Add up a trace of epkit's or onnxruntime's, leaving out the first `skip_runs` runs."""
     partitions, kernels, operators, copies, phases = (_Totals() for _ in range(5))
+    by_nodes: defaultdict[tuple[str, ...], _Totals] = defaultdict(_Totals)
     runs = run_nanoseconds = dropped = 0
     for event in events:
         arguments = event.get("args", {})
@@ -91,9 +133,11 @@ def summarize(events: Iterable[TraceEvent], *, skip_runs: int = 0) -> Summary:
             partitions.add(provider, provider, nanoseconds)
         elif category == "Copy":
             copies.add(name, "", nanoseconds)
-        elif category == "Node" and name.endswith("_kernel_time"):
+        elif category == "Node" and name.endswith(_KERNEL_SUFFIX):
+            operator = str(arguments.get("op_name", name))
             kernels.add(provider, provider, nanoseconds)
-            operators.add(str(arguments.get("op_name", name)), provider, nanoseconds)
+            operators.add(operator, provider, nanoseconds)
+            by_nodes[_nodes_of(name, arguments)].add(operator, provider, nanoseconds)
     return Summary(
         runs=runs,
         seconds=run_nanoseconds / 1e9,
@@ -102,7 +146,20 @@ def summarize(events: Iterable[TraceEvent], *, skip_runs: int = 0) -> Summary:
         copies=copies.longest_first(),
         phases=phases.in_order(),
         dropped=dropped,
+        nodes=_by_node(
+            NodeTotal(nodes, (total.name,), total.provider, total.calls, total.seconds)
+            for nodes, totals in by_nodes.items()
+            for total in totals.in_order()
+        ),
     )
+
+
+def _nodes_of(name: str, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """onnxruntime's events name their one node only in their own name."""
+    nodes = arguments.get("nodes") or [name.removesuffix(_KERNEL_SUFFIX)]
+    if not isinstance(nodes, list):
+        raise ProfileError(f"The trace is damaged: an event's 'nodes' is {str(nodes)[:40]!r}.")
+    return tuple(map(str, nodes))
 
 
 def _number(fields: Mapping[str, Any], name: str) -> int:

@@ -10,6 +10,7 @@ import typer
 from epkit_toolkit import whole_file
 from epkit_tools import _arguments as shared, _terminal
 from epkit_tools._errors import UsageError
+from epkit_tools._summary import SLOWEST_NODES, show_summary
 
 
 def profile(
@@ -35,6 +36,9 @@ def profile(
             "--output", "-o", metavar="FILE.json", help="The trace. [default: MODEL.trace.json]"
         ),
     ] = None,
+    slowest: Annotated[
+        int, typer.Option(min=0, help="How many nodes to list. JSON has them all.")
+    ] = SLOWEST_NODES,
     threads: shared.Threads = 0,
     strict: shared.Strict = False,
     as_json: shared.AsJson = False,
@@ -43,7 +47,6 @@ def profile(
     import epkit
     from epkit.diagnostics import read_trace, summarize
     from epkit_tools._feeds import gather_feeds
-    from epkit_tools._summary import show_summary
 
     if _is_trace(source):
         if providers or archive or files or shapes or output:
@@ -78,7 +81,7 @@ def profile(
     if as_json:
         _terminal.print_json({"trace": str(trace), **summary.to_dict()})
         return
-    show_summary(summary)
+    show_summary(summary, slowest)
     if trace != source:
         _terminal.say()
         _terminal.say(f"wrote {trace}")
