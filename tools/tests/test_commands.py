@@ -1,12 +1,16 @@
 """`epkit demo`, `doctor`, `run` and `bench`, and what all commands share."""
 
+import itertools
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+
+from epkit_tools._timing import measure_in_turns
 
 ADD = "g (float[n, 2] a, float[n, 2] b) => (float[n, 2] y) { y = Add (a, b) }"
 
@@ -120,6 +124,32 @@ def test_bench(cli, model_file):
     times = report["seconds"]
     assert (report["providers"], report["runs"]) == (["reference"], 3)
     assert 0 < times["fastest"] <= times["median"] <= times["p90"]
+
+
+def test_bench_of_two_lists(cli, model_file):
+    arguments = model_file(ADD), "-p", "reference", "--against", "cpu", "--seconds", "0"
+    report = cli("bench", *arguments, "--json").json
+    other = report["against"]
+    assert (report["providers"], other["providers"], other["runs"]) == (["reference"], ["cpu"], 3)
+    assert report["ratio"] == report["seconds"]["median"] / other["seconds"]["median"]
+    assert " as long as cpu." in cli("bench", *arguments).out
+
+
+def test_each_turn_of_a_bench_waits_for_the_threads_of_the_last(monkeypatch):
+    used, spinning, calls = [0], [], []
+
+    def sleep(seconds):
+        used[0] += spinning.pop() if spinning else 0
+
+    def leaves_a_thread_spinning():
+        calls.append("first")
+        spinning[:] = [0.02, 0.02]
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(time, "process_time", lambda: used[0])
+    sides = leaves_a_thread_spinning, lambda: calls.append("disturbed" if spinning else "second")
+    measure_in_turns(sides, seconds=0)
+    assert [name for name, _ in itertools.groupby(calls)] == ["first", "second"] * 4
 
 
 @pytest.mark.usefixtures("flawed_installed")
