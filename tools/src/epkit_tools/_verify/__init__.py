@@ -1,0 +1,1 @@
+"""What `epkit verify` does: cutting a model into pieces, running both sides, and judging."""
