@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
-import itertools
 import json
 import os
-import sys
-from collections.abc import Iterator
-from types import ModuleType
+import time
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from blake3 import blake3
 
-from epkit._plugins import registry
+from epkit._plugins import registry, sources
 from epkit._plugins.options import EMULATE
+from epkit._plugins.plugin import Plugin
 from epkit._plugins.provider import Provider
 from epkit_graph.support.interruptions import ignoring
 
-_COMPILING_PACKAGES = ("epkit", "epkit_graph", "epkit_toolkit")
-_MAX_STAMPED_FILES = 2000
+_STARTED_NS = time.time_ns()  # `import epkit` gets here, and every provider imports that.
 _RUN_TIME_ENTRIES = ("session.disable_cpu_ep_fallback", "session.intra_op", "session.inter_op")
+
+_stamps_of_plugins: weakref.WeakKeyDictionary[Plugin, str] = weakref.WeakKeyDictionary()
 
 
 def key_of(*parts: object) -> str:
@@ -48,55 +48,40 @@ def target_of(provider: Provider) -> dict[str, Any]:
 
 def local_target_of(provider: Provider) -> str:
     """A digest of `target_of` and of the code's files, which can change without a new version."""
-    implementation = provider.plugin.implementation
-    if isinstance(implementation, ModuleType):
-        module, name = implementation.__name__, ""
-    else:
-        module, name = type(implementation).__module__, type(implementation).__qualname__
-    device = provider.device
+    plugin, device = provider.plugin, provider.device
+    if plugin not in _stamps_of_plugins:
+        _stamps_of_plugins.setdefault(plugin, _stamp_of_code(plugin.implementation))
     return key_of(
         provider.name,
         target_of(provider),
         [device.name, device.emulated, provider.precision],
-        [name, stamp_of_code(module), stamp_of_epkit()],
+        [type(plugin.implementation).__qualname__, _stamps_of_plugins[plugin], stamp_of_epkit()],
     )
 
 
 @functools.cache
 def stamp_of_epkit() -> str:
     """The sizes and dates of the files of epkit's own code that takes part in compiling."""
-    specs = filter(None, map(importlib.util.find_spec, _COMPILING_PACKAGES))
-    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
-    stamps: list[tuple[str, int, int]] = []
-    with ignoring(OSError):
-        stamps.extend(_stamps_within(folders))
+    folders = (folder for name in sources.EPKIT_PACKAGES for folder in sources.locate(name)[1])
+    return key_of(_stamps(sources.files_within(folders)))
+
+
+def _stamp_of_code(implementation: object) -> str:
+    """Where the files cannot tell what code is running, no other provider gets the same stamp.
+
+    That is so for a notebook's cell, and for a file that may have changed since it was imported.
+    """
+    files = sources.files_of(implementation)
+    stamps, now = _stamps(files or ()), time.time_ns()
+    if files is None or any(_STARTED_NS < modified <= now for _, _, modified in stamps):
+        return os.urandom(16).hex()
     return key_of(stamps)
 
 
-@functools.cache
-def stamp_of_code(module: str) -> str:
-    """The sizes and dates of a module's file, or of its whole package if it heads one."""
-    found = sys.modules.get(module)
-    stamps: list[tuple[str, int, int]] = []
-    with ignoring(OSError):
-        if folders := [*getattr(found, "__path__", ())]:
-            stamps.extend(itertools.islice(_stamps_within(folders), _MAX_STAMPED_FILES))
-        elif file := getattr(found, "__file__", None):
-            stamps.append(_stamp(file))
-    return key_of(stamps)
-
-
-def _stamps_within(folders: list[str]) -> Iterator[tuple[str, int, int]]:
-    for folder in folders:
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.name == "__pycache__" or entry.name.startswith("."):
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                yield from _stamps_within([entry.path])
-            elif entry.is_file():
-                yield _stamp(entry.path)
-
-
-def _stamp(path: str) -> tuple[str, int, int]:
-    status = os.stat(path)
-    return path, status.st_size, status.st_mtime_ns
+def _stamps(files: Iterable[str]) -> list[tuple[str, int, int]]:
+    stamps = []
+    for file in files:
+        with ignoring(OSError):
+            status = os.stat(file)
+            stamps.append((file, status.st_size, status.st_mtime_ns))
+    return stamps
