@@ -25,7 +25,7 @@ Providers: TypeAlias = Annotated[
         "--provider",
         "-p",
         metavar="NAME[:KEY=VALUE,...]",
-        help="A provider and its options. Repeat it, the preferred one first.",
+        help="A provider, or its .py file, and its options. Repeat it, the preferred one first.",
     ),
 ]
 Strict: TypeAlias = Annotated[bool, typer.Option("--strict", help="Make every fallback an error.")]
@@ -63,7 +63,10 @@ AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the repor
 
 def parse_provider(text: str) -> tuple[str, dict[str, str]]:
     """`"qnn:emulate=true,soc=57"` as a name and options. Core converts and checks the values."""
-    name, _, listed = text.partition(":")
+    # Only in the path of a file may a colon come before the one that starts the options.
+    path = re.match(r"(?![\w.-]+:[^\\/]).+?\.py(?=:|$)", text)
+    name = path[0] if path else text.partition(":")[0]
+    listed = text[len(name) + 1 :]
     if not name.strip():
         raise UsageError(f"{text!r} names no provider; write NAME or NAME:KEY=VALUE,...")
     options = assignments(listed.split(",") if listed else (), f"provider {name!r}", "KEY=VALUE")
@@ -173,7 +176,8 @@ def files_read(
 
     yield archive
     yield from assignments(files or (), "--input", "NAME=FILE.npy").values()
-    for _, options in parse_providers(providers) or ():
+    for name, options in parse_providers(providers) or ():
+        yield name if name.endswith(".py") else None
         yield from options.values()
     if model is not None:
         yield from epkit.model_files(model)

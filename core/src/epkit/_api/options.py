@@ -17,7 +17,7 @@ from epkit._artifacts.cache_folder import CacheFolder
 from epkit._events import SessionDiagnostics, core_logger
 from epkit._planning.buckets import Buckets, buckets_from_environment, checked_buckets
 from epkit._planning.interface import Constraints, NodeRule
-from epkit._plugins import registry
+from epkit._plugins.files import resolve_or_import
 from epkit._plugins.requests import read_requests
 from epkit._runtime.context import SessionContext
 from epkit.errors import InvalidOption
@@ -274,7 +274,7 @@ def _with_tensors(
 
 
 def _node_rule(provider: str, names: Iterable[str], ops: Iterable[str], *, pins: bool) -> NodeRule:
-    rule = NodeRule(registry.resolve(provider), pins, _texts("names", names), _texts("ops", ops))
+    rule = NodeRule(resolve_or_import(provider), pins, _texts("names", names), _texts("ops", ops))
     if not rule.names and not rule.ops:
         raise InvalidOption("give the names or the ops of the nodes")
     return rule

@@ -8,14 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from epkit._plugins import registry
+from epkit._plugins.files import resolve_or_import
 from epkit._plugins.options import EMULATE
-from epkit.errors import InvalidOption
+from epkit.errors import InvalidModel, InvalidOption
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 Requests: TypeAlias = dict[str, dict[str, object]]
 """Options by short name, in the user's order."""
 
 VARIABLE = "EPKIT_PROVIDERS"
+
+# A path may hold the characters that otherwise end a name, as in `C:\chip\provider.py:level=2`.
+_NAME = re.compile(r"(?![\w.-]+(=|:[^\\/])).+?\.py(?=:|$)|[^:=]*(?=:|$)")
 
 
 def read_requests(
@@ -53,10 +57,9 @@ def _parse(text: str) -> list[tuple[str, dict[str, object]]]:
     """Read `qnn:emulate=true,soc=57,cpu`, where a semicolon may stand for any comma."""
     pairs: list[tuple[str, dict[str, object]]] = []
     for word in filter(None, map(str.strip, re.split("[,;]", text))):
-        key, equals, value = word.partition("=")
-        if ":" in key or not equals:
-            name, _, key = key.partition(":")
-            pairs.append((name, {}))
+        if name := _NAME.match(word):
+            pairs.append((name[0], {}))
+        key, equals, value = word[name.end() + 1 if name else 0 :].partition("=")
         if equals and not pairs:
             raise InvalidOption(f"option {key!r} comes before any provider")
         if equals:
@@ -69,7 +72,7 @@ def _parse(text: str) -> list[tuple[str, dict[str, object]]]:
 def _resolve(pairs: Iterable[tuple[str, Mapping[str, object]]]) -> Requests:
     requests: Requests = {}
     for name, options in pairs:
-        first = requests.setdefault(registry.resolve(name), dict(options))
+        first = requests.setdefault(resolve_or_import(name), dict(options))
         if options and first != options:
             raise InvalidOption(f"provider {name!r} is listed twice, with different options")
     return requests
@@ -77,6 +80,9 @@ def _resolve(pairs: Iterable[tuple[str, Mapping[str, object]]]) -> Requests:
 
 def complete_requests(given: Requests, stored: Requests) -> Requests:
     """Take what the user left out, the list or a provider's options, from a compiled file."""
+    for name in stored.keys() - registry.known_names():
+        if ".py" in name:  # Were it passed on, as by pickling the session, it would be imported.
+            raise InvalidModel(f"the compiled file names a Python file, {name!r}, as a provider")
     completed = {}
     for name, options in given.items():
         defaults = {key: value for key, value in stored.get(name, {}).items() if key != EMULATE}

@@ -35,10 +35,21 @@ def execute(
     for name, options in shared.parse_providers(providers) or ():
         epkit.provider_status(name, options)  # Reports a misspelt name before the program runs.
     if providers:
-        os.environ["EPKIT_PROVIDERS"] = ";".join(providers)
+        os.environ["EPKIT_PROVIDERS"] = ";".join(map(_from_any_folder, providers))
     if strict:
         os.environ["EPKIT_STRICT"] = "1"
     epkit.compat.install(profile=profile)
     sys.stdout.flush()
     # A new interpreter, since the program may need to set variables before numpy is imported.
     os.execv(sys.executable, [sys.executable, *program])
+
+
+def _from_any_folder(provider: str) -> str:
+    """With a file's whole path, since the program may change its working directory."""
+    name, _ = shared.parse_provider(provider)
+    if not (name.endswith(".py") and os.path.isfile(path := os.path.expanduser(name))):
+        return provider
+    path = os.path.abspath(path)
+    if "," in path or ";" in path:
+        raise UsageError(f"EPKIT_PROVIDERS cannot hold the ',' or ';' in the path {path}")
+    return path + provider.removeprefix(name)
