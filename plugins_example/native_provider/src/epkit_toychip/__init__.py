@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import epkit_toolkit as toolkit
 from epkit import sdk
@@ -36,12 +36,27 @@ class Memory(sdk.DeviceMemory):
         source.buffer.read(target)
 
 
-class Launch(NamedTuple):
-    """What to do for one claim. It travels from capability to compile as the claim's tag."""
+def launch(
+    *operands: Tensor, node: sdk.Node, state: _driver.Queue, context: sdk.RunContext
+) -> Tensor:
+    first, last = operands[0], operands[-1]
+    result = Tensor(first.shape)
+    if timing := state.launch(node.op, first.buffer, last.buffer, result.buffer):
+        context.record(sdk.Span(node.op, *timing))
+    return result
 
-    kernel: str
-    inputs: tuple[sdk.Value, ...]
-    output: sdk.Value
+
+def broadcasts(node: sdk.Node) -> str | None:
+    """Both operands have the same shape."""
+    # Equal symbolic sizes may differ in a run, but core asks again once it knows the real ones.
+    shapes = {value.shape for value in node.reads()}
+    return "the chip cannot broadcast" if len(shapes) > 1 else None
+
+
+# A spelt-out GELU is claimed too, as one node. No kernel mentions `approximate`, so its tanh form
+# is refused.
+TABLE = toolkit.SupportTable({"Gelu": launch, "Relu": launch}, opset=24)
+TABLE.add("Add", launch, refuse=broadcasts)
 
 
 @sdk.hookimpl
@@ -61,55 +76,19 @@ def epkit_memory() -> Memory:
 
 @sdk.hookimpl
 def epkit_capability(
-    graph: sdk.Graph, nodes: Sequence[sdk.Node]
+    graph: sdk.Graph, nodes: Sequence[sdk.Node], settings: sdk.Settings
 ) -> Iterator[sdk.Claim | sdk.Refusal]:
-    # When claims overlap the first one wins, so claim patterns before single nodes.
-    for match in toolkit.find_patterns(graph):
-        if match.output.dtype is not sdk.DataType.FLOAT:
-            continue
-        if isinstance(match, toolkit.GeluMatch) and match.approximate == "none":
-            yield sdk.Claim(*match.nodes, tag=Launch("Gelu", (match.x,), match.output))
-    for node in nodes:
-        if reason := _refusal(node):
-            yield sdk.Refusal(node, reason)
-        else:
-            yield sdk.Claim(node, tag=Launch(node.op, tuple(node.reads()), next(node.writes())))
-
-
-def _refusal(node: sdk.Node) -> str | None:
-    if node.op not in ("Add", "Relu", "Gelu") or node.attributes.get("approximate") == "tanh":
-        return "the chip only adds, and computes Relu and the exact Gelu"
-    if any(value.dtype is not sdk.DataType.FLOAT for value in node.reads()):
-        return "the chip holds only float tensors"
-    # Equal symbolic sizes may differ in a run, but core asks again once it knows the real ones.
-    if len({value.shape for value in node.reads()}) > 1:
-        return "the chip cannot broadcast"
-    return None
+    return TABLE.claims(graph, nodes, fuse=settings.optimize)
 
 
 @sdk.hookimpl
 def epkit_compile(partition: sdk.Partition, state: _driver.Queue) -> sdk.Executable:
-    work = [
-        (claim.tag, [node.name for node in claim.nodes])
-        for claim in partition.claims
-        if isinstance(claim.tag, Launch)
-    ]
-    weights = {}
-    for value in {value for launch, _ in work for value in launch.inputs}:
-        if (contents := value.constant) is not None:
-            weights[value] = Tensor(contents.shape)
-            weights[value].buffer.write(contents)
+    return toolkit.StepList(partition, TABLE, memory=Memory(), state=state)
 
-    def run(inputs: Sequence[Tensor], context: sdk.RunContext, /) -> list[Tensor]:
-        tensors = weights | dict(zip(partition.inputs, inputs, strict=True))
-        for launch, names in work:
-            first, last = tensors[launch.inputs[0]], tensors[launch.inputs[-1]]
-            result = tensors[launch.output] = Tensor(first.shape)
-            if timing := state.launch(launch.kernel, first.buffer, last.buffer, result.buffer):
-                context.record(sdk.Span(launch.kernel, *timing, nodes=names))
-        return [tensors[value] for value in partition.outputs]
 
-    return run
+@sdk.hookimpl
+def epkit_load(data: memoryview, state: _driver.Queue) -> sdk.Executable:
+    return toolkit.StepList.load(data, TABLE, memory=Memory(), state=state)
 
 
 @sdk.hookimpl
