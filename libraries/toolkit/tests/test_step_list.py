@@ -8,9 +8,11 @@ import weakref
 import zlib
 
 import numpy as np
+import onnx
 import pytest
 
 import epkit_toolkit as toolkit
+from core.tests.support import model
 from epkit import errors, sdk
 from libraries.toolkit.tests.tabled import Tabled, TabledDevice, noise, session_on
 
@@ -271,3 +273,25 @@ def test_loading_and_running_import_no_onnx():
         print(y.shape, "onnx" in sys.modules)"""
     data = stored(compiled(FLATTENED))
     assert subprocess.check_output([sys.executable, "-c", program], input=data) == b"(3, 8) False\n"
+
+
+@pytest.mark.parametrize("kind", [Tabled, TabledDevice])
+def test_the_step_lists_of_all_shapes_share_their_weights(kind):
+    """Of four plans, two are compiled and two are loaded from the cache."""
+    seen = []
+
+    def first(x, weight):
+        seen.append(weight)
+        return x
+
+    table = toolkit.SupportTable(opset=21)
+    table.add("Add", first, prepare={1: lambda node, weight: -weight})
+    source = model("g (float[n,20000] x) => (float[n,20000] y) { y = Add(x, w) }", 21)
+    source.graph.initializer.append(onnx.numpy_helper.from_array(noise(20000), "w"))
+    provider = kind(table, static_shapes=True)
+    for _ in range(2):
+        with session_on(provider, source) as session:
+            for rows in (1, 2):
+                session.run(None, {"x": noise(rows, 20000)})
+    assert (len(provider.compiled), len(provider.loaded)) == (2, 2)
+    assert len({id(getattr(weight, "base", weight)) for weight in seen}) == 1

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -39,6 +40,14 @@ def once_per_weight(prepare: Callable[_Arguments, _Result]) -> Callable[_Argumen
         return results.setdefault(key, result)
 
     return shared
+
+
+@once_per_weight
+def one_copy_of(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only copy in C order, which is the same for all who hold these contents."""
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
 
 
 def _identity(argument: object) -> Hashable:

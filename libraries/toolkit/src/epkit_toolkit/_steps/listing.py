@@ -12,6 +12,7 @@ import numpy as np
 from epkit.sdk import Claim, CompileError, Node, Partition, Value
 from epkit_graph.ir.ordering import running_order
 from epkit_graph.ops.operands import operands
+from epkit_graph.support.sharing import one_copy_of
 from epkit_toolkit._fusions import Fusion
 from epkit_toolkit._specification import attributes_at
 from epkit_toolkit._support.entry import Entry, present_operands
@@ -78,7 +79,7 @@ def _operation(node: Node, names: tuple[str, ...], entry: Entry) -> Operation:
         if value is not None and at in entry.prepare:
             if (contents := value.constant) is None:
                 raise CompileError(f"input {at} of {node.op} must be a constant", node=node.name)
-            array = np.asarray(entry.prepare[at](node, contents), order="C")
+            array = one_copy_of(np.asarray(entry.prepare[at](node, contents)))
             prepared[at] = given[at] = Value.of(value.name, array)
     # The node keeps only the type of what was prepared, so that the original is not stored too.
     inputs = tuple(

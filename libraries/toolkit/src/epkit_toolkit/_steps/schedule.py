@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from epkit.sdk import Array, CompileError, DataType, DeviceMemory, DeviceTensor, Node, Value
 from epkit_graph.ops.table import compute_shape_arithmetic, is_shape_arithmetic
 from epkit_graph.support.frozen import frozen
+from epkit_graph.support.sharing import once_per_weight
 from epkit_toolkit._steps.listing import Listing, Operation, entry_for
 from epkit_toolkit._support.entry import Entry
 
@@ -56,6 +57,7 @@ class Schedule:
     Attributes:
         initial: What each slot holds when a run starts. The first ones are for the inputs.
         constants: For each that is kept on the host, one that holds its contents in memory.
+        uploads: While these are held, other schedules on this memory use the same tensors.
         outputs: The slots of the listing's outputs.
     """
 
@@ -72,6 +74,7 @@ class Schedule:
         self._steps: list[Step] = []
         self.initial: list[Any] = []
         self.constants: dict[Value, Value] = {}
+        self.uploads: list[_Upload] = []
 
         sides: dict[Value, set[bool | None]] = {value: set() for value in listing.inputs}
         for operation in listing.operations:
@@ -143,7 +146,10 @@ class Schedule:
             return self._slots[value, on_device]
         if (array := value.constant) is not None:
             if on_device:
-                return self._define(value, on_device, _upload(self._memory, array))
+                self.uploads.append(
+                    _upload_once(_SameMemory(id(self._memory), self._memory), array)
+                )
+                return self._define(value, on_device, self.uploads[-1].tensor)
             self.constants[value] = Value.of(value.name, np.asarray(array, order="C"))
             return self._define(value, on_device, self.constants[value].constant)
         source, target = self._slot_at_home(value), self._define(value, on_device)
@@ -198,6 +204,26 @@ def _upload(memory: Any, array: Array) -> DeviceTensor:
     tensor: DeviceTensor = memory.allocate(DataType.of(array.dtype), array.shape)
     memory.upload(np.asarray(array, order="C"), tensor)
     return tensor
+
+
+@frozen(eq=False)
+class _Upload:
+    """Held only by step lists, whereas a memory may keep its tensors for as long as it lives."""
+
+    tensor: DeviceTensor
+
+
+@frozen()
+class _SameMemory:
+    """Compares by identity, since a provider's memory need not be hashable."""
+
+    identity: int
+    memory: DeviceMemory | None = field(compare=False)
+
+
+@once_per_weight
+def _upload_once(where: _SameMemory, array: Array) -> _Upload:
+    return _Upload(_upload(where.memory, array))
 
 
 def _download(memory: Any, tensor: DeviceTensor) -> Array:

@@ -35,6 +35,7 @@ class StepList:
 
     A claim whose tag is a `Node` or a `Fusion` is one call, for that replacement. The partition's
     `host_nodes` are computed in numpy. Several threads may call it at once, if the kernels allow.
+    Step lists share their constants by contents, so one for another shape costs no weights.
 
     Args:
         memory: The provider's device memory. Kernels then take and give its tensors.
@@ -64,7 +65,7 @@ class StepList:
         memory: DeviceMemory | None = None,
         state: object = None,
     ) -> Self:
-        """The whole answer to `epkit_load`. Constants on the host stay in `data`, uncopied.
+        """The whole answer to `epkit_load`. Constants on the host stay in `data` if it is mapped.
 
         Raises `CompileError` if the bytes are damaged, or do not fit the table's kernels.
         """
@@ -102,6 +103,7 @@ class StepList:
         self.host_inputs, self.host_outputs = schedule.host_inputs, schedule.host_outputs
         self._initial, self._outputs = schedule.initial, schedule.outputs
         self._listing, self._constants, self._memory = listing, schedule.constants, memory
+        self._uploads = schedule.uploads
 
     def _timed_call(self, step: Step, arguments: list[Any], context: RunContext) -> list[Any]:
         first_span, start = len(context.spans), time.monotonic_ns()

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -21,12 +22,14 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, CompileError, DataType, Node, TensorType, Value, reraise_interruption
+from epkit_graph.support.sharing import one_copy_of
 from epkit_toolkit._steps.listing import Listing, Operation
 
 _MAGIC = b"EPKSTEPS"
 _VERSION = 1
 _HEADER = struct.Struct("<8sIIQ")
 _ALIGNMENT = 64
+_SMALL_BYTES = 64 << 10
 _DAMAGE = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
@@ -56,7 +59,11 @@ def write(listing: Listing, held: Mapping[Value, Value]) -> list[bytes | memoryv
 
 
 def read(data: bytes | memoryview) -> Listing:
-    """The listing, whose constants are views of `data`. Raises `CompileError`."""
+    """The listing. Raises `CompileError`.
+
+    Its constants are views of `data` if that is small or a mapped file. Otherwise they are copies
+    that all listings share, so that each shape's `data` can be freed.
+    """
     view = memoryview(data).toreadonly().cast("B")
     if len(view) < _HEADER.size or view[: len(_MAGIC)] != _MAGIC:
         raise CompileError("the bytes are not a step list")
@@ -68,7 +75,10 @@ def read(data: bytes | memoryview) -> Listing:
         raise CompileError("the step list is damaged: its index does not match its checksum")
     try:
         described = json.loads(bytes(index))
-        reader = _Reader(described, _arrays(described["arrays"], view, _HEADER.size + length))
+        arrays = _arrays(described["arrays"], view, _HEADER.size + length)
+        if len(view) > _SMALL_BYTES and not isinstance(view.obj, mmap.mmap):
+            arrays = list(map(one_copy_of, arrays))
+        reader = _Reader(described, arrays)
         return Listing(
             tuple(filter(None, reader.values(described["inputs"]))),
             tuple(filter(None, reader.values(described["outputs"]))),
