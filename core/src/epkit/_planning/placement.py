@@ -26,8 +26,9 @@ class Fallback:
 
     Attributes:
         kind: `"unusable"`: the provider is missing, does not load or has no device. `"idle"`: it
-            was offered nodes and took none. `"unlisted"`: it took nodes though it was not listed.
-            `"compile"`: it could not compile what it claimed. `"failover"`: its device failed.
+            or its accelerator was offered nodes and took none. `"unlisted"`: it took nodes though
+            it was not listed. `"compile"`: it could not compile what it claimed. `"failover"`: its
+            device failed.
     """
 
     kind: FallbackKind
@@ -98,6 +99,7 @@ class PlacedNode:
         parent: For a node in a body, the node that core drives.
         inputs: The names of the values that it reads, constants apart.
         on_host: It is arithmetic on shapes, which its provider leaves to the host.
+        runs_on: If its provider wraps another runtime, the backend that this gave the node to.
     """
 
     name: str
@@ -111,6 +113,7 @@ class PlacedNode:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     on_host: bool = False
+    runs_on: str | None = None
 
 
 @frozen(slots=True, kw_only=True)

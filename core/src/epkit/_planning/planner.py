@@ -16,6 +16,7 @@ from epkit._events import core_logger
 from epkit._planning import folding, reporting
 from epkit._planning.assembly import assemble
 from epkit._planning.assignment import Assigner
+from epkit._planning.backends import with_backends
 from epkit._planning.compilation import Compiled, Compiler
 from epkit._planning.interface import NodeRule
 from epkit._planning.node_rules import NodeRules
@@ -86,6 +87,9 @@ class Planner:
                 if actions is not None:
                     break
             placement = reporting.describe(partitioning, actions, self.providers.names, fallbacks)
+            placement = with_backends(placement, actions.values())
+            if placement.fallbacks and self.strict:
+                raise FallbackError(describe_fallbacks(placement.fallbacks))
             plan = replace(assemble(partitioning, actions), placement=placement)
             for assigned in actions:
                 del ready[_identity(assigned)]

@@ -39,20 +39,21 @@ def parse_options(plugin: Plugin, given: Mapping[str, object]) -> Any:
     with guard(plugin.name, "reading its options"):
         fields = [field for field in dataclasses.fields(declared) if field.init] if declared else []
         annotations = typing.get_type_hints(declared) if declared else {}
-        catch_all = next((field.name for field in fields if field.metadata.get(OTHERS)), None)
+        collectors = ((f.name, f.metadata[OTHERS]) for f in fields if f.metadata.get(OTHERS))
+        collector, collected = next(collectors, (None, ()))
         spellings = {
             spelling: field.name
             for field in fields
-            if field.name != catch_all
+            if field.name != collector
             for spelling in (field.name, *field.metadata.get("aliases", ()))
         }
         others: dict[str, str] = {}
-        arguments: dict[str, object] = {} if catch_all is None else {catch_all: others}
+        arguments: dict[str, object] = {} if collector is None else {collector: others}
         for key, value in given.items():
             name = spellings.get(key)
             if name is None and (key == EMULATE or key in ignored):
                 continue
-            if name is None and catch_all is not None:
+            if name is None and (collected is True or key in collected):
                 others[str(key)] = (
                     os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
                 )

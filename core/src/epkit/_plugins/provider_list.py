@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from epkit._events import core_logger
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider, open_provider
 from epkit._plugins.requests import Requests
 from epkit._plugins.status import is_accelerator, is_available, keeps_precision, provider_status
+from epkit._plugins.substitutes import Substitution, find_substitution
 from epkit.errors import Error
 from epkit.sdk import ProfileLevel, Settings, Unavailable
 from epkit_graph.support.concurrency import Lock
@@ -21,7 +23,8 @@ class ProviderList:
     """Listed providers are opened at once, and a fallback provider only when it is reached.
 
     Attributes:
-        requests: What the user listed; empty if nothing.
+        listed: What the user listed; empty if nothing.
+        requests: The same, after any `substitution`.
         first: The listed providers, or with no list the accelerators that core chose.
         names: Those, and then the fallback providers, whether or not they can be used.
         rivals: `first`, and the first fallback provider: those worth timing against each other.
@@ -37,18 +40,17 @@ class ProviderList:
         ahead_of_time: bool = False,
     ) -> None:
         self._ahead_of_time = ahead_of_time
-        self.requests = requests
+        self.listed = requests
+        self.substitution: Substitution | None = None
         self.settings = settings
-        self.first = tuple(requests or _default_accelerators())
         self.fallbacks = registry.fallback_names()
-        self.names = tuple(dict.fromkeys((*self.first, *self.fallbacks)))
-        self.rivals = tuple(dict.fromkeys((*self.first, *self.fallbacks[:1])))
         self.lock = Lock()
         self._profiling = profiling
         self._outcomes: dict[str, Provider | Unavailable] = {}
         try:
-            for name in self.first:
-                self.get(name)
+            self._open_first(requests)
+            if substitution := find_substitution(requests, self.unusable()):
+                self._substitute(substitution)
         except BaseException:
             self.close()
             raise
@@ -73,6 +75,12 @@ class ProviderList:
         outcomes = self._outcomes.copy().items()
         return {name: outcome for name, outcome in outcomes if isinstance(outcome, Unavailable)}
 
+    def options_by_long_name(self, provider: Provider) -> dict[str, dict[str, Any]]:
+        """The provider as the user knows it. A substitute goes by the names that it serves."""
+        if self.substitution is None or self.substitution.provider != provider.name:
+            return {registry.long_name(provider.name): provider.option_values()}
+        return {long: self.listed[name] for name, long in self.substitution.served.items()}
+
     def expects(self, provider: Provider) -> bool:
         """Whether the user would expect nodes to land on `provider`."""
         return provider.name in self.requests if self.requests else provider.description.listed
@@ -87,6 +95,23 @@ class ProviderList:
     def close(self) -> None:
         for provider in self.opened():
             provider.lease.retire()
+
+    def _open_first(self, requests: Requests) -> None:
+        self.requests = requests
+        self.first = tuple(requests or _default_accelerators())
+        self.names = tuple(dict.fromkeys((*self.first, *self.fallbacks)))
+        self.rivals = tuple(dict.fromkeys((*self.first, *self.fallbacks[:1])))
+        for name in self.first:
+            self.get(name)
+
+    def _substitute(self, substitution: Substitution) -> None:
+        served = " and ".join(substitution.served.values())
+        core_logger.info("provider %r serves %s", substitution.provider, served)
+        self.substitution = substitution
+        for name in (substitution.provider, *substitution.served):
+            if isinstance(outcome := self._outcomes.pop(name, None), Provider):
+                outcome.lease.retire()
+        self._open_first(substitution.requests)
 
     def _open(self, name: str) -> None:
         outcome = open_provider(

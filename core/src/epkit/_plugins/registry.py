@@ -15,6 +15,10 @@ from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
 
 _SUFFIX = "ExecutionProvider"
+_FIND_ELSEWHERE = (
+    "install a package that provides it, or take it off the list. With a build of onnxruntime "
+    "that has it, the provider 'ort' serves it (`pip install \"epkit[ort-bare]\"`)"
+)
 
 _lock = Lock()
 _registered: dict[str, Plugin] = {}
@@ -26,6 +30,7 @@ class _Metadata:
     providers: dict[str, list[EntryPoint]]
     aliases: dict[str, str]
     fallbacks: tuple[str, ...]
+    substitutes: tuple[str, ...]
     extras: dict[str, str]
 
 
@@ -40,15 +45,16 @@ def _scan(path: tuple[str, ...]) -> _Metadata:
     providers: dict[str, list[EntryPoint]] = {}
     for point in select("epkit.providers"):
         providers.setdefault(point.name.lower(), []).append(point)
-    ranked = sorted(
-        (int(point.name), point.value.lower())
-        for point in select("epkit.fallbacks")
-        if point.name.isdecimal()
-    )
+
+    def ranked(group: str) -> tuple[str, ...]:
+        pairs = sorted((int(p.name), p.value.lower()) for p in select(group) if p.name.isdecimal())
+        return tuple(dict.fromkeys(name for _, name in pairs if name in providers))
+
     return _Metadata(
         providers=providers,
         aliases={point.name: point.value.lower() for point in select("epkit.aliases")},
-        fallbacks=tuple(dict.fromkeys(name for _, name in ranked if name in providers)),
+        fallbacks=ranked("epkit.fallbacks"),
+        substitutes=ranked("epkit.substitutes"),
         extras={point.name.lower(): point.value for point in select("epkit.extras")},
     )
 
@@ -70,6 +76,11 @@ def known_names() -> list[str]:
 def fallback_names() -> tuple[str, ...]:
     """The providers that follow every list, in order."""
     return _metadata().fallbacks
+
+
+def substitute_names() -> tuple[str, ...]:
+    """The providers that may serve in the place of others, in order."""
+    return _metadata().substitutes
 
 
 def resolve(name: str) -> str:
@@ -115,11 +126,7 @@ def load(name: str) -> Plugin | Unavailable:
     points = _metadata().providers.get(name)
     if not points:
         extra = _metadata().extras.get(name)
-        remedy = (
-            f'pip install "epkit[{extra}]"'
-            if extra
-            else "install a package that provides it, or take it off the list"
-        )
+        remedy = f'pip install "epkit[{extra}]"' if extra else _FIND_ELSEWHERE
         return Unavailable(f"it is not installed{suggest(name, installed_names())}", remedy)
     if len({point.value for point in points}) > 1:
         rivals = " and ".join(point.distribution or point.value for point in points)

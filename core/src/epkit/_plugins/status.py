@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import field, replace
 
-from epkit._plugins import registry
+from epkit._plugins import registry, substitutes
 from epkit._plugins.options import parse_options, wants_emulation
 from epkit._plugins.plugin import REPORT
 from epkit._plugins.provider import choose_device
@@ -109,7 +109,10 @@ def keeps_precision(status: ProviderStatus) -> bool:
 
 
 def get_available_providers() -> list[str]:
-    """The long names of the providers that work now, in an order that makes a good list."""
+    """The long names of the providers that work now, in an order that makes a good list.
+
+    Those that only a substitute serves come after epkit's own accelerators.
+    """
     fallbacks = registry.fallback_names()
 
     def rank(status: ProviderStatus) -> tuple[int, int]:
@@ -117,8 +120,12 @@ def get_available_providers() -> list[str]:
             return 0, not keeps_precision(status)
         return (1, fallbacks.index(status.name)) if status.fallback else (2, 0)
 
-    available = filter(is_available, list_providers())
-    return [status.long_name for status in sorted(available, key=rank)]
+    available = list(filter(is_available, list_providers()))
+    ranks = {status.long_name: rank(status) for status in available}
+    own = {status.name for status in available}
+    for _, offer in substitutes.offers():
+        ranks |= {long_name: (0, 2) for name, long_name in offer.items() if name not in own}
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def get_all_providers() -> list[str]:

@@ -25,7 +25,8 @@ class Description:
             be `bool`, `int`, `float`, `str`, a `Literal` of strings, or one of those `| None`. Core
             converts text to them. A field's `metadata["aliases"]` lists its other names. Raise
             `InvalidOption` from `__post_init__` to refuse a value. A field with
-            `metadata["others"]` is a dict that gets all the undeclared options, as text.
+            `metadata["others"]` is a dict that gets undeclared options as text: those that are
+            named there, or with `True` all.
         ignored_options: Names that are accepted and mean nothing, such as onnxruntime's.
         precision: Anything but `"model"` keeps the provider off the default list.
         static_shapes: Compile only for concrete shapes. Core specialises each partition per shape.

@@ -166,6 +166,20 @@ def epkit_veto(
 
 
 @hookspec
+def epkit_substitutes(wanted: Sequence[str]) -> Iterable[str]:
+    """Give the long names of the providers that this one can serve through another runtime.
+
+    It is asked only of a provider in the entry-point group `epkit.substitutes`: when a listed
+    provider cannot be used, and for `get_available_providers()`. `wanted` has the short names of
+    those that cannot, in case it pays to look further for them.
+
+    Core then lists this provider in their place. Its option `provider` has their long names in the
+    user's order, joined by `+`, and each of their options comes as `LongName.option`.
+    """
+    raise NotImplementedError
+
+
+@hookspec
 def epkit_load(
     data: memoryview, options: Any, device: Device, settings: Settings, state: Any
 ) -> Executable:

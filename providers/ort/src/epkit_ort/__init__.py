@@ -44,6 +44,11 @@ def epkit_devices(options: Options) -> Sequence[sdk.Device] | sdk.Unavailable:
 
 
 @sdk.hookimpl
+def epkit_substitutes(wanted: Sequence[str]) -> Iterable[str]:
+    return () if _library.unavailable() else _accelerators.on_offer(wanted)
+
+
+@sdk.hookimpl
 def epkit_open(options: Options, settings: sdk.Settings) -> Backend:
     accelerators = _accelerators.find(options)
     assert not isinstance(accelerators, sdk.Unavailable)

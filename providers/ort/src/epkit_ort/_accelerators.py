@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from epkit import sdk
 from epkit_ort import _library
 from epkit_ort._errors import cause_of
-from epkit_ort._options import Options, short_name
+from epkit_ort._options import SUFFIX, Options, short_name
 
 CPU = "CPUExecutionProvider"
 
@@ -84,7 +84,7 @@ def on_offer(wanted: Iterable[str]) -> list[str]:
     """
     plugins = (name for name in wanted if _plugin_package(name, _PLUGIN_PACKAGES[:1]))
     found = [_provide(name, None, _PLUGIN_PACKAGES[:1]) for name in plugins]
-    built_in = [name for name in _available() if name not in _registered]
+    built_in = [name for name in _available() if name not in _registered and name.endswith(SUFFIX)]
     return [*built_in, *(name for name in found if isinstance(name, str))]
 
 

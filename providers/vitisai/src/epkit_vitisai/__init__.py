@@ -61,8 +61,8 @@ def epkit_describe() -> Description:
 
 @hookimpl
 def epkit_devices(options: Options) -> Sequence[Device] | Unavailable:
-    if missing := _missing_libraries():
-        return missing
+    if unavailable := options.meant_for_amds_provider() or _missing_libraries():
+        return unavailable
     from epkit_vitisai._backend import list_devices
 
     return list_devices(options)

@@ -62,7 +62,7 @@ function fill(body, rows, whenEmpty) {
 
 const searchTexts = report.nodes.map((node) =>
   [
-    node.name, node.op, runnerOf(node), node.precision, node.partition, node.origin,
+    node.name, node.op, runnerOf(node), node.precision, node.partition, node.origin, node.runs_on,
     ...node.inputs, ...node.outputs, ...node.refusals.map((refusal) => refusal.reason),
   ].join("\n").toLowerCase());
 let selection = null;
@@ -75,7 +75,9 @@ function nodeRow(node) {
   name.title = `reads ${node.inputs.join(", ")}\nwrites ${node.outputs.join(", ")}`;
   return row(
     name, cell(node.op), cell(providerLabel(runnerOf(node))), cell(node.precision ?? ""),
-    cell(node.partition ?? "", node.on_host ? " (on the host)" : ""), cell(...refusals));
+    cell(node.partition ?? "", node.on_host ? " (on the host)" : "",
+      node.runs_on ? ` (on ${node.runs_on})` : ""),
+    cell(...refusals));
 }
 
 function showNodes(limit = PAGE_SIZE) {

@@ -49,6 +49,9 @@ def show(report: Report, *, everything: bool) -> None:
         rows,
     )
     _section(
+        ["within", "runs on", ">nodes", "operators"], _backend_rows(placement, operators), rows
+    )
+    _section(
         ["driven by core", "operator"],
         [
             [node.name, node.op]
@@ -90,6 +93,16 @@ def show(report: Report, *, everything: bool) -> None:
         _terminal.say("No copies between devices.")
     if report.timings is not None and not report.timings:
         _terminal.say("Nothing was measured: no partition has a provider after its own.")
+
+
+def _backend_rows(placement: Placement, operators: int | None) -> list[list[str]]:
+    """For providers that wrap another runtime, what each of its backends has."""
+    wrappers = {node.provider for node in placement.nodes if node.runs_on}
+    groups: dict[tuple[str, str], list[PlacedNode]] = {}
+    for node in placement.nodes:
+        if node.provider is not None and node.provider in wrappers:
+            groups.setdefault((node.provider, node.runs_on or "(merged away)"), []).append(node)
+    return [[*key, str(len(nodes)), _operators(nodes, operators)] for key, nodes in groups.items()]
 
 
 def _show_obstacles(placement: Placement, names: int | None) -> None:
