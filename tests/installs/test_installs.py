@@ -15,11 +15,13 @@ from tests.test_minimal_install import RUN_ON_REFERENCE
 ROOT = Path(__file__).parents[2]
 
 ALWAYS = {"cpu", "reference"}
-OPTIONAL = {"cuda", "qnn", "vitisai"}
+OPTIONAL = {"cuda", "ort", "qnn", "vitisai"}
 EXTRAS = {
     "": set(),
     "cuda": {"cuda"},
     "cuda12": {"cuda"},
+    "ort": {"ort"},
+    "ort-bare": {"ort"},
     "qnn": {"qnn"},
     "vitisai": {"vitisai"},
     "all": OPTIONAL,
@@ -80,6 +82,9 @@ class Environment:
         assert all(found[name]["loads"] for name in wanted)
         assert all(found[name]["computes"] for name in wanted & ALWAYS)
         assert all(f"[{name}]" in found[name]["remedy"] for name in OPTIONAL - wanted)
+        if "ort" in wanted:  # The bare extra leaves onnxruntime to the user.
+            has_runtime = any(self.folder.glob("lib/*/site-packages/onnxruntime"))
+            assert found["ort"]["computes"] if has_runtime else "pip install" in found["ort"]["remedy"]
         if "qnn" in wanted:
             assert self.diagnose("-p", "qnn:emulate=true")["qnn"]["computes"]
         if "vitisai" in wanted:

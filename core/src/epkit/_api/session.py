@@ -257,17 +257,17 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The long names of the providers in use, in order of priority."""
-        return [registry.long_name(provider.name) for provider in self._epkit_providers()]
+        return list(self.__options_by_long_name())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """Each provider's options, as text that `set_providers` takes back."""
         return {
-            registry.long_name(provider.name): {
+            long_name: {
                 name: str(int(value) if isinstance(value, bool) else value)
-                for name, value in provider.option_values().items()
+                for name, value in options.items()
                 if value is not None
             }
-            for provider in self._epkit_providers()
+            for long_name, options in self.__options_by_long_name().items()
         }
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
@@ -371,7 +371,8 @@ class InferenceSession:
             raise SessionClosed("the session is closed")
         if model is None:
             raise InvalidModel("to pickle a session of over 2 GiB, create it from the model's path")
-        providers = list(engine.providers.requests.items())
+        listed = engine.providers.listed.items()
+        providers = [(registry.long_name(name), options) for name, options in listed]
         arguments = model, self.__options, providers, context.strict, context.fails_over
         return _reopen, (type(self), *arguments)
 
@@ -439,6 +440,10 @@ class InferenceSession:
             if isinstance(options, RunOptions) and options._shrinks:
                 for provider in engine.providers.opened():
                     provider.trim()
+
+    def __options_by_long_name(self) -> dict[str, dict[str, Any]]:
+        named = map(self.__engine.providers.options_by_long_name, self._epkit_providers())
+        return {name: options for each in named for name, options in each.items()}
 
     def __start_engine(self, requests: Requests) -> None:
         with self.__diagnostics.phase("session_initialization"):

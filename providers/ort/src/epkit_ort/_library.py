@@ -13,9 +13,12 @@ import os
 import runpy
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from epkit import sdk
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 _MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 _EXTENSIONS = (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES)
@@ -52,7 +55,19 @@ def _load() -> Any:
             # Builds for accelerators load their vendor's libraries here.
             if os.path.exists(preload := os.path.join(folder, "_ld_preload.py")):
                 runpy.run_path(preload)
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            return module
+            return _execute(spec, spec.loader)
     raise ModuleNotFoundError("it is not installed")
+
+
+def _execute(spec: importlib.machinery.ModuleSpec, loader: Loader) -> Any:
+    imported = sys.modules.get(_MODULE)
+    if getattr(imported, "__file__", None) == spec.origin:
+        return imported
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    finally:  # The extensions of older releases enter themselves there.
+        sys.modules.pop(_MODULE, None)
+        if imported is not None:
+            sys.modules[_MODULE] = imported
+    return module
