@@ -84,7 +84,9 @@ class Environment:
         assert all(f"[{name}]" in found[name]["remedy"] for name in OPTIONAL - wanted)
         if "ort" in wanted:  # The bare extra leaves onnxruntime to the user.
             has_runtime = any(self.folder.glob("lib/*/site-packages/onnxruntime"))
-            assert found["ort"]["computes"] if has_runtime else "pip install" in found["ort"]["remedy"]
+            assert (
+                found["ort"]["computes"] if has_runtime else "pip install" in found["ort"]["remedy"]
+            )
         if "qnn" in wanted:
             assert self.diagnose("-p", "qnn:emulate=true")["qnn"]["computes"]
         if "vitisai" in wanted:

@@ -134,7 +134,7 @@ def _tell_profiling(provider: Provider, level: ProfileLevel) -> None:
 
 def _default_accelerators() -> Iterator[str]:
     for name in registry.installed_names():
-        if name in registry.fallback_names():
+        if name in (*registry.fallback_names(), *registry.substitute_names()):
             continue
         status = provider_status(name)
         if is_available(status) and is_accelerator(status) and keeps_precision(status):

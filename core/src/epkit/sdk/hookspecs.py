@@ -169,9 +169,10 @@ def epkit_veto(
 def epkit_substitutes(wanted: Sequence[str]) -> Iterable[str]:
     """Give the long names of the providers that this one can serve through another runtime.
 
-    It is asked only of a provider in the entry-point group `epkit.substitutes`: when a listed
-    provider cannot be used, and for `get_available_providers()`. `wanted` has the short names of
-    those that cannot, in case it pays to look further for them.
+    It is asked only of a provider in the entry-point group `epkit.substitutes`, which keeps it
+    off the default list: when a listed provider cannot be used, and for
+    `get_available_providers()`. `wanted` has the short names of those that cannot, in case it pays
+    to look further for them.
 
     Core then lists this provider in their place. Its option `provider` has their long names in the
     user's order, joined by `+`, and each of their options comes as `LongName.option`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -110,8 +111,9 @@ def operators_of(accelerators: Iterable[Accelerator]) -> frozenset[tuple[str, st
     """The domains and names of their kernels. One that compiles whole graphs lists none."""
     runtime, names = _library.load(), {each.name for each in accelerators}
     kernels = [each for each in runtime.get_all_opkernel_def() if each.provider in names]
-    if hasattr(runtime, "get_registered_ep_kernel_defs"):
-        for name in names & _registered.keys():
+    for name in names & _registered.keys():
+        # Older releases cannot tell, nor can a provider that does not start without options.
+        with contextlib.suppress(AttributeError, RuntimeError):
             kernels += runtime.get_registered_ep_kernel_defs(name)
     return frozenset((each.domain, each.op_name) for each in kernels)
 

@@ -59,7 +59,9 @@ def to_onnx(graph: sdk.Graph) -> tuple[onnx.ModelProto, Mapping[str, sdk.Value]]
 
     # The nodes mean the same in any opset from their own versions up to the model's.
     opsets = {**graph.opsets, "": min(graph.opsets.get("", 1), newest_opset())}
-    return toolkit.to_onnx(dataclasses.replace(graph, opsets=opsets), locate=locate), weights
+    model = toolkit.to_onnx(dataclasses.replace(graph, opsets=opsets), locate=locate)
+    _declare_conditions(model.graph)
+    return model, weights
 
 
 def serialized(proto: onnx.ModelProto) -> bytes:
@@ -74,6 +76,15 @@ def newest_opset() -> int:
     runtime = _library.load()
     kernels = (each for each in runtime.get_all_opkernel_def() if not each.domain)
     return int(max(each.version_range[0] for each in kernels))
+
+
+def _declare_conditions(graph: onnx.GraphProto) -> None:
+    """onnxruntime runs no Loop whose body leaves the rank of its condition open."""
+    for node in graph.node:
+        for body in (each.g for each in node.attribute if each.HasField("g")):
+            if node.op_type == "Loop" and not node.domain:
+                body.input[1].type.tensor_type.shape.SetInParent()
+            _declare_conditions(body)
 
 
 def _node_names(graph: sdk.Graph) -> Iterator[tuple[str, str]]:

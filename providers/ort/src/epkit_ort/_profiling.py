@@ -6,6 +6,7 @@ So a recording covers many runs, and each run's spans are delivered when the rec
 
 from __future__ import annotations
 
+import atexit
 import bisect
 import json
 import os
@@ -51,6 +52,7 @@ class Recording:
 
     def start(self, session: Any, assignment: Assignment) -> None:
         self._source: tuple[Any, Assignment] | None = session, assignment
+        atexit.register(self.finish)  # Or the folder would be removed first.
         self._max_runs = MAX_KERNELS // max(1, assignment.kernel_count)
         # onnxruntime counts from a reading of C++'s finest clock, which differs between systems.
         origin = session.get_profiling_start_time_ns
@@ -75,6 +77,7 @@ class Recording:
             self.is_finished, self._source, self._runs = True, None, []
             if source is None:
                 return
+            atexit.unregister(self.finish)
             session, assignment = source
             for run, spans in zip(runs, self._share(_stop(session), runs, assignment), strict=True):
                 run.spans.set_result(spans)
