@@ -43,8 +43,8 @@ class _Session:
         return getattr(self.real, name)
 
     def initialize_session(self, names, options, disabled):
-        self.passed = dict(zip(names, options, strict=True))
-        if names != [CPU]:
+        self.passed = dict(zip(names, options, strict=True)) | {CPU: {}}
+        if len(self.passed) > 1:
             self.build.opened.append(self)
         self.real.initialize_session([CPU], [{}], disabled)
 

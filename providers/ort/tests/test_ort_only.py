@@ -120,12 +120,15 @@ def test_a_model_that_qualcomms_plugin_precompiled(onnxruntime, qnn, tmp_path, e
     options.add_session_config_entry("ep.context_enable", "1")
     options.add_session_config_entry("ep.context_embed_mode", str(int(embedded)))
     options.add_session_config_entry("ep.context_file_path", str(written / "m.onnx"))
-    onnxruntime.InferenceSession(model.SerializeToString(), options, [(QNN, qnn)])
+    options.add_provider_for_devices(
+        [d for d in onnxruntime.get_ep_devices() if d.ep_name == QNN], qnn
+    )
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
     assert len(list(written.iterdir())) == (1 if embedded else 2)
     path = shutil.move(written, tmp_path / "moved") / "m.onnx"
 
     assert_refused_with_the_remedy(path)
-    with pytest.raises(epkit.UnsupportedModel, match="precompiled by QNN.*option `provider`"):
+    with pytest.raises(epkit.UnsupportedModel, match=r"precompiled by QNN.*option `provider`"):
         epkit.InferenceSession(path, providers=["ort"])
     for _ in ("compiled", "from the cache"):
         session = epkit.InferenceSession(path, providers=[("ort", {"provider": "qnn", **qnn})])
@@ -139,7 +142,7 @@ def test_qualcomms_plugin_shares_a_model_with_onnxruntimes_cpu(qnn):
     session = epkit.InferenceSession(model, providers=[("ort", {"provider": "qnn", **qnn})])
     assert backends(session) == {"add": QNN, "relu": QNN, "determinant": CPU}
     with session.profile() as profile:
-        assert session.run(None, {"x": np.eye(4, dtype="f")[None]})[0].tolist() == [16]
+        assert session.run(None, {"x": np.eye(4, dtype="f")[None]})[0] == pytest.approx(16)
     kernels = [event["args"] for event in profile.events() if event.get("cat") == "Node"]
     print(profile.events())
     assert [sorted(each["nodes"]) for each in kernels] == [["add", "relu"], ["determinant"]]

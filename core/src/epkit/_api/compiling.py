@@ -102,7 +102,7 @@ def compile(
         diagnostics = SessionDiagnostics(describe=nobody.describe, on_profile=nobody.on_profile)
         cleanup.callback(diagnostics.close, quiet=True)
         options.enable_compile_cache = False
-        context = context_of(options, diagnostics, strict=strict, fails_over=False)
+        context = context_of(options, contents, diagnostics, strict=strict, fails_over=False)
         constraints = earlier | context.constraints | _read_shapes(shapes or {}, loaded.graph)
         planner = ModelPlanner(
             loaded,

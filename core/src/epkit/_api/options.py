@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from epkit._api.bridge import OrtEpDevice
 
 _MAX_THREADS = 4096
+_CUSTOM_OPS = "session.custom_ops_libraries"
 _POLICIES = ("priority", "fastest")
 _ARITHMETIC = "it would change results, and epkit has no such arithmetic"
 _REFUSED_ENTRIES = {
@@ -218,8 +219,15 @@ class SessionOptions:
             raise InvalidOption(f"expected a name, a buffer and a length each: {error}") from None
         self._weights = replace(self._weights, data_files=files)
 
-    def register_custom_ops_library(self, *_: object) -> NoReturn:
-        raise InvalidOption("onnxruntime's operator libraries cannot be loaded; write a provider")
+    def register_custom_ops_library(self, path: str | os.PathLike[str]) -> None:
+        """Name a library of onnxruntime's custom operators, for a provider that can load it.
+
+        The paths become the config entry `session.custom_ops_libraries`, joined as in `PATH`.
+        """
+        if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
+            raise InvalidOption(f"there is no library of custom operators at {path!r}")
+        paths = (self._config.get(_CUSTOM_OPS), os.path.abspath(path))
+        self._config[_CUSTOM_OPS] = os.pathsep.join(filter(None, paths))
 
 
 def checked_copy(options: SessionOptions | None) -> SessionOptions:
@@ -301,7 +309,12 @@ def _check_number(name: str, value: float, kind: type, low: float, high: float) 
 
 
 def context_of(
-    options: SessionOptions, diagnostics: SessionDiagnostics, *, strict: bool, fails_over: bool
+    options: SessionOptions,
+    model: object,
+    diagnostics: SessionDiagnostics,
+    *,
+    strict: bool,
+    fails_over: bool,
 ) -> SessionContext:
     """What the rest of core needs to know of options that have been checked."""
     cache = CacheFolder.from_environment() if options.enable_compile_cache else None
@@ -310,6 +323,7 @@ def context_of(
             threads=max(0, int(options.intra_op_num_threads)),
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
             keep_memory=bool(options.enable_cpu_mem_arena),
+            model_path=os.path.abspath(model) if isinstance(model, str | os.PathLike) else None,
             config=MappingProxyType(options._config),
         ),
         constraints=Constraints(

@@ -96,7 +96,7 @@ class InferenceSession:
         with contextlib.ExitStack() as on_error:
             on_error.callback(diagnostics.close, quiet=True)
             self.__context = context_of(
-                options, diagnostics, strict=strict, fails_over=enable_fallback
+                options, path_or_bytes, diagnostics, strict=strict, fails_over=enable_fallback
             )
             path = (
                 os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None

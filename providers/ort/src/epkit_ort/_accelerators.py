@@ -27,10 +27,15 @@ _lock = threading.Lock()
 
 
 class Accelerator(NamedTuple):
-    """One of onnxruntime's providers, by the name that onnxruntime has for it."""
+    """One of onnxruntime's providers, by the name that onnxruntime has for it.
+
+    Attributes:
+        device: onnxruntime's object for a plugin's device. One that is built in has `None`.
+    """
 
     name: str
     options: Mapping[str, str]
+    device: Any
 
     def options_for(self, digest: str, *, profiling: bool) -> dict[str, str]:
         """The options with which to compile the model that has this digest."""
@@ -74,7 +79,10 @@ def find(options: Options) -> list[Accelerator] | sdk.Unavailable:
         name = _provide(wanted, options.library if position == 0 else None, _PLUGIN_PACKAGES)
         if isinstance(name, sdk.Unavailable):
             return name
-        accelerators.append(Accelerator(name, options.passed_to(wanted)))
+        devices = _plugin_devices(name) or [None]
+        if options.device not in range(len(devices)):
+            raise sdk.InvalidOption(f"`device` must be from 0 to {len(devices) - 1} for {name}")
+        accelerators.append(Accelerator(name, options.passed_to(wanted), devices[options.device]))
     return accelerators
 
 
@@ -93,12 +101,15 @@ def device_of(accelerators: Sequence[Accelerator]) -> sdk.Device:
     runtime = _library.load()
     names = tuple(each.name for each in accelerators)
     build = f"onnxruntime {runtime.get_version_string()}"
-    plugins = [(each.ep_name, each.ep_metadata.get("version")) for each in _devices(names)]
-    chips = [(each.device.vendor_id, each.device.device_id) for each in _devices(names)]
+    plugins = [
+        (each.ep_metadata.get("version"), each.device.vendor_id, each.device.device_id)
+        for each in (accelerator.device for accelerator in accelerators)
+        if each is not None
+    ]
     kinds = set(map(short_name, names)) - _ON_THE_HOST
     return sdk.Device(
         f"{' and '.join(names)} of {build}" if names else build,
-        identity=f"{build} {plugins} {chips}",
+        identity=f"{build} {plugins}",
         kind="npu" if kinds & _NPUS else "gpu" if kinds else "cpu",
         precision=next(
             (each.precision for each in accelerators if each.precision != "model"), None
@@ -167,8 +178,9 @@ def _available() -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in (CPU, "AzureExecutionProvider")]
 
 
-def _devices(names: Sequence[str]) -> list[Any]:
-    return [device for device in _library.load().get_ep_devices() if device.ep_name in names]
+def _plugin_devices(name: str) -> list[Any]:
+    devices = _library.load().get_ep_devices()
+    return [each for each in devices if each.ep_name == name and "library_path" in each.ep_metadata]
 
 
 def _plugin_package(provider: str, patterns: Sequence[str]) -> str | None:

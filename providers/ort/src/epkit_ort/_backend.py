@@ -69,7 +69,6 @@ class Backend:
     def open(self, model: Model, profile_prefix: str | None) -> Any:
         """A session of onnxruntime's extension module, which never falls back during a run."""
         options, weights = self._options_for(model, profile_prefix), model.read_weights()
-        names = [each.name for each in self.accelerators]
         profiling = profile_prefix is not None
         passed = [each.options_for(model.digest, profiling=profiling) for each in self.accelerators]
         try:
@@ -78,12 +77,11 @@ class Backend:
                 options.add_external_initializers_from_files_in_memory(
                     list(weights), buffers, list(map(len, buffers))
                 )
-            session = self.runtime.InferenceSession(options, model.skeleton, False, False)
-            session.initialize_session([*names, CPU], [*passed, {}], set())
+            session = self._start(model, options, passed)
         except Exception as error:
             sdk.reraise_interruption()
             raise opening_error(error) from error
-        if missing := [name for name in names if name not in session.get_providers()]:
+        if missing := [a.name for a in self.accelerators if a.name not in session.get_providers()]:
             raise sdk.CompileError(
                 f"onnxruntime could not start {missing[0]}, whose own libraries may be missing"
             )
@@ -95,6 +93,17 @@ class Backend:
             each.options_for("", profiling=True) != each.options_for("", profiling=False)
             for each in self.accelerators
         )
+
+    def _start(self, model: Model, options: Any, passed: list[dict[str, str]]) -> Any:
+        """Plugins are added by device and the others by name. One session cannot do both."""
+        names = [each.name for each in self.accelerators]
+        if all(each.device is not None for each in self.accelerators):
+            for accelerator, own in zip(self.accelerators, passed, strict=True):
+                options.add_provider_for_devices([accelerator.device], own)
+            names, passed = [], []
+        session = self.runtime.InferenceSession(options, model.skeleton, False, False)
+        session.initialize_session(names, passed, set())
+        return session
 
     def _options_for(self, model: Model, profile_prefix: str | None) -> Any:
         options, settings = self.session_options(), self._settings

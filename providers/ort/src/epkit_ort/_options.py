@@ -22,6 +22,7 @@ class Options:
     Attributes:
         provider: onnxruntime's provider, or several in order of priority, joined by `+`.
         library: The plugin library that has the first of them.
+        device: Which of a plugin's devices, in onnxruntime's order.
         custom_ops: Libraries of custom operators, joined as the folders in `PATH` are.
         static_shapes: Compile for each set of shapes, for a provider that takes no others.
         passed: All other options are those providers' own. `NAME.key` is for one of several.
@@ -29,6 +30,7 @@ class Options:
 
     provider: str = ""
     library: str | None = None
+    device: int = 0
     custom_ops: str | None = None
     static_shapes: bool = False
     passed: Mapping[str, str] = field(default_factory=dict, metadata={"others": True})
@@ -41,7 +43,7 @@ class Options:
         for key in self.passed:
             if not self.providers:
                 raise sdk.InvalidOption(
-                    f"unknown option {key!r}; it has: custom_ops, library, provider, "
+                    f"unknown option {key!r}; it has: custom_ops, device, library, provider, "
                     "static_shapes. Others go to the accelerator that `provider` names"
                 )
             if len(self.providers) > 1 and self._addressee(key) is None:
