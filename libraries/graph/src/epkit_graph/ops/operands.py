@@ -55,13 +55,6 @@ def operands(node: Node) -> tuple[Value | None, ...]:
     return (node.input(0), *moved)
 
 
-def remaining_attributes(node: Node) -> dict[str, Any]:
-    """The node's attributes, less those that `operands` gives as inputs."""
-    since, names = _MOVED.get(node.op, (0, ()))
-    moved = names if node.version < since else ()
-    return {name: value for name, value in node.attributes.items() if name not in moved}
-
-
 def operand(node: Node, index: int) -> Value | None:
     """One of `operands(node)`, or `None` if the node has none there."""
     inputs = operands(node)

@@ -1,0 +1,1 @@
+"""The rules, with one module for each family of operators. Every module here is imported."""
