@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeAlias
 
 import typer
 
@@ -58,7 +58,24 @@ Exclusions: TypeAlias = Annotated[
 Fastest: TypeAlias = Annotated[
     bool, typer.Option("--fastest", help="Measure placements first, and use the fastest.")
 ]
+_BUCKETS = "NAME=SIZES[:INPUT=FILL,...]"
+BucketTexts: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bucket",
+        metavar=_BUCKETS,
+        help="Pad a dimension to the next of these sizes (sequence=16,64), and trim the results.",
+    ),
+]
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+class Buckets(NamedTuple):
+    """One `--bucket`. Core converts the fills to their inputs' types."""
+
+    name: str
+    sizes: tuple[int, ...]
+    fill: dict[str, str]
 
 
 def parse_provider(text: str) -> tuple[str, dict[str, str]]:
@@ -86,6 +103,30 @@ def parse_sizes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
             raise UsageError(f"--shape {name}: expected sizes such as 1,3,224,224, not {text!r}")
         sizes[name] = tuple(int(size) for size in re.findall(r"\d+", text))
     return sizes
+
+
+def parse_buckets(texts: Iterable[str] | None) -> list[Buckets]:
+    parsed = []
+    for name, text in assignments(texts or (), "--bucket", _BUCKETS).items():
+        sizes, _, fills = text.partition(":")
+        if not re.fullmatch(r"\d{1,18}(,\d{1,18})*", sizes):
+            raise UsageError(f"--bucket {name}: expected sizes such as 16,64,256, not {sizes!r}")
+        fill = assignments(fills.split(",") if fills else (), f"--bucket {name}", "INPUT=FILL")
+        parsed.append(Buckets(name, tuple(map(int, sizes.split(","))), fill))
+    return parsed
+
+
+def add_buckets(options: SessionOptions, buckets: Iterable[Buckets]) -> SessionOptions:
+    for name, sizes, fill in buckets:
+        options.add_dimension_buckets(name, sizes, fill=fill)
+    return options
+
+
+def bucket_options(texts: Iterable[str] | None) -> SessionOptions:
+    """New options, with what `--bucket` says."""
+    import epkit
+
+    return add_buckets(epkit.SessionOptions(), parse_buckets(texts))
 
 
 def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:

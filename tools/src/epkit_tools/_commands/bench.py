@@ -25,6 +25,7 @@ def bench(
     archive: shared.FeedArchive = None,
     files: shared.FeedFiles = None,
     shapes: shared.Shapes = None,
+    buckets: shared.BucketTexts = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure each list.")] = 2.0,
     threads: shared.Threads = 0,
     strict: shared.Strict = False,
@@ -37,11 +38,12 @@ def bench(
         raise UsageError(f"--seconds must be finite, not {seconds}")
     if against and os.environ.get("EPKIT_PROVIDERS"):
         raise UsageError("EPKIT_PROVIDERS would put both sides on the same providers; unset it")
+    options = shared.bucket_options(buckets)
     with contextlib.ExitStack() as stack:
         sessions, loading = [], []
         for listed in (providers, against) if against else (providers,):
             start = time.perf_counter()
-            session = shared.open_session(model, listed, strict=strict, threads=threads)
+            session = shared.open_session(model, listed, options, strict=strict, threads=threads)
             loading.append(time.perf_counter() - start)
             sessions.append(stack.enter_context(session))
         feeds = gather_feeds(sessions[0], archive, files, shapes)

@@ -23,6 +23,7 @@ def compile(
             help="Fix an input's shape (x=1,3,224,224) or a dimension's size (batch=8).",
         ),
     ] = None,
+    buckets: shared.BucketTexts = None,
     strict: shared.Strict = False,
     as_json: shared.AsJson = False,
 ) -> None:
@@ -31,8 +32,11 @@ def compile(
 
     output = output or model.parent / f"{model.stem}.epkit"
     listed, sizes = shared.parse_providers(providers), shared.parse_sizes(shapes)
+    options = shared.bucket_options(buckets)
     with _terminal.progress(f"Compiling {model.name}"):
-        placement = epkit.compile(model, output, providers=listed, shapes=sizes, strict=strict)
+        placement = epkit.compile(
+            model, output, providers=listed, sess_options=options, shapes=sizes, strict=strict
+        )
     size = output.stat().st_size
     if as_json:
         _terminal.print_json({"output": str(output), "size": size, "counts": placement.counts})

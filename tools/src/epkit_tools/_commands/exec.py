@@ -19,6 +19,7 @@ def execute(
         typer.Argument(metavar="SCRIPT | -m MODULE", help="And then the program's own arguments."),
     ],
     providers: shared.Providers = None,
+    buckets: shared.BucketTexts = None,
     strict: shared.Strict = False,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a trace of every session.")
@@ -36,6 +37,9 @@ def execute(
         epkit.provider_status(name, options)  # Reports a misspelt name before the program runs.
     if providers:
         os.environ["EPKIT_PROVIDERS"] = ";".join(map(_from_any_folder, providers))
+    if buckets:
+        shared.bucket_options(buckets)  # Reports bad sizes before the program runs.
+        os.environ["EPKIT_BUCKETS"] = ";".join(buckets)
     if strict:
         os.environ["EPKIT_STRICT"] = "1"
     epkit.compat.install(profile=profile)

@@ -29,6 +29,7 @@ def explain(
     archive: shared.FeedArchive = None,
     files: shared.FeedFiles = None,
     shapes: shared.Shapes = None,
+    buckets: shared.BucketTexts = None,
     strict: shared.Strict = False,
     as_json: shared.AsJson = False,
 ) -> None:
@@ -39,6 +40,7 @@ def explain(
 
     shared.refuse_to_overwrite(html, shared.files_read(model, providers, archive, files))
     options = shared.placement_options(pins, exclusions, fastest=fastest)
+    shared.add_buckets(options, shared.parse_buckets(buckets))
     sizes = shared.parse_sizes(shapes)
     refusal = timings = None
     with warnings.catch_warnings():

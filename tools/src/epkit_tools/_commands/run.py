@@ -14,6 +14,7 @@ def run(
     archive: shared.FeedArchive = None,
     files: shared.FeedFiles = None,
     shapes: shared.Shapes = None,
+    buckets: shared.BucketTexts = None,
     fetch: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Compute this output alone. Repeatable."),
@@ -30,7 +31,8 @@ def run(
     from epkit_tools._feeds import gather_feeds
 
     shared.refuse_to_overwrite(output, shared.files_read(model, providers, archive, files))
-    with shared.open_session(model, providers, strict=strict, threads=threads) as session:
+    options = shared.bucket_options(buckets)
+    with shared.open_session(model, providers, options, strict=strict, threads=threads) as session:
         feeds = gather_feeds(session, archive, files, shapes)
         names = fetch or [arg.name for arg in session.get_outputs()]
         with _terminal.progress("Running"):
