@@ -16,7 +16,7 @@ webgpu: build $(VENV)/.group-test $(VENV)/.webgpu ## Run MiniLM on onnxruntime's
 		PYTHONPATH=$(abspath $(VENV))/webgpu $(BIN)/pytest providers/ort/tests/slow -k webgpu $(ARGS)
 
 bench-ort: build $(VENV)/.group-test $(PEERS)/.ready ## Time whole models through `ort` beside onnxruntime alone
-	$(PEERS)/bin/python -m benchmarks.prepare minilm resnet50
+	$(PEERS)/bin/python -m benchmarks.prepare mlp minilm resnet50
 	$(BIN)/python -m benchmarks.ort_overhead $(ARGS)
 
 # The plugin stays off the path, where every other test would find it. Debian 12's Mesa is too old.

@@ -143,8 +143,7 @@ def test_qualcomms_plugin_shares_a_model_with_onnxruntimes_cpu(qnn):
     assert backends(session) == {"add": QNN, "relu": QNN, "determinant": CPU}
     with session.profile() as profile:
         assert session.run(None, {"x": np.eye(4, dtype="f")[None]})[0] == pytest.approx(16)
-    kernels = [event["args"] for event in profile.events() if event.get("cat") == "Node"]
-    print(profile.events())
+    kernels = [event["args"] for event in profile.events if event.get("cat") == "Node"]
     assert [sorted(each["nodes"]) for each in kernels] == [["add", "relu"], ["determinant"]]
 
 
