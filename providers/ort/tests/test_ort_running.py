@@ -166,14 +166,15 @@ class Collector:
     @events.hookimpl
     def epkit_event(self, event):
         if isinstance(event, events.KernelsFinished):
-            self.kernels[event.run_id] = event.spans
+            self.kernels[event.run_id] = event
         elif isinstance(event, events.PartitionFinished):
             self.partitions[event.run_id] = event
 
     def check(self, runs):
         assert len(self.partitions) == runs
         for run_id, partition in self.partitions.items():
-            spans = self.kernels[run_id]
+            spans = self.kernels[run_id].spans
+            assert self.kernels[run_id].thread == partition.thread
             assert [span.nodes for span in spans] == [("product",), ("squash",), ("rectify",)]
             assert (spans[0].name, spans[0].outputs) == ("MatMul", [(1, [2, 64])])
             assert partition.time_ns <= spans[0].start_ns

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -124,13 +125,12 @@ class SessionDiagnostics:
         duration_ns = time.monotonic_ns() - start_ns
         if context.spans:
             spans, context.spans = context.spans, []
-            self._kernels(context.run_id, start_ns, info, spans)
+            bus.publish(self._kernels(context, start_ns, info, spans))
         late, context.late_spans = context.late_spans, ()
         for future, finish in late:
             self._unfinished.add(finish)
-            future.add_done_callback(
-                functools.partial(self._late_kernels, context.run_id, start_ns, info)
-            )
+            waiting = self._kernels(context, start_ns, info, ())  # It takes this thread's id.
+            future.add_done_callback(functools.partial(_publish_with_spans, waiting))
         bus.publish(
             events.PartitionFinished(
                 session=self.id,
@@ -245,22 +245,11 @@ class SessionDiagnostics:
         return started.path or ""
 
     def _kernels(
-        self, run_id: int, start_ns: int, info: events.PartitionInfo, spans: Sequence[Span]
-    ) -> None:
-        bus.publish(
-            events.KernelsFinished(
-                session=self.id, time_ns=start_ns, run_id=run_id, partition=info, spans=spans
-            )
+        self, context: RunContext, start_ns: int, info: events.PartitionInfo, spans: Sequence[Span]
+    ) -> events.KernelsFinished:
+        return events.KernelsFinished(
+            session=self.id, time_ns=start_ns, run_id=context.run_id, partition=info, spans=spans
         )
-
-    def _late_kernels(
-        self,
-        run_id: int,
-        start_ns: int,
-        info: events.PartitionInfo,
-        spans: Future[Sequence[Span]],
-    ) -> None:
-        self._kernels(run_id, start_ns, info, spans.result())
 
     def _finish_late_spans(self) -> None:
         unfinished, self._unfinished = self._unfinished, set()
@@ -303,6 +292,11 @@ class SessionDiagnostics:
             except Exception as error:
                 reraise_interruption()
                 core_logger.warning("Session %d cannot change profiling: %s", self.id, error)
+
+
+def _publish_with_spans(event: events.KernelsFinished, spans: Future[Sequence[Span]]) -> None:
+    if spans.result():
+        bus.publish(dataclasses.replace(event, spans=spans.result()))
 
 
 def _new_path(prefix: str) -> str:

@@ -28,11 +28,10 @@ def test_minilm_on_webgpu():
 
         nodes = session.placement.nodes
         counts = Counter(node.runs_on for node in nodes)
-        print(counts, np.abs(result - expected).max())
         assert counts[WEBGPU] > counts[CPU] > 0
-        assert CPU not in {node.runs_on for node in nodes if node.op in ("MatMul", "Softmax")}
+        assert {node.runs_on for node in nodes if node.op in ("MatMul", "Softmax")} == {WEBGPU}
         kernels = [event["args"] for event in profile.events if event.get("cat") == "Node"]
-        assert {each["runs_on"] for each in kernels} == {WEBGPU, CPU}
+        assert {each["details"]["runs_on"] for each in kernels} == {WEBGPU, CPU}
     assert session.get_providers() == [WEBGPU, CPU]
 
 
@@ -64,7 +63,6 @@ def test_a_model_of_over_2_gb(tmp_path):
     finally:
         (tmp_path / "weights").unlink()
     result, resident, peak = map(float, output.split())
-    print(resident / total, peak / total)
     assert total > 2**31
     np.testing.assert_allclose(result, -np.prod(range(1, count + 1)), rtol=1e-3)
     assert resident < 1.2 * total
