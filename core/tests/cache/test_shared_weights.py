@@ -16,6 +16,7 @@ import epkit.cache
 from core.tests.cache.providers import Storing, index_of, overwrite, resealed
 from core.tests.support import Host, model, registered
 from epkit import sdk
+from epkit._plugins.provider import Provider
 from epkit_graph.support.sharing import once_per_weight
 
 WIDTH = 20_000
@@ -168,11 +169,11 @@ def test_lost_or_damaged_weights_cost_one_compile_and_serve_the_other_shapes_aga
 @pytest.mark.parametrize(
     "layout", [None, 3, [[1]], [[-5, None]], [[2**62, None]], [[64, None], [7, []]], [[99, None]]]
 )
-def test_a_senseless_list_of_buffers_is_damage(npu, layout):
+def test_a_senseless_list_of_pieces_is_damage(npu, layout):
     run_anew(1)
     (path,) = files_of("partition")
     index = index_of(path.read_bytes())
-    index["contents"]["buffers"] = layout
+    index["contents"]["pieces"] = layout
     path.write_bytes(resealed(path.read_bytes(), index))
     run_anew(1)
     assert (npu.compiles, npu.loads) == (2, 0)
@@ -206,12 +207,30 @@ def test_writers_readers_and_clearing_do_not_disturb_each_other(npu):
     assert npu.loads
 
 
-def test_a_stored_plan_gets_the_bytes_that_were_split(npu):
+def test_weights_are_found_within_one_opaque_binary(npu, monkeypatch):
+    """Another shape moves them, and changes some bytes in their midst."""
+    weights, loaded = np.random.default_rng(0).bytes(4 << 20), []
+
+    def binary(rows):
+        return bytes(8 * rows) + weights[: 1 << 20] + bytes([rows] * 24) + weights[1 << 20 :]
+
+    def load(provider, data):
+        loaded.append(bytes(data))
+        raise sdk.CompileError("seen enough")
+
+    monkeypatch.setattr(Sum, "serialize", lambda self: binary(self.shape[0]))
+    monkeypatch.setattr(Provider, "load", load)
+    run_anew(1, 2, 3, 4)
+    run_anew(1, 2, 3, 4)
+    assert loaded == [binary(rows) for rows in (1, 2, 3, 4)]
+    assert sum(each.size for each in epkit.cache.entries()) < 1.25 * len(weights)
+
+
+def test_a_partition_of_fixed_shapes_stays_in_one_piece(npu):
     options = epkit.SessionOptions()
     options.add_free_dimension_override_by_name("N", 2)
-    for source in (weighted(), *[weighted().SerializeToString()] * 2):
-        check(epkit.InferenceSession(source, options, ["npu"]), 2)
-    assert (npu.compiles, npu.capabilities, npu.loads) == (1, 2, 2)
+    check(epkit.InferenceSession(weighted(), options, ["npu"]), 2)
+    assert [each.kind for each in epkit.cache.entries()] == ["partition"]
 
 
 def test_once_per_weight_tells_apart_types_shapes_contents_and_arguments():

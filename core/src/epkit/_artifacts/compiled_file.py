@@ -224,5 +224,7 @@ class _EmbeddedPartitions:
         self.loaded.add(key)
         return Loaded(executable, lambda: file.container.section(section))
 
-    def save(self, provider: Provider, digest: str, executable: Executable) -> None:
+    def save(
+        self, provider: Provider, digest: str, executable: Executable, is_specialized: bool
+    ) -> None:
         """The file is never written."""

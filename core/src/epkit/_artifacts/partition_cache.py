@@ -8,7 +8,7 @@ from typing import Any
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._artifacts.container import Container, Damaged, Writer
 from epkit._artifacts.keys import key_of, local_target_of
-from epkit._artifacts.weight_store import WeightStore, has_weights
+from epkit._artifacts.weight_store import WeightStore
 from epkit._events import core_logger
 from epkit._planning.compilation import Loaded
 from epkit._plugins.provider import Provider
@@ -17,14 +17,13 @@ from epkit.sdk import Executable
 from epkit_graph.support.interruptions import reraise_interruption
 
 _KIND = "partition"
-_LAYOUT = "buffers"
+_LAYOUT = "pieces"
 
 
 class PartitionCache:
     """The `ExecutableCache` in the compile cache.
 
-    A provider that needs static shapes has an entry for each shape. The large buffers among its
-    bytes are kept apart, so that those entries share them.
+    A per-shape partition has an entry for each shape, and those share a `WeightStore`.
     """
 
     def __init__(self, cache: CacheFolder, subject: str) -> None:
@@ -48,7 +47,9 @@ class PartitionCache:
         self._cache.mark_used(key)
         return loaded
 
-    def save(self, provider: Provider, digest: str, executable: Executable) -> None:
+    def save(
+        self, provider: Provider, digest: str, executable: Executable, is_specialized: bool
+    ) -> None:
         try:
             chunks = provider.serialize(executable)
         except Error as error:  # If the device has failed, the first run will report that.
@@ -58,7 +59,7 @@ class PartitionCache:
         if chunks is None:
             return
         contents: dict[str, Any] = {"subject": self._subject, "providers": [provider.name]}
-        if provider.description.static_shapes and has_weights(chunks):
+        if is_specialized:
             split = WeightStore(self._cache, provider.name).split(chunks, self._subject)
             if split is None:
                 return

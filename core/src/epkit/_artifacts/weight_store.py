@@ -1,8 +1,11 @@
-"""Large buffers that several entries of the compile cache share, found by their contents.
+"""The bytes that the specialisations of a partition have in common, stored once.
 
-An entry of the kind `weights` holds those that were new when some partition was saved. Partitions
-name them by digest and not by entry, so any entry may go at any time: a partition that misses a
-buffer is compiled again, and its weights are then stored for the other partitions too.
+An executable's bytes are cut into pieces at places that their contents choose. So the weights in
+them give the same pieces wherever they lie, even within a vendor's opaque binary.
+
+An entry of the kind `weights` holds the pieces that were new when some partition was saved.
+Partitions name them by digest and not by entry, so any entry may go at any time: a partition that
+misses a piece is compiled again, which stores it for the other partitions too.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
 
 from epkit._artifacts.cache_folder import CacheFolder
@@ -17,15 +21,12 @@ from epkit._artifacts.container import Damaged, Writer, expecting_damage
 from epkit._artifacts.keys import key_of
 from epkit_graph.load.storage import aligned_bytes
 
-MIN_SHARED_BYTES = 16 << 10
-
 _KIND = "weights"
 _PREFIX_LENGTH = 16
-
-
-def has_weights(buffers: Sequence[memoryview]) -> bool:
-    """Bytes that come as one buffer are a vendor's own, and differ from shape to shape."""
-    return len(buffers) > 1 and any(each.nbytes >= MIN_SHARED_BYTES for each in buffers)
+_MIN_PIECE_BYTES = 16 << 10
+_RARITY_BITS = 12  # Pieces then average 48 KiB.
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_WORDS_AT_ONCE = 1 << 16
 
 
 class WeightStore:
@@ -39,12 +40,12 @@ class WeightStore:
     def split(
         self, buffers: Sequence[memoryview], subject: str
     ) -> tuple[list[memoryview], list[tuple[int, str | None]]] | None:
-        """Store the large buffers. Give the others, and each buffer's size and digest, if stored.
+        """Store the large pieces. Give the others, and each piece's size and digest, if stored.
 
         The result is `None` if there is no room for them.
         """
-        digests = [_digest(each) if each.nbytes >= MIN_SHARED_BYTES else None for each in buffers]
-        new = {digest: each for digest, each in zip(digests, buffers, strict=True) if digest}
+        pieces = [(piece, _digest(piece)) for buffer in buffers for piece in _pieces(buffer)]
+        new = {digest: piece for piece, digest in pieces if digest}
         for digest, _ in self._find(new):
             del new[digest]
 
@@ -56,9 +57,8 @@ class WeightStore:
         key = self._prefix + key_of(list(new))[_PREFIX_LENGTH:]
         if new and not self._cache.save(key, _KIND, write):
             return None
-        pairs = list(zip(buffers, digests, strict=True))
-        small = [each for each, digest in pairs if digest is None]
-        return small, [(each.nbytes, digest) for each, digest in pairs]
+        small = [piece for piece, digest in pieces if digest is None]
+        return small, [(len(piece), digest) for piece, digest in pieces]
 
     def join(self, small: memoryview, layout: Any) -> memoryview:
         """The concatenation of the buffers that `split` was given. Raises `Damaged`."""
@@ -83,7 +83,7 @@ class WeightStore:
         return joined.toreadonly()
 
     def _find(self, digests: Iterable[str]) -> Iterator[tuple[str, memoryview]]:
-        """Each of these buffers that is stored and intact, once."""
+        """Each of these pieces that is stored and intact, once."""
         missing = set(digests)
         for key, entry in self._cache.browse(self._prefix):
             try:
@@ -101,5 +101,20 @@ class WeightStore:
                 return
 
 
-def _digest(buffer: memoryview) -> str:
-    return blake3(buffer.cast("B")).hexdigest()
+def _digest(piece: memoryview) -> str | None:
+    return blake3(piece).hexdigest() if len(piece) >= _MIN_PIECE_BYTES else None
+
+
+def _pieces(buffer: memoryview) -> Iterator[memoryview]:
+    """Cut before each 8-byte word with a rare hash, unless that would leave a small piece."""
+    data = np.frombuffer(buffer, np.uint8)
+    words = data[: len(data) // 8 * 8].view(np.uint64)
+    start = 0
+    for first in range(0, len(words), _WORDS_AT_ONCE):
+        hashes = words[first : first + _WORDS_AT_ONCE] * _MULTIPLIER >> np.uint64(64 - _RARITY_BITS)
+        cuts = 8 * (first + np.flatnonzero(hashes == 1))  # Not 0, which is the hash of zeros.
+        cuts = cuts[cuts <= len(data) - _MIN_PIECE_BYTES]
+        while (next_cut := np.searchsorted(cuts, start + _MIN_PIECE_BYTES)) < len(cuts):
+            yield data[start : cuts[next_cut]].data
+            start = cuts[next_cut]
+    yield data[start:].data

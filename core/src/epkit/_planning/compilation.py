@@ -35,7 +35,9 @@ class ExecutableCache(Protocol):
 
     def load(self, provider: Provider, digest: str) -> Loaded | None: ...
 
-    def save(self, provider: Provider, digest: str, executable: Executable) -> None: ...
+    def save(
+        self, provider: Provider, digest: str, executable: Executable, is_specialized: bool
+    ) -> None: ...
 
 
 class Compiled:
@@ -164,12 +166,12 @@ class Compiler:
         self._caches = caches
         self._needs_digests = keep_digests or bool(caches)
 
-    def compile(self, provider: Provider, partition: Partition) -> Compiled:
+    def compile(self, provider: Provider, partition: Partition, is_specialized: bool) -> Compiled:
         is_slow = provider.plugin.has("epkit_load") and not provider.description.quick_compile
         with self.diagnostics.phase("compile", provider=provider.name, partition=partition.name):
             if is_slow and self._needs_digests:
                 digest = digest_of(partition)
-                loaded = self._load_or_compile(provider, partition, digest)
+                loaded = self._load_or_compile(provider, partition, digest, is_specialized)
             else:
                 digest, loaded = None, Loaded(_compile(provider, partition))
         return Compiled(
@@ -182,14 +184,16 @@ class Compiler:
             digest,
         )
 
-    def _load_or_compile(self, provider: Provider, partition: Partition, digest: str) -> Loaded:
+    def _load_or_compile(
+        self, provider: Provider, partition: Partition, digest: str, is_specialized: bool
+    ) -> Loaded:
         for cache in self._caches:
             if (loaded := cache.load(provider, digest)) is not None:
                 core_logger.info("%s is loaded, not compiled", partition.name)
                 return loaded
         executable = _compile(provider, partition)
         for cache in self._caches:
-            cache.save(provider, digest, executable)
+            cache.save(provider, digest, executable, is_specialized)
         return Loaded(executable)
 
 

@@ -36,7 +36,7 @@ from epkit_graph.ops import microsoft
 from epkit_graph.ops.schemas import find_operator
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
-from epkit_graph.support.sharing import once_per_weight
+from epkit_graph.support.sharing import one_copy_of
 
 MAX_SPECIALIZATION_DEPTH = 16
 """How often in a row the shapes within one partition may depend on what it has computed."""
@@ -149,7 +149,7 @@ class Planner:
         # Shapes follow from folded values, so a specialisation folds whatever the settings say.
         if self.specializing:
             arrays = folding.evaluate(self.providers, node, graph)
-            return arrays and list(map(_one_copy_of, arrays))
+            return arrays and list(map(one_copy_of, arrays))  # Providers may keep them.
         folds = self.providers.settings.optimize
         return folding.evaluate(self.providers, node, graph) if folds else None
 
@@ -220,7 +220,7 @@ class Planner:
     def _prepare(self, assigned: AssignedPartition) -> Compiled | PerShape:
         provider, partition = assigned.provider, assigned.partition
         if not assigned.per_shape:
-            return self.compiler.compile(provider, partition)
+            return self.compiler.compile(provider, partition, bool(self.specializing))
         if self._scope.count(".") >= MAX_SPECIALIZATION_DEPTH:
             raise CompileError(
                 f"shapes depend on computed values over {MAX_SPECIALIZATION_DEPTH} times in a row"
@@ -252,12 +252,6 @@ class Planner:
         except InvalidModel as error:  # The model is valid, so these inputs are at fault.
             cause = f"{error.cause} (for input shapes {shapes})"
             raise InvalidInput(cause, node=error.node, provider=error.provider) from error
-
-
-@once_per_weight
-def _one_copy_of(folded: Array) -> Array:
-    """Each specialisation folds anew, and providers may keep the constants that they are given."""
-    return folded.copy()
 
 
 def _identity(assigned: AssignedPartition) -> Hashable:
