@@ -38,7 +38,7 @@ def seeds_with(*words):
 def first_failure(seeds, second_oracle=None, **options):
     with contextlib.ExitStack() as cleanup:
         examiner = cleanup.enter_context(contextlib.closing(Examiner(str(MISFUSING), options)))
-        cleanup.callback(epkit.unregister_provider, "file")
+        cleanup.callback(epkit.unregister_provider, "misfusing_provider")
         for seed in seeds:
             try:
                 examine_graph(examiner, seed, second_oracle)

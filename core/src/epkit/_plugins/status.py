@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 
 from epkit._plugins import registry, substitutes
+from epkit._plugins.files import resolve_or_import
 from epkit._plugins.options import parse_options, wants_emulation
 from epkit._plugins.plugin import REPORT
 from epkit._plugins.provider import choose_device
@@ -51,8 +52,8 @@ class ProviderStatus:
 
 
 def provider_status(name: str, options: Mapping[str, object] | None = None) -> ProviderStatus:
-    """Load a provider and ask for its devices. Only a bad name or bad `options` raise."""
-    name = registry.resolve(name)
+    """Load a provider and ask for its devices. Only a bad name, file or option raises."""
+    name = resolve_or_import(name)
     distribution, version = registry.distribution_of(name) or (None, None)
     status = ProviderStatus(
         name=name,

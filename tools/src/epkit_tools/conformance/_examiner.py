@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib.util
 import inspect
 import itertools
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -29,8 +27,7 @@ class Examiner:
     """`provider` is an installed provider's name, or the path of a Python file with hooks."""
 
     def __init__(self, provider: str, options: Mapping[str, object]) -> None:
-        name = _register_file(Path(provider)) if provider.endswith(".py") else provider
-        status = epkit.provider_status(name, options)
+        status = epkit.provider_status(provider, options)
         if status.device is None or status.description is None:
             assert status.unavailable is not None
             cause, remedy = status.unavailable.cause, status.unavailable.remedy
@@ -156,16 +153,3 @@ def _outcome_of(error: Exception, seen: Observations) -> NotPassed:
 def declined(seen: Observations, what: str) -> NotPassed:
     reasons = dict.fromkeys(itertools.chain(seen.vetoes, *seen.refusals.values()))
     return NotPassed(Outcome.DECLINED, "; ".join([what, *list(reasons)[:4]]))
-
-
-def _register_file(path: Path) -> str:
-    spec = importlib.util.spec_from_file_location("provider_file", path.resolve())
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UsageError(f"running {path} raised {describe(error)}") from error
-    epkit.register_provider("file", module)
-    return "file"
