@@ -36,6 +36,9 @@ class Memory(sdk.DeviceMemory):
         source.buffer.read(target)
 
 
+MEMORY = Memory()  # Step lists on the same memory share their weights, whatever their shapes.
+
+
 def launch(
     *operands: Tensor, node: sdk.Node, state: _driver.Queue, context: sdk.RunContext
 ) -> Tensor:
@@ -71,7 +74,7 @@ def epkit_open() -> _driver.Queue:
 
 @sdk.hookimpl
 def epkit_memory() -> Memory:
-    return Memory()
+    return MEMORY
 
 
 @sdk.hookimpl
@@ -83,12 +86,12 @@ def epkit_capability(
 
 @sdk.hookimpl
 def epkit_compile(partition: sdk.Partition, state: _driver.Queue) -> sdk.Executable:
-    return toolkit.StepList(partition, TABLE, memory=Memory(), state=state)
+    return toolkit.StepList(partition, TABLE, memory=MEMORY, state=state)
 
 
 @sdk.hookimpl
 def epkit_load(data: memoryview, state: _driver.Queue) -> sdk.Executable:
-    return toolkit.StepList.load(data, TABLE, memory=Memory(), state=state)
+    return toolkit.StepList.load(data, TABLE, memory=MEMORY, state=state)
 
 
 @sdk.hookimpl
