@@ -2,26 +2,44 @@
 
 import inspect
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
-from epkit.sdk import hookspecs
+import epkit_toolkit as toolkit
+from epkit.sdk import DataType, hookspecs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("p*/*/README.md"))]
 
 
 def test_the_tutorial_runs_in_an_empty_folder(tmp_path):
+    """A block that starts with a file's name is saved. Other Python, and `sh` blocks, are run."""
     text = (ROOT / "docs/writing-a-provider.md").read_text()
-    provider, *usage = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert usage
-    (tmp_path / "doubler.py").write_text(provider)
-    (tmp_path / "usage.py").write_text("\n".join(usage))
-    subprocess.run([sys.executable, "usage.py"], cwd=tmp_path, check=True)
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL)
+    assert {language for language, _ in blocks} == {"python", "sh"}
+    for language, code in blocks:
+        if heading := re.match(r"# (\w+\.py)(, continued)?\n", code):
+            with open(tmp_path / heading[1], "a" if heading[2] else "w") as file:
+                file.write(code)
+            continue
+        lines = (["-m", *shlex.split(line, comments=True)] for line in code.splitlines())
+        for arguments in lines if language == "sh" else [["-c", code]]:
+            subprocess.run([sys.executable, "-B", *arguments], cwd=tmp_path, check=True)
+
+
+def test_the_toolkits_examples_make_a_table():
+    text = (ROOT / "docs/toolkit.md").read_text()
+    blocks = [code for code in re.findall(r"```python\n(.*?)```", text, re.S) if "TABLE" in code]
+    names = {name: getattr(toolkit, name) for name in ("Capture", "Op", "Pattern")}
+    exec("\n".join(blocks), names := names | {"toolkit": toolkit, "np": np, "DataType": DataType})
+    assert "`beta` is 1; `transA` is 0; `transB` is 1" in names["TABLE"].markdown()
+    assert "mychip.Dense" in names["TABLE"].ops
 
 
 def test_the_provider_in_the_readme_takes_its_nodes(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from epkit.sdk import Node
 
 FUSED_DOMAIN = "epkit.fused"
-"""For patterns that no ONNX operator computes exactly. docs/hooks.md defines its operators."""
+"""For patterns that no ONNX operator computes exactly. docs/toolkit.md defines its operators."""
 
 
 class Replacement(Node):
