@@ -31,9 +31,11 @@ def expected_outputs(model: Model, feeds: Feeds, threads: int = 0) -> list[Any]:
     return expected_of_quantized(prepare(model), feeds, threads)
 
 
-def expected_of_quantized(path: Path, feeds: Feeds, threads: int = 0) -> list[Any]:
+def expected_of_quantized(
+    path: Path, feeds: Feeds, threads: int = 0, provider: str = "cpu"
+) -> list[Any]:
     """onnxruntime's outputs when it settles each tie as epkit does. May raise `Disagreement`."""
-    outputs, checkpoints = run_in_lockstep(path, feeds, TOLERANCE, threads)
+    outputs, checkpoints = run_in_lockstep(path, feeds, TOLERANCE, threads, provider)
     for checkpoint in checkpoints:
         if fault := _fault_of(checkpoint):
             raise Disagreement(f"{checkpoint.name!r} {fault}")

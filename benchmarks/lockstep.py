@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from benchmarks.feeds import Feeds
-from benchmarks.runtimes import onnxruntime_session, open_epkit
+from benchmarks.runtimes import epkit_session, onnxruntime_session
 
 _ROUND_THEIR_INPUT = ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 _ROUND_THEIR_RESULT = ("QuantizeLinear", "QGemm", "QLinear")
@@ -37,7 +37,7 @@ class Checkpoint(NamedTuple):
 
 
 def run_in_lockstep(
-    path: Path, feeds: Feeds, slack: float, threads: int = 0
+    path: Path, feeds: Feeds, slack: float, threads: int = 0, provider: str = "cpu"
 ) -> tuple[list[Any], list[Checkpoint]]:
     """onnxruntime's outputs when it rounds as epkit does. Scales are moved by the share `slack`."""
     model = onnx.load(path)
@@ -47,7 +47,8 @@ def run_in_lockstep(
     names = [*floats, *(node.output[0] for node in coders)]
 
     shown = _show(graph, names)
-    actual = dict(zip(shown, open_epkit(model.SerializeToString(), feeds, threads)(), strict=True))
+    with epkit_session(model.SerializeToString(), threads, provider) as session:
+        actual = dict(zip(shown, session.run(None, feeds), strict=True))
 
     fed = _feed_readers(graph, {name: actual[name] for name in names})
     counterparts = {name: [name] for name in floats}

@@ -53,12 +53,12 @@ def open_openvino(path: Path, feeds: Feeds, threads: int) -> Run:
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def epkit_session(model: Path | bytes, threads: int = 0) -> Any:
+def epkit_session(model: Path | bytes, threads: int = 0, provider: str = "cpu") -> Any:
     import epkit
 
     options = epkit.SessionOptions()
     options.intra_op_num_threads = threads
-    return epkit.InferenceSession(model, options, providers=["cpu"], strict=True)
+    return epkit.InferenceSession(model, options, providers=[provider], strict=True)
 
 
 def onnxruntime_session(

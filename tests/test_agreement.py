@@ -10,7 +10,7 @@ from benchmarks import lockstep
 from benchmarks.agreement import TOLERANCE, Disagreement, expected_of_quantized, relative_error
 from benchmarks.catalog import MODELS
 from benchmarks.rewrites import REWRITES
-from benchmarks.runtimes import open_epkit
+from benchmarks.runtimes import epkit_session, open_epkit
 
 FEEDS = MODELS["mlp"].feeds(200)
 
@@ -30,13 +30,13 @@ def test_a_right_runtime_agrees(quantized):
 
 
 def test_weights_that_are_a_thousandth_too_large_are_found(quantized, monkeypatch):
-    def open_faulty(source, feeds, threads):
+    def open_faulty(source, *settings):
         model = onnx.load_from_string(source)
         (scale,) = (each for each in model.graph.initializer if fnmatch(each.name, "w1*_scale"))
         larger = np.asarray(onnx.numpy_helper.to_array(scale) * np.float32(1.001))
         scale.CopyFrom(onnx.numpy_helper.from_array(larger, scale.name))
-        return open_epkit(model.SerializeToString(), feeds, threads)
+        return epkit_session(model.SerializeToString(), *settings)
 
-    monkeypatch.setattr(lockstep, "open_epkit", open_faulty)
+    monkeypatch.setattr(lockstep, "epkit_session", open_faulty)
     with pytest.raises(Disagreement, match=r"hidden|linear"):
         expected_of_quantized(quantized, FEEDS)
