@@ -213,6 +213,14 @@ def test_profiling_from_the_start_opens_one_session(opened, tmp_path, ending):
     assert len(opened) == 1
 
 
+def test_a_summary_leaves_out_the_late_kernels_of_skipped_runs():
+    session = on_ort(layers())
+    with session.profile() as profile:
+        for _ in range(5):
+            check_layers(session)
+    assert [each.calls for each in profile.summary(skip_runs=2).operators] == [3, 3, 3]
+
+
 def test_timing_only_runs_opens_nothing(opened):
     session = on_ort(layers())
     with session.profile(level=sdk.ProfileLevel.RUNS):

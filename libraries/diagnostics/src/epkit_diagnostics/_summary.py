@@ -109,6 +109,7 @@ def summarize(events: Iterable[TraceEvent], *, skip_runs: int = 0) -> Summary:
     partitions, kernels, operators, copies, phases = (_Totals() for _ in range(5))
     by_nodes: defaultdict[tuple[str, ...], _Totals] = defaultdict(_Totals)
     runs = run_nanoseconds = dropped = 0
+    skipped: set[int] = set()  # A provider may report a run's kernels after later runs.
     for event in events:
         arguments = event.get("args", {})
         category, name = event.get("cat"), str(event.get("name"))
@@ -121,13 +122,14 @@ def summarize(events: Iterable[TraceEvent], *, skip_runs: int = 0) -> Summary:
         if category == "Session" and name == "model_run":
             if skip_runs > 0:
                 skip_runs -= 1
+                skipped.add(_number(arguments, "run_id"))
             else:
                 runs += 1
                 run_nanoseconds += nanoseconds
         elif category == "Session":
             if name != "SequentialExecutor::Execute":  # onnxruntime's second name for a run
                 phases.add(name, "", nanoseconds)
-        elif skip_runs > 0:
+        elif skip_runs > 0 or ("run_id" in arguments and _number(arguments, "run_id") in skipped):
             continue
         elif category == "Partition":
             partitions.add(provider, provider, nanoseconds)
