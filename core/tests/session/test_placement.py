@@ -56,6 +56,7 @@ def test_a_claim_carries_its_tag_and_precision(register):
     ]
     placement = epkit.InferenceSession(SANDWICH, providers=["npu"]).placement
     assert {node.precision for node in placement.nodes} == {"int8"}
+    assert {node.group for node in placement.nodes} == {placement.nodes[0].name}
     assert [claim.tag for claim in provider.compiled[0].claims] == ["all"]
 
 

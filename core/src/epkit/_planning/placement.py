@@ -100,6 +100,7 @@ class PlacedNode:
         inputs: The names of the values that it reads, constants apart.
         on_host: It is arithmetic on shapes, which its provider leaves to the host.
         runs_on: If its provider wraps another runtime, the backend that this gave the node to.
+        group: If it was claimed together with other nodes, the name of the first of them all.
     """
 
     name: str
@@ -114,6 +115,7 @@ class PlacedNode:
     outputs: tuple[str, ...]
     on_host: bool = False
     runs_on: str | None = None
+    group: str | None = None
 
 
 @frozen(slots=True, kw_only=True)

@@ -20,7 +20,7 @@ from epkit._planning.placement import (
 )
 from epkit._planning.plan import PerShape
 from epkit._plugins.provider_list import ProviderList
-from epkit.sdk import DataType, Node, TensorType, Value
+from epkit.sdk import Claim, DataType, Node, TensorType, Value
 
 _EXPLAIN = "`epkit explain` gives the reason for each node"
 
@@ -100,12 +100,8 @@ def describe(
             nodes.append(_place(part.node, owner, parent))
             continue
         partition = part.partition
-        precisions = {node: claim.precision for claim in partition.claims for node in claim.nodes}
-        precisions |= dict.fromkeys(partition.host_nodes, "model")
-        nodes += [
-            _place(node, owner, parent, part, precisions[node] or part.provider.precision)
-            for node in partition.nodes
-        ]
+        claims = {node: claim for claim in partition.claims for node in claim.nodes}
+        nodes += [_place(node, owner, parent, part, claims.get(node)) for node in partition.nodes]
         partitions.append(
             PlacedPartition(
                 name=partition.name,
@@ -147,8 +143,11 @@ def _place(
     partitioning: Partitioning,
     parent: str | None,
     assigned: AssignedPartition | None = None,
-    precision: str | None = None,
+    claim: Claim | None = None,
 ) -> PlacedNode:
+    precision = assigned and (
+        (claim.precision or assigned.provider.precision) if claim else "model"
+    )
     return PlacedNode(
         name=node.name,
         op=node.op,
@@ -161,6 +160,7 @@ def _place(
         inputs=_names(value for value in node.reads() if not value.is_constant),
         outputs=_names(node.writes()),
         on_host=assigned is not None and node in assigned.partition.host_nodes,
+        group=claim.nodes[0].name if claim and len(claim.nodes) > 1 else None,
     )
 
 
