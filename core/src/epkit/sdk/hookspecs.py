@@ -39,8 +39,8 @@ def epkit_capability(
     nodes: Sequence[Node],
     options: Any,
     device: Device,
-    settings: Settings,
     state: Any,
+    settings: Settings,
 ) -> Iterable[Claim | Refusal]:
     """Claim or refuse `nodes`, which are those of `graph` that no earlier provider took.
 
