@@ -79,6 +79,7 @@ def test_settings_reach_onnxruntime(opened):
     options.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "0")
     check_layers(on_ort(layers(), options))
     got = opened[0].session_options
     assert (got.intra_op_num_threads, got.enable_cpu_mem_arena) == (3, False)

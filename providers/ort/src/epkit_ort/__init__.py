@@ -5,7 +5,6 @@ onnxruntime is loaded only when a device is asked for, and onnx only to compile.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -78,16 +77,8 @@ def epkit_compile(partition: sdk.Partition, state: Backend) -> sdk.Executable:
     from epkit_ort._export import model_of
 
     is_alone = all(claim.tag for claim in partition.claims)
-    export = functools.partial(
-        model_of, partition, is_alone=is_alone, needs_digest=bool(state.accelerators)
-    )
-    try:
-        return Executable(export(with_shapes=True), state)
-    except sdk.CompileError as error:
-        # Its inference is stricter than its kernels, and epkit may know more shapes than it would.
-        if "ShapeInferenceError" not in error.cause:
-            raise
-        return Executable(export(with_shapes=False), state)
+    model = model_of(partition, is_alone=is_alone, needs_digest=bool(state.accelerators))
+    return Executable(model, state)
 
 
 @sdk.hookimpl

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from epkit_ort._trials import Trials
 
 _CUSTOM_OPS = "session.custom_ops_libraries"
-_STRICT = "session.disable_cpu_ep_fallback"
+_RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
+_NOT_PASSED_ON = (
+    _CUSTOM_OPS,
+    _RECORD_ASSIGNMENT,
+    "session.disable_cpu_ep_fallback",  # In epkit, this means `strict`.
+    "session.use_external_initializer_file_buffers_directly",  # The weights are only lent.
+)
 _CONTEXT_PATH = "ep.context_file_path"
 
 
@@ -59,7 +65,7 @@ class Backend:
             for library in self._libraries:
                 options.register_custom_ops_library(library)
             for key, value in self._settings.config.items():
-                if key not in (_CUSTOM_OPS, _STRICT):  # Those two are addressed to epkit.
+                if key not in _NOT_PASSED_ON:
                     options.add_session_config_entry(key, value)
         except Exception as error:
             sdk.reraise_interruption()
@@ -112,7 +118,8 @@ class Backend:
         if profile_prefix is not None:
             options.enable_profiling = True
             options.profile_file_prefix = profile_prefix
-        defaults = {"session.record_ep_graph_assignment_info": "1"}
+        options.add_session_config_entry(_RECORD_ASSIGNMENT, "1")
+        defaults = {}
         if not model.is_alone:  # Spinning threads would take the cores from the next partition.
             defaults["session.force_spinning_stop"] = "1"
         if settings.model_path is not None:  # A precompiled node may name a file beside the model.

@@ -21,14 +21,8 @@ from epkit_ort._tensors import stored_bytes
 _MIN_EXTERNAL_ELEMENTS = 1024
 
 
-def model_of(
-    partition: sdk.Graph, *, is_alone: bool, needs_digest: bool, with_shapes: bool
-) -> Model:
+def model_of(partition: sdk.Graph, *, is_alone: bool, needs_digest: bool) -> Model:
     proto, weights = to_onnx(partition)
-    if not with_shapes:
-        for info in (*proto.graph.input, *proto.graph.value_info, *proto.graph.output):
-            if info.type.HasField("tensor_type"):
-                info.type.tensor_type.ClearField("shape")
 
     def read_weights() -> dict[str, memoryview]:
         return {name: stored_bytes(_contents(value)) for name, value in weights.items()}
