@@ -1,6 +1,5 @@
 """`epkit verify`."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -40,19 +39,24 @@ BLOCK = """g (float[1, 2, n, 4] x, float[1, 1, 1, n] mask) => (float[1, 2, n, 4]
 WARM = """g (float[2] x) => (float[2] y) {
     [a] first = Neg (x)  [b] second = Exp (first)  [c] third = Tanh (second)  [d] y = Abs (third)
 }"""
+FUSING = str(Path(__file__).with_name("fusing.py"))
 MICROSOFT = '"" : 21, "com.microsoft" : 1'
 
 
 @pytest.fixture
 def verify(cli, model_file, flawed_installed):
     """Verifies `flawed`, or `fusing`, with the reference provider behind it and as the judge."""
-    shutil.copy(Path(__file__).with_name("fusing_provider.py"), flawed_installed)
-    with (flawed_installed / "flawed-1.0.dist-info/entry_points.txt").open("a") as entry_points:
-        entry_points.write("fusing = fusing_provider\n")
 
     def run(provider, model, *more, trusted="reference"):
         path = model if isinstance(model, Path) else model_file(model)
-        providers = ["-p", provider, "-p", "reference", "--trusted", trusted]
+        providers = [
+            "-p",
+            provider.replace("fusing", FUSING, 1),
+            "-p",
+            "reference",
+            "--trusted",
+            trusted,
+        ]
         return cli("verify", path, *providers, *more)
 
     return run
@@ -121,6 +125,28 @@ def test_nodes_that_are_only_taken_together(verify):
     assert done.json["first_divergence"]["nodes"] == ["b", "c"]
 
 
+def test_goes_into_branches_and_loops(verify):
+    text = """g (float[2] x, bool flag) => (float[2] y) <int64 count = {3}> {
+        y = If (flag) <
+            then_branch = t () => (float[2] a) {
+                start = Neg (x)
+                a = Loop (count, flag, start) <
+                    body = l (int64 i, bool go, float[2] s) => (bool on, float[2] r) {
+                        on = Identity (go)  sum = Add (s, x)  [culprit] r = Tanh (sum) }> },
+            else_branch = e () => (float[2] b) { b = Tanh (x) }> }"""
+    found = verify("fusing:fault=takes_tanh_for_sigmoid", text, "--json").json["first_divergence"]
+    assert (found["nodes"], found["provider"]) == (["culprit"], "fusing")
+
+
+def test_a_model_that_magnifies_rounding_is_not_blamed_on_a_fusion(verify):
+    text = """g (float[64] x) => (float[64] y) <float rate = {30000}> {
+        [phase] phase = Mul (x, rate)  [wave] y = Sin (phase) }"""
+    done = verify("fusing:fault=rounds_factors_down", text, "--json")
+    found = done.json["first_divergence"]
+    assert (done.status, found["nodes"]) == (1, ["phase", "wave"])
+    assert (found["ill_conditioned"], found["when_fused"]) == (True, False)
+
+
 @pytest.fixture
 def quantized(model_file):
     """Layers whose exact sums are often ties, which the two sides are free to round otherwise."""
@@ -153,15 +179,15 @@ def test_a_wrong_quantized_group_is_judged_in_steps(verify, quantized):
     assert all(each["steps"] > 1 for each in found)
 
 
-def test_int8_activations_of_a_low_bit_product(verify, model_file):
+def test_int8_activations_of_a_low_bit_product(cli, verify, model_file):
     text = """g (float[4, 128] x) => (float[4, 32] y) {
         [product] y = com.microsoft.MatMulNBits
             <K = 128, N = 32, block_size = 32, accuracy_level = 4> (x, codes, scales) }"""
     rng = np.random.default_rng(0)
     codes, scales = rng.integers(0, 256, (32, 4, 16), np.uint8), rng.random((32, 4), np.float32)
     path = with_weights(model_file(text, MICROSOFT), codes=codes, scales=scales)
-    right = verify("fusing:fault=keeps_activations_in_float", path, "--json", trusted="cpu").json
-    assert right["agrees"]
+    right = cli("verify", path, "-p", "cpu", "--json").json
+    assert (right["agrees"], right["trusted"]) == (True, ["reference-decomposed"])
     assert right["outputs"][0]["relative_error"] > 1e-4
     wrong = verify("fusing:fault=misreads_block_scales", path, "--json", trusted="cpu").json
     assert (wrong["first_divergence"]["node"], wrong["first_divergence"]["steps"] > 1) == (

@@ -145,9 +145,9 @@ def _place(
     assigned: AssignedPartition | None = None,
     claim: Claim | None = None,
 ) -> PlacedNode:
-    precision = assigned and (
-        (claim.precision or assigned.provider.precision) if claim else "model"
-    )
+    precision = None
+    if assigned:  # Only the arithmetic on shapes that is left to the host has no claim.
+        precision = (claim.precision or assigned.provider.precision) if claim else "model"
     return PlacedNode(
         name=node.name,
         op=node.op,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +15,7 @@ import epkit
 from epkit.sdk import DataType, Node
 from epkit_tools._verify import rounding
 from epkit_tools._verify.differences import Difference, Limit, difference
-from epkit_tools._verify.pieces import Cutter, Piece, narrowed
+from epkit_tools._verify.pieces import Cutter, Piece, is_random, narrowed
 from epkit_tools._verify.sessions import Outcome, Values, own_name
 from epkit_tools._verify.source import Source, inputs_of, with_bodies
 from epkit_tools._verify.tested import Died, Tested
@@ -39,6 +41,12 @@ class Placed:
         """In order of priority."""
         named = {part.provider for part in self.parts(node)}
         return tuple(provider for provider in self._served if provider in named)
+
+
+class Fault(NamedTuple):
+    piece: Piece
+    error: Difference
+    ill_conditioned: bool
 
 
 @dataclass(frozen=True)
@@ -100,8 +108,9 @@ class Judge:
                 break
         return found
 
-    def smallest_wrong(self, piece: Piece) -> tuple[Piece, Difference] | None:
+    def smallest_wrong(self, piece: Piece) -> Fault | None:
         """The fewest of the nodes that are still wrong. `None` if all of them together are not."""
+        piece = tuple(node for node in piece if not is_random(node))
         errors: dict[Piece, Difference] = {}
 
         def is_wrong(part: Piece) -> bool:
@@ -112,10 +121,47 @@ class Judge:
                     errors[part] = error
             return part in errors
 
-        if not is_wrong(piece):
+        if not (piece and is_wrong(piece)):
             return None
         smallest = narrowed(piece, is_wrong)
-        return smallest, errors[smallest]
+        body = self._inside(smallest[0]) if len(smallest) == 1 else None
+        if body and (fault := body.smallest_wrong(body.source.graph.nodes)):
+            return fault
+        return Fault(
+            smallest, errors[smallest], self._is_ill_conditioned(smallest, errors[smallest])
+        )
+
+    def _is_ill_conditioned(self, piece: Piece, error: Difference) -> bool:
+        """Whether the last bits of the inputs move the trusted result about as far as the error."""
+        if inner_roundings(piece) or error.steps is not None:  # Those have had their allowance.
+            return False
+        try:
+            shaken = self.trusted.with_inexact_inputs(piece)[error.value]
+        except epkit.Error:
+            return False
+        calm = self.trusted.values(self.cutter.outputs_of(piece))[error.value]
+        noise = difference(error.value, shaken, calm, Limit(0)).relative_error
+        return error.relative_error / 2 <= noise < math.inf
+
+    def _inside(self, node: Node) -> Judge | None:
+        """A judge of the branch that an If takes, or of the first iteration of a Loop."""
+        if node.op not in ("If", "Loop"):
+            return None
+        feeds = self.trusted.values(node.reads())
+        given = [feeds[value.name] if value else None for value in node.inputs]
+        if node.op == "If":
+            body = node.attributes["then_branch" if np.all(given[0]) else "else_branch"]
+        else:
+            body = node.attributes["body"]
+            first = np.array(0, np.int64), np.array(True), *given[2:]
+            feeds |= {value.name: each for value, each in zip(body.inputs, first, strict=True)}
+        source, cutter = dataclasses.replace(self.source, graph=body), Cutter(body)
+        trusted = self.trusted.within(source, cutter, feeds)
+        try:
+            trusted.compute_all()
+        except epkit.Error:  # A Loop may not be meant to run at all.
+            return None
+        return dataclasses.replace(self, source=source, cutter=cutter, trusted=trusted)
 
     def dies_on(self, *pieces: Piece) -> bool:
         try:

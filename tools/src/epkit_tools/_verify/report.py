@@ -30,11 +30,17 @@ class Place:
 
 @dataclass(frozen=True)
 class Divergence:
-    """`when_fused` says that the error goes away if any one of the nodes is left out."""
+    """A piece that is wrong.
+
+    Attributes:
+        when_fused: The error takes all of the nodes, and nothing else explains it.
+        ill_conditioned: The nodes magnify the last bits of their inputs into such an error.
+    """
 
     place: Place
     difference: Difference
     when_fused: bool = False
+    ill_conditioned: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Report:
         divergences = [
             dataclasses.asdict(each.place)
             | dataclasses.asdict(each.difference)
-            | {"when_fused": each.when_fused}
+            | {"when_fused": each.when_fused, "ill_conditioned": each.ill_conditioned}
             for each in self.divergences
         ]
         return {
@@ -174,7 +180,10 @@ def _show_divergences(first: Divergence, *others: Divergence) -> None:
     if len(place.nodes) > 1:
         say(f"  in the group of {len(place.nodes):,} nodes: {first_few(place.nodes, _MOST_LISTED)}")
     if first.when_fused:
-        say("  No part of that group diverges on its own: suspect a fusion.")
+        say("  The error goes away when that group is split: suspect a fusion.")
+    if first.ill_conditioned:
+        say("  The trusted result moves as far when the inputs change in their last bits:")
+        say("  the model magnifies rounding errors here, and the provider may well be right.")
     if others:
         say()
         _terminal.table(

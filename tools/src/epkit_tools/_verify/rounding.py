@@ -76,6 +76,14 @@ def shaken_input(node: Node, array: Array, rng: np.random.Generator) -> Array:
     return np.asarray(wide + step * rng.uniform(-0.5, 0.5, wide.shape)).astype(array.dtype)
 
 
+def shaken_floats(value: Any, rng: np.random.Generator) -> Any:
+    """Floats that are off by their last two bits. Whole numbers stay, since they may be counts."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return value
+    noise = rng.uniform(-2, 2, value.shape) * np.finfo(value.dtype).eps * (value != np.rint(value))
+    return np.asarray(value * (1 + noise)).astype(value.dtype)
+
+
 @functools.cache
 def _levels(dtype: np.dtype[Any]) -> Array:
     """The finite values of a type of at most 16 bits, in order."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,6 +14,8 @@ import epkit
 
 Providers: TypeAlias = Sequence[tuple[str, Mapping[str, str]]]
 Values: TypeAlias = Mapping[str, Any]
+
+_ORT_CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Outcome:
         served: The providers that computed something.
         nodes: As they were placed for this run's shapes.
         folded: The nodes that became constants once those shapes were known.
-        options: Of each provider, by its long name.
+        options: Of each provider, by its short name.
     """
 
     outputs: Values
@@ -31,9 +35,16 @@ class Outcome:
     folded: frozenset[str]
     options: Mapping[str, Mapping[str, str]]
 
-    def identity(self, provider: str) -> tuple[str, Mapping[str, str]]:
-        """With other options, the same provider may well compute otherwise."""
-        return provider, self.options.get(provider, {})
+    def computers(self, parts: Iterable[epkit.PlacedNode]) -> set[Hashable]:
+        """What computed the nodes. With other options a provider counts as another one, except
+        where it only passes a node on to onnxruntime's CPU."""
+        return {
+            (part.provider, _ORT_CPU)
+            if part.runs_on == _ORT_CPU
+            else (part.provider, frozenset(self.options.get(part.provider, {}).items()))
+            for part in parts
+            if part.provider in self.served
+        }
 
 
 def observe(session: epkit.InferenceSession, feeds: Values) -> Outcome:
@@ -51,10 +62,7 @@ def observe(session: epkit.InferenceSession, feeds: Values) -> Outcome:
     }
     nodes = tuple(node for node in placed if node.partition not in provisional)
     folded = frozenset(map(own_name, placed)) - set(map(own_name, nodes))
-    options = {
-        epkit.provider_status(name).name: values
-        for name, values in session.get_provider_options().items()
-    }
+    options = {_short_name(name): values for name, values in session.get_provider_options().items()}
     return Outcome(outputs, run.providers, nodes, folded, options)
 
 
@@ -70,6 +78,20 @@ def run_piece(model: Path, providers: Providers, feeds: Values, *, optimize: boo
         return observe(session, feeds)
 
 
+@contextlib.contextmanager
+def registered(name: str, plugin: object) -> Iterator[None]:
+    epkit.register_provider(name, plugin)
+    try:
+        yield
+    finally:
+        epkit.unregister_provider(name)
+
+
 def own_name(node: epkit.PlacedNode) -> str:
     """The model's own node, also for a part of a function or of a decomposition."""
     return node.origin or node.name
+
+
+@functools.cache
+def _short_name(provider: str) -> str:
+    return epkit.provider_status(provider).name

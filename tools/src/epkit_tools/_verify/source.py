@@ -17,7 +17,7 @@ import epkit
 from epkit import sdk
 from epkit.sdk import Graph, Node, Value
 from epkit_toolkit import to_onnx
-from epkit_tools._verify.sessions import Values
+from epkit_tools._verify.sessions import Values, registered
 
 _READER = "verify-reader"
 _DOMAINS_WITHOUT_FUNCTIONS = ("", "ai.onnx.ml", "com.microsoft")
@@ -69,8 +69,7 @@ def read_source(model: Path, feeds: Values, folder: Path, *, fold: bool) -> Iter
     if not fold:
         options.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_DISABLE_ALL
     with contextlib.ExitStack() as stack:
-        epkit.register_provider(_READER, reader)
-        stack.callback(epkit.unregister_provider, _READER)
+        stack.enter_context(registered(_READER, reader))
         with warnings.catch_warnings(action="ignore"):
             session = stack.enter_context(epkit.InferenceSession(model, options, [_READER]))
             with contextlib.suppress(sdk.Cancelled):

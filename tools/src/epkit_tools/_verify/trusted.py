@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Trusted:
         self._cutter = cutter
         self._providers = providers
         self._feeds = feeds
+        self._folder = Path(tempfile.mkdtemp(dir=source.folder))
         self._files: dict[Value, Path] = {}
 
     def compute_all(self) -> None:
@@ -36,7 +38,7 @@ class Trusted:
                 used = [v for v in written if graph.consumers(v) or graph.is_output(v)]
                 results = self._compute(run, used, self.values(self._inputs_of(run)))
                 for value in used:
-                    self._files[value] = self._source.folder / f"value{len(self._files)}"
+                    self._files[value] = self._folder / str(len(self._files))
                     self._files[value].write_bytes(pickle.dumps(results[value.name]))
                 advance(len(run))
 
@@ -66,7 +68,19 @@ class Trusted:
             live = {value: each for value, each in live.items() if last_use[value] > index}
         return {v.name: live[v] if v in live else self._value(v) for v in outputs}
 
+    def with_inexact_inputs(self, piece: Piece) -> Values:
+        """The piece's outputs, had the nodes before it rounded their floats otherwise."""
+        rng, given = np.random.default_rng(0), self.values(self._inputs_of(piece))
+        shaken = {name: rounding.shaken_floats(value, rng) for name, value in given.items()}
+        return self._compute(piece, self._cutter.outputs_of(piece), shaken)
+
+    def within(self, source: Source, cutter: Cutter, feeds: Values) -> Trusted:
+        """The same side, for the body of a node."""
+        return Trusted(source, cutter, self._providers, feeds)
+
     def _value(self, value: Value) -> Any:
+        if value.is_constant:
+            return value.constant
         if value in self._files:
             return pickle.loads(self._files[value].read_bytes())
         if producer := self._source.graph.producer(value):  # Weights are seldom needed, and large.

@@ -15,6 +15,7 @@ from epkit_tools import _terminal
 from epkit_tools._arguments import open_session, parse_providers
 from epkit_tools._errors import UsageError
 from epkit_tools._verify import rounding
+from epkit_tools._verify.default_side import default_side
 from epkit_tools._verify.differences import Difference
 from epkit_tools._verify.judge import Judge, Placed
 from epkit_tools._verify.pieces import Cutter, Piece, batches_of, is_random, narrowed
@@ -60,7 +61,7 @@ def verify(request: Request) -> Report:
                 return Report(tested.first, crash=Crash(died.stage, died.cause))
             death = died
 
-        trusted = request.trusted or ["reference" if tested.first in ("cpu", None) else "cpu"]
+        trusted = request.trusted or stack.enter_context(default_side(tested.first))
         with open_session(request.model, trusted, optimize=False) as session:
             feeds = request.gather_feeds(session)
             with _terminal.progress("Running the trusted side"):
@@ -133,6 +134,11 @@ class _Verification:
 
     def _note(self, parts: Sequence[epkit.PlacedNode], served: Sequence[str]) -> Placed:
         """Remember where the tested side has put the nodes, and which it claimed together."""
+        claims: dict[tuple[str | None, str], list[str]] = {}
+        for part in parts:
+            if part.group is not None:
+                claims.setdefault((part.partition, part.group), []).append(own_name(part))
+        self._groups += claims.values()
         self._placed = Placed(parts, served)
         return self._placed
 
@@ -145,13 +151,12 @@ class _Verification:
             self.report.not_compared[_FOLDED] = folded
         selected = []
         for node in self._graph.nodes:
-            providers = [actual.identity(provider) for provider in placed.providers(node)]
-            trusted = [expected.identity(provider) for provider in theirs.providers(node)]
+            computers = actual.computers(placed.parts(node))
             if node.name in actual.folded:
                 self._skip(_FOLDED, [node])
             elif is_random(node):
                 self._skip(_RANDOM, [node])
-            elif providers and providers == trusted:
+            elif computers and computers == expected.computers(theirs.parts(node)):
                 self._skip(_SAME, [node])
             else:
                 selected.append(node)
@@ -230,13 +235,13 @@ class _Verification:
             names = set(report.divergences[0].place.nodes)
             suspects = tuple(node for node in self._graph.nodes if node.name in names)
         elif report.wrong_outputs:
-            suspects = tuple(node for node in self._graph.nodes if not is_random(node))
+            suspects = self._graph.nodes
         else:
             return
-        if found := self._judge.smallest_wrong(suspects):
-            piece, difference = found
-            place = self._place(piece)
-            report.divergences[:1] = [Divergence(place, difference, when_fused=len(piece) > 1)]
+        if fault := self._judge.smallest_wrong(suspects):
+            piece, error, ill_conditioned = fault
+            fused = len(piece) > 1 and not ill_conditioned
+            report.divergences[:1] = [Divergence(self._place(piece), error, fused, ill_conditioned)]
 
     def _fatal_piece(self) -> Piece | None:
         judge, nodes = self._judge, self._graph.nodes

@@ -64,9 +64,11 @@ def misreads_block_scales(graph, node):
     return _with_input(node, 2, lambda scales: scales * 1.05) if is_product else None
 
 
-def keeps_activations_in_float(graph, node):
-    """The model allows this, so it is no fault."""
-    return dataclasses.replace(node, attributes={**node.attributes, "accuracy_level": 0})
+def rounds_factors_down(graph, node):
+    """Too little to matter, but for a model that magnifies it."""
+    return (
+        _with_input(node, 1, lambda factor: np.nextafter(factor, 0)) if node.op == "Mul" else None
+    )
 
 
 def takes_tanh_for_sigmoid(graph, node):
@@ -102,7 +104,9 @@ def epkit_traits(options):
 @sdk.hookimpl
 def epkit_capability(graph, nodes, options):
     for node in nodes:
-        if options.takes != "pairs":
+        if any(node.bodies()):
+            yield sdk.Refusal(node, "faults are planted in bodies only if core drives them")
+        elif options.takes != "pairs":
             yield from epkit_cpu.epkit_capability([node])
         elif node.op == "Exp" and _reader(graph, node) == "Tanh":
             yield sdk.Claim(node, graph.sole_consumer(node.output()))
