@@ -64,6 +64,9 @@ def test_the_package_installs_passes_its_tests_and_exits_cleanly(cli, flags):
     assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) > 30
     assert any(Path("site/epkit_my_chip").glob("_native*")) == bool(flags)
 
+    page = python_with_the_package("-m", "epkit_my_chip").stdout
+    assert "| `my-chip.AddRelu` |  | float | fuses `Relu(Add(a, b))` |" in page
+
     done = python_with_the_package("-c", EXIT_UNDER_DAEMON_THREADS)
     assert (done.returncode, done.stderr) == (0, "")
 
