@@ -99,6 +99,15 @@ def test_python_m_epkit_exec_passes_it_on_to_a_program_that_changes_folder(model
     assert python_m_epkit("exec", "-p", f"{FILE}:times=2", "program.py") == "[-2. -4.]\n"
 
 
+def test_a_path_may_hold_the_signs_that_otherwise_start_options(cli, model, monkeypatch):
+    Path("chip").rename("a:b=c")
+    provider = os.path.abspath("a:b=c/my provider.py") + ":times=3"
+    assert cli("run", model, "-p", provider, "--strict").status == 0
+    monkeypatch.setenv("EPKIT_PROVIDERS", f"{provider},cpu")
+    with epkit.InferenceSession(model) as session:
+        assert session.run(None, {"x": np.float32([1, 2])})[0].tolist() == [-3, -6]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [

@@ -168,8 +168,17 @@ def test_mistakes_in_a_pattern_are_named():
     pattern = Pattern("chip.Dense", DENSE, opset=21)
     with pytest.raises(TypeError, match="must take the attribute 'last_alpha'"):
         SupportTable(opset=21).add(pattern, lambda x, w, b=None, *, add, last: x)
+    with pytest.raises(TypeError, match="gives its kernel no attribute 'alpha'"):
+        SupportTable(opset=21).add(pattern, lambda *inputs, add, last, last_alpha, alpha: 0)
     with pytest.raises(TypeError, match="must take the inputs x, weights, bias"):
         SupportTable(opset=21).add(pattern, lambda x, w, *, add, last, last_alpha: x)
+
+
+def test_a_model_cannot_use_a_patterns_operator():
+    table = SupportTable(opset=21)
+    table.add(Pattern("test.Twice", Op("Neg", Op("Neg", "x")), opset=21), lambda x: x)
+    (node,) = graph_of(text_of("y = test.Twice(x)")).nodes
+    assert "stands for a fused group" in table.refusal(node)
 
 
 @pytest.mark.filterwarnings("ignore:provider 'tabled' took none")

@@ -14,7 +14,7 @@ import pytest
 import epkit_toolkit as toolkit
 from core.tests.support import model
 from epkit import errors, sdk
-from libraries.toolkit.tests.tabled import Tabled, TabledDevice, noise, session_on
+from libraries.toolkit.tests.tabled import Tabled, TabledDevice, graph_of, noise, session_on
 
 PROFILED = sdk.ProfileLevel.KERNELS
 FLATTENED = """g (float[n,m,2] x) => (y, rows) <int64[1] rest = {-1}, float[1] k = {3}> {
@@ -139,6 +139,24 @@ def test_device_outputs_are_never_views_or_inputs():
     assert not hasattr(b, "is_view")
     assert a.data == b.data == x.data
     assert device.log.count("upload") == 2  # The default `copy` goes through the host.
+
+
+def test_a_replacement_with_several_outputs_runs_before_their_readers():
+    text = "g (float[2] x) => (y, b) { a = Neg(x) y = Mul(a, a) b = Identity(x) }"
+    graph, table = graph_of(text), host_table()
+    table.add("chip.Both", lambda x: (-x, x), outputs=2)
+    first, middle, last = graph.nodes
+
+    def steps_with(*outputs):
+        both = sdk.Node("both", "Both", "chip", 1, first.inputs, outputs, {})
+        claims = sdk.Claim(first, last, tag=both), sdk.Claim(middle)
+        wiring = graph.inputs, graph.outputs, graph.nodes, graph.opsets
+        return toolkit.StepList(sdk.Partition("p", *wiring, claims=claims), table)
+
+    results = steps_with(first.output(), last.output())([np.float32([2, 3])], sdk.RunContext())
+    assert np.array(results).tolist() == [[4, 9], [2, 3]]
+    with pytest.raises(sdk.CompileError, match="no step computes 'a'"):
+        steps_with(None, last.output())
 
 
 def test_a_result_gets_the_promised_type():

@@ -1,6 +1,7 @@
 """What a support table takes, why it refuses the rest, and the page that says so."""
 
 import functools
+import importlib
 
 import numpy as np
 import pytest
@@ -126,6 +127,18 @@ def test_mistakes_in_the_table_are_named():
         SupportTable(opset=21).add("Relu", one, rank=4)
     with pytest.raises(RuntimeError, match="Relu has two"):
         SupportTable({"Relu": one}, opset=21).add(["Tanh", "Relu"], one)
+
+
+def test_a_packages_modules_are_imported_at_the_first_use(tmp_path, monkeypatch):
+    (tmp_path / "lazy_kernels").mkdir()
+    (tmp_path / "lazy_kernels/__init__.py").write_text(
+        "import epkit_toolkit\ntable = epkit_toolkit.SupportTable(opset=21, package=__name__)"
+    )
+    (tmp_path / "lazy_kernels/signs.py").write_text("from . import table\ntable.add('Abs', abs)")
+    monkeypatch.syspath_prepend(tmp_path)
+    package = importlib.import_module("lazy_kernels")
+    assert not hasattr(package, "signs")
+    assert package.table.ops == ["Abs"]
 
 
 def test_with_static_shapes_core_supplies_an_input_that_must_be_constant():

@@ -1,5 +1,8 @@
 from ._decompositions.dispatch import decompose as decompose
-from ._decompositions.primitives import PRIMITIVES as PRIMITIVES, why_not_primitive as why_not_primitive
+from ._decompositions.primitives import (
+    PRIMITIVES as PRIMITIVES,
+    why_not_primitive as why_not_primitive,
+)
 from ._find_patterns import find_patterns as find_patterns
 from ._fusions import Fusion as Fusion, find_fusions as find_fusions
 from ._graph import (

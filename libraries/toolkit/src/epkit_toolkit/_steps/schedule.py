@@ -105,11 +105,13 @@ class Schedule:
         return self._memory is not None and not (value and value.dtype is DataType.STRING)
 
     def _add(self, operation: Operation) -> None:
-        node = operation.node
         inputs = tuple(
             None if value is None else self._fetch(value, on_device, operation)
             for value, on_device in self._reads(operation)
         )
+        # A kernel that asks its node for a weight should not read the model's file again.
+        held = tuple(value and self.constants.get(value, value) for value in operation.node.inputs)
+        node = replace(operation.node, inputs=held)
         on_device = not operation.on_host and self._fits_device(node.output())
         outputs = tuple(self._define(value, on_device) if value else None for value in node.outputs)
         dtypes = tuple(
@@ -125,7 +127,7 @@ class Schedule:
         entry = entry_for(node, self._entries)
         self._steps.append(
             wired(
-                call=_bound_kernel(entry, operation, self._state),
+                call=_bound_kernel(entry, operation._replace(node=node), self._state),
                 on_device=on_device,
                 takes_context="context" in entry.keywords,
                 gives_several=entry.outputs != 1,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from epkit_toolkit._limits import described, either
 from epkit_toolkit._pattern import Pattern
@@ -18,8 +18,7 @@ from epkit_toolkit._specification import (
 from epkit_toolkit._support.entry import Entry
 
 
-def markdown(entries: Sequence[Entry], patterns: Sequence[Pattern], max_rank: int | None) -> str:
-    fusions = {pattern.op: pattern for pattern in patterns}
+def markdown(entries: Sequence[Entry], fusions: Mapping[str, Pattern], max_rank: int | None) -> str:
     lines = ["| Operator | Versions | Types | Limits |", "|---|---|---|---|"]
     for entry in entries:
         limits = [*_input_limits(entry), *_attribute_limits(entry), *_other_limits(entry)]

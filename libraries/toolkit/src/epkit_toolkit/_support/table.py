@@ -9,6 +9,7 @@ from epkit.sdk import Claim, DataType, Graph, Node, Refusal
 from epkit_graph.ops.operands import operand
 from epkit_toolkit._fusions import Fusion, find_fusions
 from epkit_toolkit._pattern import Pattern
+from epkit_toolkit._replacement import Replacement
 from epkit_toolkit._specification import Opsets, opset_of
 from epkit_toolkit._support.entry import Entry, Kernel, Limits
 from epkit_toolkit._support.page import markdown
@@ -46,7 +47,7 @@ class SupportTable:
         self._opsets, self._types, self._max_rank = opset, types, max_rank
         self._newest: dict[str, int] = {}
         self._operators = OperatorTable[Entry](package, newest=self._newest)
-        self._patterns: list[Pattern] = []
+        self._patterns: dict[str, Pattern] = {}
         for op, kernel in (kernels or {}).items():
             self.add(op, kernel)
 
@@ -70,7 +71,7 @@ class SupportTable:
                 _check_fusion(ops, entry)
             self._operators.add([op], entry)
         if isinstance(ops, Pattern):
-            self._patterns.append(ops)
+            self._patterns[ops.op] = ops
 
     def kernel(
         self, ops: str | Iterable[str] | Pattern, **limits: Unpack[Limits]
@@ -91,7 +92,11 @@ class SupportTable:
     def refusal(self, node: Node, *, static_shapes: bool = False) -> str | None:
         """Why the table does not take `node`, or `None` if it does."""
         entry = self._operators.find(node)
-        return entry if isinstance(entry, str) else entry.refusal(node, static_shapes=static_shapes)
+        if isinstance(entry, str):
+            return entry
+        if node.op in self._patterns and not isinstance(node, Replacement):
+            return f"{node.op} stands for a fused group, and is no operator for models"
+        return entry.refusal(node, static_shapes=static_shapes)
 
     def claims(
         self, graph: Graph, nodes: Sequence[Node], *, fuse: bool = True, static_shapes: bool = False
@@ -131,7 +136,7 @@ class SupportTable:
     ) -> Iterator[Fusion]:
         free = set(nodes)
         _ = self._operators.entries  # The package's modules may add patterns.
-        for pattern in self._patterns:
+        for pattern in self._patterns.values():
             for match in list(pattern.find(graph, free, accepts)):
                 free.difference_update(match.nodes)
                 yield match
@@ -146,6 +151,8 @@ def _check_fusion(pattern: Pattern, entry: Entry) -> None:
     """A kernel that does not fit its pattern would never be used, and nothing would say why."""
     if missed := [name for name in pattern.attributes if name not in entry.mentioned]:
         raise TypeError(f"the kernel of {pattern.op} must take the attribute {missed[0]!r}")
+    if extra := sorted(entry.mentioned.keys() - pattern.attributes):
+        raise TypeError(f"the pattern of {pattern.op} gives its kernel no attribute {extra[0]!r}")
     count = len(pattern.inputs)
     if entry.parameters and not entry.parameters.required <= count <= entry.parameters.most:
         inputs = ", ".join(pattern.inputs)
