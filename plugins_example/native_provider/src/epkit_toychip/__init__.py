@@ -58,7 +58,7 @@ def broadcasts(node: sdk.Node) -> str | None:
 
 # A spelt-out GELU is claimed too, as one node. No kernel mentions `approximate`, so its tanh form
 # is refused.
-TABLE = toolkit.SupportTable({"Gelu": launch, "Relu": launch}, opset=24)
+TABLE = toolkit.SupportTable({"Gelu": launch, "Relu": launch}, opset=29)
 TABLE.add("Add", launch, refuse=broadcasts)
 
 
