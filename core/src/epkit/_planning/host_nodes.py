@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from epkit.sdk import Graph, Node, Value
+from epkit.sdk import DataType, Graph, Node, Value
 from epkit_graph.ops.facts import MAX_ENTRIES
 from epkit_graph.ops.table import is_shape_arithmetic
 
 _READ_ONLY_A_SHAPE = frozenset({"Shape", "Size"})
+_FILLING = frozenset({"ConstantOfShape", "Expand"})
+_FLOATS = frozenset({DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE})
+_INTEGERS = [DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)]
+_PLAIN_TYPES = frozenset({*_FLOATS, *_INTEGERS, DataType.BOOL})
 
 
 class ShapeArithmetic:
@@ -33,7 +37,8 @@ class ShapeArithmetic:
             bool(variables)
             and self._values.issuperset(variables)
             and is_shape_arithmetic(node)
-            and all(map(_is_light, node.writes()))
+            and all(map(_is_plain, (*node.reads(), *node.writes())))
+            and all(_is_light(node, value) for value in node.writes())
         )
 
 
@@ -53,10 +58,17 @@ def worth_keeping(graph: Graph, arithmetic: Collection[Node], claimed: set[Node]
     return [node for node in nodes if node in kept]
 
 
-def _is_light(value: Value) -> bool:
-    """A large tensor of floats is real work, such as the embeddings of positions."""
-    if value.dtype is None:
-        return False
+def _is_plain(value: Value) -> bool:
+    """Whether numpy itself has the type. On text and narrow types its arithmetic is not ONNX's."""
+    return value.dtype in _PLAIN_TYPES
+
+
+def _is_light(node: Node, value: Value) -> bool:
+    """A large tensor of floats is real work, such as the embeddings of positions.
+
+    So is filling a matrix, such as a mask, which may be larger than shape arithmetic allows.
+    """
     sizes = [size if isinstance(size, int) else math.inf for size in value.shape or ()]
-    is_small = value.shape is not None and math.prod(sizes) <= MAX_ENTRIES
-    return is_small or value.dtype.numpy.kind in "iub"
+    if value.shape is not None and math.prod(sizes) <= MAX_ENTRIES:
+        return True
+    return value.dtype not in _FLOATS and (node.op not in _FILLING or value.rank == 1)

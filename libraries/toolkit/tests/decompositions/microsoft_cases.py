@@ -135,6 +135,12 @@ def _fused():
         "FusedMatMul", normal(4, 2, 3), b, transA=1, transB=1, transBatchA=1, transBatchB=1
     )
     yield microsoft("TransposeMatMul", a, normal(3, 5), transA=1, oracle="cpu")
+    leaky = {"activation": "LeakyRelu", "activation_alpha": 0.3}
+    yield microsoft("FusedGemm", a[0], b[0], normal(2), transB=1, beta=2.0, **leaky)
+    convolved = normal(1, 2, 4, 5), normal(3, 2, 3, 3), normal(3), normal(1, 3, 4, 5)
+    for name, parameters in (("Clip", [-1.0, 2.0]), ("HardSigmoid", [0.1, 0.4])):
+        options = {"activation": name, "activation_params": parameters, "constant": [1]}
+        yield microsoft("FusedConv", *convolved, pads=[1] * 4, **options)
     codes = random_bytes(2, 3, 4)
     yield microsoft("DequantizeLinear", codes, normal(3), random_bytes(3), axis=1)
     yield microsoft("QuantizeLinear", a * 50, np.float32(0.5), np.int8(3))

@@ -57,7 +57,8 @@ def _elementwise():
     yield case("CastLike", EDGES, np.float16(0))
     for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz):
         yield case("CastLike", EDGES, np.zeros(1, dtype), opset=25, oracle="cpu")
-    yield case("Cast", EDGES, to=19, oracle="cpu")
+    for target, opset in itertools.product(range(17, 21), (19, 25)):
+        yield case("Cast", EDGES, to=target, opset=opset, oracle="cpu")
     yield case("Dropout", IMAGE, np.float32(0.5), np.bool_(False), outputs=2, constant=[2])
 
 
@@ -174,6 +175,9 @@ def _quantization():
     yield case("QuantizeLinear", x, abs(normal(4, 2)), codes[:, :2].copy(), block_size=4)
     yield case("DequantizeLinear", codes, normal(4), codes[:, 0].copy(), axis=0)
     yield case("DequantizeLinear", codes, normal(2, 6), axis=0, block_size=2)
+    nibbles = codes.astype(ml_dtypes.int4)
+    inputs = nibbles, normal(4, 2), nibbles[:, :2].copy()
+    yield case("DequantizeLinear", *inputs, block_size=4, constant=(0, 2))
     yield case("DynamicQuantizeLinear", x, outputs=3)
     yield case("DynamicQuantizeLinear", x * 0, outputs=3)
     image, filters = (IMAGE * 40 + 128).astype(np.uint8), (normal(6, 2, 3, 3) * 40).astype(np.int8)

@@ -1,5 +1,6 @@
 """A provider with kernels for the 25 primitives only. The toolkit rewrites the rest into them."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,11 +14,6 @@ from epkit.sdk import Array, DataType
 TABLE = toolkit.SupportTable(
     opset=29, types=set(DataType) - {DataType.STRING, DataType.COMPLEX64, DataType.COMPLEX128}
 )
-
-
-def widened(x: Array) -> Array:
-    """Sums of halves are made in float32. The step list rounds each result to its type."""
-    return x.astype(np.float32) if x.dtype.name in ("float16", "bfloat16") else x
 
 
 def divide(a: Array, b: Array) -> Array:
@@ -39,7 +35,7 @@ def reduce_sum(x: Array, axes: Array, *, keepdims: int, noop_with_empty_axes: in
 def reduce_max(x: Array, axes: Array, *, keepdims: int, noop_with_empty_axes: int) -> Array:
     kind = x.dtype.kind
     least = False if kind == "b" else np.iinfo(x.dtype).min if kind in "iu" else -np.inf
-    return np.asarray(widened(x).max(tuple(axes), keepdims=bool(keepdims), initial=least))
+    return np.asarray(x.max(tuple(axes), keepdims=bool(keepdims), initial=least))
 
 
 def convolve(
@@ -55,14 +51,14 @@ def convolve(
 ) -> Array:
     """Each window becomes a column, so that a group's filters are one matrix product."""
     top, left, bottom, right = pads
-    padded = np.pad(widened(x), [(0, 0), (0, 0), (top, bottom), (left, right)])
+    padded = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)])
     extents = (np.array(weights.shape[2:]) - 1) * dilations + 1
     windows = sliding_window_view(padded, tuple(extents), (2, 3))
     windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
     batch, _, height, width, _, _ = windows.shape
     filters, depth = len(weights), math.prod(weights.shape[1:])
     columns = windows.transpose(0, 1, 4, 5, 2, 3).reshape(batch, group, depth, height * width)
-    products = widened(weights).reshape(group, filters // group, depth) @ columns
+    products = weights.reshape(group, filters // group, depth) @ columns
     y: Array = products.reshape(batch, filters, height, width)
     return y if bias is None else y + bias.reshape(filters, 1, 1)
 
@@ -105,7 +101,7 @@ KERNELS: dict[str, Callable[..., object]] = {
     "Cast": cast,
     "ReduceSum": reduce_sum,
     "ReduceMax": reduce_max,
-    "MatMul": lambda a, b: widened(a) @ widened(b),
+    "MatMul": np.matmul,
     "Conv": convolve,
     "Reshape": reshape,
     "Transpose": lambda x, *, perm: x.transpose(perm),
@@ -139,7 +135,13 @@ def epkit_decompose(node: sdk.Node) -> sdk.Graph | None:
 
 @sdk.hookimpl
 def epkit_compile(partition: sdk.Partition) -> sdk.Executable:
-    return toolkit.StepList(partition, TABLE)
+    """Halves are computed in float32, and stay so from one node to the next."""
+    nodes = toolkit.widen_halves(partition).nodes
+    shape_arithmetic = {node.name for node in partition.host_nodes}
+    on_host = frozenset(node for node in nodes if node.name in shape_arithmetic)
+    claims = tuple(sdk.Claim(node) for node in nodes if node not in on_host)
+    widened = dataclasses.replace(partition, nodes=nodes, claims=claims, host_nodes=on_host)
+    return toolkit.StepList(widened, TABLE)
 
 
 @sdk.hookimpl

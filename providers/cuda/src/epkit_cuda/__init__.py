@@ -74,6 +74,13 @@ def epkit_capability(
 
 
 @hookimpl
+def epkit_decompose(node: Node) -> Graph | None:
+    from epkit_cuda._placement import simpler_form
+
+    return simpler_form(node)
+
+
+@hookimpl
 def epkit_compile(
     partition: Partition, options: Options, settings: Settings, state: Workspace
 ) -> Executable:

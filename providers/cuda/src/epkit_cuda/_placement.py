@@ -6,16 +6,19 @@ shape must be computable on the host, from shapes, constants and the partition's
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 from epkit.sdk import Claim, DataType, Graph, Node, Refusal, Value
 from epkit_cuda._registry import operators, refusal_of
-from epkit_toolkit import is_shape_arithmetic, operand
+from epkit_toolkit import decompose, is_shape_arithmetic, operand
 
 MEASURING = frozenset({"Shape", "Size"})
 """Operators that read only the shape of their input."""
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "com.microsoft.MatMulNBits"})
+_MAX_GROWTH = 8
+"""A decomposition may make tensors this many times as large as the node's own."""
 _DECIDES_SHAPE = "its result decides a shape, and waiting for it would stall the GPU"
 
 
@@ -29,6 +32,21 @@ def answer_offer(graph: Graph, nodes: Sequence[Node], use_tf32: bool) -> Iterato
             yield Refusal(node, reason)
         else:
             yield Claim(node, precision="tf32" if use_tf32 and _may_use_tf32(node) else None)
+
+
+def simpler_form(node: Node) -> Graph | None:
+    """The toolkit's decomposition of a node that has no kernel, unless the CPU would do better."""
+    body = decompose(node) if refusal_of(node) else None
+    if body is None:
+        return None
+    inner = _largest(value for each in body.nodes for value in each.writes())
+    return body if inner <= _MAX_GROWTH * _largest([*node.reads(), *node.writes()]) else None
+
+
+def _largest(values: Iterable[Value]) -> int:
+    """The most elements that one of them has. A size that is not known yet counts as 1."""
+    shapes = (value.shape or () for value in values)
+    return max((math.prod(n for n in shape if isinstance(n, int)) for shape in shapes), default=1)
 
 
 def needed_on_host(nodes: Sequence[Node]) -> set[Value]:

@@ -107,6 +107,7 @@ class Builder:
         like = peers[-1] if op_type == "Where" else peers[0]
         tensors = [None if each is None else self.tensor(each, like) for each in operands]
         stated = {name: each for name, each in attributes.items() if each is not None}
+        require(stated.keys() <= operator.attribute_kinds.keys())
         name = self._name(stem or op_type)
         draft = Node(
             name,
@@ -318,6 +319,11 @@ class Tensor:
             return [] if length == 0 else [filler.op("Expand", shape)]
 
         return self.builder.concat([*margin(before), self, *margin(after)], axis)
+
+    def checked(self, highest: Size) -> Tensor:
+        """The same int64s, through a Gather that fails unless they are from 0 to `highest`."""
+        count = highest + 1
+        return self.builder.positions(count).take((self < 0).where(count, self))
 
     def reduce(self, kind: str, *axes: int, keep: bool = True) -> Tensor:
         return self.op(f"Reduce{kind}", axes, keepdims=int(keep), noop_with_empty_axes=1)

@@ -58,6 +58,8 @@ def _tensor_scatter(
     require(axis > 0 and mode in ("linear", "circular"))
     capacity, count = cache.size(axis), update.size(axis)
     rows = g.positions(capacity)
+    if starts and mode == "linear":
+        starts = starts.checked(capacity - count)
     offsets = rows - starts.along(0, axis + 1) if starts else rows
     offsets = offsets.op("Mod", g.max(capacity, 1)) if mode == "circular" else offsets
     sources = ((offsets > -1) & (offsets < count)).where(offsets + capacity, rows)

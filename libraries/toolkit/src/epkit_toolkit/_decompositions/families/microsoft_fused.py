@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from epkit.sdk import DataType
 from epkit_toolkit._decompositions.builder import Builder, Tensor, present, require
 from epkit_toolkit._decompositions.families.normalization import standardize
@@ -95,3 +98,54 @@ def _fused_matmul(
 
     y = arranged(a, trans_batch_a, trans_a) @ arranged(b, trans_batch_b, trans_b)
     return y if alpha == 1 else y * alpha
+
+
+# The activations that a product can name, each with its parameters in their order.
+_PARAMETERS = {
+    **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+@rewrites("com.microsoft.FusedGemm")
+def _fused_gemm(
+    g: Builder,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    trans_a: int,
+    trans_b: int,
+    activation: str,
+    **parameters: float,
+) -> Tensor:
+    require(not activation or activation in _PARAMETERS)
+    given = {name: parameters.pop(f"activation_{name}", None) for name in _PARAMETERS.get(activation, ())}
+    require(not parameters)
+    y = a.op("Gemm", b, c, alpha=alpha, beta=beta, transA=trans_a, transB=trans_b)
+    return y.op(activation, **given) if activation else y
+
+
+@rewrites("com.microsoft.FusedConv")
+def _fused_convolution(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str,
+    activation_params: Sequence[float] = (),
+    **window: Any,
+) -> Tensor:
+    y = x.op("Conv", w, bias, **window)
+    y = y + residual if residual else y
+    if activation == "Clip" and len(activation_params) == 2:
+        return y.op("Clip", *activation_params)
+    names = _PARAMETERS.get(activation, ())
+    require((not activation or activation in _PARAMETERS) and len(activation_params) == len(names))
+    return y.op(activation, **dict(zip(names, activation_params, strict=True))) if activation else y

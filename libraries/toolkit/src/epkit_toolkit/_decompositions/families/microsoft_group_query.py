@@ -62,9 +62,9 @@ def _group_query_attention(
         k = _normalized(k, present(key_norm), k_norm_epsilon, qk_norm_epsilon)
 
     longest = total_sequence_length.cast(DataType.INT64).reshape(1)
-    lengths = last_keys.cast(DataType.INT64).reshape(batch, 1) + 1
+    lengths = (last_keys.cast(DataType.INT64).reshape(batch, 1) + 1).checked(longest)
     # A first prompt is padded on the right, and so starts at zero.
-    starts = longest.equals(tokens).where(0, lengths - tokens)
+    starts = longest.equals(tokens).where(0, lengths - tokens).checked(longest)
     places = starts + g.positions(tokens)
     if do_rotary:
         if position_ids:

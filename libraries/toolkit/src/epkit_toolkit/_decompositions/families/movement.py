@@ -86,16 +86,15 @@ def _split(
 ) -> Results:
     count, size = len(g.node.outputs), x.size(axis)
     require(num_outputs in (0, count))
+    first: Size = 0
     if lengths and lengths.value.shape != (0,):
         parts = _entries(lengths)
-        total = sum(part for part in parts if isinstance(part, int))
-        require(
-            len(parts) == count
-            and (size == total or not lengths.value.is_constant or isinstance(size, Tensor))
-        )
+        rest = size - sum(parts)
+        require(len(parts) == count and (isinstance(rest, Tensor) or rest == 0))
+        first = rest.checked(0) if isinstance(rest, Tensor) else 0
     else:
         parts = [(size + (count - 1)) // count] * count
-    bounds = itertools.pairwise(itertools.accumulate(parts, initial=0))
+    bounds = itertools.pairwise(itertools.accumulate(parts, initial=first))
     return [x.op("Slice", [start], [end], [axis], [1]) for start, end in bounds]
 
 

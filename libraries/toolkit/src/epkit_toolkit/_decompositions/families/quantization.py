@@ -21,16 +21,16 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
 
 
 def _decoded(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    if zero and codes.dtype is DataType.INT32:  # Floats would round them before they cancel.
-        return (codes - zero).cast(scale.dtype) * scale
-    y = codes.cast(scale.dtype)
-    return (y - zero.cast(scale.dtype) if zero else y) * scale
+    y = codes.cast(zero.dtype) - zero if zero else codes
+    return y.cast(scale.dtype) * scale
 
 
 def dequantize_blocks(
     codes: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int
 ) -> Tensor:
     """Whole blocks get an axis of their own, so that no scale is repeated in memory."""
+    if zero and zero.dtype is not DataType.INT32:  # Floats would round those before they cancel.
+        zero = zero.cast(scale.dtype)
     length = codes.known_size(axis) if block_size > 0 and scale.rank == codes.rank else None
     if length is None or length % block_size:
         spread = zero and _spread(zero, codes, axis, block_size)

@@ -21,7 +21,7 @@ class _Reduction:
         if axes and axes.rank != 1:
             axes = axes.reshape(-1)
         if not axes or not (noop or axes.fixed_size(0)):
-            axes = g.positions(0 if noop else x.rank)
+            axes = g.positions(0 if noop else x.op("Shape").size(0))
         self.axes, self.keepdims = axes, keepdims
 
     def __call__(self, kind: str, x: Tensor, *, keep: bool = False) -> Tensor:
