@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from epkit.sdk import Graph, Node
 from epkit_graph.ops import microsoft
-from epkit_graph.ops.operands import moved_attributes
+from epkit_graph.ops.operands import REDEFINED, moved_attributes
 from epkit_graph.support.frozen import frozen
 from epkit_toolkit._limits import Limit, described, fits, shown
 
@@ -17,22 +17,6 @@ Opsets: TypeAlias = int | Mapping[str, int]
 
 NEWEST = 2**31 - 1
 
-# Before these versions the operators meant something else, in a way that no attribute shows.
-REDEFINED = {
-    "Cast": 6,
-    "Concat": 4,
-    "GridSample": 20,
-    "GroupNormalization": 21,
-    "Hardmax": 13,
-    "LogSoftmax": 13,
-    "PRelu": 7,
-    "Resize": 11,
-    "RoiAlign": 16,
-    "Softmax": 13,
-    "Split": 2,
-    "Tile": 6,
-    "Upsample": 7,
-}
 SAME_ALONG_LAST_AXIS = frozenset({"Hardmax", "LogSoftmax", "Softmax"})
 
 # The schemas give these lists no default, because their length depends on the rank.

@@ -38,7 +38,9 @@ def group_query(
     inputs = [*parts, *pasts, np.int32(lengths) - 1, np.int32(longest), *tables, *more]
     inputs = [x.astype(dtype) if x is not None and x.dtype == np.float32 else x for x in inputs]
     heads = {"num_heads": HEADS, "kv_num_heads": KEY_HEADS, "do_rotary": int(pairs > 0)}
-    return microsoft("GroupQueryAttention", *inputs, outputs=3, constant=(7, 8), **heads, **options)
+    return microsoft(
+        "GroupQueryAttention", *inputs, outputs=3, **{"constant": (7, 8), **heads, **options}
+    )
 
 
 def _group_query():

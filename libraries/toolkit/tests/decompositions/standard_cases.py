@@ -55,8 +55,10 @@ def _elementwise():
     yield case("Pow", np.float32([-1, -2, 0.5]), ints(2**24 + 1, 3, -2))
     yield case("Pow", np.int32([3, -2]), np.int32([19, 5]))
     yield case("CastLike", EDGES, np.float16(0))
-    for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz):
-        yield case("CastLike", EDGES, np.zeros(1, dtype), opset=25, oracle="cpu")
+    for opset in (19, 25):
+        zero = np.zeros((), ml_dtypes.float8_e5m2fnuz)
+        yield case("CastLike", EDGES, zero, opset=opset, oracle="cpu")
+        yield case("QuantizeLinear", EDGES, np.float32(2), zero, opset=opset, oracle="cpu")
     for target, opset in itertools.product(range(17, 21), (19, 25)):
         yield case("Cast", EDGES, to=target, opset=opset, oracle="cpu")
     yield case("Dropout", IMAGE, np.float32(0.5), np.bool_(False), outputs=2, constant=[2])

@@ -1,4 +1,4 @@
-"""Running one node on the example provider, which has only the primitives, and on an oracle."""
+"""Running one node on a provider that has only the primitives, and on an oracle."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,21 @@ import numpy as np
 from cpu_testing import assert_same, graph_model, node_model, run_onnxruntime
 
 import epkit
+import epkit_primitive
+import epkit_toolkit as toolkit
+from epkit import sdk
+
+
+class Stepwise:
+    """The example provider, but it rounds halves after every node, as a chip would."""
+
+    epkit_describe = staticmethod(epkit_primitive.epkit_describe)
+    epkit_capability = staticmethod(epkit_primitive.epkit_capability)
+    epkit_decompose = staticmethod(epkit_primitive.epkit_decompose)
+
+    @sdk.hookimpl
+    def epkit_compile(self, partition):
+        return toolkit.StepList(partition, epkit_primitive.TABLE)
 
 
 class Case(NamedTuple):
@@ -55,6 +70,6 @@ def check(case):
     """With fixed sizes and folding, and then with symbolic sizes and none."""
     model, feeds = case.model(static=True)
     expected = run_on(case.oracle, model, feeds)
-    assert_same(run_on("primitive", model, feeds), expected, case.tolerance)
+    assert_same(run_on("stepwise", model, feeds), expected, case.tolerance)
     model, feeds = case.model(static=case.needs_sizes)
-    assert_same(run_on("primitive", model, feeds, optimize=False), expected, case.tolerance)
+    assert_same(run_on("stepwise", model, feeds, optimize=False), expected, case.tolerance)

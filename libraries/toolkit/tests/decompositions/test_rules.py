@@ -43,7 +43,7 @@ def test_functions_keep_their_digits_over_the_whole_range(op, dtype, steps):
         ]
         x = np.array([sizes, np.negative(sizes)]).astype(dtype)
         expected = FUNCTIONS[op](x.astype(np.longdouble)).astype(dtype)
-    (y,) = run_on("primitive", *node_model(op, x, opset=29))
+    (y,) = run_on("stepwise", *node_model(op, x, opset=29))
     np.testing.assert_allclose(y, expected, rtol=steps * limits.eps, atol=limits.smallest_normal)
 
 

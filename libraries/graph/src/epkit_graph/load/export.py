@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import onnx
 
@@ -11,6 +12,7 @@ from epkit_graph.ir.graph import Graph, Node, Value
 from epkit_graph.ir.names import Names
 from epkit_graph.ir.protos import write_attribute, write_tensor, write_type
 from epkit_graph.load.tensors import contents
+from epkit_graph.ops.operands import REDEFINED, moved_attributes, operands
 from epkit_graph.ops.schemas import find_operator
 
 _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
@@ -19,7 +21,11 @@ _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
 def to_onnx(graph: Graph, locate: Callable[[Value], str | None] | None = None) -> onnx.ModelProto:
     """See `epkit_graph.to_onnx`."""
     model = onnx.ModelProto(producer_name="epkit")
-    writer = _Writer()
+    opsets = {"": graph.opsets.get("", 1)}
+    for node in _all_nodes(graph):
+        so_far = opsets.get(node.domain) or graph.opsets.get(node.domain, 1)
+        opsets[node.domain] = max(node.version, so_far)
+    writer = _Writer(opsets=opsets)
     writer.write(graph, (*graph.inputs, *graph.captures), model.graph)
     for constant, users in writer.constants.items():
         name = writer.names[constant]
@@ -29,12 +35,6 @@ def to_onnx(graph: Graph, locate: Callable[[Value], str | None] | None = None) -
             home = users[0] if len(users) == 1 else model.graph
             home.initializer.append(write_tensor(name, contents(constant)))
 
-    opsets = {"": graph.opsets.get("", 1)}
-    for node in writer.nodes:
-        so_far = opsets.get(node.domain) or graph.opsets.get(node.domain, 1)
-        opsets[node.domain] = max(node.version, so_far)
-    for node in writer.nodes:
-        _check_meaning(node, opsets[node.domain])
     for domain, opset in opsets.items():
         model.opset_import.add(domain=domain, version=opset)
     needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
@@ -68,21 +68,42 @@ def _external_tensor(name: str, constant: Value, location: str) -> onnx.TensorPr
     return tensor
 
 
-def _check_meaning(node: Node, opset: int) -> None:
-    """A function may import an older opset than its caller, but a model has only one."""
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies():
+            yield from _all_nodes(body)
+
+
+def _in_opset(node: Node, opset: int) -> Node:
+    """Functions and decompositions have opsets of their own, but a model has only one."""
     own, written = (find_operator(node.domain, node.op_type, v) for v in (node.version, opset))
-    if own is None or written is None or own is written:
-        return
-    same_attributes = node.attributes.keys() <= written.attribute_kinds.keys()
-    if not same_attributes or not own.defaults.items() <= written.defaults.items():
-        raise CompileError(f"{own} cannot be written in a model of opset {opset}", node=node.name)
+    if own is None or own is written:
+        return node
+    if written is not None and not written.schema.deprecated:
+        newer = replace(node, version=written.version)
+        moved = set(moved_attributes(node)) - set(moved_attributes(newer))
+        attributes = {name: each for name, each in node.attributes.items() if name not in moved}
+        defaults = {name: each for name, each in own.defaults.items() if name not in moved}
+        inputs = operands(node) if moved else node.inputs
+        # From opset 18, a Split into equal parts must count them.
+        if "num_outputs" in written.attribute_kinds and not any(inputs[1:]):
+            attributes["num_outputs"] = len(node.outputs)
+        if (
+            attributes.keys() <= written.attribute_kinds.keys()
+            and defaults.items() <= written.defaults.items()
+            and not own.version < REDEFINED.get(node.op, 0) <= written.version
+        ):
+            return replace(newer, inputs=inputs, attributes=attributes)
+    cause = f"{own} cannot be written in a model of opset {opset}, which other nodes need"
+    raise CompileError(f"{cause}; export the model at a newer opset", node=node.name)
 
 
 class _Writer:
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", opsets: Mapping[str, int] | None = None) -> None:
         self.names: dict[Value, str] = {}
         self.constants: dict[Value, list[onnx.GraphProto]] = {}
-        self.nodes: list[Node] = []
+        self._opsets = opsets
         self._prefix = prefix
         self._keeps_declarations = not prefix
         self._unique = Names()
@@ -91,8 +112,8 @@ class _Writer:
         proto.name = graph.name or "graph"
         proto.input.extend(map(self._value_info, inputs))
         proto.output.extend(map(self._value_info, graph.outputs))
-        for node in graph.nodes:
-            self.nodes.append(node)
+        nodes = [_in_opset(n, self._opsets[n.domain]) if self._opsets else n for n in graph.nodes]
+        for node in nodes:
             written = proto.node.add(
                 name=node.name,
                 op_type=node.op_type,
@@ -104,7 +125,7 @@ class _Writer:
             inner = (value for value in node.writes() if value.type and not graph.is_output(value))
             proto.value_info.extend(map(self._value_info, inner))
 
-        used = [*graph.outputs, *(value for node in graph.nodes for value in node.reads())]
+        used = [*graph.outputs, *(value for node in nodes for value in node.reads())]
         for value in dict.fromkeys(used):
             if value.is_constant:
                 self.constants.setdefault(value, []).append(proto)

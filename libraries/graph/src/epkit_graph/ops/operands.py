@@ -36,6 +36,23 @@ _MOVED: dict[str, tuple[int, tuple[str | None, ...]]] = {
     "Upsample": (9, ("scales",)),
 }
 
+REDEFINED = {
+    "Cast": 6,
+    "Concat": 4,
+    "GridSample": 20,
+    "GroupNormalization": 21,
+    "Hardmax": 13,
+    "LogSoftmax": 13,
+    "PRelu": 7,
+    "Resize": 11,
+    "RoiAlign": 16,
+    "Softmax": 13,
+    "Split": 2,
+    "Tile": 6,
+    "Upsample": 7,
+}
+"""Before these versions the operators meant something else, in a way that no attribute shows."""
+
 
 def operands(node: Node) -> tuple[Value | None, ...]:
     """The node's inputs, with constants in place of attributes that later became inputs.

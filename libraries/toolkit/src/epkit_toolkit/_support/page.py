@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 
+from epkit_graph.ops.operands import REDEFINED
 from epkit_toolkit._limits import described, either
 from epkit_toolkit._pattern import Pattern
 from epkit_toolkit._specification import (
     NEUTRAL_ITEMS,
-    REDEFINED,
     SAME_ALONG_LAST_AXIS,
     changes_no_result,
     history,

@@ -13,6 +13,7 @@ from epkit_toolkit._decompositions.primitives import FLOAT8
 from epkit_toolkit._decompositions.rules import Results, rewrites
 
 _FIRST_WITH_NUMPY_BROADCASTING = 7
+_FIRST_TO_SATURATE_INFINITY = 24
 
 
 @rewrites("Add", "Sub", "Mul", "Div", "Less", "Equal", widens=False)
@@ -176,26 +177,40 @@ def _bitwise(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return (bits(a) * bits(b) * powers).cast(DataType.INT64).reduce("Sum", -1, keep=False)
 
 
+def _converted(x: Tensor, dtype: DataType, saturate: int) -> Tensor:
+    """A Cast as the node's own opset has it. One that saturates to a float8 clips first."""
+    if dtype not in FLOAT8:
+        return x.op("Cast", to=int(dtype))
+    if not saturate:
+        return x.op("Cast", to=int(dtype), saturate=0)
+    x = x if x.dtype is DataType.DOUBLE else x.cast(DataType.FLOAT)
+    clipped = x.op("Clip", *finite_range(dtype))
+    if dtype.name.endswith("FNUZ") and x.builder.node.version < _FIRST_TO_SATURATE_INFINITY:
+        clipped = x.op("IsInf").where(x, clipped)
+    return _converted(clipped, dtype, saturate=0)
+
+
 @rewrites("Cast", since=6)
 def _saturating_cast(
     g: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
     """`round_mode` matters only for float8e8m0."""
-    require(to in FLOAT8 and to != DataType.FLOAT8E8M0 and x.dtype is not DataType.STRING)
-    x = x if x.dtype is DataType.DOUBLE else x.cast(DataType.FLOAT)
-    return x.op("Clip", *finite_range(DataType(to))).op("Cast", to=to, saturate=0)
+    require(to in FLOAT8 and to != DataType.FLOAT8E8M0 and saturate)
+    return _converted(x, DataType(to), saturate)
 
 
 @rewrites("CastLike", widens=False)
 def _cast_like(
     g: Builder, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
+    if like.dtype in FLOAT8 and g.node.version < _FIRST_TO_SATURATE_INFINITY:
+        return _converted(x, like.dtype, saturate)
     return x.op("Cast", to=int(like.dtype), saturate=saturate, round_mode=round_mode)
 
 
 @rewrites("Identity", widens=False)
 def _identity(g: Builder, x: Tensor) -> Tensor:
-    return x.op("Cast", to=int(x.dtype), saturate=0)
+    return _converted(x, x.dtype, saturate=0)
 
 
 @rewrites("Dropout", since=7, widens=False)

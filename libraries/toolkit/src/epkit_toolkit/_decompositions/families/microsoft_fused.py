@@ -124,7 +124,9 @@ def _fused_gemm(
     **parameters: float,
 ) -> Tensor:
     require(not activation or activation in _PARAMETERS)
-    given = {name: parameters.pop(f"activation_{name}", None) for name in _PARAMETERS.get(activation, ())}
+    given = {
+        name: parameters.pop(f"activation_{name}", None) for name in _PARAMETERS.get(activation, ())
+    }
     require(not parameters)
     y = a.op("Gemm", b, c, alpha=alpha, beta=beta, transA=trans_a, transB=trans_b)
     return y.op(activation, **given) if activation else y
