@@ -4,10 +4,7 @@ import pytest
 
 from tests import meanings
 
-REFUSED = (
-    *("statistics", "with indices", "float64", "Roi", "mask of lengths", "scales:"),
-    *("QAttention", "QLinearAveragePool"),
-)
+REFUSED = ("with indices", "Roi", "scales:", "QAttention", "QLinearAveragePool")
 
 
 @pytest.mark.parametrize("case", meanings.CASES, ids=str)
