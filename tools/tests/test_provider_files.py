@@ -1,5 +1,6 @@
 """Wherever a provider is named, the path of its Python file will do."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -115,8 +116,6 @@ def test_a_path_may_hold_the_signs_that_otherwise_start_options(cli, model, monk
         ("typo.py", "\ndef f(:", ["SyntaxError", "typo.py, line 2"]),
         ("raises.py", "\n\nimport absent", ["No module named 'absent' (raises.py, line 3)"]),
         ("leaves.py", "raise SystemExit(3)", ["SystemExit: 3"]),
-        ("cpu.py", "", ["would be called 'cpu'", "rename the file"]),
-        ("json.py", "", ["the name of another module"]),
         ("hookless.py", "", ["lacks the hook epkit_capability"]),
     ],
 )
@@ -126,13 +125,22 @@ def test_a_bad_file_is_one_clear_error(cli, model, name, text, words):
     assert cli("run", model, "-p", name).is_one_error(*words)
 
 
+@pytest.mark.parametrize(("file", "name"), [("cpu.py", "cpu_file"), ("json.py", "json")])
+def test_a_file_may_have_the_name_of_a_provider_or_of_a_module(model, file, name):
+    path = Path(FILE).rename(Path("chip", file))
+    report = json.loads(python_m_epkit("explain", model, "-p", path, "--json", "--strict"))
+    assert report["counts"] == {name: 1}
+    python_m_epkit("test", path, "-k", "test_neg")
+
+
 def test_two_folders_cannot_silently_share_a_name(cli, model):
     Path("other").mkdir()
     for name in ("my provider.py", "second.py"):
         Path("other", name).write_text(PROVIDER)
     Path("other/sibling_kernels.py").write_text(KERNELS)
-    assert cli("run", model, "-p", FILE, "-p", "other/my provider.py").is_one_error("already is")
-    assert cli("run", model, "-p", "other/second.py").is_one_error("'sibling_kernels' is already")
+    for other in ("other/my provider.py", "other/second.py"):
+        done = cli("run", model, "-p", FILE, "-p", other)
+        assert done.is_one_error("'sibling_kernels' is already")
 
 
 def test_stored_files_never_lead_to_an_import(model):

@@ -19,6 +19,8 @@ from epkit.errors import InvalidOption
 from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import reraise_interruption
 
+_IF_TAKEN = "_file"
+
 _lock = Lock()
 
 
@@ -34,13 +36,10 @@ def resolve_or_import(name: str) -> str:
         folder, module_name = os.path.split(folder)
     short = re.sub(r"[^a-z0-9_-]|^(?=[^a-z])", _substitute, module_name.lower())
     with _lock:
+        while short in registry.known_names() and not _is_registered_from(short, path):
+            short += _IF_TAKEN
         if short not in registry.known_names():
             registry.register_provider(short, _import(path, folder, module_name))
-        elif not _is_registered_from(short, path):
-            raise InvalidOption(
-                f"{name} would be called {short!r}, and there already is such a provider; "
-                "rename the file"
-            )
     return registry.resolve(short)
 
 
@@ -58,10 +57,10 @@ def _is_registered_from(name: str, path: str) -> bool:
 
 def _import(path: str, folder: str, name: str) -> ModuleType:
     """Its siblings come first while it is imported, as for a script, and last from then on."""
-    if _is_same_file(getattr(sys.modules.get(name), "__file__", None), path):
-        return sys.modules[name]
-    if name in sys.modules or name in sys.stdlib_module_names:
-        raise InvalidOption(f"{path} has the name of another module, {name!r}; rename the file")
+    while name in sys.modules or name in sys.stdlib_module_names:
+        if _is_same_file(getattr(sys.modules.get(name), "__file__", None), path):
+            return sys.modules[name]
+        name += _IF_TAKEN
     importlib.invalidate_caches()
     _check_siblings(path, folder)
     spec = importlib.util.spec_from_file_location(name, path)
