@@ -7,7 +7,7 @@ from tests import meanings
 
 BEYOND_HTP = ("NaN", "row of lowest floats")
 REFUSED = (
-    *("com.microsoft", "statistics", "with indices", "no window:", "scales:", "OneHot"),
+    *("com.microsoft.Q", "statistics", "with indices", "no window:", "scales:", "OneHot"),
     *("VALID with ceil_mode", "ConvTranspose"),
 )
 CASES = [case for case in meanings.CASES if not case.topic.startswith(BEYOND_HTP)]

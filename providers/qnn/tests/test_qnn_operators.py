@@ -255,3 +255,19 @@ def test_an_unknown_attribute_of_a_microsoft_operator_is_refused():
     model = model_of("y = com.microsoft.Gelu <speed = 0> (x)", {"x": normal(4)})
     with pytest.raises(epkit.UnsupportedModel, match=r"qnn: [^;]*unknown attribute 'speed'"):
         on_qnn(model)
+
+
+@pytest.mark.parametrize("constant", ["table", "indices"])
+def test_the_last_row_of_a_narrow_table_of_integers(constant):
+    feeds = {"table": np.arange(1, 9).reshape(4, 2), "indices": np.arange(100) % 4}
+    constants = {constant: feeds.pop(constant)}
+    assert_agrees(model_of("y = Gather(table, indices)", feeds, constants), feeds)
+
+
+def test_scores_hidden_by_a_mask_that_is_computed_from_a_sum():
+    body = """length = ReduceSum(mask, one) ends = Add(length, offsets) last = Min(ends, length)
+        visible = Less(rows, last) y = Where(visible, x, hidden)"""
+    feeds = {"mask": (np.arange(32) < 9).astype(np.int64)[None], "x": normal(1, 4, 8, 32)}
+    constants = {"one": [1], "offsets": np.arange(-7, 1).reshape(1, 1, 8, 1)}
+    constants |= {"rows": np.arange(32), "hidden": np.float32(-7)}
+    assert_agrees(model_of(body, feeds, constants), feeds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import epkit_toolkit
 from epkit.sdk import (
     Claim,
     Description,
@@ -19,6 +20,7 @@ from epkit.sdk import (
     hookimpl,
 )
 from epkit_qnn import _backend, _libraries, _storage
+from epkit_qnn._decomposed import DECOMPOSED
 from epkit_qnn._executable import QnnExecutable
 from epkit_qnn._options import IGNORED, SOCS, Options, soc_name
 from epkit_qnn._session import Session
@@ -84,6 +86,11 @@ def epkit_capability(
     from epkit_qnn._capability import judge  # A start from the cache needs no lowering.
 
     return judge(state.backend, graph, nodes, fuse=state.fuse)
+
+
+@hookimpl
+def epkit_decompose(node: Node) -> Graph | None:
+    return epkit_toolkit.decompose(node) if node.op in DECOMPOSED else None
 
 
 @hookimpl

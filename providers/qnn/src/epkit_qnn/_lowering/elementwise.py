@@ -12,8 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from epkit.sdk import DataType
-from epkit_qnn._builder import Builder, Operand
+from epkit_qnn._builder import Builder, Operand, origin
 from epkit_qnn._lowering.call import Call
+from epkit_qnn._lowering.movement import expand
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 from epkit_qnn._registry import lowers
 from epkit_qnn._values import FLOAT16_MAX, storage_of
@@ -266,7 +267,11 @@ def _not(b: Builder, call: Call) -> Tensor:
 def _where(b: Builder, call: Call) -> Tensor:
     if call[1].dtype == BOOL:
         return b.cast(b.select(call[0], b.cast(call[1], INT), b.cast(call[2], INT)), BOOL)
-    return b.select(call[0], call[1], call[2])
+    condition = call[0]
+    if b.on_htp and call[1].dtype == FLOAT and origin(condition).producer:
+        # HTP cannot compile some choices by a computed condition that it has to broadcast.
+        condition = expand(b, condition, call.shape)
+    return b.select(condition, call[1], call[2])
 
 
 @lowers("Cast", "CastLike", since=6)

@@ -9,7 +9,7 @@ import numpy as np
 from epkit_qnn._axes import around, with_size
 from epkit_qnn._builder import Builder, origin
 from epkit_qnn._lowering.call import Call
-from epkit_qnn._lowering.movement import take
+from epkit_qnn._lowering.movement import gather, take
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 from epkit_qnn._registry import lowers
 
@@ -28,8 +28,7 @@ def _rows(b: Builder, table: Tensor, indices: Tensor) -> Tensor:
     """Rows of a matrix. HTP gathers wrongly along an inner axis, so all gathers use this."""
     if table.dtype == BOOL:
         return b.cast(_rows(b, b.cast(table, INT), indices), BOOL)
-    flat = b.reshape(indices, [indices.size])
-    return b.op("Gather", [table, flat], (indices.size, table.shape[1]), axis=np.int32(0))
+    return gather(b, table, b.reshape(indices, [indices.size]), 0)
 
 
 def _require_addressable(b: Builder, count: int) -> None:

@@ -45,8 +45,11 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
 def _matmul(b: Builder, call: Call) -> Tensor:
     left, right = call[0], call[1]
     require(left.rank and right.rank, "it cannot multiply scalars")
-    right = b.reshape(right, (right.size, 1)) if right.rank == 1 else right
-    return b.reshape(matmul(b, b.with_rank(left, max(left.rank, 2)), right), call.shape)
+    columns = b.reshape(right, (right.size, 1)) if right.rank == 1 else right
+    product = matmul(b, b.with_rank(left, max(left.rank, 2)), columns)
+    # A vector's axis of size 1 is dropped again.
+    kept = (*left.shape[-2:-1], *(right.shape[-1:] if right.rank > 1 else ()))
+    return b.reshape(product, (*product.shape[:-2], *kept))
 
 
 @lowers("Gemm", floats_only=True, on_codes=True, since=7)

@@ -14,7 +14,7 @@ from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import BOOL, FLOAT, INT, Sizes, Tensor, require
 from epkit_qnn._registry import lowers
 from epkit_qnn._values import FLOAT16_MAX, fixed_shape
-from epkit_toolkit import inverse_order, pad_margins, sliced
+from epkit_toolkit import inverse_order, pad_margins, reshaped, sliced
 
 
 def take(b: Builder, x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
@@ -39,9 +39,16 @@ def take(b: Builder, x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
         ranges[axis] = indices.start, min(indices.stop, size), min(indices.step, size)
         result = b.op("StridedSlice", [x], taken, ranges=ranges)
     else:
-        picks = b.constant(np.array(indices, INT))
-        result = b.op("Gather", [x, picks], taken, axis=np.int32(axis))
+        result = gather(b, x, b.constant(np.array(indices, INT)), axis)
     return b.transpose(b.reshape(result, shape), inverse_order(order))
+
+
+def gather(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """QNN's own Gather, with a vector of indices."""
+    if b.on_htp and x.dtype == INT and not x.quantization:
+        # HTP misreads the last row of a narrow table of integers, so that must be a spare one.
+        x = concat(b, [x, b.constant(np.zeros(with_size(x.shape, axis, 1), INT))], axis)
+    return b.op("Gather", [x, indices], with_size(x.shape, axis, indices.size), axis=np.int32(axis))
 
 
 def concat(b: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
@@ -102,7 +109,7 @@ def _identity(b: Builder, call: Call) -> Tensor:
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze", constants=(1,), on_codes=True)
 def _reshape(b: Builder, call: Call) -> Tensor:
-    return b.reshape(call[0], call.shape)
+    return b.reshape(call[0], reshaped(call.node, call[0].shape, call.array(1)))
 
 
 @lowers("Transpose", on_codes=True)
@@ -115,7 +122,7 @@ def _transpose(b: Builder, call: Call) -> Tensor:
 
 @lowers("Concat", on_codes=True)
 def _concat(b: Builder, call: Call) -> Tensor:
-    return concat(b, call.all(), call.axis(len(call.shape), 1))
+    return concat(b, call.all(), call.axis(call[0].rank, 1))
 
 
 @lowers("Split", constants=(1,))
