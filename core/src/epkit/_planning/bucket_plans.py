@@ -25,7 +25,7 @@ def padded_types(
         )
     for combination in itertools.product(*choices):
         sizes = dict(zip(rules.buckets, combination, strict=True))
-        if all(sizes.get(m.tokens, 0) <= sizes.get(m.total, math.inf) for m in rules.masks):
+        if all(sizes.get(str(m.tokens), 0) <= sizes.get(m.total, math.inf) for m in rules.masks):
             yield {value: _sized(each, value, rules, sizes) for value, each in input_types.items()}
 
 

@@ -32,12 +32,12 @@ class Mask(NamedTuple):
 
     Attributes:
         total: The dimension of its second axis.
-        tokens: The dimension of the new tokens.
+        tokens: The dimension of the new tokens, or their fixed number.
     """
 
     name: str
     total: str
-    tokens: str
+    tokens: int | str
 
 
 @frozen()
@@ -94,7 +94,7 @@ def padding_rules(
 
     outputs = _outputs(model, lengths, buckets, padded)
     for mask in masks:
-        if mask.tokens in buckets:
+        if isinstance(mask.tokens, str) and mask.tokens in buckets:
             _refuse_summaries(model, lengths, buckets[mask.tokens], mask)
     sums = [terms for own in axes.values() for terms in own.values() if padded & {*terms}]
     sums += (length.terms for own in outputs.values() for length in own.values())
@@ -126,7 +126,7 @@ def _applicable(declared: Iterable[Buckets], types: Iterable[ValueType]) -> dict
 def _masks(lengths: Lengths, buckets: Collection[str]) -> tuple[Mask, ...]:
     masks = []
     for node, tokens, mask, total in lengths.decoders():
-        if mask and isinstance(total, str) and isinstance(tokens, str):
+        if mask and isinstance(total, str) and tokens is not None:
             masks.append(Mask(mask, total, tokens))
         elif tokens is None or tokens in buckets:
             raise InvalidOption(
@@ -177,7 +177,7 @@ def _refuse_summaries(model: Model, lengths: Lengths, tokens: Buckets, mask: Mas
         if found and value.name not in tokens.trim and terms.isdisjoint((mask.tokens, mask.total)):
             raise InvalidOption(
                 f"output {value.name!r} has no place for each token, so padding {mask.tokens!r} "
-                "would change it, as it would a recurrent state or the last token's logits. "
+                "would change it, as it would a recurrent state or a sliding window's cache. "
                 f"Remedy: give buckets only to {mask.total!r}, and feed prompts in equal pieces."
             )
 

@@ -124,20 +124,21 @@ class _Sizes:
                 )
         return sizes
 
-    def _size_mask(self, name: str, total: str, tokens: str) -> None:
+    def _size_mask(self, name: str, total: str, tokens: int | str) -> None:
         """The new tokens end at the mask's sum, so it must count their padding too.
 
         The padding then lands after the real tokens, where the next run writes over it.
         """
         real, padded = self._real, self._padded
-        if real[total] == real[tokens] and not _on_host(self._feeds[name]).all():
+        ((real_tokens, padded_tokens),) = self._parts((tokens,))
+        if real[total] == real_tokens and not _on_host(self._feeds[name]).all():
             # Prompts of unequal lengths are told from later tokens by a mask of their own size.
-            padded[total] = padded[tokens]
+            padded[total] = padded_tokens
             return
-        extra = self._extra_ones[name] = padded[tokens] - real[tokens]
+        extra = self._extra_ones[name] = padded_tokens - real_tokens
         padded[total] = real[total] + extra
         if buckets := self._rules.buckets.get(total):
-            note = f" once {tokens!r} is padded to {padded[tokens]}" if extra else ""
+            note = f" once {tokens!r} is padded to {padded_tokens}" if extra else ""
             padded[total] = buckets.holding(padded[total], note)
 
     def _parts(self, terms: Terms) -> _Parts:

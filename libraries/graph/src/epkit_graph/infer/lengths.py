@@ -68,7 +68,13 @@ class Lengths:
         self._trials: dict[int | None, dict[str, Value]] = {}
         self._graph = graph = self._refine(input_types)
         names = [dim for each in graph.inputs for dim in each.shape or () if isinstance(dim, str)]
-        self.sums = {name: _read_sum(name, names) or (name,) for name in names}
+        self._fixed = {
+            name: size
+            for given, entered in zip(model.graph.inputs, graph.inputs, strict=True)
+            for name, size in zip(given.shape or (), entered.shape or (), strict=False)
+            if isinstance(name, str) and isinstance(size, int) and name not in names
+        }
+        self.sums = {name: self._read_sum(name, names) or (name,) for name in names}
         for value, declared in zip(graph.outputs, model.declared_outputs, strict=True):
             for axis, name in enumerate(_declared_shape(value, declared) or ()):
                 if isinstance(name, str) and name in self.sums:
@@ -112,7 +118,7 @@ class Lengths:
             return Length(self._expanded(terms))
         if self._tried(None, value, axis) is not None:
             return Length(())
-        claimed = (declared,) if isinstance(declared, int) else _read_sum(declared, self.sums)
+        claimed = (declared,) if isinstance(declared, int) else self._read_sum(declared, self.sums)
         if claimed and self._is_plausible(self._expanded(claimed), value, axis):
             return Length(self._expanded(claimed))
         return None
@@ -180,6 +186,14 @@ class Lengths:
     def _expanded(self, terms: Terms) -> Terms:
         return tuple(part for term in terms for part in self.parts_of(term))
 
+    def _read_sum(self, text: str | None, names: Collection[str]) -> Terms | None:
+        """The parts of a name such as `"past + sequence"`, if each is a number or is known."""
+        known: dict[str, int | str] = {**self._fixed, **{name: name for name in names}}
+        words = [word.strip() for word in (text or "").split("+")]
+        if all(word in known or word.isdecimal() for word in words):
+            return tuple(known[word] if word in known else int(word[:20]) for word in words)
+        return (known[text],) if text is not None and text in known else None
+
     def _refine(self, input_types: Mapping[Value, ValueType]) -> Graph:
         return refine(self._model.graph, input_types=input_types, functions=self._model.functions)
 
@@ -205,6 +219,8 @@ class Lengths:
         total = self._decoder(node).total
         if past is None or past not in self._graph.inputs or total is None:
             return None
+        if node.attributes.get("sliding_window_cache"):  # It drops old keys, and never grows.
+            return Length(self._inferred(past, _CACHE_AXIS) or ())
         return Length((total,), (past.name, _CACHE_AXIS))
 
     def _decoder(self, node: Node) -> Decoder:
@@ -217,14 +233,6 @@ class Lengths:
         if is_summed and source and source in self._graph.inputs and source.rank == 2:
             return Decoder(node.name, tokens, source.name, _dim(source, 1))
         return Decoder(node.name, tokens, None, None)
-
-
-def _read_sum(text: str | None, names: Collection[str]) -> Terms | None:
-    """The parts of a name such as `"past + sequence"`, if they are all numbers or `names`."""
-    words = [word.strip() for word in (text or "").split("+")]
-    if all(word in names or word.isdecimal() for word in words):
-        return tuple(word if word in names else int(word[:20]) for word in words)
-    return (text,) if text is not None and text in names else None
 
 
 def _declared_shape(value: Value, declared: ValueType | None) -> tuple[Dim, ...] | None:
