@@ -12,6 +12,7 @@ from ort_models import RANDOM, backends, parse
 import epkit
 
 QNN = "QNNExecutionProvider"
+NUMBERS = {"one": np.int32([1]), "beams": np.int32([3]), "penalty": np.float32([1])}
 
 
 def assert_refused_with_the_remedy(model, options=None):
@@ -83,15 +84,61 @@ def search(operator):
             }}>
         [widen] tokens = Cast<to=7>(found) }}"""
     table, keys = (RANDOM.standard_normal(s, np.float32) for s in ((40, 40), (40, 2, 1, 2)))
-    numbers = {"one": np.int32([1]), "beams": np.int32([3]), "penalty": np.float32([1])}
-    model = parse(text, table=table, keys=keys, **numbers)
+    model = parse(text, **NUMBERS)
+    (decoder,) = (each.g for each in model.graph.node[0].attribute if each.name == "decoder")
+    decoder.initializer.extend(map(onnx.numpy_helper.from_array, (table, keys), ("table", "keys")))
     model.graph.output[0].type.tensor_type.ClearField("shape")
     return model
 
 
-@pytest.mark.parametrize("operator", ["BeamSearch", "GreedySearch"])
-def test_a_search_over_a_decoder(onnxruntime, operator):
-    model = search(operator)
+def translation():
+    """An encoder and a decoder in the form of T5, which share most of their names."""
+    selves = "float[b,1,t,2] present_key_self_0, float[b,1,t,2] present_value_self_0"
+    text = f"""g (int32[b,s] input_ids, int32[1] max_length) => (int64[b,1,n] tokens) {{
+        [search] found = com.microsoft.BeamSearch(
+            input_ids, max_length, one, beams, one, penalty, penalty) <
+            eos_token_id = 0, pad_token_id = 0, decoder_start_token_id = 3, model_type = 1,
+            encoder = encoder (
+                int32[b,s] encoder_input_ids, int32[b,s] encoder_attention_mask,
+                int32[b,1] decoder_input_ids
+            ) => (
+                float[b,1,40] logits, float[b,s,40] encoder_hidden_states, {selves},
+                float[b,1,s,2] present_key_cross_0, float[b,1,s,2] present_value_cross_0
+            ) {{
+                logits = Gather(table, decoder_input_ids)
+                encoder_hidden_states = Gather(table, encoder_input_ids)
+                own = Gather(keys, decoder_input_ids)
+                present_key_self_0 = Transpose<perm=[0,2,1,3]>(own)
+                present_value_self_0 = Neg(present_key_self_0)
+                other = Gather(keys, encoder_input_ids)
+                present_key_cross_0 = Transpose<perm=[0,2,1,3]>(other)
+                present_value_cross_0 = Neg(present_key_cross_0)
+            }},
+            decoder = decoder (
+                int32[b,1] input_ids, int32[b,s] encoder_attention_mask,
+                float[b,s,40] encoder_hidden_states,
+                float[b,1,p,2] past_key_self_0, float[b,1,p,2] past_value_self_0,
+                float[b,1,s,2] past_key_cross_0, float[b,1,s,2] past_value_cross_0
+            ) => (float[b,1,40] logits, {selves}) {{
+                alone = Gather(table, input_ids)
+                context = ReduceMean(encoder_hidden_states, axis)
+                logits = Add(alone, context)
+                own = Gather(keys, input_ids)
+                new = Transpose<perm=[0,2,1,3]>(own)
+                present_key_self_0 = Concat<axis=2>(past_key_self_0, new)
+                present_value_self_0 = Concat<axis=2>(past_value_self_0, new)
+            }}>
+        [widen] tokens = Cast<to=7>(found) }}"""
+    table, keys = (RANDOM.standard_normal(s, np.float32) for s in ((40, 40), (40, 1, 2)))
+    return parse(text, table=table, keys=keys, axis=np.int64([1]), **NUMBERS)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [search("BeamSearch"), search("GreedySearch"), translation()],
+    ids=["beams", "greedy", "encoder and decoder"],
+)
+def test_a_search(onnxruntime, model):
     feeds = {"input_ids": np.int32([[5, 7]]), "max_length": np.int32([8])}
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     assert_refused_with_the_remedy(model)

@@ -142,7 +142,7 @@ class _Writer:
                 proto.attribute.append(write_attribute(name, value, kinds.get(name)))
 
     def _write_body(self, body: Graph, proto: onnx.GraphProto) -> None:
-        if body.declared and self._keeps_declarations:
+        if is_declared := bool(body.declared) and self._keeps_declarations:
             self._name_as_declared(body)
         self.write(body, body.inputs, proto)
         # Other runtimes want each output of a body to be computed inside it, once.
@@ -152,16 +152,22 @@ class _Writer:
                 source, info.name = info.name, self._unique.invent(info.name)
                 proto.node.add(op_type="Identity", input=[source], output=[info.name])
             computed.add(value)
-        infos = [*proto.input, *proto.output]
-        for info, (_, declared) in zip(infos, body.declared, strict=False):
-            if declared is not None and self._keeps_declarations:
-                info.type.CopyFrom(write_type(declared))
+        if is_declared:
+            self._type_as_declared(body, proto)
 
     def _name_as_declared(self, body: Graph) -> None:
         """Names are unique across a loaded model, so those of a body may have been changed."""
         for value, (name, _) in zip((*body.inputs, *body.outputs), body.declared, strict=True):
             if value in body.inputs or body.producer(value) is not None:
                 self.names.setdefault(value, name)
+
+    def _type_as_declared(self, body: Graph, proto: onnx.GraphProto) -> None:
+        for info, (_, declared) in zip([*proto.input, *proto.output], body.declared, strict=True):
+            if declared is not None:
+                info.type.CopyFrom(write_type(declared))
+        # Such an operator need not infer its body, so what comes from outside is declared too.
+        constants = (value for node in body.nodes for value in node.reads() if value.is_constant)
+        proto.value_info.extend(map(self._value_info, dict.fromkeys((*body.captures, *constants))))
 
     def _name(self, value: Value | None) -> str:
         if value is None:
