@@ -83,6 +83,7 @@ def test_programs_can_pick_from_the_available_providers(build):
     available = epkit.get_available_providers()
     assert available.index(TENSORRT) < available.index(VITIS) < available.index(CPU)
     assert "OrtExecutionProvider" not in available
+    assert set(available) <= set(epkit.get_all_providers())
     check_layers(epkit.InferenceSession(layers(), providers=available))
     assert epkit.InferenceSession(layers()).placement.counts == {"cpu": 3}
 

@@ -131,7 +131,9 @@ def get_available_providers() -> list[str]:
 
 def get_all_providers() -> list[str]:
     """The long names of all known providers, whether or not they are installed or work."""
-    return [registry.long_name(name) for name in registry.known_names()]
+    offered = {name: long for _, offer in substitutes.offers() for name, long in offer.items()}
+    own = {name: registry.long_name(name) for name in registry.known_names()}
+    return list((offered | own).values())
 
 
 def get_device() -> str:

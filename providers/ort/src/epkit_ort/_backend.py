@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from epkit import sdk
 from epkit_ort import _library, _logs
-from epkit_ort._accelerators import CPU, Accelerator
+from epkit_ort._accelerators import Accelerator
 from epkit_ort._errors import cause_of, opening_error
 from epkit_ort._model import Model
 from epkit_ort._options import Options

@@ -14,6 +14,8 @@ _IDLE_POLLS = 100
 class Watcher:
     """Polls the flags of the runs under way, on a thread that ends when there have been none."""
 
+    _is_polling: bool
+
     def __init__(self) -> None:
         self._reset()
         if hasattr(os, "register_at_fork"):
@@ -34,7 +36,7 @@ class Watcher:
         self._lock = threading.Lock()
         self._flags: dict[Any, bytearray] = {}
         self._idle_polls = 0
-        self._is_polling: bool = False
+        self._is_polling = False
 
     def _poll(self) -> None:
         while True:
