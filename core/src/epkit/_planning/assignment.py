@@ -85,7 +85,7 @@ class Assigner:
 
     def assign(self, graph: Graph) -> Assignment:
         for _ in range(MAX_FUNCTION_DEPTH):
-            assignment = self._offer_to_each(graph)
+            assignment = self.offer_to_each(graph)
             # A function that no single provider can take is shared out like the model itself.
             bodies = {
                 node: body
@@ -97,7 +97,8 @@ class Assigner:
             graph = splice(assignment.graph, bodies)
         raise _too_deep(None, next(iter(bodies)))
 
-    def _offer_to_each(self, graph: Graph) -> Assignment:
+    def offer_to_each(self, graph: Graph) -> Assignment:
+        """One round of `assign`, in which each node goes whole to one provider, or to none."""
         result = Assignment(graph, left=list(graph.nodes))
         providers = self._providers()
         # Providers are opened as they are reached, so look for work before looking for the next.

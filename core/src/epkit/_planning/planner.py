@@ -76,12 +76,14 @@ class Planner:
 
         A `DeviceError` is the caller's to handle, as it is during a run.
         """
-        graph, assigner = self.refine(graph, input_types, constants), self._new_assigner()
+        graph, assigner = self.refine(graph, input_types, constants), self.new_assigner()
         failures: list[Fallback] = []
         ready: dict[Hashable, Compiled | PerShape] = {}
         try:
             while True:
-                partitioning = self._partition(graph, assigner)
+                partitioning = self.partition(graph, assigner)
+                if any(partitioning.unassigned()):
+                    raise unsupported(partitioning, self.providers, self._is_known)
                 fallbacks = self._fallbacks(partitioning, failures)
                 actions = self._prepare_all(partitioning, ready, assigner, failures)
                 if actions is not None:
@@ -112,18 +114,17 @@ class Planner:
                 functions=self.functions,
             )
 
-    def _new_assigner(self) -> Assigner:
+    def new_assigner(self, kind: type[Assigner] = Assigner) -> Assigner:
         pinned = {rule.provider for rule in self.rules if rule.pins} - self.excluded
         rules = NodeRules(self.rules, self.moves, set(filter(self.providers.get, pinned)))
-        return Assigner(lambda: self.providers.usable(self.excluded), self._expand, rules)
+        return kind(lambda: self.providers.usable(self.excluded), self._expand, rules)
 
-    def _partition(self, graph: Graph, assigner: Assigner) -> Partitioning:
+    def partition(self, graph: Graph, assigner: Assigner) -> Partitioning:
+        """Share out a refined graph, without compiling. Some nodes may be left unassigned."""
         with self.compiler.diagnostics.phase("placement"):
             partitioning = partition_graph(graph, assigner, self._scope)
             while self._apply_vetoes(partitioning, assigner):
                 partitioning = partition_graph(graph, assigner, self._scope)
-        if any(partitioning.unassigned()):
-            raise unsupported(partitioning, self.providers, self._is_known)
         return partitioning
 
     def _apply_vetoes(self, partitioning: Partitioning, assigner: Assigner) -> bool:

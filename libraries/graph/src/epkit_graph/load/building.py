@@ -2,7 +2,8 @@
 
 Graph rewrites trust the shape on a `Value`, and declared shapes are often stale. So only inputs
 keep their declared shapes. Other values keep just the element type. The outputs of a precompiled
-node are the exception, since nothing else states what they were compiled for.
+node are an exception, since nothing else states what they were compiled for. So are the types that
+are marked as `INFERRED`.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ from epkit_graph.load.tensors import TensorReader, contents
 from epkit_graph.ops import microsoft
 from epkit_graph.ops.schemas import Operator, find_operator, newest_opset
 from epkit_graph.support.frozen import frozen
+
+INFERRED = "epkit.inferred"
+"""The denotation of a type that epkit inferred, in the larger graph that this one was cut from."""
 
 _NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -354,7 +358,8 @@ def _declared_type(proto: onnx.TypeProto | None, producer: _Draft) -> ValueType 
     if proto is None:
         return None
     node = producer.proto
-    return read_type(proto, shapes=node.op_type == "EPContext" and node.domain == microsoft.DOMAIN)
+    is_precompiled = node.op_type == "EPContext" and node.domain == microsoft.DOMAIN
+    return read_type(proto, shapes=is_precompiled or proto.denotation == INFERRED)
 
 
 def _is_counter(proto: onnx.TypeProto) -> bool:
