@@ -340,7 +340,7 @@ def test_a_signal_handler_and_the_caller_of_a_failed_run_keep_their_denormals():
     assert small * small > 0
 
 
-def test_a_read_only_feed_is_checked_only_once(monkeypatch):
+def test_a_read_only_feed_takes_the_short_ways(monkeypatch):
     session, x = epkit.InferenceSession(NEGATE), np.frombuffer(floats(1, 2).tobytes(), "f4")
     session.run(None, {"x": x})
     monkeypatch.delattr(feeds, "_accept")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 
 _Target: TypeAlias = OrtValue | tuple[str, int]
 """A value to write an output into, or the type and number of the device to leave it on."""
+
+
+_Memory = ctypes.c_char * sys.maxsize
+"""Bytes from some address on. A type for each size would take longer to make than a small run."""
 
 
 class _Outputs(NamedTuple):
@@ -133,19 +137,16 @@ class IOBinding:
 
     def _outputs(self) -> _Outputs:
         if self._summary is None:
-            targets = self._targets
-            on_device = {
-                name
-                for name, target in targets.items()
-                if (target.device_name() if isinstance(target, OrtValue) else target[0])
-                != HOST_DEVICE
-            }
-            buffers = {
-                position: target._value
-                for position, target in enumerate(targets.values())
-                if isinstance(target, OrtValue) and target.is_tensor()
-            }
-            self._summary = _Outputs(list(targets), on_device, BoundOutputs(buffers))
+            on_device, buffers = set(), {}
+            for position, (name, target) in enumerate(self._targets.items()):
+                if isinstance(target, tuple):
+                    if target[0] != HOST_DEVICE:
+                        on_device.add(name)
+                elif isinstance(value := target._value, (np.ndarray, OnDevice)):
+                    buffers[position] = value
+                    if isinstance(value, OnDevice):
+                        on_device.add(name)
+            self._summary = _Outputs(list(self._targets), on_device, BoundOutputs(buffers))
         return self._summary
 
     def _store(self, results: Sequence[Any]) -> None:
@@ -198,17 +199,17 @@ class IOBinding:
         address: int,
     ) -> OrtValue:
         dtype, shape = read_type_and_shape(element_type, sizes)
-        count = math.prod(shape)
+        is_empty = 0 in shape
         if dtype == DataType.STRING:
             raise InvalidInput("strings cannot be bound by address")
-        if not isinstance(address, int) or not (0 if count else -1) < address < 2**64:
+        if not isinstance(address, int) or not (-1 if is_empty else 0) < address < 2**64:
             raise InvalidInput(f"{address!r} is not an address")
         provider = self._memory(device_type, device_id)
         if provider is None:
-            if not count:
+            if is_empty:
                 return OrtValue(np.empty(shape, dtype.numpy))
-            memory = (ctypes.c_char * (count * dtype.numpy.itemsize)).from_address(address)
-            return OrtValue(np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape))
+            memory = memoryview(_Memory.from_address(address))
+            return OrtValue(np.ndarray(shape, dtype.numpy, memory))
         with provider.guard("wrapping an address"):
             tensor = memory_of(provider).from_pointer(address, dtype, shape)
         if tensor is None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -39,20 +40,21 @@ def read_type_and_shape(
     element_type: ElementType, shape: Sequence[int]
 ) -> tuple[DataType, tuple[int, ...]]:
     try:
-        if isinstance(element_type, int):
-            dtype = DataType(element_type)
-        elif element_type is None:
-            raise ValueError("the element type is missing")
-        else:
-            dtype = DataType.of(np.dtype(element_type))
-        sizes = tuple(map(operator.index, shape))
-        if any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**60:
-            raise ValueError("a size is negative or too large")
+        return _checked(cast("Hashable", element_type), tuple(map(operator.index, shape)))
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidInput(
             f"no tensor has type {element_type!r} and shape {shape!r}: {error}"
         ) from None
-    return dtype, sizes
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # A decoder binds dozens of one shape for each token.
+def _checked(element_type: Any, sizes: tuple[int, ...]) -> tuple[DataType, tuple[int, ...]]:
+    if element_type is None:
+        raise ValueError("the element type is missing")
+    if any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**60:
+        raise ValueError("a size is negative or too large")
+    is_number = isinstance(element_type, int)
+    return DataType(element_type) if is_number else DataType.of(np.dtype(element_type)), sizes
 
 
 _shared: dict[tuple[object, ...], Provider] = {}

@@ -113,19 +113,19 @@ class BoundOutputs:
     def _find(self, feed: Any, blocked: set[int]) -> int | None:
         """The buffer that is the same tensor as `feed`. Others that overlap it become `blocked`."""
         same = None
-        for tensor in _tensors_in(feed):
+        for tensor in (feed,) if type(feed) is np.ndarray else _tensors_in(feed):
             extent = _extent_of(tensor)
             if extent is None:
                 blocked.update(self._positions)
                 return None
-            first = max(bisect.bisect_left(self._extents, extent[:2]) - 1, 0)
-            last = bisect.bisect_left(self._extents, (extent.memory, extent.end))
-            for index in range(first, last):
-                position, other = self._positions[index], self._extents[index]
+            # The buffers lie apart and in order, so those that overlap it are the last to start.
+            index = bisect.bisect_left(self._extents, (extent.memory, extent.end))
+            while (index := index - 1) >= 0 and extent.overlaps(self._extents[index]):
+                position = self._positions[index]
                 is_alike = type_and_shape(tensor) == type_and_shape(self._buffers[position])
-                if tensor is feed and other == extent and is_alike:
+                if tensor is feed and self._extents[index] == extent and is_alike:
                     same = position
-                elif other.overlaps(extent):
+                else:
                     blocked.add(position)
         return same
 
@@ -148,6 +148,8 @@ def _tensors_in(value: Any) -> Iterator[Buffer]:
 def _extent_of(tensor: Buffer) -> _Extent | None:
     """`None` if the tensor could be anywhere."""
     if isinstance(tensor, np.ndarray):
+        if tensor.flags.c_contiguous:  # Much quicker than the general way.
+            return _Extent(0, start := tensor.ctypes.data, start + tensor.nbytes)
         return _Extent(0, *np.lib.array_utils.byte_bounds(tensor))
     inner = tensor.tensor
     size = math.prod(inner.shape) * inner.dtype.numpy.itemsize

@@ -9,6 +9,7 @@ import numpy as np
 
 from epkit._runtime.arrays import is_foreign_device_tensor, to_array
 from epkit._runtime.memory import OnDevice, Resident, ValueHolder
+from epkit._runtime.results import fits
 from epkit.errors import InvalidInput
 from epkit.sdk import Array, DataType, MapType, OptionalType, SequenceType, TensorType, ValueType
 
@@ -24,7 +25,7 @@ class InputCheck:
             skipped for it. `None` if the input is no tensor of numbers.
     """
 
-    __slots__ = ("dtype", "has_default", "last_shape", "name", "type")
+    __slots__ = ("dtype", "has_default", "last_shape", "name", "shape", "type")
 
     def __init__(self, name: str, declared: ValueType | None, has_default: bool) -> None:
         self.name = name
@@ -32,6 +33,7 @@ class InputCheck:
         self.has_default = has_default
         self.dtype: np.dtype[Any] | None = None
         self.last_shape: tuple[int, ...] | None = None
+        self.shape = declared.shape if isinstance(declared, TensorType) else None
         if isinstance(declared, TensorType) and declared.dtype != DataType.STRING:
             self.dtype = declared.dtype.numpy
 
@@ -42,10 +44,15 @@ class InputCheck:
         if (
             type(feed) is np.ndarray
             and feed.dtype is self.dtype
-            and feed.shape == self.last_shape
             and (flags := feed.flags).c_contiguous
             and flags.aligned
+            and (
+                (shape := feed.shape) == self.last_shape
+                or self.shape is None
+                or fits(shape, self.shape)
+            )
         ):
+            self.last_shape = shape
             return feed
         try:
             value = _accept(feed, self.type, adopt)
@@ -99,9 +106,7 @@ def _check_tensor(
         return shape
     if wanted == () and all(size == 1 for size in shape):  # onnxruntime lets these pass.
         return ()
-    if len(wanted) != len(shape) or any(
-        isinstance(dim, int) and dim != size for dim, size in zip(wanted, shape, strict=True)
-    ):
+    if not fits(shape, wanted):
         dims = ", ".join("?" if dim is None else str(dim) for dim in wanted)
         raise InvalidInput(f"expected shape [{dims}], and got {list(shape)}")
     return shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,11 @@ def _check_shape(compiled: Compiled, index: int, shape: tuple[int, ...]) -> None
     compiled.checked_shapes[index] = shape
 
 
+@functools.lru_cache(
+    maxsize=256
+)  # A decoder has dozens of values of one shape, new with each token.
 def fits(shape: tuple[int, ...], inferred: Shape) -> bool:
-    """Whether a result has the inferred rank, and each size that inference knows."""
+    """Whether a tensor has the inferred or declared rank, and each size that is known."""
     return len(inferred) == len(shape) and not any(
         type(due) is int and due != size for due, size in zip(inferred, shape, strict=True)
     )
