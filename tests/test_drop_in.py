@@ -246,6 +246,56 @@ def test_the_real_packages_tools_work_with_their_sessions_on_epkit():
     assert done.returncode == 0, done.stderr
 
 
+SIMPLIFIED = """
+import numpy as np, onnx, onnxruntime as ort
+
+def written(text, level, **saving):
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(512, "f4"), "w"))
+    onnx.save(model, "source.onnx", **saving)
+    options = ort.SessionOptions()
+    options.graph_optimization_level, options.optimized_model_filepath = level, "new.onnx"
+    ort.InferenceSession("source.onnx", options)
+    (y,) = ort.InferenceSession("new.onnx").run(None, {"x": np.zeros(512, "f4")})
+    print(y.sum(), *(node.op_type for node in onnx.load("new.onnx").graph.node))
+
+graph = "g (float[512] x) => (float[512] y) { v = Neg (w) \\n y = Add (x, v) }"
+usual, levels = '<ir_version: 10, opset_import: ["": 18]>' + graph, ort.GraphOptimizationLevel
+written(usual, levels.ORT_ENABLE_BASIC)
+written(usual, levels.ORT_ENABLE_EXTENDED, save_as_external_data=True)
+written(usual, levels.ORT_ENABLE_ALL)
+written(usual.replace("18", str(onnx.defs.onnx_opset_version() + 1)), levels.ORT_ENABLE_BASIC)
+"""
+
+
+@needs_the_real_one
+def test_the_real_packages_basic_rewrites_reach_the_file_that_its_tools_ask_for():
+    done = execute("-c", SIMPLIFIED)
+    assert done.stdout.splitlines() == 2 * ["-512.0 Add"] + 2 * ["-512.0 Neg Add"], done.stderr
+    assert done.stderr.count("new.onnx is written as it is") == 1
+
+
+@needs_the_real_one
+@pytest.mark.parametrize("order", ["pack(); run()", "run(); pack()"])
+def test_the_quantizers_and_the_provider_ort_share_the_real_extension(order):
+    done = execute(
+        "-c",
+        f"""
+import numpy as np, onnxruntime
+
+def pack():
+    from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+
+def run():
+    session = onnxruntime.InferenceSession("model.onnx", providers=["ort"], strict=True)
+    print(session.run(None, {{"x": np.float32([2])}})[0], session.last_run.providers)
+
+{order}
+""",
+    )
+    assert done.stdout == "[-2.] ('ort',)\n", done.stderr
+
+
 def test_without_the_real_package_its_tools_say_what_to_install():
     done = execute(
         "-c",

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from epkit._api import optimized_file
 from epkit._api.async_runs import Pool
 from epkit._api.binding import IOBinding
 from epkit._api.description import describe_session
@@ -98,10 +99,10 @@ class InferenceSession:
             self.__context = context_of(
                 options, path_or_bytes, diagnostics, strict=strict, fails_over=enable_fallback
             )
-            path = (
+            self._model_path = (
                 os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
             )
-            self._model_path, is_path = path, path is not None
+            is_path = self._model_path is not None
             with diagnostics.phase("model_loading_uri" if is_path else "model_loading_array"):
                 self.__contents = as_path_or_bytes(path_or_bytes)
                 edit = options._weights.edit(options._config, seeded=True)
@@ -112,12 +113,8 @@ class InferenceSession:
             on_error.callback(self.__retire_model)
             diagnostics.inputs.update(self.__model.files)
             if options.optimized_model_filepath:
-                from epkit._artifacts.model_copy import write_model_copy  # Slow: it imports onnx.
-
-                edit = options._weights.edit(options._config, seeded=False)
-                write_model_copy(
-                    self.__contents, edit, options.optimized_model_filepath, options._config
-                )
+                disabled = kwargs.get("disabled_optimizers") or ()
+                optimized_file.write(self.__contents, options, disabled)
             self.__start_engine(requests)
             on_error.pop_all()
         diagnostics.ready()

@@ -1,4 +1,4 @@
-"""`SessionOptions.optimized_model_filepath`. Importing this imports onnx."""
+"""Copying a model with its external data. Importing this imports onnx."""
 
 from __future__ import annotations
 
@@ -28,10 +28,11 @@ def write_model_copy(
     edit: Edit | None,
     output: str | os.PathLike[str],
     config: Mapping[str, str],
-) -> None:
+) -> list[Path]:
     """Write the source model, with its own copy of any external data, for programs to open later.
 
     The copy is not optimised: epkit's optimised form is not ONNX, and is in the compile cache.
+    Gives the files that were written, the model first.
     """
     try:
         target = Path(output)
@@ -42,9 +43,9 @@ def write_model_copy(
         if isinstance(model, str) and target.exists() and target.samefile(model):
             if edit is not None:
                 raise ValueError("it is the source model, whose own weights would be lost")
-            return
+            return []
         with _opened(model) as file, contextlib.closing(edit(file) if edit else file) as source:
-            _copy(source, target, config.get(_DATA_NAME) or f"{target.name}.data")
+            return _copy(source, target, config.get(_DATA_NAME) or f"{target.name}.data")
     except (OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidOption(
@@ -62,12 +63,12 @@ def _opened(model: str | bytes) -> Iterator[ModelFile]:
         yield file.source
 
 
-def _copy(source: ModelFile, target: Path, data_name: str) -> None:
+def _copy(source: ModelFile, target: Path, data_name: str) -> list[Path]:
     """Each file of external data is copied whole, so that its offsets stay right."""
     data = {location: source.external.open(location) for location in locations_in(source.storage)}
     if not data:
         _write(target, blocks_of(source.storage), {})
-        return
+        return [target]
 
     if Path(data_name).name != data_name or data_name == target.name:
         raise ValueError(f"{_DATA_NAME} must name another file in its folder, not {data_name!r}")
@@ -85,6 +86,7 @@ def _copy(source: ModelFile, target: Path, data_name: str) -> None:
         if is_among(path, source.paths):
             raise ValueError(f"{path} is part of the source model")
     _write(target, [model.SerializeToString()], files)
+    return [target, *files]
 
 
 def _write(target: Path, model: Blocks, data: dict[Path, Blocks]) -> None:

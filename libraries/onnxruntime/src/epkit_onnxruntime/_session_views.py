@@ -59,5 +59,7 @@ class NativeSession:
         self._session = session
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(epkit.InferenceSession, _PRIVATE_OF.get(name, name))
+        member = getattr(epkit.InferenceSession, _PRIVATE_OF.get(name, name), None)
+        if member is None or name.startswith("_"):
+            raise AttributeError(f"epkit's sessions have no _sess.{name}")
         return member.__get__(self._session)

@@ -4,6 +4,7 @@ import importlib
 import os
 
 import epkit
+from epkit._api import optimized_file as _optimized_file
 from epkit_onnxruntime import _profiling, _real
 
 __version__ = "1.32.0"
@@ -13,7 +14,11 @@ __all__ = [*(name for name in epkit.__all__ if name != "__version__"), "capi"]
 SessionIOBinding = epkit.IOBinding
 
 # The subpackages that we lack are pure Python. They import `onnxruntime`, and so run on epkit.
-__path__.append(_real.folder() or os.path.join(os.path.dirname(_real.__file__), "not-installed"))
+if _folder := _real.folder():
+    __path__.append(_folder)
+    _optimized_file.simplify = _real.simplify
+else:
+    __path__.append(os.path.join(os.path.dirname(_real.__file__), "not-installed"))
 
 
 def get_version_string() -> str:
