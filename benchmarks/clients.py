@@ -1,25 +1,28 @@
 """Programs written for onnxruntime, each given a small job. This file knows nothing of epkit.
 
-`python -m benchmarks.clients NAME OUTPUT.npz [CALLS]` saves the answers, and the median time of
-that many more calls.
+`python -m benchmarks.clients NAME OUTPUT.npz` does the job in each of its ways, and saves the
+answers. It then times further calls as a `WorkerProcess`, until its input ends.
 """
 
 from __future__ import annotations
 
 import os
 import shutil
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from benchmarks.catalog import model_folder
+from benchmarks.builders.client_files import SPEECH_RATE
+from benchmarks.catalog import MODELS, model_folder
+from benchmarks.prepare import build_if_missing, prepare
+from benchmarks.processes import replying, requests
 
-Job: TypeAlias = Callable[[], dict[str, Any]]
+Job: TypeAlias = Callable[..., dict[str, Any]]
+Ways: TypeAlias = Mapping[str, Mapping[str, object]]
 
 SENTENCES = [
     "The old lighthouse stands at the end of a narrow road.",
@@ -37,6 +40,36 @@ def _downloaded(repository: str, *names: str) -> Path:
         cached = try_to_load_from_cache(repository, name)
         path = Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
     return path.parents[name.count("/")]
+
+
+def _built(name: str, builder: str, *arguments: str) -> Path:
+    path = model_folder() / "clients" / name
+    return build_if_missing(path, f"benchmarks.builders.client_files.{builder}", arguments)
+
+
+def _piper_voice() -> Path:
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return _downloaded("rhasspy/piper-voices", name, f"{name}.json") / name
+
+
+def _speech() -> Any:
+    return np.load(_built("speech.npy", "speech", str(_piper_voice()), *SENTENCES[:2]))
+
+
+def _optimum(
+    model_class: str, repository: str, processor: str = "AutoTokenizer"
+) -> tuple[Any, Any]:
+    """A model that optimum has exported, and what prepares its inputs."""
+    import optimum.onnxruntime
+    import transformers
+
+    folder = _built(
+        Path(repository).name, "exported_by_optimum", model_class, repository, processor
+    )
+    return (
+        getattr(optimum.onnxruntime, model_class).from_pretrained(folder),
+        getattr(transformers, processor).from_pretrained(folder),
+    )
 
 
 def magika() -> Job:
@@ -74,8 +107,7 @@ def rapidocr() -> Job:
 def piper() -> Job:
     from piper import PiperVoice, SynthesisConfig
 
-    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    voice = PiperVoice.load(_downloaded("rhasspy/piper-voices", name, f"{name}.json") / name)
+    voice = PiperVoice.load(_piper_voice())
     config = SynthesisConfig(noise_scale=0, noise_w_scale=0)
 
     def job() -> dict[str, Any]:
@@ -112,33 +144,157 @@ def whisper_vad() -> Job:
     return lambda: {"probabilities": detector(audio.copy())}
 
 
-CLIENTS: dict[str, Callable[[], Job]] = {
-    "magika": magika,
-    "rapidocr": rapidocr,
-    "piper-tts": piper,
-    "fastembed": fastembed,
-    "fastembed-parallel": lambda: fastembed(parallel=2, batch_size=2),
-    "faster-whisper-vad": whisper_vad,
+def kokoro() -> Job:
+    from kokoro_onnx import Kokoro
+
+    speaker = Kokoro(str(prepare(MODELS["kokoro"])), str(_built("voices.npz", "kokoro_voices")))
+
+    def job() -> dict[str, Any]:
+        audio, rate = speaker.create(SENTENCES[2], "seeded", trim=False)
+        # Rounding decides the phases in this model's waveform, so the loudness is compared.
+        return {"decibels": 20 * np.log10(audio.reshape(-1, rate // 40).std(axis=1) + 1e-3)}
+
+    return job
+
+
+def silero() -> Job:
+    import silero_vad
+    import torch
+
+    model, audio = silero_vad.load_silero_vad(onnx=True), torch.from_numpy(_speech())
+
+    def job() -> dict[str, Any]:
+        spans = silero_vad.get_speech_timestamps(audio, model)
+        return {
+            "spans": [f"{span['start']}-{span['end']}" for span in spans],
+            "probabilities": model.audio_forward(audio, SPEECH_RATE),
+        }
+
+    return job
+
+
+def sentence_transformers() -> Job:
+    from sentence_transformers import SentenceTransformer
+
+    files = ("tokenizer.json", "tokenizer_config.json", "config.json", "onnx/model.onnx")
+    folder = _downloaded("Xenova/all-MiniLM-L6-v2", *files)
+    model = SentenceTransformer(str(folder), backend="onnx", model_kwargs={"file_name": files[-1]})
+    return lambda: {"embeddings": model.encode(SENTENCES * 2)}
+
+
+def optimum_classifier() -> Job:
+    repository = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model, tokenizer = _optimum("ORTModelForSequenceClassification", repository)
+
+    def job(bound: bool = False) -> dict[str, Any]:
+        model.use_io_binding = bound
+        return {"logits": model(**tokenizer(SENTENCES, padding=True, return_tensors="pt")).logits}
+
+    return job
+
+
+def _generating(model: Any, decoder: Any, inputs: Mapping[str, Any], **settings: object) -> Job:
+    def job(bound: bool = False, beams: int = 1) -> dict[str, Any]:
+        model.use_io_binding = bound
+        result = model.generate(
+            **inputs,
+            **settings,
+            num_beams=beams,
+            max_new_tokens=16,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        return {"texts": decoder.batch_decode(result.sequences), "logits": np.stack(result.logits)}
+
+    return job
+
+
+def optimum_gpt2() -> Job:
+    model, tokenizer = _optimum("ORTModelForCausalLM", "distilbert/distilgpt2")
+    inputs = tokenizer("The old lighthouse stands at", return_tensors="pt")
+    return _generating(model, tokenizer, inputs, pad_token_id=tokenizer.eos_token_id)
+
+
+def optimum_t5() -> Job:
+    model, tokenizer = _optimum("ORTModelForSeq2SeqLM", "google-t5/t5-small")
+    inputs = tokenizer(f"translate English to German: {SENTENCES[0]}", return_tensors="pt")
+    return _generating(model, tokenizer, inputs)
+
+
+def optimum_whisper() -> Job:
+    model, processor = _optimum("ORTModelForSpeechSeq2Seq", "openai/whisper-tiny", "AutoProcessor")
+    inputs = processor(_speech(), sampling_rate=SPEECH_RATE, return_tensors="pt")
+    return _generating(model, processor, inputs, language="en")
+
+
+class Client(NamedTuple):
+    """A program.
+
+    Attributes:
+        start: Loads its model, and gives its job.
+        ways: The job's arguments, by a few words that tell them apart.
+    """
+
+    start: Callable[[], Job]
+    ways: Ways = {"": {}}
+    needs_torch: bool = False
+
+
+_BOUND: Ways = {"": {}, "IOBinding": {"bound": True}}
+_SEARCHES: Ways = {
+    **_BOUND,
+    "3 beams": {"beams": 3},
+    "3 beams, IOBinding": {"beams": 3, "bound": True},
+}
+
+CLIENTS = {
+    "magika": Client(magika),
+    "rapidocr": Client(rapidocr),
+    "piper-tts": Client(piper),
+    "kokoro-onnx": Client(kokoro),
+    "fastembed": Client(fastembed),
+    "fastembed-parallel": Client(lambda: fastembed(parallel=2, batch_size=2)),
+    "faster-whisper-vad": Client(whisper_vad),
+    "silero-vad": Client(silero, needs_torch=True),
+    "sentence-transformers": Client(sentence_transformers, needs_torch=True),
+    "optimum-distilbert": Client(optimum_classifier, _BOUND, needs_torch=True),
+    "optimum-gpt2": Client(optimum_gpt2, _SEARCHES, needs_torch=True),
+    "optimum-t5": Client(optimum_t5, _SEARCHES, needs_torch=True),
+    "optimum-whisper": Client(optimum_whisper, _SEARCHES, needs_torch=True),
 }
 
 
-def command(name: str, output: Path, *, on_epkit: bool, calls: int = 0) -> list[str]:
-    """What to run, in the repository's root."""
+def python_arguments(*program: object, on_epkit: bool) -> list[str]:
+    """What to give Python to run a module, in the repository's root. It starts with `-m`."""
     stand_in = ["-m", "epkit_tools", "exec", "--strict"] if on_epkit else []
-    return [sys.executable, *stand_in, "-m", "benchmarks.clients", name, str(output), str(calls)]
+    return [*stand_in, "-m", *map(str, program)]
 
 
-def main(name: str, output: str, calls: str = "0") -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    job = CLIENTS[name]()
-    answers = job()
-    times = []
-    for _ in range(int(calls)):
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
-    runtime = sys.modules["onnxruntime"].get_build_info()
-    np.savez(output, **answers, runtime=runtime, seconds=statistics.median(times or [0]))
+def environment(*, needs_torch: bool) -> dict[str, str]:
+    """The Makefile puts the folders of torch and of its clients into `TORCH_CLIENTS_PATH`."""
+    variables = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    if needs_torch:
+        variables["PYTHONPATH"] = os.environ.get("TORCH_CLIENTS_PATH", "")
+    return variables
+
+
+def save(output: str, answers: Mapping[str, Any]) -> None:
+    np.savez(output, **answers, runtime=sys.modules["onnxruntime"].get_build_info())
+
+
+def main(name: str, output: str) -> None:
+    client = CLIENTS[name]
+    with replying() as reply:
+        job = client.start()
+        answers: dict[str, Any] = {}
+        for way, arguments in client.ways.items():
+            answers |= {f"{key} {way}".strip(): each for key, each in job(**arguments).items()}
+        save(output, answers)
+        reply("ready")
+        for way in requests():
+            start = time.perf_counter()
+            job(**client.ways[way])
+            reply(time.perf_counter() - start)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,7 +31,14 @@ class WorkerProcess:
     If it dies, `failure` says why, and every reply is `None`.
     """
 
-    def __init__(self, python: str, module: str, arguments: Sequence[object], log: Path) -> None:
+    def __init__(
+        self,
+        python: str,
+        module: str,
+        arguments: Sequence[object],
+        log: Path,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.failure: str | None = None
         self._log = log
         with log.open("wb") as errors:
@@ -41,7 +48,7 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 cwd=ROOT,
-                env=os.environ | _ENVIRONMENT,
+                env=environment or os.environ | _ENVIRONMENT,
                 bufsize=0,
             )
 
