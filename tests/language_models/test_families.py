@@ -43,6 +43,11 @@ def test_float32(family, capacity, batch, chunks):
     assert max(errors) <= TOLERANCE, errors
 
 
+def test_no_rule_is_broken_in_a_checked_session(family, capacity, batch, chunks, monkeypatch):
+    monkeypatch.setenv("EPKIT_CHECK_PROVIDERS", "1")
+    test_float32(family, capacity, batch, chunks)
+
+
 def test_4_bits_as_built(family, capacity, batch, chunks):
     """Inputs are rounded to int8, and a tie that goes the other way can even change the expert."""
     errors = errors_by_step(prepare(f"tiny-{family}-int4"), capacity, batch, chunks)

@@ -51,6 +51,16 @@ def test_minilm_at_any_batch_and_length(provider):
             assert relative_error(session.run(None, feeds), oracle.run(None, feeds)) <= TOLERANCE
 
 
+@pytest.mark.parametrize("provider", ["cpu", "openvino"])
+def test_minilm_breaks_no_rule_in_a_checked_session(provider, monkeypatch):
+    oracle = onnxruntime_session(prepare(MODELS["minilm"]))
+    monkeypatch.setenv("EPKIT_CHECK_PROVIDERS", "1")
+    with open_model("minilm", provider) as session:
+        for batch, length in [(1, 7), (3, 33), (1, 7)]:
+            feeds = generators.sentences(batch, length)
+            assert relative_error(session.run(None, feeds), oracle.run(None, feeds)) <= TOLERANCE
+
+
 @pytest.mark.parametrize("name", ["distilgpt2", "distilgpt2-int4"])
 def test_decoding_from_an_empty_cache(name):
     oracle = onnxruntime_session(prepare(MODELS[name]))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _MAX_THREADS = 4096
 _CUSTOM_OPS = "session.custom_ops_libraries"
+_CHECK_VARIABLE = "EPKIT_CHECK_PROVIDERS"
 _POLICIES = ("priority", "fastest")
 _ARITHMETIC = "it would change results, and epkit has no such arithmetic"
 _REFUSED_ENTRIES = {
@@ -78,6 +79,8 @@ class SessionOptions:
             provider that needs static shapes.
         placement_policy: `"priority"` follows the list of providers. `"fastest"` starts so, then
             measures other placements on those providers in the background, and swaps to the best.
+        check_providers: Raise `ProviderError` when an executable changes an input, or gives an
+            output that shares memory or has the wrong shape. Runs are slower.
         retry_delay: Seconds until a device that failed is first tried again. The delay doubles
             with each failure, up to `max_retry_delay`.
         optimized_model_filepath: Where to write a copy of the model, and of its external data.
@@ -93,6 +96,7 @@ class SessionOptions:
     enable_compile_cache: bool = True
     max_specializations: int = 16
     placement_policy: Literal["priority", "fastest"] = "priority"
+    check_providers: bool = False
     retry_delay: float = 1.0
     max_retry_delay: float = 60.0
     optimized_model_filepath: str | os.PathLike[str] = ""
@@ -332,6 +336,7 @@ def context_of(
         strict=strict or options._config.get("session.disable_cpu_ep_fallback") == "1",
         fails_over=fails_over,
         seeks_fastest=options.placement_policy == "fastest",
+        checks_providers=bool(options.check_providers or os.environ.get(_CHECK_VARIABLE) == "1"),
         max_specializations=options.max_specializations,
         retry_delay=options.retry_delay,
         max_retry_delay=options.max_retry_delay,

@@ -153,6 +153,7 @@ class Compiler:
 
     Args:
         keep_digests: Compute the partitions' digests even if there is no cache.
+        stand_in: Gives what is to be called in place of each executable.
     """
 
     def __init__(
@@ -161,7 +162,9 @@ class Compiler:
         caches: Sequence[ExecutableCache] = (),
         *,
         keep_digests: bool = False,
+        stand_in: Callable[[Provider, Partition, Executable], Executable] | None = None,
     ) -> None:
+        self._stand_in = stand_in
         self.diagnostics = diagnostics
         self._caches = caches
         self._needs_digests = keep_digests or bool(caches)
@@ -174,6 +177,9 @@ class Compiler:
                 loaded = self._load_or_compile(provider, partition, digest, is_specialized)
             else:
                 digest, loaded = None, Loaded(_compile(provider, partition))
+        if self._stand_in is not None:
+            stand_in = self._stand_in(provider, partition, loaded.executable)
+            loaded = loaded._replace(executable=stand_in)
         return Compiled(
             partition.name,
             provider,

@@ -21,6 +21,7 @@ class SessionContext:
         strict: Raise `FallbackError` instead of falling back.
         fails_over: Redo a run on the next providers when a device fails.
         seeks_fastest: The placement policy is "fastest".
+        checks_providers: Apply the contract's rules to every call of an executable.
         cache: `None` if the compile cache is off.
     """
 
@@ -29,6 +30,7 @@ class SessionContext:
     strict: bool
     fails_over: bool
     seeks_fastest: bool
+    checks_providers: bool
     max_specializations: int
     retry_delay: float
     max_retry_delay: float

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import TYPE_CHECKING
 
 from epkit._artifacts.compiled_file import CompiledFile, CompiledPlan
@@ -76,7 +77,8 @@ class Model:
         moves: tuple[Move, ...],
     ) -> Plan:
         """A new plan, for the caller to close. Call this with the lock of `providers` held."""
-        if excluded or moves or variant != PLAIN:  # Only the ordinary plan is ever stored.
+        # Only the ordinary plan is ever stored, and without the partitions that checking needs.
+        if excluded or moves or variant != PLAIN or self._context.checks_providers:
             return self._load().plan(providers, excluded, variant, moves)
         plan = self._store.load(providers) or self._plan_and_save(providers)
         if self._context.strict and plan.placement.fallbacks:
@@ -99,7 +101,7 @@ class Model:
         from epkit._artifacts.move_cache import CachedMoves  # Few sessions need it.
 
         cache, file = self._context.cache, self._file
-        if cache is None or not isinstance(file, ModelFile):
+        if cache is None or not isinstance(file, ModelFile) or self._context.checks_providers:
             return None
         return CachedMoves(cache, file, self._constraints, providers)
 
@@ -141,10 +143,15 @@ class Model:
         caches = list(self._store.executable_caches)
         if context.cache is not None:
             caches.append(PartitionCache(context.cache, loaded.path or loaded.metadata.graph_name))
+        stand_in = None
+        if context.checks_providers:
+            from epkit._runtime.checked import CheckedExecutable  # Few sessions need it.
+
+            stand_in = functools.partial(CheckedExecutable, loaded.functions)
         return ModelPlanner(
             loaded,
             self._constraints,
-            Compiler(context.diagnostics, caches),
+            Compiler(context.diagnostics, caches, stand_in=stand_in),
             strict=context.strict,
             max_specializations=context.max_specializations,
         )
