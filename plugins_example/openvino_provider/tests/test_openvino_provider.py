@@ -21,6 +21,11 @@ def test_contract_and_models(conformance):
     conformance()
 
 
+@pytest.mark.epkit_provider("openvino", suites=["fusion"], names=["keepdims", "adds_axis", "plain"])
+def test_fusions_and_the_near_misses_that_openvino_gets_wrong(conformance):
+    conformance()
+
+
 def test_a_feed_that_openvino_would_truncate_is_an_error():
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["" : 17]>

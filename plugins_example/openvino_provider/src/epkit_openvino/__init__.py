@@ -48,9 +48,11 @@ def epkit_devices() -> Sequence[sdk.Device] | sdk.Unavailable:
 
 
 @sdk.hookimpl
-def epkit_capability(nodes: Sequence[sdk.Node]) -> Iterator[sdk.Claim | sdk.Refusal]:
+def epkit_capability(
+    graph: sdk.Graph, nodes: Sequence[sdk.Node]
+) -> Iterator[sdk.Claim | sdk.Refusal]:
     for node in nodes:
-        reason = _refusal(node)
+        reason = _refusal(node) or _wrong_fusion(graph, node)
         yield sdk.Claim(node) if reason is None else sdk.Refusal(node, reason)
 
 
@@ -73,6 +75,18 @@ def _refusal(node: sdk.Node) -> str | None:
     moved = [value for value in node.reads() if node.op != "Slice" or value is node.input(0)]
     if any(v.dtype is sdk.DataType.INT64 and _is_too_wide(v.constant) for v in moved):
         return "a constant does not fit in 32 bits"
+    return None
+
+
+def _wrong_fusion(graph: sdk.Graph, node: sdk.Node) -> str | None:
+    """The near misses that OpenVINO's own fusions get wrong, as the suite `fusion` shows."""
+    drops_axes = node.op == "ReduceMean" and not node.attributes["keepdims"]
+    if drops_axes and any(n.op in ("Add", "Sub", "Sqrt") for n in graph.consumers(node.output())):
+        return "OpenVINO may take a mean without keepdims for part of a norm"
+    rank = max((value.rank or 0 for value in node.reads() if not value.is_constant), default=0)
+    numbers = (v for v in node.reads() if v.is_constant and set(v.shape or ()) == {1})
+    if node.op in ("Add", "Div", "Mul") and rank and any((v.rank or 0) > rank for v in numbers):
+        return "OpenVINO's fusions may lose an axis that a constant adds"
     return None
 
 
