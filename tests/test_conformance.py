@@ -10,7 +10,7 @@ from epkit_tools import conformance
 from epkit_tools.conformance import Outcome
 
 OPERATOR_TABLE = Path(__file__).parents[1] / "docs" / "operators.md"
-GENERATED = ("shapes_", "model_", "empty_")
+GENERATED = ("shapes_", "model_", "fusion_", "empty_")
 
 
 def run_kit(provider):

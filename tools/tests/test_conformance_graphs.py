@@ -16,14 +16,16 @@ from epkit_tools.conformance._graphs import oracle
 from epkit_tools.conformance._graphs.case import graph_case
 from epkit_tools.conformance._graphs.evaluation import STRICT
 from epkit_tools.conformance._graphs.examination import examine_graph
-from epkit_tools.conformance._graphs.expectation import Expectation
 from epkit_tools.conformance._known_failures import KnownFailures
 from epkit_tools.conformance._results import NotPassed
 
 MISFUSING = Path(__file__).with_name("misfusing_provider.py")
 SEEDS = range(600)
 
-expectation_of = functools.cache(Expectation)
+
+@functools.cache
+def expectation_of(seed):
+    return graph_case(seed).expectation
 
 
 def seeds_with(*words):
@@ -41,7 +43,7 @@ def first_failure(seeds, second_oracle=None, **options):
         cleanup.callback(epkit.unregister_provider, "misfusing_provider")
         for seed in seeds:
             try:
-                examine_graph(examiner, seed, second_oracle)
+                examine_graph(examiner, graph_case(seed), second_oracle)
             except NotPassed as failure:
                 return seed, failure
     return None, None
@@ -50,7 +52,7 @@ def first_failure(seeds, second_oracle=None, **options):
 def test_graphs_are_valid_and_the_same_each_time():
     for seed in SEEDS[:100]:
         onnx.checker.check_model(expectation_of(seed).model, full_check=True)
-    assert [Expectation(seed).model for seed in SEEDS[:10]] == [
+    assert [graph_case(seed).model for seed in SEEDS[:10]] == [
         expectation_of(seed).model for seed in SEEDS[:10]
     ]
 

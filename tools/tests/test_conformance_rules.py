@@ -42,8 +42,8 @@ def outcome_of(by_name, flawed_installed):
         ("cannot_compile", "test_add", "compile_failed", "out of registers"),
         ("capability_raises", "test_add", "crashed", "KeyError"),
         ("fickle", "test_add", "wrong", "claimed different nodes"),
-        ("changes_input", "test_add", "wrong", "changed an input"),
-        ("returns_input", "test_add", "wrong", "shares memory with an input"),
+        ("changes_input", "test_add", "wrong", "changed the input 'x'"),
+        ("returns_input", "test_add", "wrong", "shares with the input 'x'"),
         ("reuses_output", "test_add", "wrong", "earlier run"),
         ("frees_on_close", "test_add", "wrong", "close() changed an output"),
         ("close_raises", "test_add", "crashed", "busy"),
@@ -147,6 +147,6 @@ def test_a_provider_with_static_shapes_and_device_memory(by_name):
     with (
         registered(npu=Scribbler()),
         contextlib.closing(Examiner("npu", {})) as examiner,
-        pytest.raises(NotPassed, match="changed an input"),
+        pytest.raises(NotPassed, match="changed the input 'x'"),
     ):
         examiner.examine(by_name["test_add"])

@@ -108,8 +108,8 @@ def test_bad_list(tmp_path, text, words):
         (["reference", "--seeds", "0-99999999999"], "at most"),
         (["reference", "--min-passed", "nodes=3"], "node=900"),
         (["reference", "--seeds", "0", "--oracle", "delphi"], "onnxruntime"),
-        (["reference", "--oracle", "onnxruntime"], "--suite graphs"),
-        (["reference", "--save", "out"], "--suite graphs"),
+        (["reference", "--suite", "node", "--oracle", "onnxruntime"], "--suite graphs"),
+        (["reference", "--suite", "node", "--save", "out"], "--suite graphs"),
     ],
 )
 def test_user_error(cli, arguments, words):

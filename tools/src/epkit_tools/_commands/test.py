@@ -27,9 +27,11 @@ _SUITE_TITLES = {
     "expanded": "their _expanded twins",
     "shapes": "generated shapes",
     "model": "small models",
+    "fusion": "fusions",
     "graphs": "generated graphs",
     "contract": "contract",
 }
+_GRAPH_SUITES = ("fusion", "graphs")
 _ALL = "all"
 _MAX_SEEDS = 1_000_000
 _MAX_JOBS = 256
@@ -91,8 +93,8 @@ def test(
         )
     if not cases:
         raise UsageError("no case fits these filters")
-    if (oracle or save) and not any(case.suite == "graphs" for case in cases):
-        raise UsageError("--oracle and --save are for generated graphs: add --suite graphs")
+    if (oracle or save) and not any(case.suite in _GRAPH_SUITES for case in cases):
+        raise UsageError("--oracle and --save are for --suite fusion and --suite graphs")
     if save:
         save.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -117,7 +119,7 @@ def test(
         with whole_file(table) as file:
             file.write(conformance.operator_table(report).encode())
     for result in report.failures:
-        if save and result.case.suite == "graphs":
+        if save and result.case.suite in _GRAPH_SUITES:
             _save(result.case, save, inputs)
     shortfalls = list(_shortfalls(report, least))
     for shortfall in shortfalls:
@@ -229,7 +231,9 @@ def _show(report: Report, verbose: bool) -> None:
     if overruled := sum(result.verdict == "passed" for result in remarkable):
         _terminal.say(f"Graphs on which the oracle is wrong (-v has the evidence): {overruled:,}")
     if report.counts_by_suite.keys() == _SUITE_TITLES.keys() - {"graphs"}:
-        _terminal.say("To test fusions on generated graphs too: --suite graphs")
+        _terminal.say("To test random graphs too: --suite graphs")
+    if fusions := [result.case.name for result in report.failures if result.case.suite == "fusion"]:
+        _terminal.say(f"To rerun {fusions[0]} and save it: -k {fusions[0]} --save DIR")
     if graphs := [result.case.name for result in report.failures if result.case.suite == "graphs"]:
         seed = graphs[0].removeprefix("graph_")
         _terminal.say(f"To rerun {graphs[0]} and save it: --seeds {seed} --save DIR")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from epkit.sdk import Precision
 from epkit_tools.conformance._comparison import TOLERANCES, Tolerance, mismatch, widened
 
-Suite: TypeAlias = Literal["node", "expanded", "shapes", "model", "graphs", "contract"]
-SUITES: tuple[Suite, ...] = ("node", "expanded", "shapes", "model", "graphs", "contract")
+Suite: TypeAlias = Literal["node", "expanded", "shapes", "model", "fusion", "graphs", "contract"]
+SUITES: tuple[Suite, ...] = get_args(Suite)
 
 
 class Example(NamedTuple):

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from epkit_tools._errors import UsageError
 from epkit_tools.conformance._case import SUITES, Case, Contents
+from epkit_tools.conformance._fusions import fusion_cases
 from epkit_tools.conformance._generated_cases import generated_cases
 from epkit_tools.conformance._graphs.case import DEFAULT_SEEDS, graph_case
 from epkit_tools.conformance._node_cases import node_cases
@@ -40,7 +41,8 @@ def cases(
         seeds = DEFAULT_SEEDS if "graphs" in suites else ()
     else:
         suites = {*suites, "graphs"}
-    found = [*node_cases(), *generated_cases(), *map(graph_case, seeds), *_rule_cases()]
+    graphs = [*fusion_cases(), *map(graph_case, seeds)]
+    found = [*node_cases(), *generated_cases(), *graphs, *_rule_cases()]
     for operator in operators:
         if not any(_is_of(case, operator) for case in found):
             raise UsageError(f"there is no case for the operator {operator!r}")

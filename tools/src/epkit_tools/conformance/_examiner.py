@@ -34,6 +34,7 @@ class Examiner:
             raise UsageError(f"provider {provider!r} cannot be tested: {cause}; {remedy}")
         self.status = status
         self.device = status.device
+        self.description = status.description
         self.spy = Spy(status.plugin, status.description)
         self._name = f"{status.name}-under-test"
         self._caching_spy = CachingSpy(status.plugin, status.description)
@@ -71,7 +72,7 @@ class Examiner:
                 self.check(session, case, example)
                 alone &= self.served_alone(session)
             if seen.around_call is None:
-                self._check_buffers(session, case, seen)
+                self.check_buffers(session, case, seen)
         if not seen.calls:
             raise declined(seen, "there was nothing for it to run")
         if not alone:
@@ -85,7 +86,7 @@ class Examiner:
         if found := case.mismatch(example, outputs, self.spy.seen.precisions):
             raise NotPassed(Outcome.WRONG if self.spy.seen.calls else Outcome.DECLINED, found)
 
-    def _check_buffers(
+    def check_buffers(
         self, session: epkit.InferenceSession, case: Case, seen: Observations
     ) -> None:
         for member, trial in buffer_trials(seen).items():
@@ -98,14 +99,14 @@ class Examiner:
     def session(
         self, case: Case, seen: Observations
     ) -> contextlib.AbstractContextManager[epkit.InferenceSession]:
-        return self.open(case.model, seen, helped=case.suite == "model")
+        return self.open(case.model, seen, helped=case.suite in ("model", "fusion"))
 
     @contextlib.contextmanager
     def open(
         self,
         model: bytes,
         seen: Observations,
-        options: epkit.SessionOptions | None = None,
+        level: epkit.GraphOptimizationLevel = epkit.GraphOptimizationLevel.ORT_ENABLE_ALL,
         *,
         helped: bool,
     ) -> Iterator[epkit.InferenceSession]:
@@ -114,6 +115,11 @@ class Examiner:
         If `helped`, `reference` takes the other nodes, so that partial claims are tested too.
         """
         self.spy.seen = self._caching_spy.seen = seen
+        options = epkit.SessionOptions(
+            graph_optimization_level=level,
+            enable_compile_cache=seen.cached,
+            check_providers=seen.checked and not seen.cached,  # It would plan anew.
+        )
         providers: list[Any] = [(self._caching_name if seen.cached else self._name, self._options)]
         if helped and self._has_reference:
             providers.append("reference")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epkit_tools._errors import UsageError
+from epkit_tools.conformance._fusions import PREFIX
 from epkit_tools.conformance._graphs.case import seed_of
 from epkit_tools.conformance._results import Outcome, Result
 
@@ -30,7 +31,8 @@ class KnownFailures:
     """Each entry expects one outcome of some cases. It is an error if the outcome changes.
 
     Generated graphs are not among `case_names`, since any seed makes one. An entry must give a
-    graph's full name.
+    graph's full name. A pattern matches cases of the suite `fusion` only if it starts as their
+    names do, so that a list keeps its meaning although it was written without that suite in mind.
     """
 
     def __init__(self, path: Path | None, case_names: Sequence[str]) -> None:
@@ -38,7 +40,7 @@ class KnownFailures:
         for entry in _read(path) if path else ():
             for pattern in entry.patterns:
                 candidates = case_names if seed_of(pattern) is None else [pattern]
-                matches = [name for name in candidates if fnmatchcase(name, pattern)]
+                matches = [name for name in candidates if _matches(name, pattern)]
                 if not matches:
                     raise UsageError(f"{path}: no case matches {pattern!r}")
                 for name in matches:
@@ -51,6 +53,10 @@ class KnownFailures:
         if entry is None:
             return result
         return Result(result.case, result.outcome, result.detail, entry.outcome, entry.reason)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) and name.startswith(PREFIX) == pattern.startswith(PREFIX)
 
 
 def _read(path: Path) -> list[_Entry]:

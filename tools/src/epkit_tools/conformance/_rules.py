@@ -1,11 +1,12 @@
 """The rules of the contract that take more than a plain run to check.
 
-Each is tried on subjects: a few cases that the provider has passed.
+Each is tried on subjects: cases that the provider has passed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import logging
@@ -15,15 +16,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
-from epkit import sdk
+from epkit import InferenceSession, sdk
 from epkit_tools.conformance._case import Case, Contents, Example
 from epkit_tools.conformance._examiner import Examiner
+from epkit_tools.conformance._interleaving import Interleaver
 from epkit_tools.conformance._results import NotPassed, Outcome
 from epkit_tools.conformance._spy import Observations, describe
+
+SUBJECTS = 5
 
 _THREADS = 4
 _RUNS_PER_THREAD = 12
@@ -48,23 +52,60 @@ def _unknown_domain(examiner: Examiner, subject: Case) -> None:
         raise seen.faults[0]
 
 
-def _concurrent_runs(examiner: Examiner, subject: Case) -> None:
-    """Threads share a session. Core serialises the calls of a provider that is not `concurrent`."""
+def _concurrent_runs(examiner: Examiner, subjects: Sequence[Case]) -> None:
+    """Runs on several threads are right. Python code is made to interleave, and all is raced."""
+    interleaved = functools.partial(_interleaved_runs, Interleaver())
+    _on_each(interleaved, examiner, subjects)
+    _on_each(_racing_runs, examiner, subjects[-SUBJECTS:])  # Those are the largest.
+
+
+def _interleaved_runs(interleaver: Interleaver, examiner: Examiner, subject: Case) -> None:
+    """The first and the last example have the same sizes, and a second one may have others."""
+    examples = subject.examples
+    with _sessions_for_threads(examiner, subject, 2) as (one, other):
+        first = functools.partial(examiner.check, one, subject, examples[0])
+        alike = functools.partial(examiner.check, other, subject, examples[-1])
+        first()  # Compiling is done under core's lock, so it is done beforehand.
+        alike()
+        interleaver.interrupt(first, alike, "same sizes")
+        interleaver.in_step(first, alike)
+        for example in examples[1:-1][:1]:
+            unlike = functools.partial(examiner.check, other, subject, example)
+            unlike()
+            interleaver.interrupt(first, unlike, "other sizes")
+
+
+def _racing_runs(examiner: Examiner, subject: Case) -> None:
     together = threading.Barrier(_THREADS)
+
+    def run(first: int, session: InferenceSession) -> None:
+        together.wait()
+        for example in _in_turn(subject, first, _RUNS_PER_THREAD):
+            examiner.check(session, subject, example)
+
     interval = sys.getswitchinterval()
-    with examiner.session(subject, Observations(watch_memory=False)) as session:
-
-        def run(first: int) -> None:
-            together.wait()
-            for example in _in_turn(subject, first, _RUNS_PER_THREAD):
-                examiner.check(session, subject, example)
-
+    with _sessions_for_threads(examiner, subject, _THREADS) as sessions:
         sys.setswitchinterval(1e-5)
         try:
             with ThreadPoolExecutor(_THREADS) as pool:
-                list(pool.map(run, range(_THREADS)))
+                list(pool.map(run, range(_THREADS), sessions))
         finally:
             sys.setswitchinterval(interval)
+
+
+@contextlib.contextmanager
+def _sessions_for_threads(
+    examiner: Examiner, subject: Case, threads: int
+) -> Iterator[list[InferenceSession]]:
+    """A session for each thread, in which their calls can overlap.
+
+    Core locks each executable of a provider that is not `concurrent`, so that takes two sessions.
+    """
+    seen = Observations(checked=False)
+    with contextlib.ExitStack() as stack:
+        count = 1 if examiner.description.concurrent else 2
+        sessions = [stack.enter_context(examiner.session(subject, seen)) for _ in range(count)]
+        yield list(itertools.islice(itertools.cycle(sessions), threads))
 
 
 def _save_and_load(examiner: Examiner, subject: Case) -> None:
@@ -128,22 +169,14 @@ def _close(examiner: Examiner, subject: Case) -> None:
             raise NotPassed(Outcome.WRONG, detail)
 
 
-RULES: dict[str, Callable[[Examiner, Case], None]] = {
-    "contract_unknown_domain": _unknown_domain,
-    "contract_concurrent_runs": _concurrent_runs,
-    "contract_save_and_load": _save_and_load,
-    "contract_live_log": _live_log,
-    "contract_live_profile": _live_profile,
-    "contract_close": _close,
-}
-
-
-def check_rule(name: str, examiner: Examiner, subjects: Sequence[Case]) -> None:
-    """Pass if the rule holds for all subjects to which it applies, and there is one."""
+def _on_each(
+    check: Callable[[Examiner, Case], None], examiner: Examiner, subjects: Sequence[Case]
+) -> None:
+    """Pass if `check` does for all subjects to which it applies, and there is one."""
     declined = []
     for subject in subjects:
         try:
-            RULES[name](examiner, subject)
+            check(examiner, subject)
         except NotPassed as failure:
             if failure.outcome is not Outcome.DECLINED:
                 raise NotPassed(failure.outcome, f"{subject.name}: {failure.detail}") from None
@@ -152,6 +185,27 @@ def check_rule(name: str, examiner: Examiner, subjects: Sequence[Case]) -> None:
         raise (
             declined[0] if declined else NotPassed(Outcome.DECLINED, "no case passed to try it on")
         )
+
+
+class Rule(NamedTuple):
+    """Unless it `takes_every_operator`, it is tried on at most `SUBJECTS` cases."""
+
+    check: Callable[[Examiner, Sequence[Case]], None]
+    takes_every_operator: bool = False
+
+
+RULES = {
+    "contract_unknown_domain": Rule(functools.partial(_on_each, _unknown_domain)),
+    "contract_concurrent_runs": Rule(_concurrent_runs, takes_every_operator=True),
+    "contract_save_and_load": Rule(functools.partial(_on_each, _save_and_load)),
+    "contract_live_log": Rule(functools.partial(_on_each, _live_log)),
+    "contract_live_profile": Rule(functools.partial(_on_each, _live_profile)),
+    "contract_close": Rule(functools.partial(_on_each, _close)),
+}
+
+
+def check_rule(name: str, examiner: Examiner, subjects: Sequence[Case]) -> None:
+    RULES[name].check(examiner, subjects)
 
 
 def _in_turn(subject: Case, first: int, count: int) -> Iterator[Example]:

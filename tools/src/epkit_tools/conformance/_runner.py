@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +14,10 @@ from epkit_tools.conformance import _catalog
 from epkit_tools.conformance._case import Case
 from epkit_tools.conformance._known_failures import KnownFailures
 from epkit_tools.conformance._results import Outcome, Report, Result
-from epkit_tools.conformance._rules import RULES
+from epkit_tools.conformance._subjects import subjects_for
 
 _START_TIMEOUT = 300.0
 _EXIT_TIMEOUT = 10.0
-_SUBJECTS = 5
 
 
 class Runner:
@@ -29,7 +27,7 @@ class Runner:
         provider: An installed provider's name, or the path of a `.py` file with hooks.
         known_failures: By default `known_failures.toml` beside the provider's module, if any.
         timeout: The seconds that one case may take.
-        oracle: `"onnxruntime"` compares the suite `graphs` with that too.
+        oracle: `"onnxruntime"` compares the suites `fusion` and `graphs` with that too.
 
     Attributes:
         known_failures: The list that is in force, if any.
@@ -87,7 +85,7 @@ class Runner:
         self.close()
 
     def _examine(self, case: Case) -> Result:
-        subjects = self._subjects if case.name in RULES else []
+        subjects = subjects_for(case.name, lambda each: self.run(each).outcome is Outcome.PASSED)
         if self._worker is None:
             self._start()
         assert self._worker is not None
@@ -104,31 +102,13 @@ class Runner:
             self._stop()
         return Result(case, Outcome(reply["outcome"]), reply["detail"])
 
-    @cached_property
-    def _subjects(self) -> list[str]:
-        """Passed cases of distinct operators. Those with several feeds and sizes come first."""
-        candidates = _catalog.cases(suites=("model", "shapes", "node"))
-        candidates.sort(
-            key=lambda case: (
-                case.suite == "node",
-                not case.name.endswith("_dynamic"),
-                case.suite != "model",
-            )
-        )
-        subjects: dict[str, str] = {}
-        for case in candidates:
-            if case.operator not in subjects and self.run(case).outcome is Outcome.PASSED:
-                subjects[case.operator] = case.name
-            if len(subjects) == _SUBJECTS or (subjects and case.suite == "node"):
-                break
-        return list(subjects.values())
-
     def _start(self) -> Any:
         # The suite `graphs` fills and empties the compile cache, which must not be the user's.
         self._cache = tempfile.TemporaryDirectory(prefix="epkit-test-")
         variables = {
             "EPKIT_CACHE_DIR": self._cache.name,
             "EPKIT_CACHE_SIZE": "4G",
+            "EPKIT_CHECK_PROVIDERS": "0",  # The kit says which of its sessions are checked.
             "ORT_DISABLE_TELEMETRY": "1",
         }
         self._worker = WorkerProcess("epkit_tools.conformance._worker", variables)

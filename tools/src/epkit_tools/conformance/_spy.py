@@ -1,13 +1,12 @@
 """A proxy that passes core's calls on to the tested provider, and checks the results.
 
-Core hides many of a provider's faults, by falling back or by copying. The proxy sees them first.
+Core hides many of a provider's faults, by falling back or by logging them. The proxy sees them
+first. The rules about a call's inputs and outputs are core's, under `check_providers`.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,6 @@ from epkit import sdk
 from epkit.sdk import hookimpl, hookspecs
 from epkit_tools.conformance._results import NotPassed, Outcome
 
-_REMEMBERED_OUTPUTS = 16
 _DECLARATIONS = ("direct_outputs", "in_place_outputs", "append_only_outputs")
 
 
@@ -27,7 +25,7 @@ class Observations:
     """What the provider did in one session, and how its executables are to be treated.
 
     Attributes:
-        watch_memory: Compare inputs and earlier outputs before and after each call.
+        checked: Have core apply the rules about inputs and outputs to each call.
         reload: Put each executable through `serialize` and `epkit_load` before it is used.
         cached: Let the session use the compile cache. The provider must have `epkit_load`.
         around_call: Makes each call, given the executable, its partition, inputs and context.
@@ -36,7 +34,7 @@ class Observations:
         declared: Which of the members about output buffers the executables have.
     """
 
-    watch_memory: bool = True
+    checked: bool = True
     reload: bool = False
     cached: bool = False
     around_call: Callable[..., Sequence[Any]] | None = None
@@ -194,29 +192,22 @@ class _Watched:
         self._executable = executable
         self._partition = partition
         self._seen = seen
-        self._earlier: deque[tuple[Any, object]] = deque(maxlen=_REMEMBERED_OUTPUTS)
+        self._last_outputs: list[sdk.Array] = []
 
     def __call__(self, inputs: Sequence[Any], context: sdk.RunContext, /) -> Any:
         self._seen.calls += 1
-        if not self._seen.watch_memory:
-            return self._call(inputs, context)
-        given = [(tensor, self._contents(tensor)) for tensor in _tensors(inputs)]
         outputs = self._call(inputs, context)
-        made = list(_tensors(outputs))
-        if broken := self._broken_rule(given, made):
-            self._seen.fault(Outcome.WRONG, broken)
-        self._earlier.extend((tensor, self._contents(tensor)) for tensor in made)
+        self._last_outputs = _numeric_arrays(outputs)
         return outputs
 
     def close(self) -> None:
+        before = [output.tobytes() for output in self._last_outputs]
         try:
             getattr(self._executable, "close", lambda: None)()
         except Exception as error:
             self._seen.fault(Outcome.CRASHED, f"close() raised {describe(error)}")
-        host = [pair for pair in self._earlier if isinstance(pair[0], np.ndarray)]
-        if self._any_changed(host):
+        if before != [output.tobytes() for output in self._last_outputs]:
             self._seen.fault(Outcome.WRONG, "close() changed an output that the caller owns")
-        self._earlier.clear()
 
     def _call(self, inputs: Sequence[Any], context: sdk.RunContext) -> Any:
         try:
@@ -226,29 +217,6 @@ class _Watched:
         except Exception as error:
             self._seen.fault(Outcome.CRASHED, f"the run raised {describe(error)}")
             raise
-
-    def _broken_rule(self, given: list[tuple[Any, object]], made: list[Any]) -> str | None:
-        if self._any_changed(given):
-            return "it changed an input"
-        if any(_overlap(output, tensor) for output in made for tensor, _ in given):
-            return "an output shares memory with an input"
-        if any(_overlap(*pair) for pair in itertools.combinations(made, 2)):
-            return "two outputs share memory"
-        reused = any(_overlap(output, tensor) for output in made for tensor, _ in self._earlier)
-        if reused or self._any_changed(self._earlier):
-            return "it reused the output of an earlier run"
-        return None
-
-    def _any_changed(self, remembered: Sequence[tuple[Any, object]]) -> bool:
-        return any(self._contents(tensor) != contents for tensor, contents in remembered)
-
-    def _contents(self, tensor: Any) -> object:
-        if isinstance(tensor, sdk.DeviceTensor):
-            array = np.zeros(tensor.shape, tensor.dtype.numpy)
-            if array.size and self._seen.memory:
-                self._seen.memory.download(tensor, array)
-            tensor = array
-        return tensor.shape, tensor.tolist() if tensor.dtype == object else tensor.tobytes()
 
 
 class _Storable(_Watched):
@@ -269,18 +237,9 @@ def _claimed(answers: Sequence[object]) -> set[sdk.Node]:
     return {node for answer in answers if isinstance(answer, sdk.Claim) for node in answer.nodes}
 
 
-def _tensors(value: object) -> Iterator[Any]:
-    if isinstance(value, np.ndarray | sdk.DeviceTensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return np.may_share_memory(first, second)
-    return first is second
+def _numeric_arrays(outputs: object) -> list[sdk.Array]:
+    given = outputs if isinstance(outputs, list | tuple) else ()
+    return [each for each in given if isinstance(each, np.ndarray) and not each.dtype.hasobject]
 
 
 def _aligned(serialized: Any) -> memoryview:

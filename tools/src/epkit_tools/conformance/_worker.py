@@ -14,7 +14,7 @@ from epkit_tools._process import conversation
 from epkit_tools.conformance._case import Case
 from epkit_tools.conformance._catalog import cases
 from epkit_tools.conformance._examiner import Examiner, device_title
-from epkit_tools.conformance._graphs.case import seed_of
+from epkit_tools.conformance._graphs.case import GraphCase, graph_case, seed_of
 from epkit_tools.conformance._graphs.examination import examine_graph
 from epkit_tools.conformance._graphs.oracle import OnnxRuntime
 from epkit_tools.conformance._results import NotPassed, Outcome
@@ -34,20 +34,22 @@ def main() -> None:
         path = examiner.known_failures_path()
         reply({"device": device_title(examiner.device), "known_failures": path and str(path)})
         for request in requests:
-            reply(_answer(examiner, oracle, by_name, request))
+            reply(answer(examiner, oracle, by_name, request))
 
 
-def _answer(
+def answer(
     examiner: Examiner, oracle: OnnxRuntime | None, by_name: Mapping[str, Case], request: Any
 ) -> dict[str, Any]:
     name, note = request["case"], ""
+    seed = seed_of(name)
+    case = by_name[name] if seed is None else graph_case(seed)
     try:
         if name in RULES:
             check_rule(name, examiner, [by_name[subject] for subject in request["subjects"]])
-        elif (seed := seed_of(name)) is not None:
-            note = examine_graph(examiner, seed, oracle)
+        elif isinstance(case, GraphCase):
+            note = examine_graph(examiner, case, oracle)
         else:
-            examiner.examine(by_name[name])
+            examiner.examine(case)
     except NotPassed as failure:
         return {"outcome": failure.outcome, "detail": failure.detail, "spent": examiner.is_spent()}
     return {"outcome": Outcome.PASSED, "detail": note, "spent": False}

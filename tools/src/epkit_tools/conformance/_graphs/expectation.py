@@ -1,8 +1,8 @@
-"""What is expected of a provider on one seed's graph."""
+"""What is expected of a provider on one graph."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from epkit.sdk import Array
 from epkit_tools.conformance._graphs.bounds import Bounds
 from epkit_tools.conformance._graphs.evaluation import STRICT, Evaluation, Standard
-from epkit_tools.conformance._graphs.generator import generate
+from epkit_tools.conformance._graphs.generator import Generated
 from epkit_tools.conformance._graphs.graph import EXAMPLES, Tensor
 
 
@@ -18,9 +18,9 @@ class Expectation:
     """Outputs are counted in the model's order."""
 
     @np.errstate(all="ignore")
-    def __init__(self, seed: int) -> None:
-        self.summary, self.graph, strict = generate(seed)
-        self.model: bytes = self.graph.to_onnx(f"graph_{seed}").SerializeToString()
+    def __init__(self, name: str, generate: Callable[[], Generated]) -> None:
+        self.summary, self.graph, strict = generate()
+        self.model: bytes = self.graph.to_onnx(name).SerializeToString()
         self._evaluations = {(example, STRICT): strict[example] for example in range(EXAMPLES)}
 
     def feeds(self, example: int) -> dict[str, Array]:

@@ -46,7 +46,7 @@ def _global_max_pool(call: Call, x: Bounds) -> Bounds:
 
 @rule("Softmax")
 def _softmax(call: Call, x: Bounds) -> Bounds:
-    axes = (call.get("axis"),) if call.node.opset >= 13 else _axes_from(call.get("axis"), x)
+    axes = (call.get("axis", -1),) if call.node.opset >= 13 else _axes_from(call.get("axis", 1), x)
 
     def top(end: Array) -> Array:
         return np.asarray(end.max(axes, keepdims=True))
