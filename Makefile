@@ -15,7 +15,7 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-PURE_PACKAGES := core $(wildcard libraries/*) tools providers/reference providers/ort
+PURE_PACKAGES := core $(addprefix libraries/,diagnostics graph toolkit) tools providers/reference providers/ort
 EXAMPLES := $(wildcard plugins_example/*)
 TOOLKIT_HEADERS := $(wildcard libraries/toolkit/src/epkit_toolkit/include/epkit/*)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
@@ -30,7 +30,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-build: $(VENV)/.native ## Install every package, editable, into the virtual environment
+build: $(VENV)/.native $(VENV)/.bridges ## Install every package, editable, into the virtual environment
 	@# As an installed package has it, also where Python is told to write no bytecode.
 	@$(BIN)/python -m compileall -q core/src libraries/*/src tools/src providers/*/src
 
@@ -113,7 +113,8 @@ operators: build ## Write docs/operators.md
 
 wheels: $(VENV)/.pip ## Build every distribution into dist/
 	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
-		. $(addprefix ./,$(PURE_PACKAGES)) ./providers/cpu ./providers/cuda ./providers/qnn ./providers/vitisai
+		. $(addprefix ./,$(PURE_PACKAGES)) ./libraries/onnxruntime \
+		./providers/cpu ./providers/cuda ./providers/qnn ./providers/vitisai
 
 install-check: $(VENV)/.group-test ## Install the last commit with each extra, from wheels and from a git URL
 	$(BIN)/pytest tests/installs $(ARGS)
@@ -135,7 +136,9 @@ $(VENV)/.group-%: pyproject.toml $(VENV)/.pip
 	$(PIP) --group $*
 	@touch $@
 
-$(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) $(VENV)/.group-build
+# The bridges come first, or pip would look for them on an index. Rebuilding them changes nothing here.
+$(VENV)/.pure: $(PURE_PACKAGES:=/pyproject.toml) libraries/onnxruntime/pyproject.toml \
+		$(VENV)/.group-build | $(VENV)/.bridges
 	$(PIP) --no-build-isolation $(addprefix --editable ./,$(PURE_PACKAGES))
 	@touch $@
 
@@ -163,4 +166,4 @@ $(PEERS)/.llama.cpp: | $(PEERS)/.ready
 		$(PEERS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@touch $@
 
-include $(sort $(wildcard providers/*/*.mk))
+include $(sort $(wildcard libraries/*/*.mk providers/*/*.mk))
