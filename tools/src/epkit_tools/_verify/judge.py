@@ -100,7 +100,11 @@ class Judge:
         calm, codes = self.trusted.values(self.cutter.outputs_of(piece)), _codes_in(piece)
         rng, noise = np.random.default_rng(0), dict.fromkeys((each.value for each in found), 0.0)
         for _ in range(_DRAWS_OF_NOISE):  # In a small result, one draw may happen to do little.
-            for name, shaken in self.trusted.recompute(piece, rng).items():
+            try:
+                results = self.trusted.recompute(piece, rng)
+            except epkit.Error:  # Noise may make an index invalid, and then excuses nothing.
+                continue
+            for name, shaken in results.items():
                 moved = difference(name, shaken, calm[name], Limit(0), is_code=name in codes)
                 noise[name] = max(noise.get(name, 0), moved.relative_error)
             found = [each.given_noise(noise[each.value]) for each in found]
@@ -127,9 +131,8 @@ class Judge:
         body = self._inside(smallest[0]) if len(smallest) == 1 else None
         if body and (fault := body.smallest_wrong(body.source.graph.nodes)):
             return fault
-        return Fault(
-            smallest, errors[smallest], self._is_ill_conditioned(smallest, errors[smallest])
-        )
+        error = errors[smallest]
+        return Fault(smallest, error, self._is_ill_conditioned(smallest, error))
 
     def _is_ill_conditioned(self, piece: Piece, error: Difference) -> bool:
         """Whether the last bits of the inputs move the trusted result about as far as the error."""
@@ -176,14 +179,11 @@ def _precisions_of(piece: Piece, placed: Placed) -> set[str]:
     parts = [part for node in piece for part in placed.parts(node)]
     precisions: set[str] = {part.precision for part in parts if part.precision}
     # A rounding inside a body or a function cannot be shaken, so it counts as a precision.
-    in_bodies = (inner for node in piece for inner in with_bodies([node]) if inner is not node)
-    in_functions = (
-        part for node in piece if not rounding.rounds(node) for part in placed.parts(node)
-    )
-    if any(map(rounding.rounds, in_bodies)) or any(
-        rounding.writes_codes(p.op) for p in in_functions
-    ):
-        precisions.add("int8")
+    for node in piece:
+        in_body = any(map(rounding.rounds, with_bodies([node])))
+        in_function = any(rounding.writes_codes(part.op) for part in placed.parts(node))
+        if (in_body or in_function) and not rounding.rounds(node):
+            precisions.add("int8")
     return precisions | {dtype.numpy.name for dtype in _types_in(piece) & _HALVES}
 
 
