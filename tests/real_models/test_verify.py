@@ -1,4 +1,4 @@
-"""`epkit verify` passes the CPU provider on real models, and finds faults that are planted in it."""
+"""`epkit verify` passes the CPU provider on real models, and finds faults planted in it."""
 
 import json
 from pathlib import Path
