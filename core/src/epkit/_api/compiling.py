@@ -98,7 +98,7 @@ def compile(
         own = model_files(contents) if isinstance(contents, str) and not is_compiled else []
         target = _checked_output(output, own, requests)
 
-        nobody = _NoSession()
+        nobody = NoSession()
         diagnostics = SessionDiagnostics(describe=nobody.describe, on_profile=nobody.on_profile)
         cleanup.callback(diagnostics.close, quiet=True)
         options.enable_compile_cache = False
@@ -141,7 +141,7 @@ def compile(
         return placement
 
 
-class _NoSession:
+class NoSession:
     """Listeners see the phases of compiling, but no session comes of it."""
 
     def describe(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ _TYPE_WORDS = {bool: "true or false", int: "an integer", float: "a number", str:
 
 def wants_emulation(plugin: Plugin, given: Mapping[str, object]) -> bool:
     with guard(plugin.name, "reading its options"):
-        return bool(_convert(EMULATE, given.get(EMULATE, False), bool))
+        return bool(convert(EMULATE, given.get(EMULATE, False), bool))
 
 
 def parse_options(plugin: Plugin, given: Mapping[str, object]) -> Any:
@@ -64,17 +64,17 @@ def parse_options(plugin: Plugin, given: Mapping[str, object]) -> Any:
                 raise InvalidOption(f"unknown option {key!r}{hint}; it has: {', '.join(known)}")
             if name in arguments:
                 raise InvalidOption(f"option {name!r} is given twice, once under another name")
-            arguments[name] = _convert(key, value, annotations[name])
+            arguments[name] = convert(key, value, annotations[name])
         return declared(**arguments) if declared else None
 
 
-def _convert(key: str, value: object, annotation: Any) -> object:
+def convert(key: str, value: object, annotation: Any) -> object:
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         members = [member for member in typing.get_args(annotation) if member is not type(None)]
         if len(members) == 1:
             # "None" is what the value becomes in a program that turns all its options into text.
             absent = value is None or (isinstance(value, str) and value in ("", "None"))
-            return None if absent else _convert(key, value, members[0])
+            return None if absent else convert(key, value, members[0])
 
     if typing.get_origin(annotation) is Literal:
         choices = typing.get_args(annotation)

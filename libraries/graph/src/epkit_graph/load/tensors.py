@@ -17,7 +17,7 @@ from epkit_graph.ir.types import Array, DataType, TensorType
 from epkit_graph.load import wire
 from epkit_graph.load.storage import ExternalFiles, Storage
 
-_PACKED_BITS = {
+PACKED_BITS = {
     DataType.INT2: 2,
     DataType.UINT2: 2,
     DataType.INT4: 4,
@@ -153,7 +153,7 @@ def _checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
 
 
 def _stored_length(dtype: DataType, shape: tuple[int, ...]) -> int:
-    bits = _PACKED_BITS.get(dtype) or 8 * dtype.numpy.itemsize
+    bits = PACKED_BITS.get(dtype) or 8 * dtype.numpy.itemsize
     return (math.prod(shape) * bits + 7) // 8
 
 
@@ -177,7 +177,7 @@ def _inline_contents(tensor: onnx.TensorProto, dtype: DataType, shape: tuple[int
     numbers = np.array(getattr(tensor, field), DataType(stored).numpy)
     if numbers.dtype.kind in "iu":  # Each holds the bits of one element, or of one packed byte.
         numbers = numbers.astype(f"u{dtype.numpy.itemsize}", copy=False)
-    if _PACKED_BITS.get(dtype) == 6 and numbers.size == math.prod(shape):  # Not packed here.
+    if PACKED_BITS.get(dtype) == 6 and numbers.size == math.prod(shape):  # Not packed here.
         numbers &= 0x3F
         return numbers.view(dtype.numpy).reshape(shape)
     _check_length(numbers.nbytes, dtype, shape)
@@ -185,8 +185,8 @@ def _inline_contents(tensor: onnx.TensorProto, dtype: DataType, shape: tuple[int
 
 
 def _decode(data: Array, dtype: DataType, shape: tuple[int, ...]) -> Array:
-    if dtype in _PACKED_BITS:
-        data = _unpack(data, _PACKED_BITS[dtype])[: math.prod(shape)]
+    if dtype in PACKED_BITS:
+        data = _unpack(data, PACKED_BITS[dtype])[: math.prod(shape)]
     elif dtype is DataType.BOOL:
         data = data != 0  # Native code may assume that a bool is 0 or 1.
     return data.view(dtype.numpy).reshape(shape)
