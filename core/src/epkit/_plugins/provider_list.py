@@ -44,6 +44,7 @@ class ProviderList:
         self.substitution: Substitution | None = None
         self.settings = settings
         self.fallbacks = registry.fallback_names()
+        self.names = self.fallbacks
         self.lock = Lock()
         self._profiling = profiling
         self._outcomes: dict[str, Provider | Unavailable] = {}

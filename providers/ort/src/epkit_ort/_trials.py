@@ -45,6 +45,10 @@ class Trials:
             return None if self._backend.accelerators else missing
         if any(value.type is None for value in node.reads()):
             return "the type of an input is not known"
+        if not node.domain and node.version > _export.newest_opset():
+            return (
+                f"the installed onnxruntime has operators only up to opset {_export.newest_opset()}"
+            )
         if any(node.bodies()):
             return self._refusal_with_bodies(node)
         if (key := (_kind_of(node), opsets.get(""))) not in self._refusals:
