@@ -93,5 +93,10 @@ class Evaluation:
         return [results] if isinstance(results, Bounds) else results
 
     def output(self, tensor: Tensor) -> Bounds:
+        """At reduced precision, the conversion to the model's type is an operation too."""
         bounds = self.bounds[tensor]
-        return bounds.stored_as(tensor.dtype) if tensor.is_float else bounds
+        if not tensor.is_float:
+            return bounds
+        if self._standard.single.error > _FLOAT32.error:
+            bounds = _FLOAT32.rounded(bounds)
+        return bounds.stored_as(tensor.dtype)
