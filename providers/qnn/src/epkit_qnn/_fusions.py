@@ -58,6 +58,8 @@ def lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tensor
             require(fits, "only weights may have several scales, one for each output channel")
             codes[index] = values.codes(source.codes, _quantization(source))
     require(0 in codes, "its first input is not quantized")
+    if operator.op in ("Conv", "ConvTranspose", "Gemm") and len(codes) == 3:
+        require(_bias_fits(group), "the bias's scales are not the input's times the weights'")
 
     b.quantized_result = dtype, target
     try:
@@ -70,6 +72,12 @@ def lower_quantized(b: Builder, values: Values, group: QuantizedGroup) -> Tensor
     if (result.dtype, result.quantization) == (dtype, target):
         return result
     return convert(b, "Convert", result, Tensor((), dtype, target))
+
+
+def _bias_fits(group: QuantizedGroup) -> bool:
+    """With a scale for each channel, HTP takes the usual ones for granted."""
+    x, weights, bias = (np.array(_quantization(each).scales) for each in group.inputs if each)
+    return weights.size == bias.size == 1 or np.allclose(bias, x * weights, rtol=1e-3, atol=0)
 
 
 def _output_channel_axis(operator: Node, index: int, source: Quantized) -> int | None:

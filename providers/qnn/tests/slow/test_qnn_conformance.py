@@ -19,6 +19,15 @@ def test_the_simulator_passes_the_kit():
     assert report.counts["known_failures"] <= 25
 
 
+def test_the_simulator_saturates_and_scales_quantized_groups():
+    """The part of the suite `fusion` in which HTP's optimiser has to be held back."""
+    chosen = conformance.cases(names=["fusion_qdq_conv_relu", "fusion_qdq_*_bias_*"])
+    with conformance.Runner("qnn", {"emulate": True}) as runner:
+        report = runner.report(chosen)
+    assert failures_of(report) == []
+    assert report.counts["passed"] == len(report.results) > 10
+
+
 def test_the_cpu_backend_passes_the_kit(cpu_backend):
     known = Path(__file__).with_name("cpu_backend_failures.toml")
     with conformance.Runner(*cpu_backend, known_failures=known) as runner:

@@ -8,12 +8,12 @@ import numpy as np
 
 from epkit.sdk import DataType, Value
 from epkit_qnn._axes import with_size
-from epkit_qnn._builder import Builder
+from epkit_qnn._builder import Builder, origin
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import take
-from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Unsupported, require
+from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Type, Unsupported, require
 from epkit_qnn._registry import lowers
-from epkit_qnn._values import unsigned_codes
+from epkit_qnn._values import FLOAT16_MAX, unsigned_codes
 from epkit_toolkit import inverse_order
 
 _CODE_TYPES = (DataType.UINT8, DataType.INT8, DataType.UINT16, DataType.INT16)
@@ -59,10 +59,19 @@ def _spread(b: Builder, call: Call, index: int) -> Tensor:
     return b.reshape(parameter, with_size((1,) * len(shape), axis, shape[axis]))
 
 
+def _saturated(b: Builder, x: Tensor, dtype: Type, quantization: Quantization) -> Tensor:
+    """HTP drops a Quantize between float work and a Dequantize, and its clipping with it."""
+    (scale,), (zero_point,) = quantization.scales, quantization.zero_points
+    ends = (np.array([np.iinfo(dtype).min, np.iinfo(dtype).max]) - zero_point) * scale
+    return b.clip(x, *ends.clip(-FLOAT16_MAX, FLOAT16_MAX).tolist())
+
+
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", floats_only=True)
 def _quantize(b: Builder, call: Call) -> Tensor:
     x, dtype = call[0], call.dtype.numpy
     if quantization := _for_whole_tensor(b, call, call.result):
+        if origin(x).producer and not origin(x).made_by("Dequantize"):
+            x = _saturated(b, x, dtype, quantization)
         return convert(b, "Quantize", x, Tensor((), *unsigned_codes(dtype, quantization)))
     if b.on_htp and dtype.itemsize > 1:
         raise Unsupported("HTP quantizes to 16 bits only with one scale, which is a constant")
