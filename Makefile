@@ -6,6 +6,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 WERROR ?= OFF
 ARGS ?=
+REPEAT ?= 5
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
@@ -23,7 +24,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
-.PHONY: clients bench-clients models minilm fuzz fuzz-parsers soak cluster
+.PHONY: clients bench-clients models minilm fuzz fuzz-parsers planted-bugs soak cluster
 .PHONY: language-models bench-llm bench-placement
 .PHONY: operators wheels install-check clean
 
@@ -84,6 +85,10 @@ fuzz: build ## Run 5,000 damaged node cases under caps on memory and time (ARGS=
 
 fuzz-parsers: build ## Give damaged input to each of our parsers, under the same caps (ARGS=--help)
 	$(BIN)/python -m tests.fuzz.parsers $(ARGS)
+
+planted-bugs: build $(VENV)/.group-test ## Repeat the conformance kit's test against planted bugs (REPEAT=5)
+	for run in $$(seq $(REPEAT)); do $(BIN)/pytest -q tools/tests/test_planted_bugs.py || exit; done
+	$(BIN)/pytest tools/tests/slow $(ARGS)
 
 soak: build $(VENV)/.group-test ## Look for wrong answers, deadlocks and leaks under long and mixed load
 	$(BIN)/pytest tests/soak --capture=no --timeout=1800 --timeout-method=thread $(ARGS)

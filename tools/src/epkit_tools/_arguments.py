@@ -29,6 +29,9 @@ Providers: TypeAlias = Annotated[
     ),
 ]
 Strict: TypeAlias = Annotated[bool, typer.Option("--strict", help="Make every fallback an error.")]
+Check: TypeAlias = Annotated[
+    bool, typer.Option("--check", help="Check each call of a provider against the contract.")
+]
 Threads: TypeAlias = Annotated[
     int, typer.Option("--threads", min=0, help="Threads for one run; 0 lets providers choose.")
 ]

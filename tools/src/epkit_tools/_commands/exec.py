@@ -21,6 +21,7 @@ def execute(
     providers: shared.Providers = None,
     buckets: shared.BucketTexts = None,
     strict: shared.Strict = False,
+    check: shared.Check = False,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a trace of every session.")
     ] = None,
@@ -42,6 +43,8 @@ def execute(
         os.environ["EPKIT_BUCKETS"] = ";".join(buckets)
     if strict:
         os.environ["EPKIT_STRICT"] = "1"
+    if check:
+        os.environ["EPKIT_CHECK_PROVIDERS"] = "1"
     epkit.compat.install(profile=profile)
     sys.stdout.flush()
     # A new interpreter, since the program may need to set variables before numpy is imported.

@@ -24,6 +24,7 @@ def run(
     ] = None,
     threads: shared.Threads = 0,
     strict: shared.Strict = False,
+    check: shared.Check = False,
     as_json: shared.AsJson = False,
 ) -> None:
     """Run a model once and show its outputs."""
@@ -32,11 +33,14 @@ def run(
 
     shared.refuse_to_overwrite(output, shared.files_read(model, providers, archive, files))
     options = shared.bucket_options(buckets)
+    options.check_providers = check
     with shared.open_session(model, providers, options, strict=strict, threads=threads) as session:
         feeds = gather_feeds(session, archive, files, shapes)
         names = fetch or [arg.name for arg in session.get_outputs()]
         with _terminal.progress("Running"):
             results = dict(zip(names, session.run(names, feeds), strict=True))
+            if check:  # Only a second run shows whether outputs are reused.
+                session.run(names, feeds)
         served = shared.served_by(session)
 
     if output:

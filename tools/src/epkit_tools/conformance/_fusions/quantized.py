@@ -252,7 +252,7 @@ RECIPES = {
     "average_pool_counts_padding": recipe(
         _elementwise, "AveragePool", y=_NARROW, count_include_pad=1, **_WINDOW
     ),
-    "transpose_rescaled": recipe(_elementwise, "Transpose", perm=[0, 2, 3, 1]),
+    "transpose_rescaled": recipe(_elementwise, "Transpose", y=_NARROW, perm=[0, 2, 3, 1]),
     "requantized": recipe(_requantized, _NARROW),
     "requantized_to_signed": recipe(_requantized, _Coding(np.int8, 0.03, 100 - 128)),
     "pair_that_disagrees": recipe(_decoded_otherwise),
