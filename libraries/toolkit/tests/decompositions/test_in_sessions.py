@@ -86,11 +86,13 @@ def test_fixed_shapes_leave_no_shape_arithmetic():
     [
         ("GatherElements", (normal(2, 3), ints(3)[None]), {"axis": 1}),
         ("GatherND", (normal(2, 3), ints(0, -4)), {"constant": [1]}),
+        ("ReverseSequence", (normal(2, 1), ints(-1)), {}),
+        ("Mod", (ints(1), ints(0)), {}),
         ("Split", (normal(5), ints(2, 2)), {"outputs": 2, "constant": [1]}),
         ("TensorScatter", (normal(1, 3, 2), normal(1, 2, 2), ints(2)), {"opset": 24}),
     ],
 )
-def test_indices_out_of_range_stay_errors(op, inputs, options):
+def test_inputs_out_of_range_stay_errors(op, inputs, options):
     with pytest.raises(epkit.InvalidInput):
         run_on("stepwise", *node_model(op, *inputs, **options))
 
@@ -110,6 +112,22 @@ def test_what_a_rule_does_not_know_is_not_rewritten(change):
     node = only_node(STEP.model(static=True)[0])
     assert toolkit.decompose(node) is not None
     assert toolkit.decompose(dataclasses.replace(node, **change(node))) is None
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "options"),
+    [
+        ("SpaceToDepth", (normal(1, 1, 2, 2),), {"blocksize": 2**62}),
+        ("Slice", (normal(2), *[np.zeros((2, 0), np.int64)] * 4), {}),
+        ("Expand", (normal(2), np.int64(2)), {}),
+        ("Transpose", (normal(2, 2),), {"perm": [-1, 0]}),
+        ("DequantizeLinear", (np.int8([1]), np.float32(1)), {"block_size": -3}),
+    ],
+)
+def test_an_invalid_node_is_left_to_others(op, inputs, options):
+    node = only_node(node_model(op, *inputs, **options)[0])
+    assert toolkit.why_not_primitive(node)
+    assert toolkit.decompose(node) is None
 
 
 def test_a_later_version_is_neither_primitive_nor_rewritten():

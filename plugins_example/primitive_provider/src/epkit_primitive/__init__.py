@@ -17,8 +17,11 @@ TABLE = toolkit.SupportTable(
 
 
 def divide(a: Array, b: Array) -> Array:
-    quotient: Array = (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
-    return quotient
+    if a.dtype.kind not in "iu":
+        return np.asarray(a / b)
+    if a.size and not b.all():
+        raise sdk.InvalidInput("an integer is divided by zero")
+    return np.asarray((a - np.fmod(a, b)) // b)  # Towards zero.
 
 
 def cast(x: Array, *, to: int, saturate: int, round_mode: str) -> Array:

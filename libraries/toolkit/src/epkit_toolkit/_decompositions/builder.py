@@ -254,7 +254,8 @@ class Tensor:
         return normalized_axes([axis], self.rank)[0]
 
     def known_size(self, axis: int) -> int | None:
-        size = (self.value.shape or ())[self.axis(axis) :][0]
+        at = self.axis(axis)
+        size = (self.value.shape or ())[at]
         return size if isinstance(size, int) else None
 
     def fixed_size(self, axis: int) -> int:

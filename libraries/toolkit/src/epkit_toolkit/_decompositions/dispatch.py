@@ -28,5 +28,5 @@ def decompose(node: Node) -> Graph | None:
         return rule.apply(node)
     except Declined:
         return None
-    except (InvalidInput, InvalidModel):
+    except (InvalidInput, InvalidModel, OverflowError):
         return None  # The simpler operators lack its types, or whoever runs it will report it.

@@ -61,6 +61,15 @@ def _has_literal_sizes(node: Node) -> bool:
     )
 
 
+def _has_vectors(node: Node) -> bool:
+    return all(value.rank in (1, None) for value in filter(None, node.inputs[1:]))
+
+
+def _states_a_permutation(node: Node) -> bool:
+    order = node.attributes.get("perm")
+    return order is not None and sorted(order) == list(range(len(order)))
+
+
 def _length(vector: Value) -> int:
     (length,) = vector.shape or (None,)
     return length if isinstance(length, int) else 0
@@ -73,7 +82,9 @@ _FORMS = {
     "Add": _Form(7, f"{_BROADCASTING}. Integers wrap around"),
     "Sub": _Form(7, "As Add"),
     "Mul": _Form(7, "As Add"),
-    "Div": _Form(7, "As Add. A quotient of integers is rounded towards zero"),
+    "Div": _Form(
+        7, "As Add. A quotient of integers is rounded towards zero, and one by 0 is an error"
+    ),
     "Pow": _Form(7, "As Add, on floats only", _has_one_float_type),
     "Equal": _Form(7, f"{_BROADCASTING}. NaN equals nothing"),
     "Less": _Form(7, "As Equal"),
@@ -101,13 +112,13 @@ _FORMS = {
         _is_plain_convolution,
     ),
     "Reshape": _Form(5, "A size of 0 means 0. One size may be -1", _has_literal_sizes),
-    "Transpose": _Form(1, "`perm` is stated", lambda node: "perm" in node.attributes),
-    "Expand": _Form(8, "The tensor and the shape broadcast as in numpy"),
+    "Transpose": _Form(1, "`perm` is stated", _states_a_permutation),
+    "Expand": _Form(8, "The tensor and the shape broadcast as in numpy", _has_vectors),
     "Concat": _Form(4, "An operand of length 0 along `axis` is skipped"),
     "Slice": _Form(
         10,
         "`starts`, `ends`, `axes` and `steps` are all given",
-        lambda node: len(list(node.reads())) == 5,
+        lambda node: len(list(node.reads())) == 5 and _has_vectors(node),
     ),
     "Gather": _Form(1, "A negative index counts from the end. One out of range is an error"),
 }

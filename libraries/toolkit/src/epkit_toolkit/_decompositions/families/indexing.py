@@ -18,8 +18,8 @@ def gather_at(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     return x.reshape(product(sizes[:count]), *sizes[count:]).take(flat)
 
 
-def _checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Counted from the front. One that is out of range fails here, before flattening hides it."""
+def _from_the_front(indices: Tensor, x: Tensor, axis: int) -> Tensor:
+    """An index that is out of range fails here, before flattening hides it."""
     return x.builder.positions(x.size(axis)).take(indices)
 
 
@@ -27,7 +27,7 @@ def _checked(indices: Tensor, x: Tensor, axis: int) -> Tensor:
 def _gather_elements(g: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     require(indices.rank == x.rank)
     places = [indices if at == x.axis(axis) else indices.positions(at) for at in range(x.rank)]
-    return gather_at(x, [_checked(each, x, at) for at, each in enumerate(places)])
+    return gather_at(x, [_from_the_front(each, x, at) for at, each in enumerate(places)])
 
 
 @rewrites("GatherND", widens=False)
@@ -36,7 +36,7 @@ def _gather_nd(g: Builder, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -
     require(0 <= batch_dims < indices.rank and 0 < depth <= x.rank - batch_dims)
     given = [indices.take(index, -1) for index in range(depth)]
     places = [*(given[0].positions(axis) for axis in range(batch_dims)), *given]
-    return gather_at(x, [_checked(each, x, axis) for axis, each in enumerate(places)])
+    return gather_at(x, [_from_the_front(each, x, axis) for axis, each in enumerate(places)])
 
 
 @rewrites("ReverseSequence", widens=False)
@@ -45,8 +45,8 @@ def _reverse_sequence(
 ) -> Tensor:
     require({batch_axis, time_axis} == {0, 1})
     batch, time = (g.positions(x.size(axis)).along(axis, 2) for axis in (batch_axis, time_axis))
-    ends = lengths.along(batch_axis, 2)
-    source = _checked((time < ends).where(ends - 1 - time, time), x, time_axis)
+    ends = lengths.checked(x.size(time_axis)).along(batch_axis, 2)
+    source = (time < ends).where(ends - 1 - time, time)
     return gather_at(x, [source, batch] if batch_axis else [batch, source])
 
 

@@ -10,11 +10,13 @@ from epkit_toolkit._decompositions.builder import Builder, Size, Tensor, product
 from epkit_toolkit._decompositions.rules import Results, rewrites
 
 
-def _entries(vector: Tensor) -> list[Size]:
+def _entries(vector: Tensor, count: int) -> list[Size]:
+    """Of a vector that must have that many."""
+    require(vector.rank == 1 and vector.known_size(0) in (count, None))
     if vector.value.is_constant:
-        return list(vector.contents.ravel().tolist())
-    vector = vector.cast(DataType.INT64)
-    return [vector.slice(0, index, index + 1) for index in range(vector.fixed_size(0))]
+        return list(vector.contents.tolist())
+    vector = vector.cast(DataType.INT64).reshape(count)
+    return [vector.slice(0, index, index + 1) for index in range(count)]
 
 
 @rewrites("Reshape", widens=False)
@@ -22,7 +24,7 @@ def _reshape(g: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Ten
     """A size of 0 copies the input's."""
     require(shape.rank == 1 and not allowzero)
     if shape.value.is_constant and shape.size(0) and x.value.rank is not None:
-        sizes = enumerate(_entries(shape))
+        sizes = enumerate(shape.contents.tolist())
         return x.reshape(*(size or (x.size(axis) if axis < x.rank else 0) for axis, size in sizes))
     own = g.concat([x.op("Shape"), shape * 0], 0).slice(0, 0, shape.size(0))
     return x.op("Reshape", shape.equals(0).where(own, shape), allowzero=1)
@@ -75,6 +77,7 @@ def _slice(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
+    require(not axes or not steps)
     count = starts.fixed_size(0)
     axes = axes or g.constant(range(count), starts.dtype)
     return x.op("Slice", starts, ends, axes, steps or g.constant([1] * count, starts.dtype))
@@ -88,9 +91,9 @@ def _split(
     require(num_outputs in (0, count))
     first: Size = 0
     if lengths and lengths.value.shape != (0,):
-        parts = _entries(lengths)
+        parts = _entries(lengths, count)
         rest = size - sum(parts)
-        require(len(parts) == count and (isinstance(rest, Tensor) or rest == 0))
+        require(isinstance(rest, Tensor) or rest == 0)
         first = rest.checked(0) if isinstance(rest, Tensor) else 0
     else:
         parts = [(size + (count - 1)) // count] * count
@@ -100,9 +103,7 @@ def _split(
 
 @rewrites("Tile", since=6, widens=False)
 def _tile(g: Builder, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = _entries(repeats)
-    require(len(counts) == x.rank)
-    for axis, count in enumerate(counts):
+    for axis, count in enumerate(_entries(repeats, x.rank)):
         if count != 1:
             sizes = x.sizes
             copies = x.unsqueeze(axis).op("Expand", [count, *[1] * (len(sizes) - axis)])
@@ -144,8 +145,7 @@ def _margins(x: Tensor, pads: Tensor, axes: Tensor | None) -> list[tuple[Size, S
         spread = is_padded.where(pads.reshape(2, 1, axes.size(0)), 0).reduce("Sum", 2)
         pads, axes = spread.reshape(2 * x.rank), None
     chosen = normalized_axes(axes.contents.ravel(), x.rank) if axes else range(x.rank)
-    amounts = _entries(pads)
-    require(len(amounts) == 2 * len(chosen))
+    amounts = _entries(pads, 2 * len(chosen))
     pairs = {axis: (amounts[i], amounts[i + len(chosen)]) for i, axis in enumerate(chosen)}
     return [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
 

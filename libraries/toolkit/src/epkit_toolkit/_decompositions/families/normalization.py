@@ -89,7 +89,7 @@ def _batch_norm(
     return _per_channel(x - mean.along(1, x.rank), factor, bias), *running
 
 
-@rewrites("InstanceNormalization", since=6)
+@rewrites("InstanceNormalization")
 def _instance_norm(g: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     return _per_channel(standardize(x, range(2, x.rank), epsilon)[0], scale, bias)
 

@@ -11,12 +11,13 @@ from epkit_toolkit._decompositions.rules import Results, rewrites
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or a zero point, shaped to broadcast over `x`."""
+    require(block_size >= 0)
     if parameter.rank == 0 or parameter.value.shape == (1,):
         return parameter.reshape()
     if not block_size:
         require(parameter.rank == 1)
         return parameter.along(x.axis(axis), x.rank)
-    require(block_size > 0 and parameter.rank == x.rank)
+    require(parameter.rank == x.rank)
     return parameter.take(x.builder.positions(x.size(axis)) // block_size, axis)
 
 

@@ -87,6 +87,7 @@ def _recurrent(
     linear_before_reset: int = 0,
 ) -> Results:
     require(direction in _DIRECTIONS and not input_forget and x.rank == 3)
+    require(clip is None or clip > 0)
     op, size, ways = g.node.op, r.fixed_size(2), _DIRECTIONS[direction]
     each = len(_DEFAULT_ACTIVATIONS[op])
     names = activations or _DEFAULT_ACTIVATIONS[op] * len(ways)

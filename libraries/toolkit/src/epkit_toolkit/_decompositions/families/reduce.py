@@ -107,11 +107,12 @@ def _reduce_product(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     reduce = _Reduction(x, axes, keepdims, noop_with_empty_axes)
+    require(reduce.axes.fixed_size(0) <= x.rank)
     for index in range(reduce.axes.fixed_size(0)):
         axis = reduce.axes.slice(0, index, index + 1)
-        lines, shape = _lines(x, axis)
+        lines, is_reduced = _lines(x, axis)
         products = _running(lines.pad(1, 1, 0, 1), "Mul", _longest(x, axis) + 1).slice(1, -1)
-        x = products.op("Reshape", shape.where(1, x.op("Shape")), allowzero=1)
+        x = products.op("Reshape", is_reduced.where(1, x.op("Shape")), allowzero=1)
     return x if keepdims else reduce("Sum", x)
 
 
