@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 from epkit.sdk import DataType
 from epkit_toolkit._decompositions.builder import Builder, Tensor, is_float, product, require
@@ -38,36 +40,41 @@ class _Reduction:
         return x.builder.number(product(sizes), dtype)
 
 
+_Reduce: TypeAlias = Callable[[Builder, Tensor, _Reduction], Tensor]
+
+
+def _reduces(*ops: str, widens: bool = True) -> Callable[[_Reduce], None]:
+    """`rewrites`, for the operators that share the Reduce family's inputs and attributes."""
+
+    def register(function: _Reduce) -> None:
+        @rewrites(*ops, widens=widens)
+        def rule(
+            g: Builder,
+            x: Tensor,
+            axes: Tensor | None = None,
+            *,
+            keepdims: int,
+            noop_with_empty_axes: int = 0,
+        ) -> Tensor:
+            return function(g, x, _Reduction(x, axes, keepdims, noop_with_empty_axes))
+
+    return register
+
+
 def _reversed_order(x: Tensor) -> Tensor:
     """Larger becomes smaller. Unlike Neg, it cannot overflow."""
     return -x if is_float(x.dtype) else ~x if x.dtype is DataType.BOOL else -1 - x
 
 
-@rewrites("ReduceSum", "ReduceMax", "ReduceMin", widens=False)
-def _plain_reduction(
-    g: Builder,
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int,
-    noop_with_empty_axes: int = 0,
-) -> Tensor:
-    reduce = _Reduction(x, axes, keepdims, noop_with_empty_axes)
+@_reduces("ReduceSum", "ReduceMax", "ReduceMin", widens=False)
+def _plain_reduction(g: Builder, x: Tensor, reduce: _Reduction) -> Tensor:
     if g.node.op == "ReduceMin":
         return _reversed_order(reduce("Max", _reversed_order(x)))
     return reduce(g.node.op.removeprefix("Reduce"), x)
 
 
-@rewrites("ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
-def _from_sum(
-    g: Builder,
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int,
-    noop_with_empty_axes: int = 0,
-) -> Tensor:
-    reduce = _Reduction(x, axes, keepdims, noop_with_empty_axes)
+@_reduces("ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
+def _from_sum(g: Builder, x: Tensor, reduce: _Reduction) -> Tensor:
     match g.node.op:
         case "ReduceL1":
             return reduce("Sum", abs(x))
@@ -81,39 +88,23 @@ def _from_sum(
     return reduce("Sum", x) / reduce.count(x, x.dtype)
 
 
-@rewrites("ReduceLogSumExp")
-def _log_sum_exp(
-    g: Builder,
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int,
-    noop_with_empty_axes: int = 0,
-) -> Tensor:
-    reduce = _Reduction(x, axes, keepdims, noop_with_empty_axes)
+@_reduces("ReduceLogSumExp")
+def _log_sum_exp(g: Builder, x: Tensor, reduce: _Reduction) -> Tensor:
     peak = reduce("Max", x, keep=True)
     rest = log_sum_of_exps(x - peak, lambda terms: reduce("Sum", terms, keep=True))
     y = peak.op("IsInf").where(peak, peak + rest)
-    return y if keepdims else reduce("Sum", y)
+    return y if reduce.keepdims else reduce("Sum", y)
 
 
-@rewrites("ReduceProd")
-def _reduce_product(
-    g: Builder,
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int,
-    noop_with_empty_axes: int = 0,
-) -> Tensor:
-    reduce = _Reduction(x, axes, keepdims, noop_with_empty_axes)
+@_reduces("ReduceProd")
+def _reduce_product(g: Builder, x: Tensor, reduce: _Reduction) -> Tensor:
     require(reduce.axes.fixed_size(0) <= x.rank)
     for index in range(reduce.axes.fixed_size(0)):
         axis = reduce.axes.slice(0, index, index + 1)
         lines, is_reduced = _lines(x, axis)
         products = _running(lines.pad(1, 1, 0, 1), "Mul", _longest(x, axis) + 1).slice(1, -1)
         x = products.op("Reshape", is_reduced.where(1, x.op("Shape")), allowzero=1)
-    return x if keepdims else reduce("Sum", x)
+    return x if reduce.keepdims else reduce("Sum", x)
 
 
 @rewrites("CumSum", "CumProd")
