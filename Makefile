@@ -25,7 +25,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients models minilm fuzz fuzz-parsers planted-bugs soak cluster
-.PHONY: language-models bench-llm bench-placement
+.PHONY: language-models bench-llm bench-placement bench-primitives
 .PHONY: operators wheels install-check clean
 
 help: ## List the targets
@@ -72,12 +72,18 @@ bench-placement: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what the p
 	$(PEERS)/bin/python -m benchmarks.prepare mobilenetv2
 	$(BIN)/python -m benchmarks.placement
 
+bench-primitives: build $(VENV)/.group-test $(VENV)/.examples $(PEERS)/.llm-builders ## Measure real models on the primitives alone
+	$(PEERS)/bin/python -m benchmarks.prepare minilm vit resnet50 resnet50-int8 mobilenetv2
+	$(PEERS)/bin/python -m benchmarks.llm.models smollm2-int4 smollm2-fp32
+	$(BIN)/python -m benchmarks.primitives $(ARGS)
+
 bench-diagnostics: build $(VENV)/.group-test ## Measure what the idle channel and profiling cost
 	$(BIN)/python -m benchmarks.prepare minilm
 	$(BIN)/python -m benchmarks.diagnostics_overhead $(ARGS)
 
-models: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-converters $(VENV)/.group-rewriters $(PEERS)/.ready ## Check real models
+models: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-converters $(VENV)/.group-rewriters $(PEERS)/.llm-builders ## Check real models
 	$(PEERS)/bin/python -m benchmarks.prepare
+	$(PEERS)/bin/python -m benchmarks.llm.models smollm2-int4 smollm2-fp32
 	$(BIN)/pytest tests/real_models $(ARGS)
 
 fuzz: build ## Run 5,000 damaged node cases under caps on memory and time (ARGS=--help)
@@ -97,7 +103,7 @@ cluster: build $(VENV)/.group-test $(VENV)/.group-cluster ## Run the Ray example
 	$(BIN)/pytest tests/cluster $(ARGS)
 
 minilm: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-rewriters ## Check MiniLM alone, which needs only a download
-	$(BIN)/pytest tests/real_models/test_published.py tests/real_models/test_rewritten.py -k minilm $(ARGS)
+	$(BIN)/pytest $(patsubst %,tests/real_models/test_%.py,published rewritten primitives) -k minilm $(ARGS)
 
 clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Check programs written for onnxruntime
 	$(BIN)/pytest tests/clients $(ARGS)
