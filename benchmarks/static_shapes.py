@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import gc
+import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import epkit
@@ -30,23 +32,29 @@ def _megabytes() -> tuple[float, float]:
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6, stored / 1e6
 
 
-def _after_each_length(provider: str) -> Iterator[tuple[float, float]]:
+def _after_each_length(provider: str) -> list[tuple[float, float]]:
     model, options, make_feeds = _CASES[provider]
-    path = MODELS[model].path
-    with epkit.InferenceSession(path, providers=[(provider, options)], strict=True) as session:
+    path, providers, sizes = MODELS[model].path, [(provider, options)], []
+    with (
+        static_chip.registered(),
+        epkit.InferenceSession(path, None, providers, strict=True) as session,
+    ):
         for length in _LENGTHS:
             session.run(None, make_feeds(length))
-            yield _megabytes()
+            sizes.append(_megabytes())
+    return sizes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.static_shapes", description=__doc__)
     parser.add_argument("--provider", choices=_CASES, default=static_chip.NAME)
     provider, rows = parser.parse_args().provider, []
-    with tempfile.TemporaryDirectory() as folder, static_chip.registered():
+    with tempfile.TemporaryDirectory() as folder:
         os.environ["EPKIT_CACHE_DIR"] = folder
         for source in ("compiled", "from the cache"):
-            first, *_, last = _after_each_length(provider)
+            # A new process, which has no freed memory to use again.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                first, *_, last = process.submit(_after_each_length, provider).result()
             further = [(b - a) / (len(_LENGTHS) - 1) for a, b in zip(first, last, strict=True)]
             rows.append([source, *(f"{size:.1f}" for size in (*first, *further))])
     header = ["Plans", "First length: memory", "cache", "Each further one: memory", "cache"]

@@ -5,7 +5,7 @@
 
 qnn: build $(VENV)/.qnn-libraries ## Add the QNN provider and Qualcomm's libraries, for `make test` too
 
-check-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs ## Run the kit, MiniLM and ResNet-18 on QNN's simulator
+check-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs ## Run the kit, decompositions, MiniLM and ResNet-18 on QNN's simulator
 	$(BIN)/pytest providers/qnn/tests/slow -k "not mobilenetv2 and not cpu_backend" $(ARGS)
 
 models-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ## The same, with MobileNetV2 and QNN's CPU backend

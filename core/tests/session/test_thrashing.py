@@ -53,6 +53,16 @@ def test_a_growing_dimension_warns_before_any_plan_is_evicted(session):
     assert "'length' grew by one" in found[7]
 
 
+def test_a_growing_cache_is_named_although_the_prompt_came_first(register):
+    register("npu", Accelerator())
+    text = "g (float[total] m, float[past] c) => (y, z) { y = Neg(m) z = Neg(c) }"
+    session = epkit.InferenceSession(model(text), providers=["npu"])
+    sizes = [(5, 0), *((past + 1, past) for past in range(5, 15))]
+    feeds = [{"m": np.zeros(m, np.float32), "c": np.zeros(c, np.float32)} for m, c in sizes]
+    (message,) = messages(session, feeds).values()
+    assert "'total' and 'past' grew by one" in message
+
+
 def test_lengths_that_fit_or_rarely_change_are_quiet(session):
     assert not messages(session, of_lengths([*range(2, 34, 2)] * 3))
     assert not messages(session, of_lengths(np.repeat(range(40, 50), 20)))

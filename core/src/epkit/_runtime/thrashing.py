@@ -65,11 +65,12 @@ class ThrashingWatch:
         runs = list(self._runs)[-_GROWING_RUNS:]
         if len(runs) < _GROWING_RUNS or runs[-1].number - runs[0].number >= _GROWING_RUNS:
             return None
+        steps = runs[1:]  # The first may be the prompt.
         growing = [
             name
-            for name, first in runs[0].sizes.items()
+            for name, first in steps[0].sizes.items()
             if name not in self._bucketed
-            and all(run.sizes.get(name) == size for size, run in enumerate(runs, first))
+            and all(run.sizes.get(name) == size for size, run in enumerate(steps, first))
         ]
         if not growing:
             return None
@@ -122,7 +123,12 @@ def _buckets(names: Sequence[str]) -> str:
     named = [name for name in names if not name.startswith("axis ") and "+" not in name]
     if not named:
         return "pad the feeds to a few sizes, or name the dimension and give it buckets"
+    if len(named) > 1:
+        return (
+            "have the feeds padded, with SessionOptions.add_dimension_buckets or --bucket for "
+            "each of those that is not a sum of others"
+        )
     return (
-        f"have the feeds padded, with SessionOptions.add_dimension_buckets({named[-1]}, sizes) "
+        f"have the feeds padded, with SessionOptions.add_dimension_buckets({named[0]}, sizes) "
         "or --bucket"
     )
