@@ -105,11 +105,14 @@ cluster: build $(VENV)/.group-test $(VENV)/.group-cluster ## Run the Ray example
 minilm: build $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-rewriters ## Check MiniLM alone, which needs only a download
 	$(BIN)/pytest $(patsubst %,tests/real_models/test_%.py,published rewritten primitives) -k minilm $(ARGS)
 
-clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Check programs written for onnxruntime
-	$(BIN)/pytest tests/clients $(ARGS)
+CLIENTS = build $(VENV)/.group-test $(VENV)/.group-clients $(VENV)/.torch-clients $(PEERS)/.ready
+WITH_TORCH = TORCH_CLIENTS_PATH=$(abspath $(VENV))/torch-clients:$$(echo $(abspath $(PEERS))/lib/*/site-packages)
 
-bench-clients: build $(VENV)/.group-test $(VENV)/.group-clients ## Time those on both runtimes
-	$(BIN)/python -m benchmarks.clients_speed $(ARGS)
+clients: $(CLIENTS) ## Check programs written for onnxruntime
+	$(WITH_TORCH) $(BIN)/pytest tests/clients $(ARGS)
+
+bench-clients: $(CLIENTS) ## Time those on both runtimes
+	$(WITH_TORCH) $(BIN)/python -m benchmarks.clients_speed $(ARGS)
 
 language-models: build $(VENV)/.group-test $(VENV)/.group-chat $(PEERS)/.llm-builders ## Check tiny decoders of many families, and the chat example
 	$(PEERS)/bin/python -m benchmarks.llm.models tiny smollm2-int4 smollm2-fp32
@@ -158,6 +161,12 @@ $(VENV)/.examples: $(EXAMPLES:=/pyproject.toml) $(wildcard plugins_example/*/nat
 		$(TOOLKIT_HEADERS) $(VENV)/.pure
 	$(PIP) --no-build-isolation $(addprefix --editable ./,$(EXAMPLES))
 	$(PIP) --no-deps openvino
+	@touch $@
+
+# They need an older transformers than the tests, and get torch and the rest from the peers.
+$(VENV)/.torch-clients: pyproject.toml $(VENV)/.pip
+	rm -rf $(VENV)/torch-clients
+	$(PIP) --group torch-clients --no-deps --target $(VENV)/torch-clients
 	@touch $@
 
 $(PEERS)/.ready: pyproject.toml
