@@ -188,6 +188,13 @@ def test_a_large_mask_is_filled_by_the_provider():
     assert y.shape == (4097, 4097)
 
 
+def test_arithmetic_in_a_type_that_numpy_lacks_is_not_left_to_the_host():
+    model = text_model("""g (float[m, n] x) => (float[1] y) {
+        m = Shape <end = 1> (x)  n = Shape <start = 1> (x)
+        a = Cast <to = 16> (m)  b = Cast <to = 16> (n)  c = Div (a, b)  y = Cast <to = 1> (c) }""")
+    assert run_on("stepwise", model, {"x": normal(3, 2)})[0].tolist() == [1.5]
+
+
 def test_old_nodes_are_exported_in_the_opset_of_the_new_ones(register):
     register("exporting", provider := Exporting("Unsqueeze", "ReduceMean", "Split", "Clip"))
     graph = """g (float[n, 4] x) => (float[1, n, 1] y) {
