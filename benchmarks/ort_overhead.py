@@ -7,13 +7,14 @@ several sessions, because where its weights land in memory changes a session's s
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 import random
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ MAX_RATIO, MAX_SECONDS = 1.05, 10e-6
 TURN_SECONDS = 0.02
 SESSIONS = 3
 
-_RELU = """<ir_version: 10, opset_import: ["": 21]>
+RELU = """<ir_version: 10, opset_import: ["": 21]>
     g (float[1,16] x) => (float[1,16] y) { y = Relu(x) }"""
 
 
@@ -54,9 +55,11 @@ def time_run(session: Any, feeds: Feeds, runs: int) -> float:
     return (time.perf_counter() - start) / runs
 
 
-def compare(model: str | bytes, feeds: Feeds, threads: int, turns: int) -> tuple[float, float]:
-    """The median seconds of a run on onnxruntime alone, and the median ratio of `ort` to that."""
-    pairs = [open_both(model, threads) for _ in range(SESSIONS)]
+def compare(
+    open_pair: Callable[[], tuple[Any, Any]], feeds: Feeds, turns: int
+) -> tuple[float, float]:
+    """The median seconds of a run on a pair's first session, and the median ratio of the second."""
+    pairs = [open_pair() for _ in range(SESSIONS)]
     for alone, through in pairs:
         results = zip(alone.run(None, feeds), through.run(None, feeds), strict=True)
         for expected, result in results:
@@ -82,12 +85,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in given.models:
         model: str | bytes
         if name == "relu":
-            model = onnx.parser.parse_model(_RELU).SerializeToString()
+            model = onnx.parser.parse_model(RELU).SerializeToString()
             title, feeds = "One Relu", {"x": np.ones((1, 16), np.float32)}
         else:
             entry = MODELS[name]
             model, title, feeds = str(entry.path), entry.title, entry.feeds(1)
-        seconds, ratio = compare(model, feeds, given.threads, given.turns)
+        seconds, ratio = compare(
+            functools.partial(open_both, model, given.threads), feeds, given.turns
+        )
         extra = seconds * (ratio - 1)
         missed |= ratio > MAX_RATIO and extra > MAX_SECONDS
         rows.append([title, f"{seconds * 1e6:,.1f} µs", f"{ratio:.3f}", f"{extra * 1e6:+,.1f} µs"])

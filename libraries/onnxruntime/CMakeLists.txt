@@ -56,3 +56,5 @@ function(add_bridge host_library folder)
 
   install(TARGETS ${host_library} epkit_${folder}_python DESTINATION ${library_folder})
 endfunction()
+
+add_bridge(epkit_plugin plugin)

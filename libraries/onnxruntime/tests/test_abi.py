@@ -54,7 +54,8 @@ def their_facts(folder, statements, tmp_path):
 def statements_on_our_declarations():
     declared = compiled(OURS, NATIVE, "-E", "-P")
     for name, body in re.findall(r"\bstruct (Ort\w+) \{(.*?)\};", declared, re.DOTALL):
-        yield f"SIZE({name})"
+        if name != "OrtEpApi":  # We only call its first slots.
+            yield f"SIZE({name})"
         for member in map(str.strip, body.split(";")[:-1]):
             found = re.search(r"\(\s*\*(\w+)\)\s*\(", member) or re.search(r"(\w+)$", member)
             yield f"{'MEMBER' if member.startswith('UnusedSlot') else 'TYPED'}({name}, {found[1]})"

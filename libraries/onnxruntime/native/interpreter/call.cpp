@@ -16,8 +16,10 @@ using namespace std::chrono_literals;
 
 // A hung device must not keep the process from ending.
 constexpr auto kPatienceAtExit = 10s;
+constexpr auto kQuietAtExit = 100ms;
 
 std::atomic<int> calls_under_way = 0;
+std::atomic<int> calls_turned_away = 0;
 std::atomic<const char*> why_closed = nullptr;
 thread_local int own_calls = 0;
 thread_local bool is_finalizing_thread = false;
@@ -25,12 +27,14 @@ thread_local bool is_finalizing_thread = false;
 // Guarded by the GIL.
 bool is_embedded = false;
 bool exit_is_watched = false;
+bool has_met_foreign_threads = false;
 Py_ssize_t modules_seen = 0;
 
 // The gate. A call is counted before it looks, so whoever closes the gate and then counts sees it.
 bool enter() {
   ++calls_under_way;
   if (why_closed && own_calls == 0 && !(is_finalizing_thread && Py_IsInitialized())) {
+    ++calls_turned_away;
     --calls_under_way;
     return false;
   }
@@ -52,10 +56,24 @@ void close_gate() {
   }
 }
 
+// The runs in onnxruntime's queue now fail one by one, and it reports each to a Python callback.
+// That would abort the process if Python were finalizing by then.
+void wait_for_queued_calls() {
+  const WithoutGil released;
+  const auto deadline = std::chrono::steady_clock::now() + kPatienceAtExit;
+  for (int seen = -1; seen != calls_turned_away && std::chrono::steady_clock::now() < deadline;) {
+    seen = calls_turned_away;
+    std::this_thread::sleep_for(kQuietAtExit);
+  }
+}
+
 // Python's own exit. Its other handlers run on this thread, and may still use a bridge.
 PyObject* before_finalizing(PyObject*, PyObject*) {
   is_finalizing_thread = true;
   close_gate();
+  if (has_met_foreign_threads) {
+    wait_for_queued_calls();
+  }
   Py_RETURN_NONE;
 }
 
@@ -123,6 +141,7 @@ PyGILState_STATE take_gil() {
     return PyGILState_Ensure();
   }
   PyGILState_Ensure();  // Never released, so the state stays.
+  has_met_foreign_threads = true;
   platform::at_thread_end(discard_thread_state, PyEval_SaveThread());
   return PyGILState_Ensure();
 }
