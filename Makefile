@@ -25,7 +25,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients models minilm fuzz fuzz-parsers planted-bugs soak cluster
-.PHONY: language-models bench-llm bench-placement bench-primitives
+.PHONY: language-models bench-llm bench-placement bench-primitives bench-static
 .PHONY: operators wheels install-check clean
 
 help: ## List the targets
@@ -64,6 +64,10 @@ bench-start: build $(VENV)/.group-test $(PEERS)/.ready ## Time whole processes t
 bench-shapes: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what a never-seen input shape costs
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.new_shapes $(ARGS)
+
+bench-static: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what a further length costs on static shapes (ARGS=--help)
+	$(PEERS)/bin/python -m benchmarks.prepare distilgpt2 minilm
+	$(BIN)/python -m benchmarks.static_shapes $(ARGS)
 
 bench-growth: build ## Measure how session creation grows from 5,000 to 50,000 nodes
 	$(BIN)/python -m benchmarks.growth $(ARGS)

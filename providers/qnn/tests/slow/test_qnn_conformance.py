@@ -14,8 +14,8 @@ def test_the_simulator_passes_the_kit():
     assert failures_of(report) == []
     on_nodes = [result for result in report.results if result.case.suite == "node"]
     passed = [result.case for result in on_nodes if result.verdict == "passed"]
-    assert len(passed) >= 991
-    assert len({case.operator for case in passed}) >= 140
+    assert len(passed) >= 1007
+    assert len({case.operator for case in passed}) >= 149
     assert report.counts["known_failures"] <= 25
 
 
