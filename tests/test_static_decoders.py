@@ -109,3 +109,12 @@ def test_a_compiled_file_holds_every_plan(chip, tmp_path, monkeypatch):
 def test_padding_that_would_corrupt_a_decoder_is_refused(parts, message):
     with pytest.raises(epkit.InvalidOption, match=message):
         on("cpu", bucketed(), **parts)
+
+
+def test_a_mask_that_is_declared_as_a_sum_cannot_be_padded_in_its_middle():
+    """This attention would append after the real past, and not after the padded one."""
+    model, options = tiny_decoder.model(), epkit.SessionOptions()
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "past + tokens"
+    options.add_dimension_buckets("past", [8])
+    with pytest.raises(epkit.InvalidOption, match="could corrupt that cache"):
+        epkit.InferenceSession(model, options)

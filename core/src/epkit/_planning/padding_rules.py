@@ -98,7 +98,8 @@ def padding_rules(
             _refuse_summaries(model, lengths, buckets[mask.tokens], mask)
     sums = [terms for own in axes.values() for terms in own.values() if padded & {*terms}]
     sums += (length.terms for own in outputs.values() for length in own.values())
-    needed = {term for terms in sums for term in terms} | {mask.tokens for mask in masks}
+    needed = {term for terms in sums for term in terms}
+    needed.update(term for mask in masks for term in (mask.total, mask.tokens))
     inputs = {
         value.name: {axis: terms for axis, terms in own.items() if needed.issuperset(terms)}
         for value, own in axes.items()
@@ -126,9 +127,10 @@ def _applicable(declared: Iterable[Buckets], types: Iterable[ValueType]) -> dict
 def _masks(lengths: Lengths, buckets: Collection[str]) -> tuple[Mask, ...]:
     masks = []
     for node, tokens, mask, total in lengths.decoders():
-        if mask and isinstance(total, str) and tokens is not None:
+        parts = lengths.parts_of(total or 0)
+        if mask and isinstance(total, str) and len(parts) == 1 and tokens is not None:
             masks.append(Mask(mask, total, tokens))
-        elif tokens is None or tokens in buckets:
+        elif tokens is None or any(term in buckets for term in (tokens, *parts)):
             raise InvalidOption(
                 f"node {node!r} appends tokens to a cache, and epkit cannot trace their number and "
                 "position to the inputs' shapes and a mask, so padding could corrupt that cache"

@@ -219,6 +219,8 @@ class Lengths:
         total = self._decoder(node).total
         if past is None or past not in self._graph.inputs or total is None:
             return None
+        if len(self.parts_of(total)) > 1:  # Its declared name will say the same.
+            return None
         if node.attributes.get("sliding_window_cache"):  # It drops old keys, and never grows.
             return Length(self._inferred(past, _CACHE_AXIS) or ())
         return Length((total,), (past.name, _CACHE_AXIS))
