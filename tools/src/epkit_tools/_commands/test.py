@@ -78,6 +78,9 @@ def test(
     jobs: Annotated[
         int, typer.Option(min=1, max=_MAX_JOBS, help="The cases that run at once.")
     ] = 1,
+    inside_onnxruntime: Annotated[
+        bool, typer.Option("--inside-onnxruntime", help="Run the provider as onnxruntime's plugin.")
+    ] = False,
 ) -> None:
     """Check a provider against the ONNX specification and epkit's contract."""
     from epkit_tools import conformance
@@ -102,7 +105,12 @@ def test(
         runners = [
             stack.enter_context(
                 conformance.Runner(
-                    name, options, known_failures=known_failures, timeout=timeout, oracle=oracle
+                    name,
+                    options,
+                    known_failures=known_failures,
+                    timeout=timeout,
+                    oracle=oracle,
+                    inside_onnxruntime=inside_onnxruntime,
                 )
             )
             for _ in range(min(jobs, len(cases)))

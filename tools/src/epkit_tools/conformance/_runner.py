@@ -28,6 +28,7 @@ class Runner:
         known_failures: By default `known_failures.toml` beside the provider's module, if any.
         timeout: The seconds that one case may take.
         oracle: `"onnxruntime"` compares the suites `fusion` and `graphs` with that too.
+        inside_onnxruntime: Run the cases in onnxruntime, with the provider as its plugin.
 
     Attributes:
         known_failures: The list that is in force, if any.
@@ -41,15 +42,19 @@ class Runner:
         known_failures: str | os.PathLike[str] | None = None,
         timeout: float = 60.0,
         oracle: str | None = None,
+        inside_onnxruntime: bool = False,
     ) -> None:
         if oracle not in (None, "onnxruntime"):
             raise UsageError(f"the only oracle beside the kit's own is onnxruntime, not {oracle!r}")
+        if oracle and inside_onnxruntime:
+            raise UsageError("onnxruntime cannot be both the host and the oracle")
         if not 0 < timeout <= 86_400:
             raise UsageError(f"the timeout must be above 0 s and at most a day, not {timeout}")
         self._provider = os.fspath(provider)
         self._options = dict(options or {})
         self._timeout = timeout
         self._oracle = oracle
+        self._inside = inside_onnxruntime
         self._worker: WorkerProcess | None = None
         self._results: dict[str, Result] = {}
         names = [case.name for case in _catalog.cases()]  # This fills the cache for the worker.
@@ -66,7 +71,10 @@ class Runner:
     def run(self, case: Case) -> Result:
         """The result of one case, which is run only once however often it is asked for."""
         if case.name not in self._results:
-            self._results[case.name] = self._known.judge(self._examine(case))
+            result = self._examine(case)
+            # The list is about epkit alone, so inside onnxruntime it only excuses failures.
+            is_unlisted = self._inside and result.verdict != "failed"
+            self._results[case.name] = result if is_unlisted else self._known.judge(result)
         return self._results[case.name]
 
     def report(self, cases: Iterable[Case] | None = None) -> Report:
@@ -112,7 +120,12 @@ class Runner:
             "ORT_DISABLE_TELEMETRY": "1",
         }
         self._worker = WorkerProcess("epkit_tools.conformance._worker", variables)
-        request = {"provider": self._provider, "options": self._options, "oracle": self._oracle}
+        request = {
+            "provider": self._provider,
+            "options": self._options,
+            "oracle": self._oracle,
+            "inside": self._inside,
+        }
         try:
             reply = self._worker.ask(request, _START_TIMEOUT)
         except WorkerDied as death:

@@ -1,4 +1,4 @@
-"""onnxruntime as a second oracle. This module alone imports it, and only when that is asked for."""
+"""onnxruntime as a second oracle. This module alone imports it, and only when it is asked for."""
 
 from __future__ import annotations
 
@@ -32,22 +32,25 @@ class OnnxRuntime:
         try:
             import onnxruntime
         except ImportError as error:
-            raise UsageError(f"the oracle needs `pip install onnxruntime`: {error}") from error
+            raise UsageError(f"this needs `pip install onnxruntime`: {error}") from error
         if issubclass(onnxruntime.InferenceSession, epkit.InferenceSession):
-            raise UsageError("`onnxruntime` is epkit's stand-in here, which cannot be the oracle")
-        self._module = onnxruntime
+            raise UsageError("`onnxruntime` is epkit's stand-in here, and the real one is needed")
+        self.module = onnxruntime
 
-    def answers(self, expectation: Expectation, optimize: bool) -> Answers:
-        options = self._module.SessionOptions()
+    def options(self, optimize: bool) -> Any:
+        options = self.module.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = _FATAL_ERRORS_ONLY
         if optimize:
             for entry in _EXACT_MODE.items():
                 options.add_session_config_entry(*entry)
         else:
-            options.graph_optimization_level = self._module.GraphOptimizationLevel.ORT_DISABLE_ALL
-        providers = ["CPUExecutionProvider"]
-        session = self._module.InferenceSession(
+            options.graph_optimization_level = self.module.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return options
+
+    def answers(self, expectation: Expectation, optimize: bool) -> Answers:
+        options, providers = self.options(optimize), ["CPUExecutionProvider"]
+        session = self.module.InferenceSession(
             expectation.model, options, providers, enable_fallback=False
         )
         return answers_of(session, expectation)
