@@ -193,6 +193,30 @@ def test_a_loops_value_may_outgrow_its_declared_shape(plug):
     assert chip.counts["run"] == 3
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_body_is_claimed_only_after_onnxruntime_has_inlined_its_node(plug, nested):
+    needs_many_graphs()
+    chip = Host(["Relu"])
+    plug(chip=chip)
+    branches = """If(c) <then_branch = t () => (float[4] p) { p = Relu(v) },
+                         else_branch = e () => (float[4] q) { q = Neg(v) }>"""
+    proto = model(f"""g (seq(float[4]) s, bool c) => (seq(float[4]) y) {{
+        y = SequenceMap(s) <body = b (float[4] v) => (float[4] w) {{
+            w = {branches if nested else "Relu(v)"} }}> }}""")
+    feeds = {"s": [X["x"], -X["x"]], "c": np.array(True)}
+    assert_same_as_alone(inside(proto, "chip"), proto, feeds)
+    assert chip.counts["run"] == 2
+
+
+def test_what_onnxruntime_inlines_for_lack_of_a_kernel_is_offered_again(plug):
+    chip = Host(["Relu", "Add", "Mul"])
+    plug(chip=chip)
+    proto = model(BRANCHES.replace("y = Add(a, b)", "y = Mish(b)"))
+    session = inside(proto, "chip")
+    assert_same_as_alone(session, proto, X | {"c": np.array(True)})
+    assert ran(chip) == (["Relu"] if release() < (1, 25) else ["Add", "Mul", "Relu", "Relu"])
+
+
 def test_each_of_several_providers_gets_what_the_earlier_ones_left(plug):
     first, second = Host(["Relu"]), Host(["Relu", "Add", "Abs"])
     plug(first=first, second=second)

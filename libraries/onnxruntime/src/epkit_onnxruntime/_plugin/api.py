@@ -122,7 +122,7 @@ class Api:
         if not size:
             return np.empty(0, np.uint8)
         memory = (ctypes.c_char * size).from_address(self.get("GetTensorData", value))
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     def strings_of(self, value: Address, shape: Sequence[int]) -> list[bytes]:
         if not (count := math.prod(shape)):

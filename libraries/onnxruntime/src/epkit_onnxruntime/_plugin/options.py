@@ -15,6 +15,7 @@ from epkit.errors import InvalidOption
 
 _OWN = "epkit."
 _SESSION_OPTIONS = {
+    "check_providers": bool,
     "enable_compile_cache": bool,
     "enable_cpu_mem_arena": bool,
     "enable_profiling": bool,

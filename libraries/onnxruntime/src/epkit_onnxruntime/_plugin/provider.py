@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from epkit._planning.planner import Planner
     from epkit_onnxruntime._plugin.claims import Group
     from epkit_onnxruntime._plugin.fused import FusedNode, GroupModel
+    from epkit_onnxruntime._plugin.reading import HostGraph
 
 _FIRST_WITH_MANY_GRAPHS = (1, 25)
 """Earlier releases give the same names to the fused nodes of different graphs, and then fail."""
@@ -86,9 +87,8 @@ class HostedProvider:
 
         self._offered = {}
         with contextlib.closing(HostGraph(self._api, graph)) as host:
-            if not self._factory.takes_many_graphs and (host.is_body or self._fused):
+            if reason := self._objection(host):
                 groups: list[Group] = []
-                reason = "onnxruntime before 1.25 can fuse nodes only once, in the main graph"
                 refusals = {name: reason for name in host.addresses if name not in host.taken}
             else:
                 with self._planning() as (planner, provider):
@@ -126,6 +126,12 @@ class HostedProvider:
             cleanup.callback(forwarder.remove, self)
             for fused in self._fused:
                 cleanup.callback(fused.close)
+
+    def _objection(self, host: HostGraph) -> str | None:
+        """Why onnxruntime would fail if any node of the graph were fused."""
+        if not self._factory.takes_many_graphs and (host.is_body or self._fused):
+            return "onnxruntime before 1.25 can fuse nodes only once, in the main graph"
+        return "onnxruntime has yet to inline this body" if host.will_be_inlined else None
 
     @contextlib.contextmanager
     def _planning(self) -> Iterator[tuple[Planner, Provider]]:

@@ -42,13 +42,16 @@ class HostGraph:
 
     Attributes:
         addresses: Of the nodes, by their names, which are made unique.
+        will_be_inlined: onnxruntime is going to copy this body, and cannot copy a fused node.
         taken: The names of the nodes that an earlier provider has.
         withheld: For other nodes that a provider cannot have, the reason.
     """
 
     def __init__(self, api: Api, graph: Address) -> None:
         self._api = api
-        self.is_body = bool(api.get("Graph_GetParentNode", graph))
+        parent = api.get("Graph_GetParentNode", graph)
+        self.is_body = bool(parent)
+        self.will_be_inlined = self.is_body and not _has_kernel(api, parent)
         self.name = api.text("Graph_GetModelPath", graph) or api.text("Graph_GetName", graph)
         self.addresses: dict[str, Address] = {}
         self.taken: set[str] = set()
@@ -205,6 +208,12 @@ class _LentStorage:
 
     def close(self) -> None:
         self._data = None
+
+
+def _has_kernel(api: Api, parent: Address) -> bool:
+    """Of a node with bodies. onnxruntime replaces any other, such as SequenceMap, by a function."""
+    is_own = api.text("Node_GetDomain", parent) == "com.microsoft"
+    return is_own or api.text("Node_GetOperatorType", parent) in ("If", "Loop", "Scan")
 
 
 def copy_tensor(api: Api, value: Address, name: str = "") -> onnx.TensorProto:
