@@ -45,8 +45,8 @@ def _cases_of(template: Template, suite: Suite, operator: str) -> Iterator[Case]
             yield case(f"{suite}_{template.name}_{label}", suite, sizes, [sizes, sizes])
         else:
             yield case(f"empty_{template.name}_{label}", "contract", sizes, [sizes])
-    # Returning to the first sizes catches stale state that the other sizes left in the provider.
-    yield case(f"{suite}_{template.name}_dynamic", suite, {}, [*filled, filled[0]])
+    # Returning to earlier sizes catches stale state that the other sizes left in the provider.
+    yield case(f"{suite}_{template.name}_dynamic", suite, {}, [*filled, filled[0], filled[-1]])
     if filled != every:
         yield case(f"empty_{template.name}_dynamic", "contract", {}, every[::-1])
 

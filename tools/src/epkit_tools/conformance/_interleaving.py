@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import inspect
-import itertools
 import sys
 import threading
 from collections import Counter
@@ -31,8 +30,6 @@ _WRITING = frozenset(
 _NOT_THE_PROVIDERS = {"epkit", "epkit_graph", "epkit_tools", "numpy", *sys.stdlib_module_names}
 _VISITS = 2
 """How often an instruction is tried for one purpose, so the time follows the code's size."""
-_FIRST_STEPS = 100
-"""Runs keep step at this many pauses in any case. That covers a thin layer over native code."""
 _PATIENCE = 2.0
 """The seconds after which the other run is taken to be waiting for a lock of the provider's."""
 _PATIENCE_WITH_LOCKS = 0.02
@@ -62,15 +59,15 @@ class Interleaver:
             intrusion.result()
 
     def in_step(self, first: Run, second: Run) -> None:
-        """At each pause, wait for the other run's. So their native calls start together too."""
+        """At each pause, wait until the other run has come to its own."""
         barrier = threading.Barrier(2, timeout=self._patience)
 
         def keeping_step(run: Run) -> Counter[tuple[str, _Place]]:
-            steps, visits = itertools.count(), self._visits.copy()
+            visits = self._visits.copy()
 
             def pause(place: _Place) -> None:
                 visits["in step", place] += 1
-                if next(steps) < _FIRST_STEPS or visits["in step", place] <= _VISITS:
+                if visits["in step", place] <= _VISITS:
                     with contextlib.suppress(threading.BrokenBarrierError):
                         barrier.wait()
 

@@ -10,6 +10,7 @@ import functools
 import gc
 import itertools
 import logging
+import math
 import os
 import sys
 import threading
@@ -23,7 +24,7 @@ import onnx
 from epkit import InferenceSession, sdk
 from epkit_tools.conformance._case import Case, Contents, Example
 from epkit_tools.conformance._examiner import Examiner
-from epkit_tools.conformance._interleaving import Interleaver
+from epkit_tools.conformance._interleaving import Interleaver, Run
 from epkit_tools.conformance._results import NotPassed, Outcome
 from epkit_tools.conformance._spy import Observations, describe
 
@@ -56,23 +57,31 @@ def _concurrent_runs(examiner: Examiner, subjects: Sequence[Case]) -> None:
     """Runs on several threads are right. Python code is made to interleave, and all is raced."""
     interleaved = functools.partial(_interleaved_runs, Interleaver())
     _on_each(interleaved, examiner, subjects)
-    _on_each(_racing_runs, examiner, subjects[-SUBJECTS:])  # Those are the largest.
+    _on_each(_racing_runs, examiner, subjects[:SUBJECTS] if examiner.device.emulated else subjects)
 
 
 def _interleaved_runs(interleaver: Interleaver, examiner: Examiner, subject: Case) -> None:
-    """The first and the last example have the same sizes, and a second one may have others."""
-    examples = subject.examples
+    """This takes many runs, so it uses a case's last example, which is a small one."""
+    *earlier, last = subject.examples
+    alike = [each for each in earlier if _shapes_in(each) == _shapes_in(last)]
+    unlike = [each for each in earlier if _shapes_in(each) != _shapes_in(last)]
     with _sessions_for_threads(examiner, subject, 2) as (one, other):
-        first = functools.partial(examiner.check, one, subject, examples[0])
-        alike = functools.partial(examiner.check, other, subject, examples[-1])
-        first()  # Compiling is done under core's lock, so it is done beforehand.
-        alike()
-        interleaver.interrupt(first, alike, "same sizes")
-        interleaver.in_step(first, alike)
-        for example in examples[1:-1][:1]:
-            unlike = functools.partial(examiner.check, other, subject, example)
-            unlike()
-            interleaver.interrupt(first, unlike, "other sizes")
+
+        def prepared(session: InferenceSession, example: Example) -> Run:
+            run = functools.partial(examiner.check, session, subject, example)
+            run()  # Compiling is done under core's lock, so it must not be paused.
+            return run
+
+        paused, intruder = prepared(one, last), prepared(other, alike[0] if alike else last)
+        interleaver.interrupt(paused, intruder, "same sizes")
+        interleaver.in_step(paused, intruder)
+        if unlike:
+            smallest = min(unlike, key=lambda each: sum(map(math.prod, _shapes_in(each))))
+            interleaver.interrupt(paused, prepared(other, smallest), "other sizes")
+
+
+def _shapes_in(example: Example) -> list[tuple[int, ...]]:
+    return [getattr(feed, "shape", ()) for feed in example.feeds.values()]
 
 
 def _racing_runs(examiner: Examiner, subject: Case) -> None:
