@@ -3,13 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 from epkit_tools._errors import UsageError
 from epkit_tools.conformance import Outcome, Result, cases
 from epkit_tools.conformance._fusions import TYPICAL
-from epkit_tools.conformance._graphs.evaluation import STRICT
 from epkit_tools.conformance._graphs.expectation import Expectation
 from epkit_tools.conformance._known_failures import KnownFailures
 
@@ -19,16 +17,6 @@ FUSIONS = {case.name: case for case in cases(suites=["fusion"])}
 
 def test_it_is_part_of_the_default_run():
     assert {case.name for case in cases()} >= FUSIONS.keys() >= set(TYPICAL)
-
-
-def test_each_graph_is_valid_and_leaves_no_result_open():
-    for name, case in FUSIONS.items():
-        expectation = case.expectation
-        onnx.checker.check_model(expectation.model, full_check=True)
-        for output in expectation.graph.outputs:
-            bounds = expectation.bounds(0, output, STRICT)
-            assert not bounds.open.any(), name
-            assert np.nanmedian(bounds.high - bounds.low) < 0.05 * np.nanstd(bounds.middle), name
 
 
 def test_a_case_is_the_same_each_time():

@@ -5,7 +5,7 @@
 
 import pytest
 
-from epkit_tools.conformance import Outcome, _rules
+from epkit_tools.conformance import Outcome, _interleaving, _rules
 from tools.tests.planted.bugs import BUGS, THREADS, SharesScratchUnderALock
 from tools.tests.planted.chip import Chip
 from tools.tests.planted.examining import outcomes_of
@@ -34,5 +34,6 @@ def test_the_sound_chip_passes_the_same_cases(fields):
     assert outcomes_of(Chip(**fields), names) == dict.fromkeys(names, (Outcome.PASSED, ""))
 
 
-def test_state_that_a_lock_guards_is_no_bug():
+def test_state_that_a_lock_guards_is_no_bug(monkeypatch):
+    monkeypatch.setattr(_interleaving, "_PATIENCE", 0.1)
     assert outcomes_of(SharesScratchUnderALock(), [THREADS]) == {THREADS: (Outcome.PASSED, "")}

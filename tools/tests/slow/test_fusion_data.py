@@ -1,8 +1,9 @@
-"""The data of the suite `fusion` are such that leaving out a node or an attribute shows."""
+"""The cases of the suite `fusion` are valid, and leaving out a node or an attribute shows."""
 
 import dataclasses
 
 import numpy as np
+import onnx
 
 from epkit_tools.conformance import cases
 from epkit_tools.conformance._graphs.evaluation import STRICT, Evaluation, permitted
@@ -29,6 +30,16 @@ HARMLESS = {
     "fusion_dense_gemm_unused_beta_then_bias: beta",
     "fusion_qdq_conv_relu_at_lowest_code: Relu",
 }
+
+
+def test_each_graph_is_valid_and_leaves_no_result_open():
+    for case in cases(suites=["fusion"]):
+        name, expectation = case.name, case.expectation
+        onnx.checker.check_model(expectation.model, full_check=True)
+        for output in expectation.graph.outputs:
+            bounds = expectation.bounds(0, output, STRICT)
+            assert not bounds.open.any(), name
+            assert np.nanmedian(bounds.high - bounds.low) < 0.05 * np.nanstd(bounds.middle), name
 
 
 def omissions(node, result):
