@@ -92,6 +92,15 @@ def test_explain_takes_pins_and_exclusions(model, capsys):
     assert "expected PROVIDER:name=NAME or PROVIDER:op=OP" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", [["run"], ["bench", "--seconds", "0", "--against", "chip"]])
+@pytest.mark.filterwarnings("ignore::epkit.FallbackWarning")
+def test_other_commands_take_pins_too(model, capsys, command):
+    assert main([*command, model, *PROVIDERS, "--pin", "plain:name=*", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["providers"] == ["plain"]
+    assert "against" not in report or report["against"]["providers"] == ["chip", "cpu"]
+
+
 def test_explain_reports_a_fallback_once(model, capsys):
     assert main(["explain", model, "-p", "AbsentExecutionProvider", "-p", "plain"]) == 0
     captured = capsys.readouterr()

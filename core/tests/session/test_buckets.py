@@ -42,6 +42,12 @@ def assert_like_unpadded(text, options, all_feeds):
             assert result.flags.carray
 
 
+def test_partitions_are_timed_at_the_padded_size(register):
+    chip = register("chip", Accelerator())
+    session_of(NEGATE, bucketed(N=[4]), ["chip"]).time_partitions({"x": ramp(3)})
+    assert {partition.inputs[0].shape for partition in chip.compiled} == {(4,)}
+
+
 def test_each_bucket_is_compiled_once(register):
     npu = register("npu", Accelerator())
     session = session_of(NEGATE, bucketed(N=[8, 2, 20, 8]), ["npu"])

@@ -125,13 +125,6 @@ def add_buckets(options: SessionOptions, buckets: Iterable[Buckets]) -> SessionO
     return options
 
 
-def bucket_options(texts: Iterable[str] | None) -> SessionOptions:
-    """New options, with what `--bucket` says."""
-    import epkit
-
-    return add_buckets(epkit.SessionOptions(), parse_buckets(texts))
-
-
 def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:
     """Parse texts such as `"a=b"` into a mapping. `where` and `form` appear in error messages."""
     assigned: dict[str, str] = {}
@@ -145,10 +138,14 @@ def assignments(texts: Iterable[str], where: str, form: str) -> dict[str, str]:
     return assigned
 
 
-def placement_options(
-    pins: Iterable[str] | None, exclusions: Iterable[str] | None, *, fastest: bool = False
+def session_options(
+    buckets: Iterable[str] | None,
+    pins: Iterable[str] | None = None,
+    exclusions: Iterable[str] | None = None,
+    *,
+    fastest: bool = False,
 ) -> SessionOptions:
-    """What `--pin`, `--exclude` and `--fastest` say. A pin overrides an exclusion."""
+    """What `--bucket`, `--pin`, `--exclude` and `--fastest` say. A pin overrides an exclusion."""
     import epkit
 
     options = epkit.SessionOptions(placement_policy="fastest" if fastest else "priority")
@@ -162,7 +159,7 @@ def placement_options(
                 raise UsageError(f"{flag}: expected {_NODES.replace('|', ' or ')}, not {text!r}")
             provider, kind, chosen = parts.groups()
             add_rule(provider, **{f"{kind}s": [chosen]})
-    return options
+    return add_buckets(options, parse_buckets(buckets))
 
 
 def settle_placement(session: InferenceSession, feeds: Mapping[str, object]) -> None:
@@ -225,3 +222,6 @@ def files_read(
         yield from options.values()
     if model is not None:
         yield from epkit.model_files(model)
+
+
+bucket_options = session_options

@@ -30,7 +30,7 @@ from epkit._runtime.fallback_warnings import FallbackWarnings
 from epkit._runtime.fast_path import FastPath, make_fast_path, no_fast_path
 from epkit._runtime.memory import OnDevice, Resident, adopt, copy_value
 from epkit._runtime.model import Model
-from epkit._runtime.padding import run_padded
+from epkit._runtime.padding import padded_inputs, run_padded
 from epkit._runtime.plans import Plans
 from epkit._runtime.retry import Backoff, exiting
 from epkit._runtime.signature import Request
@@ -168,10 +168,10 @@ class Engine:
             route, moves = self._route, self._moves
         planner, graph = self._model.refine(self.providers, route.excluded, request.variant, moves)
         stopwatch = Stopwatch(self._context.diagnostics, lambda: False)
+        rules, signature = self._model.padding, self._model.signature
+        inputs = request.inputs if rules is None else padded_inputs(rules, signature, request)
         contenders = self.providers.rivals[:-1]
-        return time_partitions(
-            planner, graph, route.placement, request.inputs, stopwatch, contenders
-        )
+        return time_partitions(planner, graph, route.placement, inputs, stopwatch, contenders)
 
     def _start(self) -> None:
         if self._unusable and self._context.strict:

@@ -31,10 +31,7 @@ def run_padded(
         return run(request)
     feeds = signature.feeds_of(request)
     sizes = _Sizes(rules, feeds)
-    try:
-        padded = {name: sizes.pad(name, feed) for name, feed in feeds.items()}
-    except (MemoryError, ValueError) as error:
-        raise OutOfMemory(f"the padded feeds do not fit in memory: {error}") from None
+    padded = _pad_all(sizes, feeds)
     cuts = [sizes.cuts(rules.outputs[name], padded) for name in request.names]
 
     # A bound buffer has the real shape, so core fills it after the run if padding touches it.
@@ -55,6 +52,19 @@ def run_padded(
         )
     )
     return list(map(_trim, request.names, results, cuts))
+
+
+def padded_inputs(rules: PaddingRules, signature: Signature, request: Request) -> list[Any]:
+    """What `run_padded` would have the plan compute on."""
+    feeds = signature.feeds_of(request)
+    return list(_pad_all(_Sizes(rules, feeds), feeds).values())
+
+
+def _pad_all(sizes: _Sizes, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return {name: sizes.pad(name, feed) for name, feed in feeds.items()}
+    except (MemoryError, ValueError) as error:
+        raise OutOfMemory(f"the padded feeds do not fit in memory: {error}") from None
 
 
 class _Sizes:

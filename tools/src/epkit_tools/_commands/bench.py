@@ -26,6 +26,9 @@ def bench(
     files: shared.FeedFiles = None,
     shapes: shared.Shapes = None,
     buckets: shared.BucketTexts = None,
+    pins: shared.Pins = None,
+    exclusions: shared.Exclusions = None,
+    fastest: shared.Fastest = False,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure each list.")] = 2.0,
     threads: shared.Threads = 0,
     strict: shared.Strict = False,
@@ -38,15 +41,19 @@ def bench(
         raise UsageError(f"--seconds must be finite, not {seconds}")
     if against and os.environ.get("EPKIT_PROVIDERS"):
         raise UsageError("EPKIT_PROVIDERS would put both sides on the same providers; unset it")
-    options = shared.bucket_options(buckets)
+    sides = [(providers, shared.session_options(buckets, pins, exclusions, fastest=fastest))]
+    if against:
+        sides.append((against, shared.session_options(buckets)))
     with contextlib.ExitStack() as stack:
         sessions, loading = [], []
-        for listed in (providers, against) if against else (providers,):
+        for listed, options in sides:
             start = time.perf_counter()
             session = shared.open_session(model, listed, options, strict=strict, threads=threads)
             loading.append(time.perf_counter() - start)
             sessions.append(stack.enter_context(session))
         feeds = gather_feeds(sessions[0], archive, files, shapes)
+        if fastest:
+            shared.settle_placement(sessions[0], feeds)
         runs = [functools.partial(session.run, None, feeds) for session in sessions]
         timings = measure_in_turns(runs, seconds) if against else [measure(runs[0], seconds)]
         report, *others = map(_report, map(shared.served_by, sessions), loading, timings)

@@ -24,6 +24,8 @@ def compile(
         ),
     ] = None,
     buckets: shared.BucketTexts = None,
+    pins: shared.Pins = None,
+    exclusions: shared.Exclusions = None,
     strict: shared.Strict = False,
     as_json: shared.AsJson = False,
 ) -> None:
@@ -32,7 +34,7 @@ def compile(
 
     output = output or model.parent / f"{model.stem}.epkit"
     listed, sizes = shared.parse_providers(providers), shared.parse_sizes(shapes)
-    options = shared.bucket_options(buckets)
+    options = shared.session_options(buckets, pins, exclusions)
     with _terminal.progress(f"Compiling {model.name}"):
         placement = epkit.compile(
             model, output, providers=listed, sess_options=options, shapes=sizes, strict=strict

@@ -39,8 +39,7 @@ def explain(
     from epkit_tools._feeds import gather_feeds, sizes_in
 
     shared.refuse_to_overwrite(html, shared.files_read(model, providers, archive, files))
-    options = shared.placement_options(pins, exclusions, fastest=fastest)
-    shared.add_buckets(options, shared.parse_buckets(buckets))
+    options = shared.session_options(buckets, pins, exclusions, fastest=fastest)
     sizes = shared.parse_sizes(shapes)
     refusal = timings = None
     with warnings.catch_warnings():

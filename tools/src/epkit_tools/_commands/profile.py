@@ -26,6 +26,8 @@ def profile(
     files: shared.FeedFiles = None,
     shapes: shared.Shapes = None,
     buckets: shared.BucketTexts = None,
+    pins: shared.Pins = None,
+    exclusions: shared.Exclusions = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to add up.")] = 10,
     warmup: Annotated[
         int | None,
@@ -50,7 +52,7 @@ def profile(
     from epkit_tools._feeds import gather_feeds
 
     if _is_trace(source):
-        if providers or archive or files or shapes or buckets or output:
+        if providers or archive or files or shapes or buckets or pins or exclusions or output:
             raise UsageError(f"{source} is a trace; providers, feeds and --output need a model")
         trace = source
         summary = summarize(read_trace(trace), skip_runs=warmup or 0)
@@ -62,7 +64,7 @@ def profile(
         warmup = 1 if warmup is None else warmup
         # Only enable_profiling sees a session's creation, and it chooses the file's name itself.
         with tempfile.TemporaryDirectory() as folder:
-            options = shared.bucket_options(buckets)
+            options = shared.session_options(buckets, pins, exclusions)
             options.intra_op_num_threads = threads
             options.enable_profiling = True
             options.profile_file_prefix = f"{folder}/trace"

@@ -15,6 +15,8 @@ def run(
     files: shared.FeedFiles = None,
     shapes: shared.Shapes = None,
     buckets: shared.BucketTexts = None,
+    pins: shared.Pins = None,
+    exclusions: shared.Exclusions = None,
     fetch: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Compute this output alone. Repeatable."),
@@ -32,7 +34,7 @@ def run(
     from epkit_tools._feeds import gather_feeds
 
     shared.refuse_to_overwrite(output, shared.files_read(model, providers, archive, files))
-    options = shared.bucket_options(buckets)
+    options = shared.session_options(buckets, pins, exclusions)
     options.check_providers = check
     with shared.open_session(model, providers, options, strict=strict, threads=threads) as session:
         feeds = gather_feeds(session, archive, files, shapes)

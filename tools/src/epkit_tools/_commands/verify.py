@@ -74,7 +74,7 @@ def verify(
             feeds_for,
             tolerance,
             timeout,
-            shared.bucket_options(buckets),
+            shared.session_options(buckets),
         )
     )
     if as_json:
