@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx
 import pytest
 
-import epkit_onnxruntime
 from core.tests.support import model
 from epkit.diagnostics import read_trace
+from epkit_onnxruntime._libraries import installed
 
 needs_the_real_one = pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs onnxruntime")
 
@@ -125,7 +125,7 @@ def test_a_program_sees_and_ends_what_it_would_under_python(program, safe_path, 
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PYTHONSAFEPATH", safe_path)
     ours = execute(*program)
-    monkeypatch.setenv("PYTHONPATH", str(Path(epkit_onnxruntime.__file__).with_name("on-path")))
+    monkeypatch.setenv("PYTHONPATH", installed("on-path"))
     plain = python(*program)
     assert plain.stdout or plain.stderr
     assert (ours.returncode, ours.stdout, ours.stderr) == (

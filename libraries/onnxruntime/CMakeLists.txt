@@ -58,3 +58,4 @@ function(add_bridge host_library folder)
 endfunction()
 
 add_bridge(epkit_plugin plugin)
+include(native/c_api/c_api.cmake)

@@ -4,12 +4,16 @@
 # conda-forge's build of onnxruntime, with the headers that no wheel has. Tests look for it here.
 ORT_CPP := build/onnxruntime-cpp
 
-BRIDGE_INPUTS := $(addprefix libraries/onnxruntime/,pyproject.toml CMakeLists.txt) \
-	$(shell find libraries/onnxruntime/native)
+BRIDGE_INPUTS := $(addprefix libraries/onnxruntime/,pyproject.toml CMakeLists.txt epkitConfig.cmake) \
+	$(shell find $(addprefix libraries/onnxruntime/,include native src/epkit_onnxruntime/on-path) \
+		-name __pycache__ -prune -o -type f -print)
 
 .PHONY: onnxruntime-cpp
 
 onnxruntime-cpp: $(ORT_CPP)/.ready ## Fetch onnxruntime's headers and C library, for `make test` too
+
+# In CI the tests that need them fail rather than skip.
+test: $(if $(filter true,$(CI)),onnxruntime-cpp)
 
 .PHONY: check-plugin bench-plugin
 
@@ -24,6 +28,33 @@ bench-plugin: build onnxruntime-cpp $(VENV)/.group-test $(PEERS)/.ready ## Time 
 	$(PEERS)/bin/python -m benchmarks.prepare minilm resnet50 piper
 	$(BIN)/python -m benchmarks.plugin_overhead $(ARGS)
 
+.PHONY: native-clients bench-c-api sanitize-bridges
+
+NATIVE_CLIENTS := build/native-clients
+
+native-clients: build onnxruntime-cpp $(VENV)/.group-test $(NATIVE_CLIENTS)/.ready $(PEERS)/.llm-builders ## Check onnxruntime-genai, sherpa-onnx, Node and a C++ program on libonnxruntime
+	$(PEERS)/bin/python -m benchmarks.prepare minilm piper
+	$(PEERS)/bin/python -m benchmarks.llm.models tiny smollm2-int4
+	$(BIN)/pytest libraries/onnxruntime/tests/c_api/slow/*.py $(ARGS)
+
+bench-c-api: build onnxruntime-cpp $(VENV)/.group-test $(NATIVE_CLIENTS)/.ready $(PEERS)/.llm-builders ## Time libonnxruntime beside onnxruntime's: one call, and genai's decoding
+	$(PEERS)/bin/python -m benchmarks.llm.models smollm2-int4
+	$(BIN)/python -m benchmarks.c_api_speed $(ARGS)
+
+# Only this target sanitizes the bridges, so that `make sweep` does not wait for it.
+sanitize: sanitize-bridges
+sanitize-bridges: sanitized-build onnxruntime-cpp ## Run the tests of both bridges under ASan and UBSan
+	$(SANITIZED)/bin/python -m pip install --quiet $(INSTALL_BRIDGES) -C install.strip=false \
+		-C "build-dir=$(CURDIR)/build/onnxruntime-sanitized" -C cmake.define.EPKIT_SANITIZE=address,undefined
+	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys libraries/onnxruntime/tests
+
+# Apart from the virtual environment, where every other test would find them.
+$(NATIVE_CLIENTS)/.ready: | $(VENV)/.pip
+	$(PIP) --no-deps --upgrade --target $(NATIVE_CLIENTS) \
+		'onnxruntime-genai==0.18.*' 'sherpa-onnx-bin==2.0.*' 'sherpa-onnx-core==2.0.*'
+	npm install --silent --ignore-scripts --prefix $(NATIVE_CLIENTS) onnxruntime-node@1.31
+	@touch $@
+
 $(VENV)/.onnxruntime-1.24: $(VENV)/.pip
 	$(PIP) --no-deps --upgrade --target $(VENV)/onnxruntime-1.24 onnxruntime==1.24.1
 	@touch $@
@@ -33,9 +64,9 @@ $(ORT_CPP)/.ready:
 		'onnxruntime-cpp=1.24.*=*cpu'
 	@touch $@
 
+INSTALL_BRIDGES = --no-build-isolation --no-deps --editable ./libraries/onnxruntime \
+	-C cmake.define.EPKIT_WERROR=$(WERROR)
+
 $(VENV)/.bridges: $(BRIDGE_INPUTS) $(VENV)/.group-build
-	$(PIP) --no-build-isolation --no-deps --editable ./libraries/onnxruntime \
-		-C "build-dir=$(CURDIR)/build/onnxruntime$(SANITIZED_SUFFIX)" \
-		-C cmake.define.EPKIT_WERROR=$(WERROR) -C cmake.define.EPKIT_SANITIZE=$(SANITIZE) \
-		$(if $(SANITIZE),-C install.strip=false)
+	$(PIP) $(INSTALL_BRIDGES) -C "build-dir=$(CURDIR)/build/onnxruntime"
 	@touch $@

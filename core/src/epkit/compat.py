@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-__all__ = ["install"]
+__all__ = ["install", "native_environment"]
 
 
 def install(*, profile: str | os.PathLike[str] | None = None) -> None:
@@ -21,3 +21,14 @@ def install(*, profile: str | os.PathLike[str] | None = None) -> None:
     from epkit_onnxruntime import _stand_in
 
     _stand_in.install(profile)
+
+
+def native_environment() -> dict[str, str]:
+    """The variables with which a program that uses onnxruntime's C API runs on epkit.
+
+    Add them to the environment of the process that you start. Raises `InvalidOption`, with the
+    remedy, if this Python cannot run inside another program.
+    """
+    from epkit_onnxruntime import _stand_in
+
+    return _stand_in.native_environment()

@@ -7,7 +7,6 @@ prepare, the program is started from here.
 
 import os
 import sys
-from importlib.machinery import PathFinder
 
 
 def main() -> int:
@@ -22,7 +21,7 @@ def _exec_if_plain(arguments: list[str]) -> None:
     strict = arguments[:1] == ["--strict"]
     program = arguments[1:] if strict else arguments
     stand_in = _stand_in_folder()
-    if stand_in is None or not program or not _is_program(program[0]):
+    if stand_in is None or not program or not _is_python_program(program[0]):
         return
     if strict:
         os.environ["EPKIT_STRICT"] = "1"
@@ -41,14 +40,21 @@ def _interpreter_options() -> list[str]:
     return [option for option in options if option != "-"]
 
 
-def _is_program(word: str) -> bool:
-    return word in ("-m", "-c") if word.startswith("-") else os.path.exists(word)
+def _is_python_program(word: str) -> bool:
+    if word.startswith("-"):
+        return word in ("-m", "-c")
+    return os.path.exists(word) and not is_native(word)
+
+
+def is_native(path: str) -> bool:
+    """Whether the file is machine code. A pipe is not read, since Python must find it whole."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK | os.X_OK)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
 def _stand_in_folder() -> str | None:
     """The folder that `epkit.compat.install` puts on the path, found without importing epkit."""
-    package = PathFinder.find_spec("epkit_onnxruntime")
-    if package is None or package.origin is None:
-        return None
-    folder = os.path.join(os.path.dirname(os.path.abspath(package.origin)), "on-path")
-    return folder if os.path.isdir(folder) else None
+    folders = (os.path.abspath(f"{entry or '.'}/epkit_onnxruntime/on-path") for entry in sys.path)
+    return next(filter(os.path.isdir, folders), None)

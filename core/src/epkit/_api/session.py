@@ -19,8 +19,9 @@ from epkit._api.overridable import overridable
 from epkit._api.values import OrtValue
 from epkit._artifacts.model_file import as_path_or_bytes
 from epkit._events import SessionDiagnostics, core_logger
-from epkit._planning.interface import ModelMetadata
+from epkit._planning.interface import Input, ModelMetadata
 from epkit._planning.placement import PartitionTiming, Placement
+from epkit._planning.plan import Slot
 from epkit._plugins import registry
 from epkit._plugins.plugin import suggest
 from epkit._plugins.provider import Provider
@@ -462,6 +463,10 @@ class InferenceSession:
                 providers.get(providers.fallbacks[0])
         names = {*providers.rivals, *engine.placement.counts}
         return [provider for provider in providers.opened() if provider.name in names]
+
+    def _epkit_ports(self) -> tuple[Sequence[Input], Sequence[Slot]]:
+        """The inputs and outputs with their whole types, which a `NodeArg` does not have."""
+        return self.__model.interface.inputs, self.__engine.outputs
 
     def __profile_changed(self, level: ProfileLevel) -> None:
         if self.__has_started:  # Else the first engine is still starting, and will ask.

@@ -64,12 +64,14 @@ enum OrtLoggingLevel : int {
   ORT_LOGGING_LEVEL_FATAL = 4,
 };
 
-// Numbered as in ONNX, like `DataType` in Python.
+// Numbered as in ONNX and `DataType`, up to 23. The later numbers differ.
 enum ONNXTensorElementDataType : int {
   ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED = 0,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT = 1,
+  ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 = 2,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 = 7,
   ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING = 8,
+  ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT4E2M1 = 23,
 };
 
 enum ONNXType : int {

@@ -43,6 +43,7 @@ void initialize(const char* python) {
   // The first import of this module takes over the interrupt signal, whatever the settings say.
   platform::keeping_interrupt_handler([] { Py_XDECREF(PyImport_ImportModule("signal")); });
   PyErr_Clear();
+  PySys_SetObject("started_by_epkit", Py_True);
   adopt_interpreter();
   PyEval_SaveThread();
 }

@@ -16,6 +16,20 @@ using platform::Symbols;
 constexpr char kPython[] = EPKIT_PYTHON_NAME;
 constexpr char kLibpython[] = "lib" EPKIT_PYTHON_NAME ".so.1.0";
 
+// The installed package. A copy of libonnxruntime lies deeper in it than the other libraries do.
+fs::path package_folder() {
+  auto folder = platform::own_folder();
+  while (folder.has_relative_path() && folder.filename() != "epkit_onnxruntime") {
+    folder = folder.parent_path();
+  }
+  if (!folder.has_relative_path()) {
+    throw Failure(ORT_FAIL, "this library of epkit's has been copied to " +
+                                platform::own_folder().string() +
+                                ", away from the others. Remedy: make a link to it instead.");
+  }
+  return folder;
+}
+
 // The executable whose environment has epkit's packages.
 fs::path find_python() {
   if (const char* chosen = std::getenv("EPKIT_PYTHON"); chosen && *chosen) {
@@ -24,8 +38,8 @@ fs::path find_python() {
     }
     return fs::absolute(chosen);
   }
-  // This library is in PREFIX/lib/python3.X/site-packages/epkit_onnxruntime/lib.
-  const auto prefix = (platform::own_folder() / "../../../../..").lexically_normal();
+  // The package is in PREFIX/lib/python3.X/site-packages.
+  const auto prefix = (package_folder() / "../../../..").lexically_normal();
   if (const auto beside = prefix / "bin" / kPython; fs::exists(beside)) {
     return beside;
   }
@@ -66,15 +80,13 @@ void open_libpython(const fs::path& python, Symbols symbols) {
   }
 }
 
-void* open_beside(const char* name, const char* symbol) {
-  const auto file = platform::own_folder() / (std::string("lib") + name + ".so");
+void* open_own(const char* name, const char* symbol) {
+  const auto file = package_folder() / "lib" / (std::string("lib") + name + ".so");
   std::string problem = file.string() + " lacks " + symbol;
   void* library = platform::open_library(file, Symbols::kPrivate, problem);
   void* address = library ? platform::find_symbol(library, symbol) : nullptr;
   if (!address) {
-    throw Failure(ORT_FAIL, "a part of epkit cannot be loaded (" + problem +
-                                "). Remedy: use the library where it is installed, or a link to "
-                                "it, but not a copy.");
+    throw Failure(ORT_FAIL, "a part of epkit cannot be loaded: " + problem);
   }
   return address;
 }
@@ -92,9 +104,9 @@ void* load(const char* name, const char* symbol) {
     open_libpython(python, Symbols::kShared);  // Extension modules expect its symbols so.
   }
   // This also waits, should the other bridge be starting Python just now.
-  const auto start = open_beside("epkit_interpreter", "EpkitStartPython");
+  const auto start = open_own("epkit_interpreter", "EpkitStartPython");
   reinterpret_cast<void (*)(const char*)>(start)(python.c_str());
-  return open_beside(name, symbol);
+  return open_own(name, symbol);
 }
 
 void check_libpython(const char* python) {

@@ -6,7 +6,7 @@
 
 namespace epkit::loader {
 
-// The address of `symbol` in the library `name`, which lies beside this one. Python is running when
+// The address of `symbol` in the library `name` of this package. Python is running when
 // this returns. Throws a `Failure` that has the remedy; a later call tries again.
 void* load(const char* name, const char* symbol);
 

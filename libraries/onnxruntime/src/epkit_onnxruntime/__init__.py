@@ -1,6 +1,8 @@
 """The bridges between epkit and onnxruntime. `epkit.compat.install` turns on the stand-in."""
 
-__all__ = ["get_library_path"]
+from epkit_onnxruntime._libraries import installed as _installed
+
+__all__ = ["get_c_library_path", "get_cmake_dir", "get_library_path"]
 
 
 def get_library_path() -> str:
@@ -8,6 +10,14 @@ def get_library_path() -> str:
 
     The name given with it to `register_execution_provider_library` chooses the provider.
     """
-    from epkit_onnxruntime._libraries import installed  # The stand-in must start without it.
+    return _installed("lib/libepkit_plugin.so")
 
-    return installed("lib/libepkit_plugin.so")
+
+def get_c_library_path() -> str:
+    """epkit's `libonnxruntime.so`, for a program that loads onnxruntime's C API by its path."""
+    return _installed("lib/libonnxruntime.so")
+
+
+def get_cmake_dir() -> str:
+    """The value of `epkit_DIR` with which CMake's `find_package(epkit)` succeeds."""
+    return _installed("lib/cmake/epkit")

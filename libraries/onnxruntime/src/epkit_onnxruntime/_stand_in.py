@@ -10,8 +10,9 @@ import os
 import sys
 
 from epkit.errors import InvalidOption
+from epkit_onnxruntime._libraries import installed
 
-_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "on-path")
+_FOLDER = installed("on-path")
 
 
 def install(profile: str | os.PathLike[str] | None) -> None:
@@ -33,6 +34,12 @@ def install(profile: str | os.PathLike[str] | None) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(
         _first_on(inherited.split(os.pathsep) if inherited else [])
     )
+
+
+def native_environment() -> dict[str, str]:
+    from epkit_onnxruntime import _preloading  # Python programs start without ctypes.
+
+    return _preloading.environment()
 
 
 def _first_on(path: list[str]) -> list[str]:

@@ -32,18 +32,33 @@ def doctor(providers: shared.Providers = None, as_json: shared.AsJson = False) -
         "numpy": importlib.metadata.version("numpy"),
         "Python": platform.python_version(),
     }
+    problem = _native_problem()
     if as_json:
         listed = [dataclasses.asdict(diagnosis) for diagnosis in diagnoses]
-        _terminal.print_json({"versions": versions, "providers": listed})
+        c_api = {"works": problem is None, "cause": problem}
+        _terminal.print_json({"versions": versions, "providers": listed, "c_api": c_api})
     else:
         words = ", ".join(f"{name} {version}" for name, version in versions.items())
         _terminal.say(f"{words}, {platform.system()} {platform.machine()}")
         _terminal.say()
         _show(diagnoses)
+        if problem is not None:
+            _terminal.say()
+            _terminal.say(("Programs in C, C++ and Node", "bold"), f": {problem}")
 
     # Missing hardware counts as a failure only if the user asked for that provider.
     if any(d.is_broken or (chosen and not d.device) for d in diagnoses):
         raise typer.Exit(1)
+
+
+def _native_problem() -> str | None:
+    import epkit
+
+    try:
+        epkit.compat.native_environment()
+    except epkit.errors.InvalidOption as error:
+        return str(error)
+    return None
 
 
 def _show(diagnoses: list[Diagnosis]) -> None:

@@ -1,6 +1,8 @@
 """`epkit exec`."""
 
 import os
+import shutil
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +11,7 @@ import typer
 
 from epkit_tools import _arguments as shared
 from epkit_tools._errors import UsageError
+from epkit_tools._launcher import is_native
 
 PASS_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
@@ -16,7 +19,9 @@ PASS_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options":
 def execute(
     program: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT | -m MODULE", help="And then the program's own arguments."),
+        typer.Argument(
+            metavar="SCRIPT | -m MODULE | PROGRAM", help="And then its own arguments."
+        ),
     ],
     providers: shared.Providers = None,
     buckets: shared.BucketTexts = None,
@@ -26,10 +31,11 @@ def execute(
         Path | None, typer.Option(metavar="FILE", help="Write a trace of every session.")
     ] = None,
 ) -> None:
-    """Run a Python program in which `import onnxruntime` gives epkit."""
+    """Run a program written for onnxruntime on epkit: a Python script, or a native program."""
     import epkit
 
-    if program[0] not in ("-m", "-c") and not os.path.exists(program[0]):
+    native = _native_file(program[0])
+    if native is None and program[0] not in ("-m", "-c") and not os.path.exists(program[0]):
         kind = "option" if program[0].startswith("-") else "script"
         raise UsageError(f"there is no {kind} {program[0]!r}")
     arguments = [*program, *(word.partition("=")[2] for word in program)]
@@ -47,8 +53,26 @@ def execute(
         os.environ["EPKIT_CHECK_PROVIDERS"] = "1"
     epkit.compat.install(profile=profile)
     sys.stdout.flush()
+    if native is not None:
+        _become(native, program, epkit.compat.native_environment())
     # A new interpreter, since the program may need to set variables before numpy is imported.
     os.execv(sys.executable, [sys.executable, *program])
+
+
+def _native_file(word: str) -> str | None:
+    """Any other file is Python's to run. A name that is no file here is looked for on PATH."""
+    if os.path.exists(word):
+        return word if is_native(word) else None
+    return None if word.startswith("-") else shutil.which(word)
+
+
+def _become(file: str, program: list[str], variables: dict[str, str]) -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The program would inherit that.
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execve(file, program, os.environ | variables)
+    except OSError as error:
+        raise UsageError(f"cannot run {program[0]!r}: {error.strerror}") from None
 
 
 def _from_any_folder(provider: str) -> str:

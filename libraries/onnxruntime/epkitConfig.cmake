@@ -1,0 +1,12 @@
+# find_package(epkit) gives the target epkit::onnxruntime: epkit's libonnxruntime, and epkit.h.
+# onnxruntime's own headers are not included.
+
+if(NOT TARGET epkit::onnxruntime)
+  get_filename_component(_epkit_package "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
+  add_library(epkit::onnxruntime SHARED IMPORTED)
+  set_target_properties(epkit::onnxruntime PROPERTIES
+    IMPORTED_LOCATION "${_epkit_package}/lib/libonnxruntime.so.1"
+    IMPORTED_SONAME libonnxruntime.so.1
+    INTERFACE_INCLUDE_DIRECTORIES "${_epkit_package}/include")
+  unset(_epkit_package)
+endif()
