@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
+from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
 from epkit._events import PartitionInfo, SessionDiagnostics, core_logger
@@ -77,7 +78,7 @@ class Compiled:
         self.output_dtypes = tuple(
             each.dtype.numpy if isinstance(each, TensorType) else None for each in output_types
         )
-        self.call = loaded.executable
+        self.call = _direct(loaded.executable)
         if loaded.require_intact is not None:
             self.call = _checked(self.call, loaded.require_intact)
         if not provider.description.concurrent:
@@ -115,6 +116,12 @@ class Compiled:
         with self.provider.guard(f"reading {exceptions}"):
             on_host = set(getattr(self.executable, exceptions, ()))
         return tuple(position not in on_host for position in range(count))
+
+
+def _direct(executable: Executable) -> Executable:
+    """Python calls a method a few tenths of a microsecond sooner than an object with `__call__`."""
+    method = executable.__call__
+    return method if isinstance(method, MethodType) else executable
 
 
 def _checked(executable: Executable, check: Callable[[], None]) -> Executable:
