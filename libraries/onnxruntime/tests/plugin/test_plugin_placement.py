@@ -266,6 +266,19 @@ def test_an_attribute_that_cannot_be_read_leaves_its_node(plug):
     check(plug, Host(["Relu"]), text, X, ["Relu"], "Optional OptionalHasElement")
 
 
+def test_an_operator_that_epkit_finds_fault_with_is_left_to_onnxruntime(plug):
+    class Doubting(Host):
+        @sdk.hookimpl
+        def epkit_infer(self, node):
+            if node.domain == "com.microsoft":
+                raise sdk.InvalidModel("it is not as I know it")
+
+    proto = model("""g (float[4] x) => (float[4] y) {
+        a = com.microsoft.Gelu(x)  b = Relu(a)  y = com.microsoft.Gelu(b) }""")
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    check(plug, Doubting(["Relu", "com.microsoft.Gelu"]), proto, X, ["Relu"], "Gelu Gelu")
+
+
 def test_nodes_without_a_name_and_nodes_whose_results_nobody_reads(plug):
     text = "g (float[4] x) => (float[4] y) { y = Relu(x)  a = Relu(x)  b = Neg(y) }"
     check(plug, Host(["Relu"]), text, X, ["Neg Relu Relu"])

@@ -93,6 +93,25 @@ def test_packed_values_cross_and_are_weights(plug):
     assert list(placed(session)) == ["cpu"]
 
 
+@pytest.mark.parametrize("dtype", ["uint2", "int2", "float8e8m0"])
+def test_the_types_that_onnxruntime_numbers_in_its_own_way(plug, dtype):
+    """As a weight, and as a value that goes from one provider to another."""
+    if dtype == "float8e8m0" and release() < (1, 32):
+        pytest.skip("this onnxruntime may lack the type")
+    dtype = sdk.DataType[dtype.upper()]
+    plug("cpu", chip=Host(["Identity"]))
+    proto = model(
+        f"""g (float[4] x) => (float[4] y) {{ a = Cast<to = {dtype.value}>(x)  b = Identity(a)
+            c = Cast<to = 1>(b)  v = Cast<to = 1>(w)  y = Add(c, v) }}""",
+        opset=25,
+    )
+    numbers = floats(-2, -1, 0, 1) if dtype is sdk.DataType.INT2 else floats(1, 2, 2, 1)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(numbers.astype(dtype.numpy), "w"))
+    session = inside(proto, "chip", "cpu")
+    np.testing.assert_array_equal(session.run(None, {"x": numbers})[0], 2 * numbers)
+    assert placed(session) == {"chip": ["Identity"], "cpu": ["Add Cast Cast", "Cast"]}
+
+
 def test_every_kind_of_attribute_arrives(plug):
     plug("cpu")
     proto = model("""g (float[n] x) => (float[?] y) <int64[2] pads = {1, 1}> {

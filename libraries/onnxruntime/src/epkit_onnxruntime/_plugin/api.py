@@ -19,6 +19,14 @@ Address: TypeAlias = int
 _TENSOR = 1
 """Of `ONNXType`."""
 
+_DTYPES = {
+    **{int(dtype): dtype for dtype in DataType if dtype <= DataType.FLOAT4E2M1},
+    24: DataType.UINT2,
+    25: DataType.INT2,
+    26: DataType.FLOAT8E8M0,
+}
+"""By onnxruntime's numbers, of which the last are not ONNX's."""
+
 
 class HostError(Error, RuntimeError):
     """onnxruntime answered with a status."""
@@ -95,24 +103,26 @@ class Api:
         if not info or self.get("GetOnnxTypeFromTypeInfo", info, kind=c_int) != _TENSOR:
             return None
         tensor = self.get("CastTypeInfoToTensorInfo", info)
-        if not (number := self.get("GetTensorElementType", tensor, kind=c_int)):
+        if (dtype := _DTYPES.get(self.get("GetTensorElementType", tensor, kind=c_int))) is None:
             return None
         has_shape = ctypes.PYFUNCTYPE(c_bool, c_void_p)
         if not has_shape(self._addresses["TensorTypeAndShape_HasShape"])(tensor):
-            return TensorType(DataType(number))
+            return TensorType(dtype)
         sizes = self._sizes(tensor)
         names = (c_char_p * len(sizes))()
         if min(sizes, default=0) < 0:
             self.call("GetSymbolicDimensions", tensor, names, len(names))
         pairs = zip(sizes, names, strict=True)
         shape = tuple(size if size >= 0 else text(name or b"") or None for size, name in pairs)
-        return TensorType(DataType(number), shape)
+        return TensorType(dtype, shape)
 
     def layout_of(self, value: Address) -> tuple[DataType, tuple[int, ...]]:
         tensor = self.get("GetTensorTypeAndShape", value)
         try:
             number = self.get("GetTensorElementType", tensor, kind=c_int)
-            return DataType(number), self._sizes(tensor)
+            if number not in _DTYPES:
+                raise HostError(f"epkit does not know onnxruntime's element type {number}")
+            return _DTYPES[number], self._sizes(tensor)
         finally:
             self.invoke("ReleaseTensorTypeAndShapeInfo", tensor)
 

@@ -56,8 +56,8 @@ class FusedNode:
     Attributes:
         inputs: For each input of the session, its place among the node's, and its name.
         outputs: For each output of the session, its place among the node's.
-        is_plain: Whether onnxruntime and numpy lay out all of those alike. The native half then
-            calls `run` on onnxruntime's own memory. Otherwise it calls `compute`.
+        is_plain: Whether onnxruntime and epkit number and lay out their types alike. The native
+            half then calls `run` on onnxruntime's own memory, and otherwise `compute`.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class FusedNode:
         self.inputs = [(inputs[name], name) for name in model.inputs]
         self.outputs = [outputs[name] for name in model.outputs]
         dtypes = {*model.inputs.values(), *model.outputs.values()}
-        self.is_plain = dtypes.isdisjoint([DataType.STRING, *PACKED_BITS])
+        self.is_plain = dtypes.isdisjoint([DataType.STRING, DataType.FLOAT8E8M0, *PACKED_BITS])
 
     def compute(self, context: Address) -> None:
         api, feeds = self._api, {}

@@ -159,11 +159,11 @@ class HostGraph:
         for name, value in self._values.items():
             if name in computed:
                 continue
-            if api.get("ValueInfo_IsConstantInitializer", value, kind=c_bool):
+            declared = api.type_of(value)
+            if declared and api.get("ValueInfo_IsConstantInitializer", value, kind=c_bool):
                 tensor = api.get("ValueInfo_GetInitializerValue", value)
                 graph.initializer.append(self._initializer(name, tensor))
             else:
-                declared = api.type_of(value)
                 declared = _rank_only(declared) if self.is_body else declared
                 graph.input.add(name=name, type=write_type(declared))
 
