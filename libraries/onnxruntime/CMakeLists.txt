@@ -29,15 +29,21 @@ add_link_options(LINKER:-z,nodelete)
 
 set(library_folder epkit_onnxruntime/lib)
 
+if(Python_SOABI MATCHES "[0-9]t-")
+  set(free_threaded t)  # It has no limited API.
+endif()
+
 add_library(loader STATIC native/loader/loader.cpp native/loader/platform.cpp)
 target_compile_definitions(loader PRIVATE
-  EPKIT_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+  EPKIT_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}${free_threaded}")
 target_link_libraries(loader PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # One for the process, so that both bridges share a start, thread states and the gate at exit.
 file(GLOB interpreter_sources CONFIGURE_DEPENDS native/interpreter/*.cpp)
 add_library(epkit_interpreter SHARED ${interpreter_sources})
-target_compile_definitions(epkit_interpreter PUBLIC Py_LIMITED_API=0x030B0000)
+if(NOT free_threaded)
+  target_compile_definitions(epkit_interpreter PUBLIC Py_LIMITED_API=0x030B0000)
+endif()
 target_link_libraries(epkit_interpreter PUBLIC Python::Module PRIVATE loader)
 install(TARGETS epkit_interpreter DESTINATION ${library_folder})
 

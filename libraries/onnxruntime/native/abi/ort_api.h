@@ -97,7 +97,10 @@ enum OrtOpAttrType : int {
 enum OrtAllocatorType : int { OrtDeviceAllocator = 0 };
 enum OrtMemType : int { OrtMemTypeDefault = 0 };
 enum OrtDeviceMemoryType : int { OrtDeviceMemoryType_DEFAULT = 0 };
-enum OrtMemoryInfoDeviceType : int { OrtMemoryInfoDeviceType_CPU = 0 };
+enum OrtMemoryInfoDeviceType : int {
+  OrtMemoryInfoDeviceType_CPU = 0,
+  OrtMemoryInfoDeviceType_GPU = 1,
+};
 enum OrtHardwareDeviceType : int { OrtHardwareDeviceType_CPU = 0 };
 
 // Only passed on.

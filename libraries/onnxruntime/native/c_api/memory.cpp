@@ -1,14 +1,7 @@
-// Allocators and descriptions of memory. A caller's tensors are always in the host's.
+// Allocators and descriptions of memory. Any can be described, but only the host's used.
 #include <cstdlib>
 
 #include "c_api/table.h"
-
-struct OrtMemoryInfo {
-  bool operator==(const OrtMemoryInfo&) const = default;
-
-  OrtAllocatorType allocator_type = OrtDeviceAllocator;
-  OrtMemType memory_type = OrtMemTypeDefault;
-};
 
 // Providers have their own arenas, and share weights without being asked.
 struct OrtArenaCfg {};
@@ -25,52 +18,52 @@ void* allocate_aligned(OrtAllocator*, size_t size) {
   return rounded ? std::aligned_alloc(kAlignment, rounded) : nullptr;
 }
 
-void require_host(bool is_host, std::string_view name) {
-  if (!is_host) {
-    unsupported("epkit's C API has only the memory \"Cpu\", and not \"" + std::string(name) +
-                "\". Pass tensors in the host's memory: epkit copies them to the device.");
-  }
+bool is_on_host(std::string_view name) {
+  return name == kHost || name.ends_with("Pinned");
 }
 
 void serve_descriptions(OrtApi& api) {
   SERVE(CreateCpuMemoryInfo) = [](OrtAllocatorType allocator, OrtMemType type,
                                   OrtMemoryInfo*& out) {
-    out = new OrtMemoryInfo{allocator, type};
+    out = new OrtMemoryInfo{kHost, allocator, type};
   };
-  SERVE(CreateMemoryInfo) = [](std::string_view name, OrtAllocatorType allocator, int,
+  SERVE(CreateMemoryInfo) = [](std::string_view name, OrtAllocatorType allocator, int id,
                                OrtMemType type, OrtMemoryInfo*& out) {
-    require_host(name == kHost, name);
-    out = new OrtMemoryInfo{allocator, type};
+    const auto device =
+        is_on_host(name) ? OrtMemoryInfoDeviceType_CPU : OrtMemoryInfoDeviceType_GPU;
+    out = new OrtMemoryInfo{std::string(name), allocator, type, device, id};
   };
-  SERVE(CreateMemoryInfo_V2) = [](std::string_view name, OrtMemoryInfoDeviceType device, uint32_t,
-                                  int32_t, OrtDeviceMemoryType, size_t, OrtAllocatorType allocator,
-                                  OrtMemoryInfo*& out) {
-    require_host(device == OrtMemoryInfoDeviceType_CPU, name);
-    out = new OrtMemoryInfo{allocator};
+  SERVE(CreateMemoryInfo_V2) = [](std::string_view name, OrtMemoryInfoDeviceType device,
+                                  uint32_t vendor, int32_t id, OrtDeviceMemoryType access, size_t,
+                                  OrtAllocatorType allocator, OrtMemoryInfo*& out) {
+    out = new OrtMemoryInfo{std::string(name), allocator, {}, device, id, vendor, access};
   };
   api.ReleaseMemoryInfo = destroy;
 
   SERVE(CompareMemoryInfo) = [](const OrtMemoryInfo& first, const OrtMemoryInfo& second, int& out) {
     out = first == second ? 0 : -1;
   };
-  SERVE(MemoryInfoGetName) = [](const OrtMemoryInfo&, const char*& out) { out = kHost; };
-  SERVE(MemoryInfoGetId) = [](const OrtMemoryInfo&, int& out) { out = 0; };
+  SERVE(MemoryInfoGetName) = [](const OrtMemoryInfo& info, const char*& out) {
+    out = info.name.c_str();
+  };
+  SERVE(MemoryInfoGetId) = [](const OrtMemoryInfo& info, int& out) { out = info.id; };
   SERVE(MemoryInfoGetMemType) = [](const OrtMemoryInfo& info, OrtMemType& out) {
     out = info.memory_type;
   };
   SERVE(MemoryInfoGetType) = [](const OrtMemoryInfo& info, OrtAllocatorType& out) {
     out = info.allocator_type;
   };
-  SERVE(MemoryInfoGetDeviceType) = [](const OrtMemoryInfo*, OrtMemoryInfoDeviceType& out) {
-    out = OrtMemoryInfoDeviceType_CPU;
+  SERVE(MemoryInfoGetDeviceType) = [](const OrtMemoryInfo& info, OrtMemoryInfoDeviceType& out) {
+    out = info.device;
   };
-  api.MemoryInfoGetDeviceMemType = [](const OrtMemoryInfo*) { return OrtDeviceMemoryType_DEFAULT; };
-  api.MemoryInfoGetVendorId = [](const OrtMemoryInfo*) { return 0u; };
+  SERVE(MemoryInfoGetDeviceMemType) = [](const OrtMemoryInfo& info) { return info.access; };
+  SERVE(MemoryInfoGetVendorId) = [](const OrtMemoryInfo& info) { return info.vendor; };
 }
 
 void serve_allocators(OrtApi& api) {
   SERVE(GetAllocatorWithDefaultOptions) = [](OrtAllocator*& out) { out = &default_allocator(); };
-  SERVE(CreateAllocator) = [](const OrtSession*, const OrtMemoryInfo&, OrtAllocator*& out) {
+  SERVE(CreateAllocator) = [](const OrtSession*, const OrtMemoryInfo& info, OrtAllocator*& out) {
+    require_host(&info);
     out = &default_allocator();
   };
   api.ReleaseAllocator = [](OrtAllocator*) {};
@@ -100,7 +93,7 @@ void serve_allocators(OrtApi& api) {
 }  // namespace
 
 const OrtMemoryInfo& host_memory() {
-  static constexpr OrtMemoryInfo info;
+  static const auto& info = *new OrtMemoryInfo{kHost};  // It must outlast every thread.
   return info;
 }
 

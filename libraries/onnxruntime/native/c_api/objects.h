@@ -9,6 +9,18 @@
 
 #include "c_api/slot.h"
 
+struct OrtMemoryInfo {
+  bool operator==(const OrtMemoryInfo&) const = default;
+
+  std::string name;
+  OrtAllocatorType allocator_type = OrtDeviceAllocator;
+  OrtMemType memory_type = OrtMemTypeDefault;
+  OrtMemoryInfoDeviceType device = OrtMemoryInfoDeviceType_CPU;
+  int id = 0;
+  uint32_t vendor = 0;
+  OrtDeviceMemoryType access = OrtDeviceMemoryType_DEFAULT;
+};
+
 struct OrtTensorTypeAndShapeInfo {
   ONNXTensorElementDataType type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
   bool has_shape = false;
@@ -68,6 +80,14 @@ inline std::string to_text(std::span<const int64_t> shape) {
     text += (text.empty() ? "" : ", ") + std::to_string(size);
   }
   return "[" + text + "]";
+}
+
+// Null stands for the host's memory.
+inline void require_host(const OrtMemoryInfo* memory) {
+  if (memory && memory->device != OrtMemoryInfoDeviceType_CPU) {
+    unsupported("epkit's C API has no tensors in the memory \"" + memory->name +
+                "\". Pass them in the host's memory: epkit copies them to the device.");
+  }
 }
 
 // One that serves only for a name may have none, as onnxruntime-genai's does.

@@ -35,6 +35,11 @@ std::shared_ptr<Tensor> new_tensor(const int64_t* sizes, size_t rank,
   return tensor;
 }
 
+OrtAllocator& for_tensors(OrtAllocator& allocator) {
+  require_host(allocator.Info ? allocator.Info(&allocator) : nullptr);
+  return with_free(allocator);
+}
+
 void own(Tensor& tensor, void* data, OrtAllocator& allocator) {
   tensor.data = data;
   if (data) {
@@ -112,19 +117,20 @@ void serve_creation(OrtApi& api) {
   SERVE(CreateTensorAsOrtValue) = [](OrtAllocator& allocator, const int64_t* shape, size_t rank,
                                      ONNXTensorElementDataType type, OrtValue*& out) {
     const auto tensor = new_tensor(shape, rank, type);
-    own(*tensor, allocate<char>(with_free(allocator), tensor->size), allocator);
+    own(*tensor, allocate<char>(for_tensors(allocator), tensor->size), allocator);
     out = new OrtValue{ONNX_TYPE_TENSOR, tensor};
   };
-  SERVE(CreateTensorWithDataAsOrtValue) = [](const OrtMemoryInfo*, void* data, size_t size,
+  SERVE(CreateTensorWithDataAsOrtValue) = [](const OrtMemoryInfo* memory, void* data, size_t size,
                                              const int64_t* shape, size_t rank,
                                              ONNXTensorElementDataType type, OrtValue*& out) {
+    require_host(memory);
     out = new OrtValue{ONNX_TYPE_TENSOR, borrowed_tensor(data, size, shape, rank, type)};
   };
   SERVE(CreateTensorWithDataAndDeleterAsOrtValue) =
       [](OrtAllocator& deleter, void* data, size_t size, const int64_t* shape, size_t rank,
          ONNXTensorElementDataType type, OrtValue*& out) {
         const auto tensor = borrowed_tensor(data, size, shape, rank, type);
-        own(*tensor, data, with_free(deleter));
+        own(*tensor, data, for_tensors(deleter));
         out = new OrtValue{ONNX_TYPE_TENSOR, tensor};
       };
   SERVE(CreateValue) = [](const OrtValue* const* given, size_t count, ONNXType kind,

@@ -277,6 +277,9 @@ void mistakes() {
   print(ort->CreateTensorAsOrtValue(allocator, &large, 1, kFloat, &made));
   print(ort->CreateTensorAsOrtValue(allocator, &one, 1, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2, &made));
   print(ort->CreateTensorWithDataAsOrtValue(nullptr, nullptr, 4, &one, 1, kFloat, &made));
+  OrtMemoryInfo* on_device;
+  OK(ort->CreateMemoryInfo("Cuda", OrtArenaAllocator, 0, OrtMemTypeDefault, &on_device));
+  print(ort->CreateTensorWithDataAsOrtValue(on_device, &x, 4, &one, 1, kFloat, &made));
   print(ort->TensorAt(input, &one, 1, &data));
   print(ort->FillStringTensorElement(input, "text", 0));
   print(ort->GetValue(input, 0, allocator, &made));

@@ -132,6 +132,7 @@ def test_mistakes_give_a_status(run, host):
         "1 cannot allocate 4503599627370496 bytes",
         "9 epkit's C API has no tensors of the element type 25",
         "2 a tensor of the shape [1] needs 4 bytes, and got 0",
+        '9 epkit\'s C API has no tensors in the memory "Cuda"',
         "2 the index 1 is out of range",
         "2 the tensor does not hold strings",
         "2 the value is neither a sequence nor a map",

@@ -19,9 +19,7 @@ PASS_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options":
 def execute(
     program: Annotated[
         list[str],
-        typer.Argument(
-            metavar="SCRIPT | -m MODULE | PROGRAM", help="And then its own arguments."
-        ),
+        typer.Argument(metavar="SCRIPT | -m MODULE | PROGRAM", help="And then its own arguments."),
     ],
     providers: shared.Providers = None,
     buckets: shared.BucketTexts = None,

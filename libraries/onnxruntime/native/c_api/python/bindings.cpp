@@ -57,7 +57,10 @@ void serve_bindings(PythonApi& api) {
     binding.bind_output(name, value);
   };
   SERVE(BindOutputToDevice) = [](OrtIoBinding& binding, std::string_view name,
-                                 const OrtMemoryInfo*) { binding.bind_output(name, {}); };
+                                 const OrtMemoryInfo* memory) {
+    require_host(memory);
+    binding.bind_output(name, {});
+  };
   SERVE(ClearBoundInputs) = [](OrtIoBinding& binding) { binding.inputs = {}; };
   SERVE(ClearBoundOutputs) = [](OrtIoBinding& binding) {
     binding.outputs = {};

@@ -61,7 +61,7 @@ def test_sherpa_speaks(on_both, tmp_path):
             *(f"--vits-{name}={tmp_path / name}" for name in ("tokens", "lexicon")),
             *("--vits-noise-scale=0", "--vits-noise-scale-w=0"),
             f"--output-filename={tmp_path / label}",
-            "hello world",
+            "hello world " * 5,
         ],
         LD_LIBRARY_PATH=NATIVE_CLIENTS / "sherpa_onnx/lib",
     )
