@@ -1,6 +1,8 @@
 """The plugin in processes of its own: under a C program, on many threads, and at their exit."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -77,8 +79,11 @@ def assert_clean(outcome):
 
 
 def test_the_readmes_provider_under_c_in_the_oldest_release(
-    c_host, onnxruntime_cpp, path, tmp_path
+    c_host, onnxruntime_cpp, path, tmp_path, monkeypatch
 ):
+    # The sanitizers preload the system's C++ library, which is too old for conda-forge's build.
+    own = str(onnxruntime_cpp / "lib/libstdc++.so.6")
+    monkeypatch.setenv("LD_PRELOAD", re.sub(r"\S*libstdc\S*", own, os.getenv("LD_PRELOAD", "")))
     provider, library = write_readme_provider(tmp_path), onnxruntime_cpp / "lib/libonnxruntime.so"
     outcome = c_host.run(str(provider), path, [X], library=library)
     assert_clean(outcome)
