@@ -12,7 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")  # The work is done elsewhere.
 set(CMAKE_INSTALL_RPATH $ORIGIN)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(Threads REQUIRED)
 
 include_directories(native)
@@ -44,7 +44,7 @@ add_library(epkit_interpreter SHARED ${interpreter_sources})
 if(NOT free_threaded)
   target_compile_definitions(epkit_interpreter PUBLIC Py_LIMITED_API=0x030B0000)
 endif()
-target_link_libraries(epkit_interpreter PUBLIC Python::Module PRIVATE loader)
+target_link_libraries(epkit_interpreter PUBLIC Python::Module PRIVATE loader Python::NumPy)
 install(TARGETS epkit_interpreter DESTINATION ${library_folder})
 
 # A bridge is two libraries: `host_library`, which a program loads, from native/FOLDER/*.cpp; and

@@ -1,5 +1,9 @@
 #include "interpreter/arrays.h"
 
+// Through numpy's Python interface, a small run would take a microsecond longer.
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
 #include <array>
 
 namespace epkit::python {
@@ -16,19 +20,22 @@ Object dtype_of(ONNXTensorElementDataType type) {
   return Object::borrow(dtype);
 }
 
+void import_numpy() {
+  if (PyArray_ImportNumPyAPI() < 0) {
+    throw_pending();
+  }
+}
+
 }  // namespace
 
 Object array_over(void* data, size_t size, ONNXTensorElementDataType type,
                   std::span<const int64_t> shape) {
-  static PyObject* ndarray = nullptr;  // A lock around its initialiser could deadlock with the GIL.
-  if (!ndarray) {
-    ndarray = import("numpy").attribute("ndarray").detach();
-  }
+  import_numpy();
   static char nothing;  // An empty tensor may have no address.
-  const auto bytes = Object::take(
-      PyMemoryView_FromMemory(size ? static_cast<char*>(data) : &nothing, size, PyBUF_WRITE));
-  const auto sizes = tuple_of(shape.size(), [&](size_t axis) { return shape[axis]; });
-  return Object::borrow(ndarray)(sizes, dtype_of(type), bytes);
+  auto* dtype = reinterpret_cast<PyArray_Descr*>(dtype_of(type).detach());
+  return Object::take(PyArray_NewFromDescr(&PyArray_Type, dtype, shape.size(), shape.data(),
+                                           nullptr, size ? data : &nothing, NPY_ARRAY_CARRAY,
+                                           nullptr));
 }
 
 ONNXTensorElementDataType element_type_of(const Object& array) {
@@ -46,13 +53,15 @@ ONNXTensorElementDataType element_type_of(const Object& array) {
 }
 
 Elements::Elements(const Object& array) {
-  // No format is asked for, since bfloat16 and its like have none.
-  if (PyObject_GetBuffer(array.get(), &view_, PyBUF_ND) != 0) {
-    PyErr_Clear();
-    if (PyObject_GetBuffer(array.call_method("copy").get(), &view_, PyBUF_ND) != 0) {
-      throw_pending();
-    }
-  }
+  import_numpy();
+  const bool is_ready = PyArray_Check(array.get()) &&
+                        PyArray_IS_C_CONTIGUOUS(reinterpret_cast<PyArrayObject*>(array.get()));
+  owner_ = is_ready ? array : Object::take(PyArray_FROM_OF(array.get(), NPY_ARRAY_C_CONTIGUOUS));
+  auto* ready = reinterpret_cast<PyArrayObject*>(owner_.get());
+  data_ = PyArray_DATA(ready);
+  size_ = PyArray_NBYTES(ready);
+  is_read_only_ = !PyArray_ISWRITEABLE(ready);
+  shape_ = {PyArray_DIMS(ready), static_cast<size_t>(PyArray_NDIM(ready))};
 }
 
 }  // namespace epkit::python

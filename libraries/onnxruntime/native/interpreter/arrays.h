@@ -20,18 +20,20 @@ EPKIT_EXPORT ONNXTensorElementDataType element_type_of(const Object& array);
 class EPKIT_EXPORT Elements {
  public:
   explicit Elements(const Object& array);
-  Elements(const Elements&) = delete;
-  ~Elements() { PyBuffer_Release(&view_); }
 
   // The array that holds the bytes.
-  Object owner() const { return Object::borrow(view_.obj); }
-  void* data() const { return view_.buf; }
-  size_t size() const { return view_.len; }
-  bool is_read_only() const { return view_.readonly; }
-  std::span<const int64_t> shape() const { return {view_.shape, static_cast<size_t>(view_.ndim)}; }
+  Object owner() const { return owner_; }
+  void* data() const { return data_; }
+  size_t size() const { return size_; }
+  bool is_read_only() const { return is_read_only_; }
+  std::span<const int64_t> shape() const { return shape_; }
 
  private:
-  Py_buffer view_;
+  Object owner_;
+  void* data_;
+  size_t size_;
+  bool is_read_only_;
+  std::span<const int64_t> shape_;
 };
 
 }  // namespace epkit::python
