@@ -17,7 +17,7 @@ test: $(if $(filter true,$(CI)),onnxruntime-cpp)
 
 .PHONY: check-plugin bench-plugin
 
-PLUGIN_TESTS := libraries/onnxruntime/tests/plugin libraries/onnxruntime/tests/plugin/slow/*.py
+PLUGIN_TESTS := $(addprefix libraries/onnxruntime/tests/plugin/,test_*.py slow/test_*.py)
 
 check-plugin: qnn onnxruntime-cpp $(VENV)/.group-test $(VENV)/.onnxruntime-1.24 $(PEERS)/.ready ## Run real models on providers inside onnxruntime 1.24 and the newest
 	$(PEERS)/bin/python -m benchmarks.prepare minilm resnet50 piper
