@@ -101,7 +101,8 @@ def test_no_tensor_is_copied_on_the_way_in_or_out(run, host, tmp_path):
 
 def test_logs_follow_the_severity_but_a_fallback_is_always_told(run, host):
     done = run(host, "logs")
-    placed, warned = done.stdout.splitlines()
+    *earlier, placed, warned = done.stdout.splitlines()
+    assert all(line.startswith("log 1 ") and "placed" not in line for line in earlier)
     assert re.fullmatch("log 1 epkit mine placed '.*relu.onnx': {'cpu': 1}", placed)
     assert warned.startswith("log 2 epkit mine FallbackWarning: provider 'snpe' cannot be used")
     assert done.stderr.startswith("[WARNING epkit] FallbackWarning: provider 'snpe'")
