@@ -35,7 +35,7 @@ NATIVE_CLIENTS := build/native-clients
 native-clients: build onnxruntime-cpp $(VENV)/.group-test $(NATIVE_CLIENTS)/.ready $(PEERS)/.llm-builders ## Check onnxruntime-genai, sherpa-onnx, Node and a C++ program on libonnxruntime
 	$(PEERS)/bin/python -m benchmarks.prepare minilm piper
 	$(PEERS)/bin/python -m benchmarks.llm.models tiny smollm2-int4
-	$(BIN)/pytest libraries/onnxruntime/tests/c_api/slow/*.py $(ARGS)
+	$(BIN)/pytest $(addprefix libraries/onnxruntime/tests/c_api/,test_c_api_programs.py slow/*.py) $(ARGS)
 
 bench-c-api: build onnxruntime-cpp $(VENV)/.group-test $(NATIVE_CLIENTS)/.ready $(PEERS)/.llm-builders ## Time libonnxruntime beside onnxruntime's: one call, and genai's decoding
 	$(PEERS)/bin/python -m benchmarks.llm.models smollm2-int4
@@ -46,7 +46,10 @@ sanitize: sanitize-bridges
 sanitize-bridges: sanitized-build onnxruntime-cpp ## Run the tests of both bridges under ASan and UBSan
 	$(SANITIZED)/bin/python -m pip install --quiet $(INSTALL_BRIDGES) -C install.strip=false \
 		-C "build-dir=$(CURDIR)/build/onnxruntime-sanitized" -C cmake.define.EPKIT_SANITIZE=address,undefined
-	$(UNDER_SANITIZERS) $(SANITIZED)/bin/python -m pytest --capture=sys libraries/onnxruntime/tests
+	@# conda-forge's onnxruntime needs the newer C++ library that comes with it.
+	$(UNDER_SANITIZERS) \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $(abspath $(ORT_CPP))/lib/libstdc++.so.6" \
+		$(SANITIZED)/bin/python -m pytest --capture=sys libraries/onnxruntime/tests
 
 # Apart from the virtual environment, where every other test would find them.
 $(NATIVE_CLIENTS)/.ready: | $(VENV)/.pip

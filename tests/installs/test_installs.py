@@ -50,6 +50,12 @@ session = epkit.InferenceSession(model, providers=[("vitisai", {"emulate": True}
 assert "vitisai" in session.last_run.providers and y.ravel().tolist() == [5, 7, 13, 15]
 """
 
+USE_THE_STAND_IN = """
+import glob, importlib.metadata, onnxruntime
+libraries = glob.glob(f"{onnxruntime.__path__[0]}/capi/libonnxruntime.so*")
+print(importlib.metadata.version("onnxruntime"), len(libraries))
+"""
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
@@ -94,6 +100,7 @@ class Environment:
         if "cuda" in wanted:
             self.run("python", "-c", COMPILE_FOR_CUDA)
         assert " are right (9" in self.run("epkit", "demo")
+        assert self.run("epkit", "exec", "-c", USE_THE_STAND_IN) == "1.32.0 1\n"
 
 
 @pytest.fixture(scope="module", autouse=True)

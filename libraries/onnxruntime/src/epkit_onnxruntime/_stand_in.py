@@ -1,7 +1,8 @@
 """Standing in for onnxruntime, under programs that cannot be edited.
 
 The folder `on-path` holds a package named `onnxruntime`, which no import finds until `install`
-puts that folder first on the path.
+puts that folder first on the path. Its metadata is an `.egg-info` file, because the build
+leaves out any folder named `.dist-info`.
 """
 
 from __future__ import annotations

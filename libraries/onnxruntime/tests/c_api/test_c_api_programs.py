@@ -55,6 +55,11 @@ def test_the_stand_in_has_the_library_where_genai_looks(run):
     assert run("-c", program, under=[]).stdout == invalid_argument
 
 
+def test_the_built_stand_in_has_its_metadata(run):
+    program = "import importlib.metadata as m; print(m.distribution('onnxruntime').locate_file(''))"
+    assert run("-c", program, under=[]).stdout.endswith("on-path\n")
+
+
 class Service:
     """The example, built as its README says."""
 
