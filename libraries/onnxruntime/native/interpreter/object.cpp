@@ -1,11 +1,42 @@
 #include "interpreter/object.h"
 
+#include <memory>
+
 #include "loader/failure.h"
 
 namespace epkit::python {
 namespace {
 
 constexpr char kKeepBytes[] = "surrogateescape";
+
+struct Interruption {
+  PyObject *type, *value, *traceback;
+  unsigned long thread;
+};
+
+// Python calls this on its main thread, between two instructions.
+int raise_again(void* argument) {
+  const std::unique_ptr<Interruption> raised(static_cast<Interruption*>(argument));
+  PyErr_Restore(raised->type, raised->value, raised->traceback);
+  if (raised->thread == PyThread_get_thread_ident()) {
+    return -1;
+  }
+  PyErr_Clear();  // It came from another thread, and so not from a signal.
+  return 0;
+}
+
+// An exception that is meant to end the program, as KeyboardInterrupt is, must not end as a status.
+// It is raised again once the native code that called us has returned to Python.
+void repeat_interruption() {
+  const bool caller_is_python = PyEval_GetFrame() != nullptr;
+  if (!caller_is_python || PyErr_ExceptionMatches(PyExc_Exception)) {
+    return;
+  }
+  auto* raised = new Interruption{nullptr, nullptr, nullptr, PyThread_get_thread_ident()};
+  PyErr_Fetch(&raised->type, &raised->value, &raised->traceback);
+  Py_AddPendingCall(raise_again, raised);
+  throw Failure(ORT_FAIL, "the program was interrupted");
+}
 
 Object fetch_exception() {
   PyObject *type, *exception, *traceback;
@@ -22,6 +53,7 @@ Object fetch_exception() {
 }  // namespace
 
 void throw_pending() {
+  repeat_interruption();
   const Object exception = fetch_exception();
   PyObject* module = PyImport_ImportModule("epkit_onnxruntime._native");
   PyObject* status =

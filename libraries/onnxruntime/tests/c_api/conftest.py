@@ -28,6 +28,13 @@ MODELS = {
             dense = ai.onnx.ml.DictVectorizer <int64_vocabulary = [7, 8, 9]> (table)
             named = ai.onnx.ml.ZipMap <classlabels_strings = ["dog", "cat"]> (scores)
             has = OptionalHasElement (maybe) }""",
+    "empty": """
+        g () => (seq(int64[]) list, optional(float[1]) maybe) {
+            list = SequenceEmpty <dtype = 7> ()
+            maybe = Optional <type: type_proto = float[1]> () }""",
+    "external": """
+        g (float[2] x) => (float[2] y) <float[2] w = ["location": "absent.bin"]> {
+            y = Mul (x, w) }""",
     "cache": """
         g (float[1, 1, 64] q, float[1, 1, 64] k, float[1, 1, 64] v, float[1, 1, n, 64] keys,
            float[1, 1, n, 64] values, int32[1] last, int32 total)

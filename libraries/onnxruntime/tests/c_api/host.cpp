@@ -227,6 +227,29 @@ void logs() {
   open("relu.onnx", "SNPE");
 }
 
+void settings() {
+  OrtThreadingOptions* threading;
+  OK(ort->CreateThreadingOptions(&threading));
+  OK(ort->SetGlobalIntraOpNumThreads(threading, 3));
+  OK(ort->CreateEnvWithGlobalThreadPools(ORT_LOGGING_LEVEL_ERROR, "host", threading, &env));
+  OrtSessionOptions* options;
+  OK(ort->CreateSessionOptions(&options));
+  OK(ort->DisablePerSessionThreads(options));
+  const OrtCUDAProviderOptions cuda;
+  OK(ort->SessionOptionsAppendExecutionProvider_CUDA(options, &cuda));
+  OK(ort->SessionOptionsAppendExecutionProvider(options, argument, nullptr, nullptr, 0));
+  const OrtLoggingFunction log = [](void*, OrtLoggingLevel, const char*, const char* id,
+                                    const char*,
+                                    const char* message) { std::printf("%s %s\n", id, message); };
+  OK(ort->SetSessionLogId(options, "session"));
+  OK(ort->SetUserLoggingFunction(options, log, nullptr));
+  OrtSession* session;
+  OK(ort->CreateSession(env, "relu.onnx", options, &session));
+  EXPECT(rectify(session, 1));
+  ort->ReleaseSession(session);
+  open("relu.onnx", "SNPE");  // The first session's log has ended with it.
+}
+
 void strict_and_placement() {
   char* json;
   OK(EpkitGetPlacement(open("relu.onnx", "reference"), allocator, &json));
@@ -295,12 +318,19 @@ void mistakes() {
 
 int main(int, char** argv) {
   const std::map<std::string, void (*)()> tasks = {
-      {"addresses", addresses}, {"exit_in_flight", exit_in_flight},
-      {"forked", forked},       {"logs", logs},
-      {"mistakes", mistakes},   {"once", once},
-      {"profiles", profiles},   {"release_in_flight", release_in_flight},
-      {"sessions", sessions},   {"strict_and_placement", strict_and_placement},
-      {"threads", threads},     {"undisturbed", undisturbed},
+      {"addresses", addresses},
+      {"exit_in_flight", exit_in_flight},
+      {"forked", forked},
+      {"logs", logs},
+      {"mistakes", mistakes},
+      {"once", once},
+      {"profiles", profiles},
+      {"release_in_flight", release_in_flight},
+      {"sessions", sessions},
+      {"settings", settings},
+      {"strict_and_placement", strict_and_placement},
+      {"threads", threads},
+      {"undisturbed", undisturbed},
   };
   argument = argv[2];
   OK(ort->GetAllocatorWithDefaultOptions(&allocator));

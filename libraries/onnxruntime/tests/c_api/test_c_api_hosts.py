@@ -37,6 +37,19 @@ def epkit_compile(partition):
     return Rectifier()
 """
 
+SHOWS_THREADS = """
+from epkit import sdk
+
+@sdk.hookimpl
+def epkit_capability(nodes, settings):
+    print("threads", settings.threads)
+    return map(sdk.Claim, nodes)
+
+@sdk.hookimpl
+def epkit_compile(partition):
+    return lambda inputs, context: [inputs[0].clip(0)]
+"""
+
 # Calls each slot with nothing but zeros, and prints the status.
 CALLS_EVERY_SLOT = """
 import ctypes as c, sys
@@ -108,6 +121,14 @@ def test_logs_follow_the_severity_but_a_fallback_is_always_told(run, host):
     assert done.stderr.startswith("[WARNING epkit] FallbackWarning: provider 'snpe'")
 
 
+def test_shared_threads_a_sessions_log_and_cuda_reach_the_session(run, host, tmp_path):
+    (tmp_path / "threads.py").write_text(SHOWS_THREADS)
+    lines = run(host, "settings", tmp_path / "threads.py", CUDA_VISIBLE_DEVICES="").stdout
+    assert lines.count("threads 3\n") == 1
+    assert "snpe" not in lines
+    assert lines.count("session FallbackWarning: provider 'cuda' cannot be used") == 1
+
+
 def test_the_placement_the_callback_and_strict_mode(run, host):
     placement, told, refused = run(host, "strict_and_placement").stdout.splitlines()
     assert epkit.Placement.from_dict(json.loads(placement)).counts == {"reference": 1}
@@ -160,6 +181,23 @@ def test_every_slot_survives_nulls_and_a_missing_one_gives_its_name(run):
             assert (code, message.rpartition("lacks ")[2]) == ("9", name)
         elif name != "ReleaseAvailableProviders":
             assert (code, message[-7:]) == ("2", "is null"), name
+
+
+def test_an_interruption_reaches_a_host_that_is_python(run, tmp_path):
+    (tmp_path / "slow.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    program = f"""if True:
+        import ctypes as c, time
+        library = c.CDLL({str(LIBRARY)!r})
+        library.OrtGetApiBase.restype = c.POINTER(c.CFUNCTYPE(c.POINTER(c.c_void_p), c.c_uint32))
+        api, options = library.OrtGetApiBase()[0](24), c.c_void_p()
+        create, append = (c.CFUNCTYPE(c.c_void_p, *[c.c_void_p] * 5)(api[i]) for i in (10, 216))
+        create(c.byref(options), 0, 0, 0, 0)
+        try:
+            append(options, {os.fsencode(tmp_path / "slow.py")!r}, 0, 0, 0)
+            time.sleep(0)
+        except KeyboardInterrupt:
+            print("interrupted")"""
+    assert run(sys.executable, "-c", program).stdout == "interrupted\n"
 
 
 def test_without_libpython_the_first_call_and_the_doctor_give_the_remedy(run, host, tmp_path):

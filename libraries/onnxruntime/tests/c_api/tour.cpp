@@ -202,6 +202,36 @@ void containers() {
   show("has", elements_of<bool>(outputs[3]));
 }
 
+void empty_values() {
+  auto session = open("empty.onnx");
+  const auto outputs = run(session, {}, {}, {"list", "maybe"});
+  std::cout << outputs[0].GetCount() << " " << outputs[1].HasValue() << "\n";
+  show_type(outputs[0].GetTypeInfo());
+}
+
+void weights_in_memory() {
+  std::vector<float> weights = {5, 6}, x = {1, 1};
+  Ort::SessionOptions by_name, by_file;
+  const auto values = list(over(weights, {2}));
+  by_name.AddExternalInitializers({"w"}, values);
+  by_file.AddExternalInitializersFromFilesInMemory(
+      {"absent.bin"}, {reinterpret_cast<char*>(weights.data())}, {sizeof(float[2])});
+  for (const auto* options : {&by_name, &by_file}) {
+    Ort::Session session(env, "external.onnx", *options);
+    show("weighted", elements_of<float>(run(session, {"x"}, list(over(x, {2})), {"y"})[0]));
+  }
+}
+
+void deleter() {
+  OrtAllocator owner{.version = ORT_API_VERSION};
+  owner.Info = [](const OrtAllocator*) -> const OrtMemoryInfo* { return host; };
+  owner.Free = [](OrtAllocator*, void* x) { std::cout << "freed " << *static_cast<float*>(x); };
+  float x = 4;
+  const auto value = Ort::Value::CreateTensor(&owner, &x, sizeof x, nullptr, 0,
+                                              ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
+  show("owned", elements_of<float>(value));
+}
+
 // A few bytes are copied into the caller's buffer, and many are written there.
 void given_outputs(int64_t size) {
   auto session = open("relu.onnx");
@@ -312,6 +342,9 @@ int main() try {
   tensors();
   strings();
   containers();
+  empty_values();
+  weights_in_memory();
+  deleter();
   given_outputs(4);
   given_outputs(1 << 20);
   shared_buffers(4);

@@ -19,18 +19,9 @@ using Kept = std::unique_ptr<PyObject, Release>;
 // Throws one of onnxruntime's statuses as a `Failure`.
 void check(const OrtApi& api, OrtStatus* status);
 
-// If Python's pending exception is meant to end the program, as KeyboardInterrupt is, raises it
-// again once onnxruntime has returned to Python. onnxruntime may only log the status that it gets.
-void repeat_interruption();
-
-// Calls `function`, which may take long enough to be interrupted.
 template <class... Objects>
 python::Object call(PyObject* function, const Objects&... arguments) {
-  PyObject* result = PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr);
-  if (!result) {
-    repeat_interruption();
-  }
-  return python::Object::take(result);
+  return python::Object::borrow(function)(arguments...);
 }
 
 // Runs `body` with the GIL, and gives a status for its exception.
