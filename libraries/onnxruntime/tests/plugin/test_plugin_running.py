@@ -196,6 +196,14 @@ def test_an_unknown_provider_is_refused_with_the_remedy(onnxruntime, name, messa
         onnxruntime.register_execution_provider_library(name, epkit_onnxruntime.get_library_path())
 
 
+def test_asking_for_an_epcontext_model_gives_the_remedy(plug):
+    plug("cpu")
+    options = unoptimized()
+    options.add_session_config_entry("ep.context_enable", "1")
+    with pytest.raises(Exception, match=r"writes no EPContext model\. Remedy"):
+        open_inside(RELU.SerializeToString(), {"cpu": {}}, options)
+
+
 def test_each_shape_is_compiled_once_and_values_stay_on_the_device(plug):
     chip = Accelerator(["Relu", "Neg"])
     plug(chip=chip)
