@@ -51,7 +51,7 @@ def public_modules(package):
 def describe():
     """For each module and then the command line: a heading, and a line for each fact under it."""
     sections, homes = {}, {}
-    for name in (*public_modules("epkit"), *public_modules("epkit_tools")):
+    for name in (*public_modules("epkit"), "epkit_onnxruntime", *public_modules("epkit_tools")):
         if lines := list(_module(importlib.import_module(name), homes)):
             sections[name] = lines
     sections["command line"] = list(_commands())

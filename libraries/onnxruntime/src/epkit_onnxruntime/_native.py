@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import traceback
 from typing import Any
 
@@ -25,6 +26,13 @@ _CODES: dict[type[BaseException], int] = {
     errors.Error: _FAIL,
     MemoryError: _FAIL,
 }
+
+LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+"""By onnxruntime's severity."""
+
+
+def severity_of(level: int) -> int:
+    return sum(level >= each for each in LOG_LEVELS[1:])
 
 
 def status_of(error: BaseException) -> tuple[int, bytes]:

@@ -350,6 +350,7 @@ def test_the_providers_log_follows_onnxruntimes_level(onnxruntime, plug, capfd):
     finally:
         onnxruntime.set_default_logger_severity(2)
     assert "chip: 100% warm" in capfd.readouterr().err
+    inside(RELU, "chip")
     assert not sdk.get_logger("chip").isEnabledFor(logging.INFO)
 
 

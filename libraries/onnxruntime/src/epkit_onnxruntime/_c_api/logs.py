@@ -11,10 +11,9 @@ from typing import Any
 
 from epkit.errors import FallbackWarning, InvalidOption
 from epkit_onnxruntime._c_api.callbacks import LOG_FUNCTION, Callback, callback
+from epkit_onnxruntime._native import LOG_LEVELS, severity_of
 
-_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
-"""By onnxruntime's severity."""
-_WARNING = _LEVELS.index(logging.WARNING)
+_WARNING = LOG_LEVELS.index(logging.WARNING)
 _OWNS_PYTHON = hasattr(sys, "started_by_epkit")
 """Then nobody else sets up logs, or reads warnings."""
 
@@ -37,7 +36,7 @@ class Sink(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._write is not None:
-            severity = sum(record.levelno >= level for level in _LEVELS[1:])
+            severity = severity_of(record.levelno)
             place = f"{record.filename}:{record.lineno} {record.funcName}"
             self._write(severity, record.name, self._log_id, place, self.format(record))
 
@@ -94,9 +93,9 @@ def session_sink(write: Callback | None, severity: int, log_id: str) -> Sink | N
 
 
 def _level_of(severity: int) -> int:
-    if not 0 <= severity < len(_LEVELS):
-        raise InvalidOption(f"a log's severity is from 0 to {len(_LEVELS) - 1}, not {severity}")
-    return _LEVELS[severity]
+    if not 0 <= severity < len(LOG_LEVELS):
+        raise InvalidOption(f"a log's severity is from 0 to {len(LOG_LEVELS) - 1}, not {severity}")
+    return LOG_LEVELS[severity]
 
 
 def _follow_sinks() -> None:
@@ -115,7 +114,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 
 def _print(severity: int, category: str, log_id: str, place: str, message: str) -> None:
-    print(f"[{logging.getLevelName(_LEVELS[severity])} {category}] {message}", file=sys.stderr)
+    print(f"[{logging.getLevelName(LOG_LEVELS[severity])} {category}] {message}", file=sys.stderr)
 
 
 @atexit.register

@@ -11,10 +11,8 @@ from ctypes import c_int
 from epkit._events.bus import Subscription, bus
 from epkit.sdk import events
 from epkit_graph.support.concurrency import Lock
+from epkit_onnxruntime._native import LOG_LEVELS, severity_of
 from epkit_onnxruntime._plugin.api import Address, Api
-
-_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
-"""By `OrtLoggingLevel`."""
 
 
 class Logger:
@@ -26,10 +24,10 @@ class Logger:
     @property
     def level(self) -> int:
         severity: int = self._api.get("Logger_GetLoggingSeverityLevel", self._address, kind=c_int)
-        return _LEVELS[severity]
+        return LOG_LEVELS[severity]
 
     def log(self, level: int, message: str) -> None:
-        self._api.log(self._address, sum(level >= each for each in _LEVELS[1:]), message)
+        self._api.log(self._address, severity_of(level), message)
 
 
 class _Forwarder(Subscription):
