@@ -54,11 +54,12 @@ def time_calls(folder: Path) -> dict[str, tuple[float, float]]:
 def genai_on_both(model: Path, logs: Path) -> Iterator[list[WorkerProcess]]:
     """Workers on onnxruntime, and under `epkit exec --strict`."""
     module = "benchmarks.llm.genai_worker"
-    starts = [(module, [model]), ("epkit_tools", ["exec", "--strict", "-m", module, model])]
+    starts = {module: [], "epkit_tools": ["exec", "--strict", "-m", module]}
     environment = os.environ | {"PYTHONPATH": str(NATIVE_CLIENTS), "ORT_DISABLE_TELEMETRY": "1"}
     with contextlib.ExitStack() as cleanup:
         workers = []
-        for name, arguments in starts:
+        for name, flags in starts.items():
+            arguments = [*flags, model]
             worker = WorkerProcess(sys.executable, name, arguments, logs / name, environment)
             cleanup.callback(worker.close)
             workers.append(worker)
