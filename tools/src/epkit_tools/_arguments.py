@@ -222,6 +222,3 @@ def files_read(
         yield from options.values()
     if model is not None:
         yield from epkit.model_files(model)
-
-
-bucket_options = session_options

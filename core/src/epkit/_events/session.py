@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import functools
@@ -21,6 +20,7 @@ from epkit._events.rundown import publish_and_keep
 from epkit.errors import ProfileError, SessionClosed
 from epkit.sdk import ProfileLevel, RunContext, Span, events
 from epkit_graph.support.concurrency import Lock, after_fork
+from epkit_graph.support.exit import at_exit
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 from epkit_graph.support.json_values import to_json_value
 
@@ -354,5 +354,5 @@ def _reset_in_child() -> None:
 
 bus.watch(_follow_levels)
 bus.before_leaving(_publish_what_is_owed)
-atexit.register(_close_all)
+at_exit(_close_all)
 after_fork(_reset_in_child)

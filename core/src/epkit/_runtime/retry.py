@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import threading
 import time
 import weakref
 from collections.abc import Callable
 
 from epkit_graph.support.concurrency import Lock
+from epkit_graph.support.exit import at_exit
 from epkit_graph.support.interruptions import reraise_interruption
 
 _TIMEOUT_AT_EXIT = 5.0
@@ -74,7 +74,6 @@ class Backoff:
             thread.join(timeout)
 
 
-@atexit.register
 def _wait_for_trials() -> None:
     """Let trials finish their native code, but do not let a hung device delay the exit long."""
     exiting.set()
@@ -82,3 +81,6 @@ def _wait_for_trials() -> None:
     for thread in list(_threads):
         if thread.is_alive():
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+at_exit(_wait_for_trials)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import traceback
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from epkit import errors
 from epkit.sdk import DataType
+from epkit_graph.support.exit import run_exit_actions
 
 # onnxruntime's `OrtErrorCode`.
 _FAIL, _RUNTIME_EXCEPTION = 1, 6
@@ -51,5 +51,6 @@ def number_of(dtype: np.dtype[Any]) -> int:
 
 
 def run_exit_handlers() -> None:
-    """For an interpreter that is never finalized. Python has no public way to do this."""
-    atexit._run_exitfuncs()
+    """For an interpreter that is never finalized."""
+    run_exit_actions()
+    logging.shutdown()

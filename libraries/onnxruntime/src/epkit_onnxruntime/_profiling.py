@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import itertools
 import os
 
 from epkit.errors import ProfileError
 from epkit.sdk import ProfileLevel
+from epkit_graph.support.exit import at_exit
 from epkit_graph.support.interruptions import ignoring
 
 _VARIABLE = "_EPKIT_COMPAT_PROFILE"
@@ -52,4 +52,4 @@ def _start(path: str) -> None:
     listen(profiler)
     profile = profiler.epkit_start_profile(None, path, ProfileLevel.KERNELS, inputs=())
     # Leaving the block, unlike `end()`, raises nothing here: a failure has been logged already.
-    atexit.register(profile.__exit__, SystemExit)
+    at_exit(lambda: profile.__exit__(SystemExit))

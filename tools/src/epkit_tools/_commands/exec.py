@@ -43,7 +43,7 @@ def execute(
     if providers:
         os.environ["EPKIT_PROVIDERS"] = ";".join(map(_from_any_folder, providers))
     if buckets:
-        shared.bucket_options(buckets)  # Reports bad sizes before the program runs.
+        shared.session_options(buckets)  # Reports bad sizes before the program runs.
         os.environ["EPKIT_BUCKETS"] = ";".join(buckets)
     if strict:
         os.environ["EPKIT_STRICT"] = "1"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import sys
 import threading
@@ -10,6 +9,7 @@ import warnings
 from typing import Any
 
 from epkit.errors import FallbackWarning, InvalidOption
+from epkit_graph.support.exit import at_exit
 from epkit_onnxruntime._c_api.callbacks import LOG_FUNCTION, Callback, callback
 from epkit_onnxruntime._native import LOG_LEVELS, severity_of
 
@@ -117,13 +117,13 @@ def _print(severity: int, category: str, log_id: str, place: str, message: str) 
     print(f"[{logging.getLevelName(LOG_LEVELS[severity])} {category}] {message}", file=sys.stderr)
 
 
-@atexit.register
 def _close_all() -> None:
     """Python's threads go on while the program destroys what its logging function needs."""
     for sink in _sinks.copy():
         sink.close()
 
 
+at_exit(_close_all)
 if _OWNS_PYTHON:
     warnings.simplefilter("always", FallbackWarning, append=True)
     warnings.showwarning = _show_warning
