@@ -227,6 +227,9 @@ def optimum_whisper() -> Job:
     return _generating(model, processor, inputs, language="en")
 
 
+_PLAIN: Ways = {"": {}}
+
+
 class Client(NamedTuple):
     """A program.
 
@@ -236,11 +239,11 @@ class Client(NamedTuple):
     """
 
     start: Callable[[], Job]
-    ways: Ways = {"": {}}
+    ways: Ways = _PLAIN
     needs_torch: bool = False
 
 
-_BOUND: Ways = {"": {}, "IOBinding": {"bound": True}}
+_BOUND: Ways = {**_PLAIN, "IOBinding": {"bound": True}}
 _SEARCHES: Ways = {
     **_BOUND,
     "3 beams": {"beams": 3},
