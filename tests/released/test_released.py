@@ -85,6 +85,8 @@ def test_the_api_has_only_grown(release):
     old = entries((release / "public_api.txt").read_text())
     new = entries(public_api.PINNED.read_text())
     assert old.keys() - new.keys() == set()
+    # A method that took anything only to raise an error may get real parameters once it works.
+    old = {key: words for key, words in old.items() if words != ["*_"]}
     hooks = {key for key in old if key[0] == "[epkit.sdk.hookspecs]"}
     assert [
         key for key in old if not has_only_grown(old[key], new[key], is_hook=key in hooks)

@@ -36,6 +36,8 @@ def test_tensorrt_is_served_with_its_options(build):
     assert session.placement.counts == {"ort": 3}
     assert backends(session) == {"product": TENSORRT, "squash": CPU, "rectify": CPU}
     assert session.placement.node("product").precision == "float16"
+    groups = session.get_provider_graph_assignment_info()
+    assert {each.ep_name: len(each.get_nodes()) for each in groups} == {TENSORRT: 1, CPU: 2}
 
     given = session.get_provider_options()
     session.set_providers(list(given), list(given.values()))

@@ -199,25 +199,23 @@ class SessionOptions:
     def has_providers(self) -> bool:
         return bool(self._providers)
 
-    # These three keep the signatures of the first release. onnxruntime's take no keywords either.
-    def add_initializer(self, *_: *tuple[str, OrtValue]) -> None:
-        """Given a name and a tensor, replace that weight. A session copies it as it starts."""
-        name, value = _
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Replace the weight of that name. A session copies it as it starts."""
         added = _with_tensors(self._weights.initializers, [name], [value])
         self._weights = replace(self._weights, initializers=added)
 
-    def add_external_initializers(self, *_: *tuple[Sequence[str], Sequence[OrtValue]]) -> None:
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
         """Like `add_initializer` for lists of names and tensors. The model must have them all."""
-        added = _with_tensors(self._weights.external_initializers, *_)
+        added = _with_tensors(self._weights.external_initializers, names, values)
         self._weights = replace(self._weights, external_initializers=added)
 
     def add_external_initializers_from_files_in_memory(
-        self, *_: *tuple[Sequence[str], Sequence[Any], Sequence[int]]
+        self, locations: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
     ) -> None:
-        """Given lists of locations, buffers and lengths, read external data from the buffers."""
+        """Read the external data of these locations from the buffers."""
         files = dict(self._weights.data_files)
         try:
-            for name, buffer, length in zip(*_, strict=True):
+            for name, buffer, length in zip(locations, buffers, lengths, strict=True):
                 files[os.fspath(name)] = memoryview(buffer).cast("B")[:length].tobytes()
         except (TypeError, ValueError) as error:
             raise InvalidOption(f"expected a name, a buffer and a length each: {error}") from None

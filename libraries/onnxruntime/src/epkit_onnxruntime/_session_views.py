@@ -27,7 +27,7 @@ class OrtEpAssignedNode:
 
 @frozen()
 class OrtEpAssignedSubgraph:
-    """The nodes of one partition."""
+    """The nodes of one partition, or those that one backend of a wrapped runtime has of it."""
 
     ep_name: str
     _nodes: tuple[OrtEpAssignedNode, ...]
@@ -42,11 +42,9 @@ def assigned_subgraphs(placement: epkit.Placement) -> list[OrtEpAssignedSubgraph
     for node in placement.nodes:
         domain, _, op_type = node.op.rpartition(".")
         assigned = OrtEpAssignedNode(name=node.name, domain=domain, op_type=op_type)
-        groups[node.provider or "cpu", node.partition].append(assigned)
-    return [
-        OrtEpAssignedSubgraph(registry.long_name(provider), tuple(nodes))
-        for (provider, _), nodes in groups.items()
-    ]
+        ep_name = node.runs_on or registry.long_name(node.provider or "cpu")
+        groups[ep_name, node.partition].append(assigned)
+    return [OrtEpAssignedSubgraph(ep_name, tuple(nodes)) for (ep_name, _), nodes in groups.items()]
 
 
 class NativeSession:
