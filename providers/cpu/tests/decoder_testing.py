@@ -26,7 +26,7 @@ def microsoft_model(op_type, *inputs, **options):
 def run_in_place(model, feeds, states):
     """`states` maps outputs to the inputs that they overwrite. The feeds are left as they are."""
     buffers = {name: feeds[name].copy() for name in states.values()}
-    with cpu_session(model) as session:
+    with watching_buffers() as written, cpu_session(model) as session:
         binding = session.io_binding()
         for name, array in (feeds | buffers).items():
             binding.bind_cpu_input(name, array)
@@ -36,8 +36,7 @@ def run_in_place(model, feeds, states):
                 binding.bind_ortvalue_output(output.name, value)
             else:
                 binding.bind_output(output.name)
-        with watching_buffers() as written:
-            session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding)
         for buffer in buffers.values():
             assert any(np.shares_memory(buffer, each) for each in written), "core made a copy"
         return binding.copy_outputs_to_cpu()
@@ -52,7 +51,7 @@ def run_both_ways(model, feeds, states):
 
 @contextlib.contextmanager
 def watching_buffers():
-    """Collects the buffers that core lets the provider write its outputs to."""
+    """Collects the buffers that core lets the provider write to, in sessions opened within."""
     buffers, call = [], CpuExecutable.__call__
 
     def watched(self, inputs, context):

@@ -1,7 +1,9 @@
 """Models that only onnxruntime can run."""
 
+import os
 import platform
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -21,7 +23,8 @@ def assert_refused_with_the_remedy(model, options=None):
 
 
 def test_an_extension_operator_runs_between_two_of_our_partitions(require):
-    library = require("onnxruntime_extensions").get_library_path()
+    with mock.patch.dict(os.environ):  # Its import would give later children a slow protobuf.
+        library = require("onnxruntime_extensions").get_library_path()
     model = parse("""g (float[4] x) => (float[4] y) {
         [before] a = Neg(x)
         [custom] n, p = ai.onnx.contrib.NegPos(a)
