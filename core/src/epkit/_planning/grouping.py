@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from epkit.sdk import Graph, Node
+from epkit.sdk import Graph, Node, Value
 
 Group: TypeAlias = tuple[Node, ...]
 
@@ -20,6 +20,22 @@ def _sources(graph: Graph, node: Node) -> Iterator[Node]:
 
 def _readers(graph: Graph, node: Node) -> Iterator[Node]:
     return (reader for value in node.writes() for reader in graph.consumers(value))
+
+
+def boundary(graph: Graph, nodes: Sequence[Node]) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """What the nodes read from the rest of the graph, constants apart, and what it reads back."""
+    members = set(nodes)
+    reads = dict.fromkeys(value for node in nodes for value in node.reads())
+    inputs = (
+        each for each in reads if not each.is_constant and graph.producer(each) not in members
+    )
+    outputs = (
+        value
+        for node in nodes
+        for value in node.writes()
+        if graph.is_output(value) or not members.issuperset(graph.consumers(value))
+    )
+    return tuple(inputs), tuple(outputs)
 
 
 def find_cyclic(graph: Graph, settled: Iterable[Group], candidates: Sequence[Group]) -> set[Group]:

@@ -155,24 +155,13 @@ class _Cutter:
         graph = self._graph
         members = {node for claim in claims for node in claim.nodes}
         nodes = sorted(members, key=self._node_order.__getitem__)
-        inputs = dict.fromkeys(
-            value
-            for node in nodes
-            for value in node.reads()
-            if not value.is_constant and graph.producer(value) not in members
-        )
-        outputs = [
-            value
-            for node in nodes
-            for value in node.writes()
-            if graph.is_output(value) or not members.issuperset(graph.consumers(value))
-        ]
+        inputs, outputs = grouping.boundary(graph, nodes)
         # In the graph's order, the results of a lone partition are the results of the run.
-        outputs.sort(key=lambda value: self._output_order.get(value, len(graph.outputs)))
+        ordered = sorted(outputs, key=lambda each: self._output_order.get(each, len(graph.outputs)))
         return Partition(
             name,
-            tuple(inputs),
-            tuple(outputs),
+            inputs,
+            tuple(ordered),
             tuple(nodes),
             graph.opsets,
             claims=tuple(claim for claim in claims if claim.tag is not ON_HOST),

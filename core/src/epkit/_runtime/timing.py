@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from epkit._events import SessionDiagnostics
+from epkit._planning.grouping import boundary
 from epkit._planning.placement import Move, PartitionTiming, Placement
 from epkit._planning.plan import Plan
 from epkit._runtime.execution import Run, next_run_id
@@ -161,13 +162,4 @@ def _pieces(graph: Graph, placement: Placement) -> Iterator[_Piece]:
 
 def _part_of(graph: Graph, names: set[str]) -> Graph:
     nodes = tuple(node for node in graph.nodes if (node.origin or node.name) in names)
-    members = set(nodes)
-    reads = dict.fromkeys(value for node in nodes for value in node.reads())
-    inputs = (v for v in reads if not v.is_constant and graph.producer(v) not in members)
-    outputs = (
-        value
-        for node in nodes
-        for value in node.writes()
-        if graph.is_output(value) or not members.issuperset(graph.consumers(value))
-    )
-    return Graph(graph.name, tuple(inputs), tuple(outputs), nodes, graph.opsets)
+    return Graph(graph.name, *boundary(graph, nodes), nodes, graph.opsets)

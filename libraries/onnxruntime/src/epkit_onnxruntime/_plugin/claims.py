@@ -67,7 +67,8 @@ def claim(
 
     while True:
         batches = _batches(whole, taken, units)
-        crossing = [value for batch in batches for value in _boundary(whole, batch)]
+        sides = (side for batch in batches for side in grouping.boundary(whole, batch))
+        crossing = [value for side in sides for value in side]
         stuck = _stuck_nodes(whole, crossing, taken, known)
         if not stuck:
             break
@@ -131,25 +132,6 @@ def _batches(whole: Graph, taken: set[Node], units: Iterable[grouping.Group]) ->
     ]
 
 
-def _outputs(whole: Graph, batch: Sequence[Node]) -> list[Value]:
-    members = set(batch)
-    return [
-        value
-        for node in batch
-        for value in node.writes()
-        if whole.is_output(value) or not members.issuperset(whole.consumers(value))
-    ]
-
-
-def _boundary(whole: Graph, batch: Sequence[Node]) -> list[Value]:
-    members = set(batch)
-    reads = (value for node in batch for value in node.reads())
-    return [
-        *(each for each in reads if whole.producer(each) not in members),
-        *_outputs(whole, batch),
-    ]
-
-
 def _stuck_nodes(
     whole: Graph, crossing: list[Value], taken: set[Node], known: Collection[str]
 ) -> set[Node]:
@@ -178,5 +160,6 @@ def _group(
     computed = {value for node in nodes for value in node.writes()}
     reads = dict.fromkeys(value for node in nodes for value in node.reads())
     inputs = tuple(value for value in reads if not value.is_constant and value not in computed)
-    outputs = tuple(known[value.name] for value in _outputs(whole, batch))
+    _, wanted = grouping.boundary(whole, batch)
+    outputs = tuple(known[value.name] for value in wanted)
     return Group([node.name for node in batch], Graph("", inputs, outputs, nodes, whole.opsets))
