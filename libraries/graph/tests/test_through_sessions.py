@@ -32,6 +32,14 @@ def test_unsorted_nodes_bad_names_unused_imports_and_stale_types(open_session):
     assert session.run(None, {"x": X})[0].tolist() == [4, 4, 36]
 
 
+def test_an_empty_permutation_is_the_default_one(open_session):
+    model = parse("g (float[n,3] x) => (y) { y = Transpose (x) }")
+    model.graph.node[0].attribute.add(name="perm", type=onnx.AttributeProto.INTS)
+    session = open_session(model)
+    assert session.get_outputs()[0].shape == [3, "n"]
+    np.testing.assert_array_equal(session.run(None, {"x": WEIGHT[:2]})[0], WEIGHT[:2].T)
+
+
 def test_a_listed_initializer_can_be_overridden(open_session):
     text = "g (float[3] x, float[3] w) => (float[3] y) { d = Add (w, w)\n y = Add (x, d) }"
     session = open_session(parse(text, w=X))

@@ -178,18 +178,24 @@ def test_a_gpu_that_cannot_be_used_is_explained(stand_in, monkeypatch, variable,
     assert cause in epkit.provider_status("cuda").unavailable.cause
 
 
-@pytest.mark.parametrize(
-    ("call", "reason"),
-    [
-        ("Gelu <speed = 0> (x)", "unknown attribute 'speed'"),
-        (
-            "GroupQueryAttention <num_heads = 1, kv_num_heads = 1, causal = 0>"
-            '(x, x, x, "", "", n, n)',
-            "causal is not supported",
-        ),
-    ],
-)
-def test_an_attribute_of_a_microsoft_operator_is_never_ignored(call, reason):
-    model = text_model(f"g (float[1,2,8] x, int32[1] n) => (y) {{ y = com.microsoft.{call} }}")
-    with pytest.raises(epkit.Error, match=f"cuda.*{reason}"):
+def test_an_unknown_attribute_of_a_microsoft_operator_is_refused():
+    model = text_model("g (float[1,2,8] x) => (y) { y = com.microsoft.Gelu <speed = 0> (x) }")
+    with pytest.raises(epkit.Error, match=r"cuda.*unknown attribute 'speed'"):
         cuda_session(model)
+
+
+def test_an_attribute_that_the_kernel_lacks_is_honoured_through_a_decomposition():
+    def results(causal, open_session):
+        model = text_model(f"""g (float[1,2,8] x, int32[1] last, int32[1] total) => (y) {{
+            y = com.microsoft.GroupQueryAttention
+                <num_heads = 1, kv_num_heads = 1, causal = {causal}>
+                (x, x, x, "", "", last, total) }}""")
+        x = np.linspace(-1, 1, 16, dtype=np.float32).reshape(1, 2, 8) ** 2 - 0.1
+        feeds = {"x": x, "last": np.int32([1]), "total": np.int32([2])}
+        return open_session(model).run(None, feeds)[0]
+
+    def on_cpu(model):
+        return epkit.InferenceSession(model, providers=["cpu"])
+
+    assert not np.allclose(results(0, on_cpu), results(1, on_cpu), atol=1e-2)
+    np.testing.assert_allclose(results(0, cuda_session), results(0, on_cpu), atol=1e-5)

@@ -280,6 +280,8 @@ class GraphBuilder:
             elif reference in self._arguments:
                 given[name] = _checked_argument(reference, self._arguments[reference], kind)
         if operator is not None:
+            if operator.name == "Transpose" and given.get("perm") == ():
+                del given["perm"]  # onnxruntime reverses the axes, and onnx would infer a scalar.
             given = {**operator.defaults, **given}
         return MappingProxyType(given) if given else _NO_ATTRIBUTES
 
