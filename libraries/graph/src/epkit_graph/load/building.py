@@ -265,7 +265,7 @@ class GraphBuilder:
     def _attributes(
         self, protos: Sequence[AttributeProto], operator: Operator | None, scope: Scope
     ) -> Mapping[str, Any]:
-        given = {}
+        given: dict[str, Any] = {}
         for proto in protos:
             name = text(proto.name)
             if name in given:
