@@ -30,10 +30,10 @@ _MAX_THREADS = 4096
 _CUSTOM_OPS = "session.custom_ops_libraries"
 _CHECK_VARIABLE = "EPKIT_CHECK_PROVIDERS"
 _POLICIES = ("priority", "fastest")
-_ARITHMETIC = "it would change results, and epkit has no such arithmetic"
 _REFUSED_ENTRIES = {
-    "optimization.enable_gelu_approximation": _ARITHMETIC,
-    "mlas.enable_gemm_fastmath_arm64_bfloat16": _ARITHMETIC,
+    "optimization.enable_gelu_approximation": (
+        "it would change results, and epkit has no such arithmetic"
+    ),
     "session.load_model_format": "use the ONNX model that the .ort file was made from",
     "session.save_model_format": "use `epkit compile`",
     "ep.context_enable": "use `epkit compile`",

@@ -204,6 +204,7 @@ class Placement:
         obstacles: Why the model cannot run. Only an `UnsupportedModel` has such a placement.
         blocked: Nodes that nobody could judge, because the obstacles hide their inputs' types.
         moves: How the policy `"fastest"` has changed the order of the list.
+        caveats: What the options of a provider with nodes ask for, and its device does without.
     """
 
     providers: tuple[str, ...] = ()
@@ -215,6 +216,7 @@ class Placement:
     blocked: tuple[str, ...] = ()
     dropped_claims: tuple[DroppedClaim, ...] = ()
     moves: tuple[Move, ...] = ()
+    caveats: tuple[str, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -272,6 +274,7 @@ class Placement:
                 DroppedClaim(**fields(item)) for item in data.get("dropped_claims", ())
             ),
             moves=tuple(Move(**fields(item)) for item in data.get("moves", ())),
+            caveats=tuple(data.get("caveats", ())),
         )
 
     def __repr__(self) -> str:

@@ -95,11 +95,13 @@ def describe(
     """`actions` is empty for a partitioning that cannot run, of which nothing is compiled."""
     nodes: list[PlacedNode] = []
     partitions: list[PlacedPartition] = []
+    caveats: dict[str, str] = {}
     for part, owner, parent in _walk(partitioning):
         if not isinstance(part, AssignedPartition):
             nodes.append(_place(part.node, owner, parent))
             continue
         partition = part.partition
+        caveats[part.provider.name] = part.provider.device.caveat
         claims = {node: claim for claim in partition.claims for node in claim.nodes}
         nodes += [_place(node, owner, parent, part, claims.get(node)) for node in partition.nodes]
         partitions.append(
@@ -126,6 +128,7 @@ def describe(
         copies=tuple(traffic.copies),
         fallbacks=tuple(fallbacks),
         dropped_claims=tuple(_dropped_claims(partitioning)),
+        caveats=tuple(f"provider {name!r}: {text}" for name, text in caveats.items() if text),
     )
 
 

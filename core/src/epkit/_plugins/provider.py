@@ -243,6 +243,8 @@ def open_provider(
     device = choose_device(plugin, plugin.devices(options), emulate, ahead_of_time)
     if isinstance(device, Unavailable):
         return device
+    if device.caveat:
+        core_logger.warning("provider %r: %s", name, device.caveat)
     try:
         return Provider(plugin, options, device, settings)
     except DeviceError as error:

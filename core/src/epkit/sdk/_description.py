@@ -66,6 +66,8 @@ class Device:
         accelerators: For a provider that wraps another runtime, those of that runtime's backends
             that were asked for, in order. It is a fallback if `Executable.runs_on` never names
             the first.
+        caveat: What the options ask for and this device does without, in a sentence. Core logs it
+            as a warning, and shows it in the placement. It is no fallback.
     """
 
     name: str
@@ -76,6 +78,7 @@ class Device:
     present: bool = field(default=True, kw_only=True)
     precision: Precision | None = field(default=None, kw_only=True)
     accelerators: tuple[str, ...] = field(default=(), kw_only=True)
+    caveat: str = field(default="", kw_only=True)
 
 
 @frozen()

@@ -144,6 +144,9 @@ function showHeader() {
     const lead = element("strong", "", `Fallback: ${provider}`);
     byId("fallbacks").append(element("li", "", lead, ` ${cause}. Remedy: ${remedy}.`));
   }
+  for (const text of report.caveats) {
+    byId("fallbacks").append(element("li", "", element("strong", "", "Caveat:"), ` ${text}`));
+  }
   for (const text of report.fragmentation) {
     byId("fallbacks").append(element("li", "", element("strong", "", "Fragmented:"), ` ${text}`));
   }

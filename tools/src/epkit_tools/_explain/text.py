@@ -30,6 +30,9 @@ def show(report: Report, *, everything: bool) -> None:
         _terminal.say()
         for fallback in placement.fallbacks:
             _terminal.say(("fallback: ", "yellow"), str(fallback))
+    for caveat in placement.caveats:
+        _terminal.say()
+        _terminal.say(("caveat: ", "yellow"), caveat)
     for fragmentation in report.fragmentation():
         _terminal.say()
         _terminal.say(("fragmented: ", "yellow"), str(fragmentation))
@@ -51,6 +54,7 @@ def show(report: Report, *, everything: bool) -> None:
     _section(
         ["within", "runs on", ">nodes", "operators"], _backend_rows(placement, operators), rows
     )
+    _section(["reduced by", "to", ">nodes", "operators"], _reduced_rows(placement, operators), rows)
     _section(
         ["driven by core", "operator"],
         [
@@ -102,6 +106,22 @@ def _backend_rows(placement: Placement, operators: int | None) -> list[list[str]
     for node in placement.nodes:
         if node.provider is not None and node.provider in wrappers:
             groups.setdefault((node.provider, node.runs_on or "(merged away)"), []).append(node)
+    return _group_rows(groups, operators)
+
+
+def _reduced_rows(placement: Placement, operators: int | None) -> list[list[str]]:
+    """For providers that keep the model's precision in some nodes, what the others are."""
+    exact = {node.provider for node in placement.nodes if node.precision == "model"}
+    groups: dict[tuple[str, str], list[PlacedNode]] = {}
+    for node in placement.nodes:
+        if node.provider in exact and node.precision != "model":
+            groups.setdefault((str(node.provider), str(node.precision)), []).append(node)
+    return _group_rows(groups, operators)
+
+
+def _group_rows(
+    groups: dict[tuple[str, str], list[PlacedNode]], operators: int | None
+) -> list[list[str]]:
     return [[*key, str(len(nodes)), _operators(nodes, operators)] for key, nodes in groups.items()]
 
 
