@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 import tempfile
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ from benchmarks.agreement import TOLERANCE, expected_of_peers, expected_outputs,
 from benchmarks.catalog import Model
 from benchmarks.processes import WorkerProcess, rotated
 
+BFLOAT16_TOLERANCE = 0.02
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -26,11 +29,15 @@ class Setup:
     batch: int
     turns: int
     seconds: float
+    precision: str = "model"
 
 
 @dataclass
 class Measurement:
-    """Times are in seconds and memory in bytes. `error` is relative L2, against onnxruntime."""
+    """Times are in seconds and memory in bytes. `error` is relative L2, against onnxruntime.
+
+    `caveat` says how the runtime falls short of the precision that was asked for.
+    """
 
     version: str = ""
     creation: float | None = None
@@ -39,6 +46,7 @@ class Measurement:
     error: float | None = None
     tolerance: float = 0.0
     failure: str | None = None
+    caveat: str = ""
 
     @property
     def median(self) -> float | None:
@@ -51,7 +59,14 @@ class _Worker:
     def __init__(self, runtime: str, model: Model, setup: Setup, scratch: Path) -> None:
         self.measurement = Measurement()
         self._outputs = scratch / f"{runtime}.npz"
-        arguments = (runtime, model.name, setup.threads, setup.batch, self._outputs)
+        arguments = (
+            runtime,
+            model.name,
+            setup.threads,
+            setup.batch,
+            self._outputs,
+            setup.precision,
+        )
         log = scratch / f"{runtime}.log"
         self._process = WorkerProcess(setup.pythons[runtime], "benchmarks.worker", arguments, log)
 
@@ -59,6 +74,7 @@ class _Worker:
         if reply := self._process.reply():
             self.measurement.version = reply["version"]
             self.measurement.creation = reply["creation"]
+            self.measurement.caveat = reply["caveat"]
         self.measurement.failure = self._process.failure
 
     def take_turn(self, seconds: float) -> None:
@@ -78,7 +94,12 @@ class _Worker:
 def measure(model: Model, setup: Setup) -> dict[str, Measurement]:
     feeds = model.feeds(setup.batch)
     checks = dict.fromkeys(setup.pythons, expected_of_peers(model, feeds))
-    if "epkit" in checks and model.quantized_from:
+    if setup.precision == "bfloat16":
+        # OpenVINO's error is reported, whatever it is.
+        limits = {"epkit": BFLOAT16_TOLERANCE, "openvino": math.inf}
+        for runtime, (expected, tolerance) in checks.items():
+            checks[runtime] = expected, max(tolerance, limits.get(runtime, 0))
+    elif "epkit" in checks and model.quantized_from:
         checks["epkit"] = expected_outputs(model, feeds, setup.threads), TOLERANCE
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.agreement import TOLERANCE
 from benchmarks.catalog import Model
 from benchmarks.measurement import Measurement, Setup
 from epkit_tools._terminal import duration
@@ -73,6 +74,7 @@ def as_json(sections: Sequence[Section]) -> dict[str, Any]:
             {
                 "threads": section.setup.threads,
                 "batch": section.setup.batch,
+                "precision": section.setup.precision,
                 "mean_speed": section.mean_speed(),
                 "models": {row.model.name: _row_as_json(row) for row in section.rows},
             }
@@ -87,8 +89,7 @@ def _row_as_json(row: Row) -> dict[str, Any]:
         for name, measurement in row.measurements.items()
     }
     for fields in runtimes.values():
-        if fields["error"] == math.inf:
-            fields["error"] = "inf"
+        fields |= {name: "inf" for name, figure in fields.items() if figure == math.inf}
     return {"speed": row.speed(), "problems": list(row.problems()), "runtimes": runtimes}
 
 
@@ -114,8 +115,27 @@ def _section_as_markdown(section: Section) -> list[str]:
         table(["Model", *runtimes, "vs onnxruntime", "vs faster peer"], times),
         "Session creation, peak memory of the process, and relative L2 error:",
         table(["Model", *runtimes], costs),
+        *(_about_bfloat16(section) if setup.precision == "bfloat16" else ()),
         *(f"**{problem}**" for row in section.rows for problem in row.problems()),
     ]
+
+
+def _about_bfloat16(section: Section) -> Iterator[str]:
+    found = (item for row in section.rows for item in row.measurements.items())
+    caveats = {name: m.caveat for name, m in found if m.caveat}
+    yield "epkit and OpenVINO were asked for bfloat16."
+    yield from (f"**{name}: {caveat}.**" for name, caveat in caveats.items())
+    both = [row for row in section.rows if row.speed("openvino")]
+    if mean := Section(section.setup, both).mean_speed("openvino"):
+        yield f"epkit's speed beside OpenVINO, as a geometric mean of {len(both)}: {mean:.2f}x."
+    if both and "openvino" not in caveats:
+        worse = [
+            row.model.title
+            for row in both
+            if (row.measurements["epkit"].error or 0)
+            > max(row.measurements["openvino"].error or 0, TOLERANCE)
+        ]
+        yield f"epkit's error is larger than OpenVINO's on: {'; '.join(worse) or 'none'}."
 
 
 def _costs(measurement: Measurement) -> str:

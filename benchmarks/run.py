@@ -32,6 +32,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--threads", nargs="+", type=positive, default=[report.usable_cores()])
     add("--batch", nargs="+", type=positive, default=[1])
     add("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
+    add("--precision", choices=["model", "bfloat16"], default="model", help="of epkit and OpenVINO")
     add("--turns", type=positive, default=7, help="of each runtime, on each model")
     add("--seconds", type=float, default=0.4, help="the least length of a turn")
     add("--peers-python", default=sys.executable, help="has the peers, and torch for exports")
@@ -56,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     sections = []
     for threads, batch in itertools.product(options.threads, options.batch):
-        setup = Setup(pythons, threads, batch, options.turns, options.seconds)
+        setup = Setup(pythons, threads, batch, options.turns, options.seconds, options.precision)
         rows = []
         for model in models:
             print(f"timing {model.name}, threads {threads}, batch {batch}", file=sys.stderr)

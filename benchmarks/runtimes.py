@@ -1,4 +1,7 @@
-"""How each runtime opens a model: on the CPU, with given threads, at the model's own precision."""
+"""How each runtime opens a model: on the CPU, with given threads, at the model's own precision.
+
+With `bfloat16`, epkit and OpenVINO are asked to compute in that. onnxruntime stays as it is.
+"""
 
 from __future__ import annotations
 
@@ -24,17 +27,34 @@ def import_runtime(name: str) -> str:
     return str(importlib.import_module(name).__version__)
 
 
-def open_epkit(path: Path | bytes, feeds: Feeds, threads: int) -> Run:
-    session = epkit_session(path, threads)
+def bfloat16_caveat(runtime: str) -> str:
+    """How a runtime that is asked for bfloat16 falls short of it here; empty if it does not."""
+    if runtime == "epkit":
+        import epkit_cpu
+
+        devices: Any = epkit_cpu.epkit_devices(epkit_cpu.Options(precision="bfloat16"))
+        return str(devices[0].caveat)
+    if runtime == "openvino":
+        import openvino
+
+        able = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        return "" if able else "it has no bfloat16 on this processor, and computes in float32"
+    return "it is not asked for bfloat16, and computes in float32"
+
+
+def open_epkit(path: Path | bytes, feeds: Feeds, threads: int, bfloat16: bool = False) -> Run:
+    session = epkit_session(
+        path, threads, ("cpu", {"precision": "bfloat16"}) if bfloat16 else "cpu"
+    )
     return lambda: session.run(None, feeds)
 
 
-def open_onnxruntime(path: Path, feeds: Feeds, threads: int) -> Run:
+def open_onnxruntime(path: Path, feeds: Feeds, threads: int, bfloat16: bool = False) -> Run:
     session = onnxruntime_session(path, threads, exact=False)
     return lambda: session.run(None, feeds)
 
 
-def open_openvino(path: Path, feeds: Feeds, threads: int) -> Run:
+def open_openvino(path: Path, feeds: Feeds, threads: int, bfloat16: bool = False) -> Run:
     """OpenVINO is told the shapes, since it is much faster with static ones."""
     import openvino
 
@@ -46,14 +66,14 @@ def open_openvino(path: Path, feeds: Feeds, threads: int) -> Run:
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,
         # Left alone, it lowers the precision where the processor has bfloat16 or VNNI.
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def epkit_session(model: Path | bytes, threads: int = 0, provider: str = "cpu") -> Any:
+def epkit_session(model: Path | bytes, threads: int = 0, provider: Any = "cpu") -> Any:
     import epkit
 
     options = epkit.SessionOptions()

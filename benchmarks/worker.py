@@ -14,21 +14,25 @@ import numpy as np
 
 from benchmarks.catalog import MODELS
 from benchmarks.processes import peak_memory, replying, requests
-from benchmarks.runtimes import RUNTIMES, Run, import_runtime
+from benchmarks.runtimes import RUNTIMES, Run, bfloat16_caveat, import_runtime
 
 _FEWEST_RUNS = 3
 
 
-def main(runtime: str, name: str, threads: str, batch: str, outputs_file: str) -> None:
+def main(
+    runtime: str, name: str, threads: str, batch: str, outputs_file: str, precision: str
+) -> None:
     with replying() as reply:
         model = MODELS[name]
         feeds = model.feeds(int(batch))
         version = import_runtime(runtime)
+        bfloat16 = precision == "bfloat16"
         start = time.perf_counter()
-        run = RUNTIMES[runtime](model.path, feeds, int(threads))
+        run = RUNTIMES[runtime](model.path, feeds, int(threads), bfloat16)
         creation = time.perf_counter() - start
         np.savez(outputs_file, *run())
-        reply({"version": version, "creation": creation})
+        caveat = bfloat16_caveat(runtime) if bfloat16 else ""
+        reply({"version": version, "creation": creation, "caveat": caveat})
         for seconds in requests():
             median = _take_turn(run, seconds)
             reply({"median": median, "peak_memory": peak_memory()})

@@ -1,6 +1,7 @@
 """The benchmark harness, on its smallest model."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -30,6 +31,15 @@ def test_a_run_times_and_checks_each_runtime(tmp_path, capsys):
     assert len(ours["turns"]) == 2
     assert ours["error"] < 1e-4
     assert "| MLP 64-32-1, one row" in capsys.readouterr().out
+
+
+def test_a_run_in_bfloat16_says_who_does_without(monkeypatch, capsys):
+    monkeypatch.setenv("EPKIT_CPU_ISA", "baseline")
+    runtimes = ["--runtimes", "epkit", "onnxruntime"]
+    assert run.main([*BRIEFLY, *runtimes, "--precision", "bfloat16"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"\*\*epkit: .*arithmetic stays float32", printed)
+    assert "**onnxruntime: it is not asked for bfloat16" in printed
 
 
 def test_a_runtime_that_fails_fails_the_run(monkeypatch, capsys):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import platform
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from epkit.sdk import (
     Claim,
@@ -25,10 +27,18 @@ from epkit_cpu._executable import CpuExecutable
 __all__: list[str] = []
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """`precision` set to `"bfloat16"` gives up digits for speed and memory."""
+
+    precision: Literal["float32", "bfloat16"] | None = None
+
+
 @hookimpl
 def epkit_describe() -> Description:
     return Description(
         api_version=1,
+        options=Options,
         ignored_options=frozenset(
             {"arena_extend_strategy", "device_id", "enable_cpu_mem_arena", "use_arena"}
         ),
@@ -53,9 +63,14 @@ def _choose_device() -> Device | Unavailable:
 
 
 @hookimpl
-def epkit_devices() -> Sequence[Device] | Unavailable:
+def epkit_devices(options: Options) -> Sequence[Device] | Unavailable:
     device = _choose_device()
-    return device if isinstance(device, Unavailable) else [device]
+    if isinstance(device, Unavailable):
+        return device
+    caveat = "there are no bfloat16 kernels, so arithmetic stays float32"
+    return [
+        dataclasses.replace(device, caveat=caveat) if options.precision == "bfloat16" else device
+    ]
 
 
 @hookimpl
