@@ -54,14 +54,14 @@ format: $(VENV)/.group-lint ## Format the Python and C++ sources
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-bench: build $(VENV)/.group-test $(PEERS)/.ready ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
+bench: build $(VENV)/.group-test $(PEERS)/.optimum ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
 	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
 
-bench-start: build $(VENV)/.group-test $(PEERS)/.ready ## Time whole processes that answer once (ARGS=--help)
+bench-start: build $(VENV)/.group-test $(PEERS)/.optimum ## Time whole processes that answer once (ARGS=--help)
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.start $(ARGS)
 
-bench-shapes: build $(VENV)/.group-test $(PEERS)/.ready ## Measure what a never-seen input shape costs
+bench-shapes: build $(VENV)/.group-test $(PEERS)/.optimum ## Measure what a never-seen input shape costs
 	$(PEERS)/bin/python -m benchmarks.prepare
 	$(BIN)/python -m benchmarks.new_shapes $(ARGS)
 
@@ -179,9 +179,12 @@ $(PEERS)/.ready: pyproject.toml
 	$(PEERS)/bin/python -m pip install --quiet --no-deps openvino
 	@touch $@
 
-$(PEERS)/.llm-builders: $(PEERS)/.ready
-	$(PEERS)/bin/python -m pip install --quiet --group llm-builders
+$(PEERS)/.optimum: $(PEERS)/.ready
 	$(PEERS)/bin/python -m pip install --quiet --group optimum --no-deps --upgrade --target $(PEERS)/optimum
+	@touch $@
+
+$(PEERS)/.llm-builders: $(PEERS)/.optimum
+	$(PEERS)/bin/python -m pip install --quiet --group llm-builders
 	@touch $@
 
 # Compiled here, for this processor.

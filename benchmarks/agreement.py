@@ -16,6 +16,8 @@ from benchmarks.prepare import prepare
 from benchmarks.runtimes import onnxruntime_session
 
 TOLERANCE = 1e-4
+# onnxruntime rounds some values that it only moves, and skips some of the model's Casts.
+FLOAT16_TOLERANCE = 5e-3
 # Where terms cancel, the error of a float sum can exceed `TOLERANCE` of the sum, and tip a code.
 _STRAY_SHARE = 1e-4
 
@@ -24,8 +26,12 @@ class Disagreement(Exception):
     """epkit and onnxruntime differ within a model, by more than rounding explains."""
 
 
+def tolerance_of(model: Model) -> float:
+    return FLOAT16_TOLERANCE if model.precision == "float16" else TOLERANCE
+
+
 def expected_outputs(model: Model, feeds: Feeds, threads: int = 0) -> list[Any]:
-    """What epkit must give, to within `TOLERANCE`."""
+    """What epkit must give, to within the model's tolerance."""
     if model.quantized_from is None:
         return list(onnxruntime_session(prepare(model)).run(None, feeds))
     return expected_of_quantized(prepare(model), feeds, threads)
@@ -50,7 +56,7 @@ def expected_of_peers(model: Model, feeds: Feeds) -> tuple[list[Any], float]:
     """
     expected = onnxruntime_session(prepare(model)).run(None, feeds)
     if model.quantized_from is None:
-        return expected, TOLERANCE
+        return expected, tolerance_of(model)
     return expected, relative_error(expected, expected_outputs(MODELS[model.quantized_from], feeds))
 
 

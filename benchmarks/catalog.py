@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from benchmarks import feeds
 from benchmarks.feeds import Feeds
@@ -31,6 +32,10 @@ class Model:
         quantized_from: The float original of a model whose activations are quantized.
         timed: False if its outputs are too sensitive to rounding for a plain comparison.
         not_for: Peers that lack one of its operators.
+        is_network: It is a neural network of real size, and so counts in the networks' mean.
+        precision: The type of its weights.
+        file_of: The model whose file it shares, with other feeds.
+        rewritten: False to spare it the checks after onnxruntime's tools, which take long.
     """
 
     name: str
@@ -45,10 +50,18 @@ class Model:
     quantized_from: str | None = None
     timed: bool = True
     not_for: tuple[str, ...] = ()
+    is_network: bool = True
+    precision: Literal["float32", "float16", "int8", "int4"] = "float32"
+    file_of: str | None = None
+    rewritten: bool = True
 
     @property
     def path(self) -> Path:
-        return model_folder() / f"{self.name}.onnx"
+        return model_folder() / f"{self.file_of or self.name}.onnx"
+
+    @property
+    def is_float32(self) -> bool:
+        return self.precision == "float32"
 
 
 def _from_wheel(
@@ -62,6 +75,20 @@ def _from_wheel(
     return Model(name, title, "downloads.from_wheel", feed, arguments=arguments, longest=longest)
 
 
+def _from_optimum(
+    name: str,
+    title: str,
+    arguments: tuple[str, ...],
+    feed: Callable[..., Feeds],
+    *longest: Callable[[], Feeds],
+) -> Model:
+    builder = "optimum_exports.one_file"
+    return Model(name, title, builder, feed, arguments=arguments, longest=longest, rewritten=False)
+
+
+_ENCODER, _DECODER_STEP = "encoder_model.onnx", "decoder_with_past_model.onnx"
+_T5, _T5_TASK = "google-t5/t5-small", "--task=text2text-generation-with-past"
+_WHISPER, _WHISPER_TASK = "openai/whisper-tiny", "--task=automatic-speech-recognition-with-past"
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _SILERO = "silero-vad==6.3"
 _RAPIDOCR = "rapidocr==3.10.0"
@@ -82,6 +109,15 @@ HEADLINE = (
         architecture="bert",
     ),
     Model(
+        "minilm-512",
+        "MiniLM, 512 tokens",
+        "downloads.from_hub",
+        partial(feeds.sentences, length=512),
+        arguments=(_MINILM, "onnx/model.onnx"),
+        file_of="minilm",
+        rewritten=False,
+    ),
+    Model(
         "minilm-int8",
         "MiniLM, dynamic int8",
         "downloads.from_hub",
@@ -89,6 +125,15 @@ HEADLINE = (
         arguments=(_MINILM, "onnx/model_quantized.onnx"),
         longest=_LONGEST_SENTENCES,
         quantized_from="minilm",
+        precision="int8",
+    ),
+    Model(
+        "bert-float16",
+        "BERT-base, float16, 128 tokens",
+        "optimum_exports.in_float16",
+        feeds.sentences,
+        arguments=("google-bert/bert-base-uncased", "--task=feature-extraction"),
+        precision="float16",
     ),
     Model("vit", "ViT-base", "exports.vit", feeds.images, architecture="vit"),
     Model("resnet50", "ResNet-50", "exports.resnet50", feeds.images),
@@ -98,8 +143,10 @@ HEADLINE = (
         "quantized.resnet50",
         feeds.images,
         quantized_from="resnet50",
+        precision="int8",
     ),
     Model("mobilenetv2", "MobileNetV2", "exports.mobilenetv2", feeds.images),
+    Model("yolo", "YOLOv8n's layers, 640x640", "untrained.detector", feeds.scenes, rewritten=False),
     Model(
         "distilgpt2",
         "distilgpt2, one token, 128 cached",
@@ -107,6 +154,41 @@ HEADLINE = (
         feeds.next_tokens,
         longest=_FULL_CONTEXT,
         architecture="gpt2",
+    ),
+    _from_optimum(
+        "t5-encoder",
+        "T5-small's encoder, 128 tokens",
+        (_T5, _ENCODER, _T5_TASK),
+        feeds.t5_text,
+        partial(feeds.t5_text, 1, 512),
+    ),
+    _from_optimum(
+        "t5-decoder",
+        "T5-small's decoder, one token, 32 cached",
+        (_T5, _DECODER_STEP, _T5_TASK),
+        feeds.t5_step,
+        partial(feeds.t5_step, 2, 511, 512),
+    ),
+    _from_optimum(
+        "whisper-encoder",
+        "Whisper-tiny's encoder, 30 s",
+        (_WHISPER, _ENCODER, _WHISPER_TASK),
+        feeds.whisper_sound,
+    ),
+    _from_optimum(
+        "whisper-decoder",
+        "Whisper-tiny's decoder, one token, 32 cached",
+        (_WHISPER, _DECODER_STEP, _WHISPER_TASK),
+        feeds.whisper_step,
+        partial(feeds.whisper_step, 2, 447),
+    ),
+    Model(
+        "deepspeech",
+        "Deep Speech 2's layers, 3 s",
+        "untrained.deepspeech",
+        feeds.spectrograms,
+        longest=(partial(feeds.spectrograms, 1, 2000),),
+        rewritten=False,
     ),
     Model(
         "piper",
@@ -122,17 +204,31 @@ HEADLINE = (
         "classical.forest",
         partial(feeds.rows, count=1000),
         not_for=("openvino",),
+        is_network=False,
     ),
-    Model("mlp", "MLP 64-32-1, one row", "classical.mlp", partial(feeds.rows, columns=64)),
+    Model(
+        "mlp",
+        "MLP 64-32-1, one row",
+        "classical.mlp",
+        partial(feeds.rows, columns=64),
+        is_network=False,
+    ),
 )
 
 _OTHERS = (
+    Model(
+        "mobilenetv3", "MobileNetV3-Large", "untrained.mobilenetv3", feeds.images, rewritten=False
+    ),
+    Model(
+        "efficientnet", "EfficientNet-B0", "untrained.efficientnet", feeds.images, rewritten=False
+    ),
     Model(
         "resnet18-int8",
         "ResNet-18, QDQ uint8",
         "resnet18.quantized",
         feeds.images,
         timed=False,
+        precision="int8",
     ),
     Model(
         "distilgpt2-int4",
@@ -140,6 +236,7 @@ _OTHERS = (
         "quantized.distilgpt2",
         feeds.next_tokens,
         longest=_FULL_CONTEXT,
+        precision="int4",
     ),
     Model(
         "kokoro",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ Feeds: TypeAlias = dict[str, npt.NDArray[Any]]
 
 TABLE_COLUMNS = 20
 GPT2_LAYERS = 6
+DETECTOR_SIDE = 640
 
 
 def _normal(*shape: int, seed: int = 0) -> npt.NDArray[np.float32]:
@@ -42,6 +44,10 @@ def images(
     return {name: patches.repeat(16, axis=2).repeat(16, axis=3) + grain / 4}
 
 
+def scenes(batch: int, seed: int = 0) -> Feeds:
+    return images(batch, "images", (DETECTOR_SIDE, DETECTOR_SIDE), seed)
+
+
 def printed_page(batch: int, repeats: int = 1) -> Feeds:
     """Rows of dark strokes on white, enough like text to make a detector answer."""
     page = np.ones((batch, 3, 256, 320), np.float32)
@@ -65,6 +71,44 @@ def next_tokens(batch: int, cached: int = 128, length: int = 1) -> Feeds:
 
 def cache_names(prefix: str) -> list[str]:
     return [f"{prefix}.{layer}.{part}" for layer in range(GPT2_LAYERS) for part in ("key", "value")]
+
+
+def t5_text(batch: int, length: int = 128) -> Feeds:
+    feeds = sentences(batch, length)
+    del feeds["token_type_ids"]
+    return feeds
+
+
+def t5_step(batch: int, cached: int = 32, length: int = 128) -> Feeds:
+    """One decoding step of t5-small, over a text of `length` tokens."""
+    mask = sentences(batch, length)["attention_mask"]
+    return {"encoder_attention_mask": mask, **_translation_step(batch, 6, 8, cached, length)}
+
+
+def whisper_sound(batch: int) -> Feeds:
+    """30 s of sound, which is the only length that Whisper takes."""
+    return {"input_features": _normal(batch, 80, 750).repeat(4, axis=2) / 2}
+
+
+def whisper_step(batch: int, cached: int = 32) -> Feeds:
+    """One decoding step of whisper-tiny."""
+    return _translation_step(batch, 4, 6, cached, 1500)
+
+
+def _translation_step(batch: int, layers: int, heads: int, cached: int, encoded: int) -> Feeds:
+    """A token, and the keys and values of the decoder and the encoder as optimum names them."""
+    feeds: Feeds = {"input_ids": _integers(1000, 30000, batch, 1)}
+    lengths = {"decoder": cached, "encoder": encoded}
+    names = itertools.product(range(layers), lengths, ("key", "value"))
+    for seed, (layer, side, part) in enumerate(names):
+        cache = _normal(batch, heads, lengths[side], 64, seed=seed) / 2
+        feeds[f"past_key_values.{layer}.{side}.{part}"] = cache
+    return feeds
+
+
+def spectrograms(batch: int, frames: int = 300) -> Feeds:
+    """161 frequencies, every 10 ms."""
+    return {"spectrogram": _normal(batch, 1, 161, frames)}
 
 
 def piper_phonemes(batch: int, length: int = 60) -> Feeds:

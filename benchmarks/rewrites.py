@@ -22,10 +22,10 @@ _FIRST_OPSET_WITH_SCALE_VECTORS = 13
 
 
 def to_float16(model: Model, target: Path) -> None:
-    _save_as_float16(prepare(model), target)
+    save_as_float16(prepare(model), target)
 
 
-def _save_as_float16(source: Path, target: Path) -> None:
+def save_as_float16(source: Path, target: Path) -> None:
     """Inputs and outputs too."""
     converted = optimizer.OnnxModel(float16.convert_float_to_float16(onnx.load(source)))
     converted.save_model_to_file(str(target))
@@ -44,7 +44,7 @@ def fuse_transformer(model: Model, target: Path, *, as_float16: bool = False) ->
     fused = optimizer.optimize_model(str(prepare(model)), model.architecture, opt_level=0)
     fused.save_model_to_file(str(target))
     if as_float16:
-        _save_as_float16(target, target)
+        save_as_float16(target, target)
 
 
 def quantize_dynamic(model: Model, target: Path) -> None:

@@ -57,7 +57,7 @@ class _Cache:
         return self.tensors[2 * layer : 2 * layer + 2]
 
 
-def _export(path: Path, module: Any, example: Feeds, axes: Mapping[str, dict[int, str]]) -> None:
+def export(path: Path, module: Any, example: Feeds, axes: Mapping[str, dict[int, str]]) -> None:
     """`axes` names the dynamic axes of every input and output, the outputs in their order."""
     with torch.no_grad():
         torch.onnx.export(
@@ -74,7 +74,7 @@ def _export(path: Path, module: Any, example: Feeds, axes: Mapping[str, dict[int
 
 def _export_classifier(path: Path, model: Any) -> None:
     axes = {"pixel_values": {0: "batch"}, "logits": {0: "batch"}}
-    _export(path, _Classifier(model), feeds.images(1), axes)
+    export(path, _Classifier(model), feeds.images(1), axes)
 
 
 def resnet50(path: Path) -> None:
@@ -87,11 +87,8 @@ def vit(path: Path) -> None:
     _export_classifier(path, load("google/vit-base-patch16-224", attn_implementation="eager"))
 
 
-def mobilenetv2(path: Path) -> None:
+def seed_convolutions(model: Any, example: Any) -> None:
     """Random weights, with batch norms fitted to them so that activations keep their scale."""
-    torch.manual_seed(0)
-    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
-    model = transformers.MobileNetV2ForImageClassification(config)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(layer.weight)
@@ -100,7 +97,14 @@ def mobilenetv2(path: Path) -> None:
             # A random network whose units are cut off half the time amplifies rounding errors.
             torch.nn.init.uniform_(layer.bias, 0.5, 1.5)
     with torch.no_grad():
-        model.train()(torch.from_numpy(feeds.images(4, seed=10)["pixel_values"]))
+        model.train()(torch.from_numpy(example))
+
+
+def mobilenetv2(path: Path) -> None:
+    torch.manual_seed(0)
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    seed_convolutions(model, feeds.images(4, seed=10)["pixel_values"])
     _export_classifier(path, model)
 
 
@@ -120,4 +124,4 @@ def distilgpt2(path: Path, *, with_matmul: bool = False) -> None:
         **{name: {0: "batch", 2: "past_length"} for name in feeds.cache_names("past_key_values")},
         **{name: {0: "batch", 2: "total_length"} for name in feeds.cache_names("present")},
     }
-    _export(path, _Decoder(model), feeds.next_tokens(2, cached=5, length=3), axes)
+    export(path, _Decoder(model), feeds.next_tokens(2, cached=5, length=3), axes)

@@ -4,7 +4,13 @@ import pytest
 
 import epkit
 from benchmarks import feeds as generators
-from benchmarks.agreement import TOLERANCE, expected_of_quantized, expected_outputs, relative_error
+from benchmarks.agreement import (
+    TOLERANCE,
+    expected_of_quantized,
+    expected_outputs,
+    relative_error,
+    tolerance_of,
+)
 from benchmarks.catalog import MODELS
 from benchmarks.prepare import prepare
 from benchmarks.runtimes import onnxruntime_session
@@ -14,7 +20,8 @@ def open_model(name, provider="cpu"):
     return epkit.InferenceSession(prepare(MODELS[name]), providers=[provider], strict=True)
 
 
-def check_model(name, cases, tolerance=TOLERANCE):
+def check_model(name, cases, oracle_error=0):
+    tolerance = tolerance_of(MODELS[name]) + oracle_error
     with open_model(name) as session:
         for feeds in cases:
             expected = expected_outputs(MODELS[name], feeds)
@@ -29,7 +36,7 @@ def test_model(name):
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.longest])
 def test_longest_input(name):
     model = MODELS[name]
-    check_model(name, (make() for make in model.longest), TOLERANCE + model.oracle_error)
+    check_model(name, (make() for make in model.longest), model.oracle_error)
 
 
 def test_quantized_resnet18():

@@ -7,14 +7,12 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
 import epkit
-from benchmarks.agreement import TOLERANCE, expected_of_quantized, relative_error
+from benchmarks.agreement import FLOAT16_TOLERANCE, TOLERANCE, expected_of_quantized, relative_error
 from benchmarks.catalog import MODELS
 from benchmarks.prepare import prepare
 from benchmarks.rewrites import REWRITES
 from benchmarks.runtimes import onnxruntime_session
 
-# onnxruntime rounds some values that it only moves, and skips some of the model's Casts.
-FLOAT16_TOLERANCE = 5e-3
 STATIC = ("qdq", "qoperator")
 QUANTIZED_ACTIVATIONS = ("dynamic", *STATIC)
 # What shows that a tool has done its work on MiniLM.
@@ -39,7 +37,7 @@ NO_ORACLE = {
 CASES = [
     (name, rewrite)
     for name, model in MODELS.items()
-    if model.timed and not name.endswith(("-int8", "-int4"))
+    if model.timed and model.is_float32 and model.rewritten
     for rewrite in REWRITES
     if model.architecture or not rewrite.startswith("transformer")
 ]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+
+from benchmarks.builders import optimum_exports
 
 
 def download(repository: str) -> Path:
@@ -32,11 +32,4 @@ def run_genai_builder(folder: Path, checkpoint: Path, precision: str) -> None:
 
 
 def with_optimum(folder: Path, repository: str) -> None:
-    """optimum needs an older transformers, so the Makefile installs both in a folder apart."""
-    export = [sys.executable, "-m", "optimum.exporters.onnx", "--task", "text-generation-with-past"]
-    subprocess.run(
-        [*export, "--model", download(repository), folder],
-        env=os.environ | {"PYTHONPATH": str(Path(sys.prefix, "optimum"))},
-        stdout=sys.stderr,
-        check=True,
-    )
+    optimum_exports.export(folder, str(download(repository)), "--task=text-generation-with-past")
