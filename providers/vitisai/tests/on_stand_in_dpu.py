@@ -8,6 +8,7 @@ import pytest
 
 import epkit
 from epkit.errors import FallbackWarning
+from epkit_vitisai import _board
 from epkit_vitisai._backend import HARDWARE_RUNNER
 from epkit_vitisai._fusion import fuse
 from epkit_vitisai._native import Model
@@ -16,6 +17,7 @@ from epkit_vitisai._xmodel import read_ops, write_subgraphs
 from providers.vitisai.tests import qdq
 from providers.vitisai.tests.golden import KV260_MODEL, check_kv260_pairs
 
+KV260_OF_VERSION_3 = "0x101000056010407"
 MODEL = qdq.branching_model(4)
 FEEDS = qdq.feeds(4, 3, 6, 5)
 
@@ -31,6 +33,22 @@ def compiler(tmp_path, monkeypatch):
     )
     script.chmod(0o755)
     return script
+
+
+@pytest.fixture
+def board(monkeypatch):
+    """Call it with the fingerprints that the cores are to report."""
+
+    def forget():
+        _board._fingerprints_of_cores.cache_clear()
+        _board.detected_target.cache_clear()
+
+    def install(fingerprints):
+        monkeypatch.setenv("STAND_IN_DPU_FINGERPRINTS", fingerprints)
+        forget()
+
+    yield install
+    forget()
 
 
 def on_hardware(model, **options):
@@ -60,9 +78,32 @@ def test_file_compiled_on_a_machine_without_a_dpu():
     qdq.assert_as_on_a_dpu(epkit.InferenceSession(os.environ["COMPILED_FILE"]), MODEL, FEEDS)
 
 
-def test_device_with_another_fingerprint():
-    with pytest.warns(FallbackWarning, match="fingerprint is 0x101000016010407.*0x101000016010200"):
-        session = on_hardware(MODEL, target="DPUCZDX8G_ISA1_B512")
+@pytest.mark.parametrize("options", [{}, {"target": "DPUCZDX8G_ISA1_B4096"}])
+def test_the_target_is_the_boards(board, compiler, caplog, options):
+    board(KV260_OF_VERSION_3)
+    qdq.assert_as_on_a_dpu(on_hardware(MODEL, compiler=str(compiler), **options), MODEL, FEEDS)
+    assert "assumed" not in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"target": KV260_OF_VERSION_3}])
+def test_a_board_from_the_vivado_flow(board, compiler, caplog, options):
+    board("0")
+    qdq.assert_as_on_a_dpu(on_hardware(MODEL, compiler=str(compiler), **options), MODEL, FEEDS)
+    assert ("assumed" in caplog.text) == (not options)
+
+
+@pytest.mark.parametrize(
+    ("fingerprints", "options", "message"),
+    [
+        (KV260_OF_VERSION_3, {"target": "DPUCZDX8G_ISA1_B512"}, "010200; leave out the option"),
+        (f"{KV260_OF_VERSION_3} 0x101000056010200", {}, "must all be alike"),
+        ("0xff00000000000000", {}, "target library does not know"),
+    ],
+)
+def test_a_board_that_cannot_run_the_target(board, fingerprints, options, message):
+    board(fingerprints)
+    with pytest.warns(FallbackWarning, match=message):
+        session = on_hardware(MODEL, **options)
     session.run(None, FEEDS)
     assert session.last_run.providers == ("cpu",)
 

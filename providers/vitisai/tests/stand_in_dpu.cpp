@@ -1,9 +1,11 @@
 // A DPU for AMD's unmodified runner to drive, installed with LD_PRELOAD. It cannot execute machine
 // code: it finds the subgraph that has this code in $STAND_IN_DPU_MODEL, and has the emulator
 // compute it. Host and device memory are apart, so a forgotten synchronisation shows.
+// It has a core for each fingerprint in $STAND_IN_DPU_FINGERPRINTS.
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <sstream>
 #include <stdexcept>
 #include <vart/runner_ext.hpp>
 #include <xir/buffer_object.hpp>
@@ -74,12 +76,19 @@ void compute(const xir::Subgraph* subgraph, const uint64_t* registers) {
   }
 }
 
+std::vector<uint64_t> fingerprints() {
+  std::istringstream text(std::getenv("STAND_IN_DPU_FINGERPRINTS"));
+  std::vector<uint64_t> result;
+  for (uint64_t each; text >> std::hex >> each;) result.push_back(each);
+  return result;
+}
+
 class Controller : public xir::DpuController {
  public:
-  size_t get_num_of_dpus() const override { return 1; }
+  size_t get_num_of_dpus() const override { return fingerprints().size(); }
   size_t get_device_id(size_t) const override { return 0; }
-  size_t get_core_id(size_t) const override { return 0; }
-  uint64_t get_fingerprint(size_t) const override { return 0x101000016010407; }
+  size_t get_core_id(size_t core) const override { return core; }
+  uint64_t get_fingerprint(size_t core) const override { return fingerprints().at(core); }
   size_t get_batch_size(size_t) const override { return kBatch; }
 
   void run(size_t, const uint64_t code, const std::vector<uint64_t>& registers) override {

@@ -1,5 +1,6 @@
 """Precompiled files, and the hardware branch: AMD's own runner above a stand-in for a DPU."""
 
+import json
 import os
 import subprocess
 import sys
@@ -47,6 +48,7 @@ def test_on_a_stand_in_dpu(amd_data, tmp_path, pytestconfig):
         "LD_PRELOAD": str(build_stand_in_dpu(tmp_path)),
         "EPKIT_VITISAI_DATA": str(amd_data),
         "STAND_IN_DPU_EMULATOR": EMULATED_RUNNER,
+        "STAND_IN_DPU_FINGERPRINTS": "0x101000016010407",
         "STAND_IN_DPU_MODEL": str(tmp_path / "for_the_device.xmodel"),
         "COMPILED_FILE": str(tmp_path / "model.epkit"),
     }
@@ -59,6 +61,15 @@ def test_no_device():
     with pytest.warns(FallbackWarning, match="no real device.*emulate"):
         session = epkit.InferenceSession(MODEL, providers=["VitisAIExecutionProvider", "cpu"])
     assert qdq.dpu_partitions(session) == 0
+
+
+def test_an_export_says_which_target_it_assumes(tmp_path, caplog):
+    qdq.emulated(MODEL)
+    qdq.emulated(MODEL, export_dir=str(tmp_path), target="0x101000056010407")
+    assert json.loads((tmp_path / "arch.json").read_text()) == {"fingerprint": "0x101000056010407"}
+    assert "assumed" not in caplog.text
+    qdq.emulated(MODEL, export_dir=str(tmp_path))
+    assert "(0x101000016010407) is assumed" in caplog.text
 
 
 def test_a_run_may_outlive_the_interpreter(tmp_path):

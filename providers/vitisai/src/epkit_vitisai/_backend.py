@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from epkit.sdk import Claim, CompileError, Device, DeviceError, Graph, Node, Partition, Refusal
+from epkit.sdk import Claim, CompileError, Device, Graph, Node, Partition, Refusal
 from epkit_vitisai import _native
+from epkit_vitisai._board import (
+    check_board_runs,
+    choose_target,
+    detected_target,
+    has_dpu,
+    reported_fingerprints,
+)
 from epkit_vitisai._capability import find_claims
 from epkit_vitisai._compiled import Compiled
 from epkit_vitisai._compiler import read_precompiled, run_compiler, write_compiler_inputs
@@ -17,30 +23,19 @@ from epkit_vitisai._fusion import fuse
 from epkit_vitisai._isolation import ChildFailed, in_child
 from epkit_vitisai._messages import forward_messages, logger
 from epkit_vitisai._options import Options
-from epkit_vitisai._targets import find_target
 from epkit_vitisai._xmodel import write_graph, write_subgraphs
 
 HARDWARE_RUNNER = "libvart-dpu-runner.so"
 EMULATED_RUNNER = str(Path(_native.__file__).with_name("libepkit-dpu-emulator.so"))
 
 
-@functools.cache
-def _installed_fingerprints() -> tuple[int, ...]:
-    try:
-        return tuple(dict.fromkeys(in_child("devices")))
-    except ChildFailed as error:
-        logger.debug("VART finds no DPU: %s", error)
-        return ()
-
-
 def list_devices(options: Options) -> list[Device]:
-    target = find_target(options.target)
+    target = choose_target(options.target)
     identity = hex(target.fingerprint)
-    installed = _installed_fingerprints()
-    other = installed and target.fingerprint not in installed
-    name = f"DPU {installed[0]:#x}" if other else target.name
+    others = [each for each in reported_fingerprints() if each != target.fingerprint]
+    name = f"DPU {others[0]:#x}" if others else target.name
     return [
-        Device(name, identity=identity, kind="npu", present=bool(installed)),
+        Device(name, identity=identity, kind="npu", present=has_dpu()),
         Device(
             f"{target.name} emulator", identity=f"emulated {identity}", kind="npu", emulated=True
         ),
@@ -51,13 +46,15 @@ class Backend:
     def __init__(self, options: Options, device: Device) -> None:
         self._options = options
         self._device = device
-        self._target = find_target(options.target)
+        self._target = choose_target(options.target)
         self._library: str | None = None
         if device.emulated:
             self._library = EMULATED_RUNNER
         elif device.present:
-            self._check_fingerprint()
+            check_board_runs(self._target)
             self._library = HARDWARE_RUNNER
+        if options.export_dir or not device.emulated:
+            self._warn_of_assumed_target()
 
     def capability(self, graph: Graph, nodes: Sequence[Node]) -> Iterable[Claim | Refusal]:
         return find_claims(graph, nodes, self._target)
@@ -102,12 +99,13 @@ class Backend:
         finally:
             forward_messages()
 
-    def _check_fingerprint(self) -> None:
-        """VART may give a runner any core, and aborts if that core has a different fingerprint."""
-        installed = _installed_fingerprints()
-        if installed != (self._target.fingerprint,):
-            found = " and ".join(map(hex, installed))
-            raise DeviceError(
-                f"the DPU's fingerprint is {found}, but that of the target {self._target.name} is "
-                f"{self._target.fingerprint:#x}; give the DPU's as the option `target`"
+    def _warn_of_assumed_target(self) -> None:
+        """Machine code for the wrong DPU shows only on the board, if at all."""
+        if self._options.target is None and detected_target() is None:
+            logger.warning(
+                "no DPU reports a fingerprint here, so %s (%#x) is assumed. Set the option "
+                "`target` to the board's, which `xdputil query` prints, or which the arch.json "
+                "of its design holds.",
+                self._target.name,
+                self._target.fingerprint,
             )

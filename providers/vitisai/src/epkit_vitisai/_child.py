@@ -28,7 +28,7 @@ def rehearse(native: Any, fingerprint: str, library: str) -> object:
         if (found := attributes.get("dpu_fingerprint", 0)) != int(fingerprint):
             raise ValueError(
                 f"it was compiled for {attributes.get('dpu_name')} (fingerprint {found:#x}), "
-                f"but the target's fingerprint is {int(fingerprint):#x}"
+                f"but the target's fingerprint is {int(fingerprint):#x} (see the option `target`)"
             )
         if library:
             native.Runner(model, index, library).execute()

@@ -31,12 +31,13 @@ class Options:
 
     Attributes:
         target: The DPU, by its name in AMD's target library or its fingerprint (`0x...`).
+            By default it is the board's.
         compiler: The name or the path of AMD's compiler.
         xmodel: What AMD's compiler made of an export: the file, or a folder of such files.
         export_dir: Where to write each partition as an xmodel that AMD's compiler takes.
     """
 
-    target: str = "DPUCZDX8G_ISA1_B4096"
+    target: str | None = None
     compiler: str = "vai_c_xir"
     xmodel: str | None = None
     export_dir: str | None = None

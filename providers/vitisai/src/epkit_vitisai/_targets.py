@@ -47,6 +47,10 @@ class Target:
     fingerprint: int
     engines: Mapping[str, Engine]
 
+    def is_called(self, name: str) -> bool:
+        """AMD's library appends the fingerprint to the name of another release's DPU."""
+        return self.name.upper() in (name, f"{name}_{self.fingerprint:016X}")
+
 
 @functools.cache
 def find_target(name: str) -> Target:
