@@ -120,10 +120,10 @@ class Chip:
             if self.failure is not None:
                 raise self.failure
             self.vendor_log(logging.DEBUG, "queue 3 is stalled")
-            start = time.monotonic_ns()
+            start = time.perf_counter_ns()
             result = Buffer(compute(partition, inputs[0].array))
             tensors = [(result.dtype, list(result.shape))]
-            duration = time.monotonic_ns() - start
+            duration = time.perf_counter_ns() - start
             context.record(
                 sdk.Span("fused", start, duration, names, tensors, tensors, self.details)
             )

@@ -97,7 +97,7 @@ class Program:
     def __call__(self, inputs, context):
         values = self.constants | dict(zip(self.inputs, inputs, strict=True))
         for name, op, reads, writes in self.steps:
-            start = time.time_ns() if self.flaw == "wall_clock" else time.monotonic_ns()
+            start = time.time_ns() if self.flaw == "wall_clock" else time.perf_counter_ns()
             self.misbehave(op, inputs)
             values[writes] = np.asarray(KERNELS[op](*(values[read] for read in reads)))
             context.record(sdk.Span(op, start, 1, ["ghost" if self.flaw == "ghost_node" else name]))

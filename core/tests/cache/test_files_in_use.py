@@ -123,7 +123,7 @@ def test_a_date_that_is_put_back_hides_nothing_in_a_small_file(tmp_path):
 
 def test_runs_without_a_pause_share_a_check_but_not_for_long(monkeypatch):
     now, checks = 10**9, []
-    monkeypatch.setattr(compilation, "monotonic_ns", lambda: now)
+    monkeypatch.setattr(compilation, "perf_counter_ns", lambda: now)
     call = compilation._checked(lambda inputs, context: [], lambda: checks.append(now - 10**9))
     for pause in [0, 10_000, 30_000, *[20_000] * 101]:
         now += pause

@@ -141,7 +141,7 @@ def test_no_hook_makes_a_fallback_of_it(register, reaches, hook, kind, tmp_path)
         ("epkit_cpu._compiler.compile_graph", FOLDED, "host"),
         ("onnx.reference.ReferenceEvaluator", NEG, "reference"),
         ("epkit_graph.load.storage.fill", "file", "chip"),
-        ("epkit._artifacts.cache_folder.open_for_reading", "file", "chip"),
+        ("epkit._artifacts.cache_folder._open_own", "file", "chip"),
         ("epkit._artifacts.container.Writer.add", "file", "chip"),
     ],
     ids=["folding", "reference", "reading the model", "reading the cache", "writing the cache"],

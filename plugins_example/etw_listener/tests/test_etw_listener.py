@@ -49,7 +49,7 @@ class Npu:
     def epkit_compile(self):
         def negate(inputs, context):
             sdk.get_logger("npu").debug("größe %d", 2)
-            context.record(sdk.Span("neg", time.monotonic_ns(), 5, ["flip"], [(1, (2,))]))
+            context.record(sdk.Span("neg", time.perf_counter_ns(), 5, ["flip"], [(1, (2,))]))
             return [-inputs[0]]
 
         return negate

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import TypeAlias
 
-from epkit_graph.support.concurrency import Lock, after_fork
+from epkit_graph.support.concurrency import Lock
+from epkit_platform import after_fork, usable_processors
 
 Job: TypeAlias = Callable[[], None]
 
@@ -68,8 +68,7 @@ class Pool:
 
 
 def _size() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(cores or 1, MIN_THREADS), MAX_THREADS)
+    return min(max(usable_processors(), MIN_THREADS), MAX_THREADS)
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

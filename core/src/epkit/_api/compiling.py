@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -41,6 +41,7 @@ from epkit.errors import (
 from epkit.sdk import Graph, ProfileLevel, TensorType
 from epkit_graph.support.files import is_among, replacing
 from epkit_graph.support.interruptions import unwraps_interruptions
+from epkit_platform import real_path
 
 if TYPE_CHECKING:
     from epkit_graph.load.model import ModelSource
@@ -68,6 +69,7 @@ def compile(
     Args:
         model: As for a session. A compiled file is compiled again from the source that it holds.
         output: Replaced at once when all is written, which does not harm sessions that use it.
+            Windows does not replace a file that is in use, and there this raises `WriteError`.
         shapes: Fixes the shape of inputs, or the size of dimensions, by name. A provider that
             needs static shapes can compile nothing ahead of time unless each free dimension is
             fixed here, or has buckets in `sess_options`. The file keeps those buckets.
@@ -86,7 +88,8 @@ def compile(
             f"not this {type(model).__name__}"
         )
 
-    with ExitStack() as cleanup:
+    # The output may be the source, which Windows replaces only once it is closed.
+    with ExitStack() as publishing, ExitStack() as cleanup:
         source, earlier = cleanup.enter_context(closing(ModelFile.of(contents))), Constraints({})
         if is_compiled := source.is_compiled_file():
             file = cleanup.enter_context(closing(CompiledFile(contents)))
@@ -130,15 +133,18 @@ def compile(
             warn_user(describe_fallbacks(placement.fallbacks), FallbackWarning)
         if leftovers := _describe_leftovers(plan, bucketed):
             warn_user(leftovers, CompileWarning)
-        try:
-            with replacing(target, mode=0o666, durable=True) as written:
-                interface = planner.interface_of(plan)
-                write_compiled_file(
-                    Writer(written), source, constraints, plan, interface, opened, ahead
-                )
-        except OSError as error:
-            raise WriteError(f"cannot write {target}: {error.strerror or error}") from error
+        writer, interface = publishing.enter_context(_writing(target)), planner.interface_of(plan)
+        write_compiled_file(writer, source, constraints, plan, interface, opened, ahead)
         return placement
+
+
+@contextmanager
+def _writing(target: str) -> Iterator[Writer]:
+    try:
+        with replacing(target, mode=0o666, durable=True) as file:
+            yield Writer(file)
+    except OSError as error:
+        raise WriteError(f"cannot write {target}: {error.strerror or error}") from error
 
 
 class NoSession:
@@ -153,7 +159,7 @@ class NoSession:
 
 def _checked_output(output: str | os.PathLike[str], own: list[str], requests: Requests) -> str:
     try:
-        target = os.path.realpath(os.fsdecode(output))
+        target = real_path(os.fsdecode(output))
         if not os.path.isdir(os.path.dirname(target)):
             raise WriteError(f"cannot write {target}: its folder does not exist")
         if os.path.exists(target) and not os.path.isfile(target):

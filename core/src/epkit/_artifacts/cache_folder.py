@@ -1,7 +1,8 @@
 """The cache folder: one container for each key, the least recently used dropped first.
 
 Processes share it without locks. An entry appears by a rename and is never written again, so a
-reader sees all of it or none, and keeps what it has mapped when the entry is removed.
+reader sees all of it or none, and keeps what it has mapped when the entry is removed. Windows
+may not remove an entry that is in use, which then stays until a later trim.
 """
 
 from __future__ import annotations
@@ -10,21 +11,14 @@ import contextlib
 import errno
 import os
 import re
-import stat
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from epkit._artifacts.container import (
-    MAP_THRESHOLD,
-    Container,
-    Damaged,
-    Writer,
-    open_for_reading,
-)
+import epkit_platform as platform
+from epkit._artifacts.container import MAP_THRESHOLD, Container, Damaged, Writer
 from epkit._events import core_logger
 from epkit.errors import InvalidOption
-from epkit_graph.load.storage import absolute
 from epkit_graph.support.files import DRAFT_NAME, replacing
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
@@ -123,7 +117,7 @@ class CacheFolder:
         `write` adds the sections and gives the contents, `subject` and `providers` included.
         """
         try:
-            self._make_folder()
+            platform.make_private_folder(self.folder)
             with replacing(self._path(key), mode=0o600, durable=False) as file:
                 writer = Writer(file)
                 writer.finish(kind, {**write(writer), "key": key})
@@ -142,27 +136,37 @@ class CacheFolder:
         return sorted(found, key=lambda entry: -entry.last_used)
 
     def clear(self) -> list[CacheEntry]:
-        """Remove epkit's own files, and give the entries that they were."""
-        removed = self.entries()
-        for pattern in (_ENTRY_NAME, DRAFT_NAME):
-            for name, _ in self._files(pattern):
+        """Remove epkit's own files, and give the entries that they were.
+
+        If some cannot be removed, the first error is raised after the rest are gone.
+        """
+        removed, errors = self.entries(), []
+        for name, _ in self._files(f"{_ENTRY_NAME}|{DRAFT_NAME}"):
+            try:
                 self._remove(name)
+            except PermissionError as error:
+                reraise_interruption()
+                errors.append(error)
+        if errors:
+            raise errors[0]
         return removed
 
     def _path(self, key: str) -> str:
-        return os.path.join(self.folder, key + _SUFFIX)
+        return self._file(key + _SUFFIX)
+
+    def _file(self, name: str) -> str:
+        return platform.absolute(os.path.join(self.folder, name))
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(self.folder, name))
+            platform.remove(self._file(name))
 
-    def _make_folder(self) -> None:
-        os.makedirs(self.folder, mode=0o700, exist_ok=True)
-        status = os.stat(self.folder)
-        if not _is_own(status):
-            raise OSError(errno.EPERM, "the folder belongs to another user")
-        if status.st_mode & 0o077:
-            os.chmod(self.folder, stat.S_IMODE(status.st_mode) & 0o700)
+    def _evict(self, name: str) -> None:
+        try:
+            self._remove(name)
+        except PermissionError as error:
+            reraise_interruption()
+            core_logger.info("%s stays in the cache for now: %s", error.filename, error.strerror)
 
     def _files(self, pattern: str) -> Iterator[tuple[str, os.stat_result]]:
         try:
@@ -171,12 +175,12 @@ class CacheFolder:
             return
         for name in filter(re.compile(pattern).fullmatch, names):
             with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
-                yield name, os.lstat(os.path.join(self.folder, name))
+                yield name, os.lstat(self._file(name))
 
     def _trim(self, keep: str) -> None:
         for name, status in self._files(DRAFT_NAME):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                self._remove(name)
+                self._evict(name)
         newest_first = sorted(
             self._files(_ENTRY_NAME), key=lambda file: (file[0] != keep, -file[1].st_atime_ns)
         )
@@ -184,10 +188,10 @@ class CacheFolder:
         for count, (name, status) in enumerate(newest_first, 1):
             total += status.st_size
             if total > self.limit or count > MAX_ENTRIES:
-                self._remove(name)
+                self._evict(name)
 
     def _describe(self, name: str, status: os.stat_result) -> CacheEntry:
-        path = os.path.join(self.folder, name)
+        path = self._file(name)
         kind, providers, subject = "unreadable", [], ""
         with ignoring(Damaged, OSError, KeyError, TypeError):
             with contextlib.closing(_open_own(path)) as container:
@@ -214,27 +218,17 @@ def _put_back_last_use(path: str, status: os.stat_result) -> None:
 
 def _open_own(path: str) -> Container:
     """An entry can run code, so it is read only if no other user could have written it."""
-    descriptor = open_for_reading(path)
-    status = os.fstat(descriptor)
-    shared = os.name == "posix" and status.st_mode & 0o022
-    if not stat.S_ISREG(status.st_mode) or not _is_own(status) or shared:
+    descriptor = platform.open_for_reading(path)
+    if not platform.is_own_file(descriptor):
         os.close(descriptor)
         raise Damaged("is not a file that only this user can write")
     return Container(descriptor, f"the cache entry {path}")
 
 
-def _is_own(status: os.stat_result) -> bool:
-    return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
-
-
 def _configured_folder() -> str:
     if chosen := os.environ.get(FOLDER_VARIABLE):
-        return absolute(os.path.expanduser(chosen))
-    root = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(root):
-        root = os.path.expanduser(os.path.join("~", ".cache"))
-    # A user without a home gets a folder that cannot be made, not one named "~".
-    return os.path.join(root if os.path.isabs(root) else os.devnull, "epkit")
+        return platform.absolute(os.path.expanduser(chosen))
+    return platform.user_cache_folder("epkit")
 
 
 def _configured_size() -> int:

@@ -12,7 +12,6 @@ from epkit._artifacts.container import (
     OtherVersion,
     Writer,
     expecting_damage,
-    open_for_reading,
 )
 from epkit._artifacts.embedded import EmbeddedFiles, SectionStorage
 from epkit._artifacts.keys import target_of
@@ -32,6 +31,7 @@ from epkit.errors import CompileWarning, InvalidModel
 from epkit.sdk import Executable
 from epkit_graph.load.storage import blocks_of
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_platform import open_for_reading
 
 _KIND = "compiled model"
 

@@ -24,6 +24,7 @@ from epkit.errors import Error, InvalidModel
 from epkit_graph.load.storage import aligned_bytes, fill
 from epkit_graph.support.interruptions import reraise_interruption
 from epkit_graph.support.lifetime import when_collected
+from epkit_platform import change_time
 
 MAGIC = b"\x89EPKIT\r\n"
 VERSION = 1
@@ -192,7 +193,7 @@ class Container:
         if isinstance(self._source, bytes):
             return len(self._source), 0, 0
         status = os.fstat(self._source)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return status.st_size, status.st_mtime_ns, change_time(self._source, status)
 
     def _copy(self, offset: int, length: int) -> memoryview | None:
         buffer = aligned_bytes(length)
@@ -261,11 +262,6 @@ def expecting_damage() -> Iterator[None]:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as e:
         raise Damaged(f"is damaged: its index makes no sense ({type(e).__name__}: {e})") from e
-
-
-def open_for_reading(path: str | os.PathLike[str]) -> int:
-    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    return os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
 
 
 def _blocks(chunk: Any) -> Iterator[memoryview]:

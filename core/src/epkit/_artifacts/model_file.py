@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from epkit._artifacts.container import MAGIC
-from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage, absolute
+from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_platform import absolute
 
 if TYPE_CHECKING:
     from epkit_graph.load.model import Model, ModelSource

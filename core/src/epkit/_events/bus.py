@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from epkit.sdk.events import Event, EventsDropped, Interest
-from epkit_graph.support.concurrency import after_fork
+from epkit_platform import after_fork
 
 QUEUE_CAPACITY = 50_000
 """How many events may wait for one reader. Each kernel counts as one event."""

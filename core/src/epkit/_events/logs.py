@@ -18,9 +18,9 @@ from epkit._events.bus import bus
 from epkit._events.rundown import publish_and_keep
 from epkit.sdk import get_logger
 from epkit.sdk.events import Log
-from epkit_graph.support.concurrency import after_fork
 from epkit_graph.support.interruptions import reraise_interruption
 from epkit_graph.support.json_values import MAX_TEXT_LENGTH
+from epkit_platform import after_fork
 
 
 class _ConnectedLogger(logging.Logger):

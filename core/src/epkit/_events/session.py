@@ -19,10 +19,11 @@ from epkit._events.logs import core_logger
 from epkit._events.rundown import publish_and_keep
 from epkit.errors import ProfileError, SessionClosed
 from epkit.sdk import ProfileLevel, RunContext, Span, events
-from epkit_graph.support.concurrency import Lock, after_fork
+from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.exit import at_exit
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 from epkit_graph.support.json_values import to_json_value
+from epkit_platform import absolute, after_fork
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -105,7 +106,7 @@ class SessionDiagnostics:
     @contextlib.contextmanager
     def phase(self, name: str, **details: object) -> Iterator[None]:
         """Time a step of loading or compiling."""
-        start_ns = time.monotonic_ns()
+        start_ns = time.perf_counter_ns()
         try:
             yield
         finally:
@@ -114,7 +115,7 @@ class SessionDiagnostics:
                     events.PhaseFinished(
                         session=self.id,
                         time_ns=start_ns,
-                        duration_ns=time.monotonic_ns() - start_ns,
+                        duration_ns=time.perf_counter_ns() - start_ns,
                         name=name,
                         details=details,
                     )
@@ -122,7 +123,7 @@ class SessionDiagnostics:
 
     def partition(self, context: RunContext, start_ns: int, info: events.PartitionInfo) -> None:
         """An executable has returned. Publish its time, and the spans that it recorded."""
-        duration_ns = time.monotonic_ns() - start_ns
+        duration_ns = time.perf_counter_ns() - start_ns
         if context.spans:
             spans, context.spans = context.spans, []
             bus.publish(self._kernels(context, start_ns, info, spans))
@@ -148,7 +149,7 @@ class SessionDiagnostics:
             events.CopyFinished(
                 session=self.id,
                 time_ns=start_ns,
-                duration_ns=time.monotonic_ns() - start_ns,
+                duration_ns=time.perf_counter_ns() - start_ns,
                 run_id=context.run_id,
                 value=value,
                 source=source,
@@ -168,7 +169,7 @@ class SessionDiagnostics:
             events.RunFinished(
                 session=self.id,
                 time_ns=start_ns,
-                duration_ns=time.monotonic_ns() - start_ns,
+                duration_ns=time.perf_counter_ns() - start_ns,
                 run_id=context.run_id,
                 providers=tuple(providers),
                 error=None if error is None else f"{type(error).__name__}: {error}",
@@ -307,7 +308,7 @@ def _new_path(prefix: str) -> str:
     path = f"{stem}.json"
     for attempt in itertools.count(1):
         try:
-            with open(path, "x"):
+            with open(absolute(path), "xb"):
                 break
         except FileExistsError:
             path = f"{stem}_{attempt}.json"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from time import monotonic_ns
+from time import perf_counter_ns
 from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
@@ -134,12 +134,12 @@ def _checked(executable: Executable, check: Callable[[], None]) -> Executable:
 
     def call(inputs: Sequence[Any], context: RunContext, /) -> Sequence[Any]:
         nonlocal checked_at, ended_at
-        now = monotonic_ns()
+        now = perf_counter_ns()
         if now - ended_at > _PAUSE_NS or now - checked_at > _MAX_UNCHECKED_NS:
             check()
             checked_at = now
         outputs = executable(inputs, context)
-        ended_at = monotonic_ns()
+        ended_at = perf_counter_ns()
         return outputs
 
     return call

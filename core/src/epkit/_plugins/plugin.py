@@ -13,8 +13,8 @@ import pluggy
 from epkit._events import follow_log_level
 from epkit.errors import DeviceError, Error, OutOfMemory, ProviderError
 from epkit.sdk import API_VERSION, Description, Device, Unavailable, hookspecs
-from epkit_graph.support.concurrency import after_fork
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_platform import after_fork
 
 _HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("epkit_"))
 _REQUIRED_HOOKS = ("epkit_capability", "epkit_compile")

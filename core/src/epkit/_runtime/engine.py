@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any
 
 from epkit._events import core_logger
@@ -125,7 +125,7 @@ class Engine:
         context = RunContext(next_run_id(), diagnostics.profiling)
         if cancel_flag is not None:
             context.cancel_flag = cancel_flag
-        start = monotonic_ns()
+        start = perf_counter_ns()
         try:
             if failure is not None:
                 self._fail_over(failure, frozenset(), context.run_id)

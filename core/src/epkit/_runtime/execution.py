@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -109,7 +109,7 @@ class Run:
         if not isinstance(value, Resident):
             return value
         if value.host is None:
-            source, start = value.origin, monotonic_ns()
+            source, start = value.origin, perf_counter_ns()
             assert source is not None
             value.host = source.download()
             self._note_copy(start, name, source.provider.name, HOST, value.host)
@@ -196,14 +196,14 @@ class Run:
 
     def _invoke(self, compiled: Compiled, inputs: list[Any]) -> Sequence[Any]:
         provider, context = compiled.provider, self.context
-        start = monotonic_ns()
+        start = perf_counter_ns()
         try:
             outputs = compiled.call(inputs, context)
         except Exception as error:
             reraise_interruption()
             raise provider.blame(f"running {compiled.name}", error)  # noqa: B904 - it sets the cause
         finally:
-            self._statistics.counters[provider.name].nanoseconds += monotonic_ns() - start
+            self._statistics.counters[provider.name].nanoseconds += perf_counter_ns() - start
             if context.profiling:
                 self._diagnostics.partition(context, start, compiled.info)
         self.served.add(provider.name)
@@ -243,7 +243,7 @@ class Run:
         there = value.devices.get(provider.device_state)
         if there is None:
             array = self.to_host(value, name)
-            start = monotonic_ns()
+            start = perf_counter_ns()
             there = value.devices[provider.device_state] = OnDevice.upload(provider, array)
             self._note_copy(start, name, HOST, provider.name, array)
         return there.for_use_by(provider)

@@ -7,7 +7,7 @@ left to the engine's own `run`, which gives the same results.
 from __future__ import annotations
 
 from collections.abc import Callable
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any, TypeAlias
 
 from numpy import ndarray
@@ -104,13 +104,13 @@ def make_fast_path(
         with lease as is_open:
             if not is_open or device_state.loss is not None:
                 return None
-            start = monotonic_ns()
+            start = perf_counter_ns()
             try:
                 outputs = call(inputs, context)
             except Exception as error:
                 reraise_interruption()
                 raise provider.blame(f"running {compiled.name}", error)  # noqa: B904 - sets the cause
-            elapsed = monotonic_ns() - start
+            elapsed = perf_counter_ns() - start
 
         if type(outputs) is not list or len(outputs) != output_count:
             outputs = check_outputs(compiled, outputs)

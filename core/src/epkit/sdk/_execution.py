@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
     Attributes:
         name: The kernel, or a phase such as `"upload"`.
-        start_ns: On the clock of `time.monotonic_ns()`.
+        start_ns: On the clock of `time.perf_counter_ns()`.
         nodes: The names of the nodes this work computes; several if they were fused.
         inputs: The element type and shape of each input, where known. Likewise `outputs`.
         details: More to show in the trace, as JSON values.

@@ -67,12 +67,12 @@ class Event:
 
     Attributes:
         session: The session's id, or `None` for an event that concerns the whole process.
-        time_ns: When it happened or began, on the clock of `time.monotonic_ns()`.
+        time_ns: When it happened or began, on the clock of `time.perf_counter_ns()`.
         thread: The operating system's id of the thread on which it happened.
     """
 
     session: int | None = None
-    time_ns: int = field(default_factory=time.monotonic_ns)
+    time_ns: int = field(default_factory=time.perf_counter_ns)
     thread: int = field(default_factory=threading.get_native_id)
 
     def matches(self, interest: Interest) -> bool:

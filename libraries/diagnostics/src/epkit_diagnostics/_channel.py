@@ -19,10 +19,11 @@ from epkit.sdk import ProfileLevel, hookimpl
 from epkit.sdk.events import EventQueue, Interest, ListenerControl
 from epkit_diagnostics import _sockets as sockets
 from epkit_diagnostics._trace_format import TraceFormatter
-from epkit_graph.support.concurrency import Lock, after_fork
+from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 from epkit_graph.support.json_values import to_json_value
 from epkit_graph.support.workers import POLL_INTERVAL, Worker
+from epkit_platform import after_fork
 
 MAX_CLIENTS = 32
 

@@ -15,9 +15,9 @@ from epkit.sdk.events import EventQueue, Interest, ListenerControl, SessionState
 from epkit_diagnostics._summary import Summary, summarize
 from epkit_diagnostics._trace_file import TraceFile, read_trace, save_trace, unwritable
 from epkit_diagnostics._trace_format import TraceEvent, TraceFormatter
-from epkit_graph.support.concurrency import after_fork
 from epkit_graph.support.files import is_among
 from epkit_graph.support.workers import PeriodicWorker
+from epkit_platform import after_fork
 
 MEMORY_LIMIT = 64 << 20
 """The most bytes of events that a profile without a file keeps."""
@@ -33,7 +33,7 @@ class Profile:
 
     Attributes:
         path: The file that events are streamed to; `None` if they are kept in memory.
-        start_ns: The trace's time zero, on the clock of `time.monotonic_ns()`.
+        start_ns: The trace's time zero, on the clock of `time.perf_counter_ns()`.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from epkit.errors import ProfileError
 from epkit_diagnostics._trace_format import HEADER_NAME, TRACE_VERSION, TraceEvent
 from epkit_graph.support.files import whole_file
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_platform import absolute
 
 _TRAILER = b"\n]\n"
 _READ_SIZE = 1 << 20
@@ -33,7 +34,7 @@ class TraceFile:
         self.path = os.fspath(path)
         self._length = 0
         with _explained(self.path):
-            self._file = open(path, "wb", buffering=0)  # noqa: SIM115 - outlives this call
+            self._file = open(absolute(path), "wb", buffering=0)  # noqa: SIM115 - see `close`
             self._regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
 
     def __enter__(self) -> Self:
@@ -119,7 +120,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[TraceEvent]:
     A file whose writer was killed gives the events that are whole. Other damage is an error.
     """
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(absolute(path), encoding="utf-8-sig") as file:
             for event in _array_items(file):
                 _check(event)
                 yield event

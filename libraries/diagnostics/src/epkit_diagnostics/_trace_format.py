@@ -44,7 +44,7 @@ class TraceFormatter:
     """
 
     def __init__(self) -> None:
-        self.start_ns = time.monotonic_ns()
+        self.start_ns = time.perf_counter_ns()
         self.dropped = 0
         self._start_unix_ns = time.time_ns()
         self._pid = os.getpid()

@@ -20,7 +20,8 @@ from epkit._events import core_logger
 from epkit.errors import InvalidModel, InvalidOption
 from epkit.sdk import Array, DataType
 from epkit_graph.load import wire
-from epkit_graph.load.storage import ExternalFiles, MemoryStorage, absolute
+from epkit_graph.load.storage import ExternalFiles, MemoryStorage
+from epkit_platform import absolute
 
 _RANDOM = (
     *("Bernoulli", "Multinomial"),

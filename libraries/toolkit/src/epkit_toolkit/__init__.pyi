@@ -47,6 +47,13 @@ from ._patterns.attention import AttentionMatch as AttentionMatch
 from ._patterns.gelu import GeluMatch as GeluMatch
 from ._patterns.layer_norm import LayerNormMatch as LayerNormMatch
 from ._patterns.swish import SwishMatch as SwishMatch
+from ._platform import (
+    after_fork as after_fork,
+    architecture as architecture,
+    library_name as library_name,
+    usable_processors as usable_processors,
+    user_cache_folder as user_cache_folder,
+)
 from ._quantized import (
     Quantized as Quantized,
     QuantizedGroup as QuantizedGroup,

@@ -63,7 +63,7 @@ class OpenTelemetryListener:
             attributes["epkit.session"] = event.session
         if event.session in self._models:
             attributes["epkit.model"] = self._models[event.session]
-        start = event.time_ns + time.time_ns() - time.monotonic_ns()
+        start = event.time_ns + time.time_ns() - time.perf_counter_ns()
         span = self._tracer.start_span(f"epkit.{name}", attributes=attributes, start_time=start)
         if error is not None:
             span.set_status(trace.StatusCode.ERROR, error)

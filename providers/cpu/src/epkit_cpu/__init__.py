@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import platform
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -23,6 +22,7 @@ from epkit.sdk import (
 )
 from epkit_cpu import _native, _saving
 from epkit_cpu._executable import CpuExecutable
+from epkit_toolkit import architecture
 
 __all__: list[str] = []
 
@@ -58,8 +58,8 @@ def _choose_device() -> Device | Unavailable:
             f"unset it, or choose from: {', '.join(usable)}",
         )
     _native.select_instruction_set(chosen)
-    identity = f"{platform.machine()} {chosen}, build {_native.build_id().hex()}"
-    return Device(f"{platform.machine()} ({chosen})", identity=identity)
+    identity = f"{architecture()} {chosen}, build {_native.build_id().hex()}"
+    return Device(f"{architecture()} ({chosen})", identity=identity)
 
 
 @hookimpl

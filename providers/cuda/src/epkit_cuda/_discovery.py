@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 from epkit.sdk import Device, Unavailable, reraise_interruption
+from epkit_cuda._probe import DRIVER
 
 _OLDEST_ARCHITECTURE = 80
 _NO_DEVICE = 100
@@ -49,11 +50,11 @@ def find_device(ordinal: int) -> Device | Unavailable:
 def _survey(visible_devices: str | None) -> dict[str, Any] | Unavailable:
     """Run the probe. It inherits `visible_devices`, which is an argument only to key the cache."""
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(DRIVER)
     except OSError:
         reraise_interruption()
         return Unavailable(
-            "there is no NVIDIA driver (libcuda.so.1 cannot be loaded)",
+            f"there is no NVIDIA driver ({DRIVER} cannot be loaded)",
             "install the driver; in a container, also pass the GPU in",
         )
     import subprocess

@@ -2,6 +2,9 @@
 
 import ctypes
 import json
+import sys
+
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _MAJOR, _MINOR = 75, 76
 
@@ -11,7 +14,7 @@ class _Refused(Exception):
 
 
 def _call(function: str, *arguments: object) -> None:
-    if code := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
+    if code := getattr(ctypes.CDLL(DRIVER), function)(*arguments):
         raise _Refused(function, code)
 
 

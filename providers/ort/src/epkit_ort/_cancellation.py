@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from typing import Any
+
+from epkit_toolkit import after_fork
 
 _POLL_SECONDS = 0.01
 _IDLE_POLLS = 100
@@ -18,8 +19,7 @@ class Watcher:
 
     def __init__(self) -> None:
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        after_fork(self._reset)
 
     def watch(self, run_options: Any, flag: bytearray) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from epkit import sdk
@@ -45,7 +45,7 @@ class Executable:
         if session.recording is None and context.profiling < _KERNELS:
             return self._run(session, inputs, context)
         session = self._session_for(profiling=context.profiling >= _KERNELS)
-        start_ns = monotonic_ns()
+        start_ns = perf_counter_ns()
         try:
             return self._run(session, inputs, context)
         finally:

@@ -57,11 +57,11 @@ class Recording:
         # onnxruntime counts from a reading of C++'s finest clock, which differs between systems.
         origin = session.get_profiling_start_time_ns
         clock = min(time.time_ns, time.perf_counter_ns, key=lambda each: abs(each() - origin))
-        self._origin_ns = origin - min(clock() - time.monotonic_ns() for _ in range(3))
+        self._origin_ns = origin - min(clock() - time.perf_counter_ns() for _ in range(3))
 
     def add_run(self, context: sdk.RunContext, start_ns: int) -> None:
         """Call this on the run's own thread, as soon as the run has ended."""
-        run = _Run(start_ns, time.monotonic_ns(), threading.get_native_id(), Future())
+        run = _Run(start_ns, time.perf_counter_ns(), threading.get_native_id(), Future())
         with self._lock:
             if self.is_finished:
                 return

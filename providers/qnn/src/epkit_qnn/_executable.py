@@ -35,11 +35,11 @@ class QnnExecutable:
         outputs = [np.empty(port.shape, port.dtype) for port in interface.outputs]
         if self._graph is not None:
             level = self._session.profile_level if context.profiling >= ProfileLevel.KERNELS else 0
-            start = time.monotonic_ns()
+            start = time.perf_counter_ns()
             with qnn_call(DeviceError):
                 events = self._graph.execute(feeds, outputs, level)
             if events:
-                elapsed = time.monotonic_ns() - start
+                elapsed = time.perf_counter_ns() - start
                 context.record(*_profiling.spans_of(events, interface.steps, start, elapsed))
         _enforce(interface.output_checks, outputs)
 

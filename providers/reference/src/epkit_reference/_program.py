@@ -58,14 +58,14 @@ class Program:
             for node, kernel, last_uses in self._steps:
                 if context.cancelled:
                     raise Cancelled("the run was terminated", node=node.name)
-                start = time.monotonic_ns()
+                start = time.perf_counter_ns()
                 arguments = [_protected(values[value]) for value in node.reads()]
                 results = _compute(node, kernel, arguments)
                 values.update(zip(node.writes(), results, strict=True))
                 for value in last_uses:
                     del values[value]
                 if context.profiling >= ProfileLevel.KERNELS:
-                    elapsed = time.monotonic_ns() - start
+                    elapsed = time.perf_counter_ns() - start
                     shapes = _shapes(arguments), _shapes(results)
                     context.record(Span(node.op, start, elapsed, (node.name,), *shapes))
         try:

@@ -56,7 +56,7 @@ class HostStep:
         self._subgraph = subgraph
 
     def __call__(self, values: Values, batch: int, context: RunContext) -> None:
-        start = time.monotonic_ns()
+        start = time.perf_counter_ns()
         for op in self._subgraph.ops:
             sources = [values[name] for name in op.sources()]
             try:
@@ -67,7 +67,7 @@ class HostStep:
             except (KeyError, TypeError, ValueError) as error:
                 raise DeviceError(f"the xmodel's op {op.name!r} is malformed: {error}") from error
         details = {"subgraph": self._subgraph.name}
-        context.record(Span("host", start, time.monotonic_ns() - start, details=details))
+        context.record(Span("host", start, time.perf_counter_ns() - start, details=details))
 
 
 class DpuStep:

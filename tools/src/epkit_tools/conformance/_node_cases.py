@@ -11,7 +11,6 @@ import functools
 import importlib.metadata
 import io
 import json
-import os
 import re
 import warnings
 import zipfile
@@ -24,7 +23,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from epkit_toolkit import whole_file
+from epkit_toolkit import user_cache_folder, whole_file
 from epkit_tools.conformance._case import Case, Contents, Example, Suite
 from epkit_tools.conformance._comparison import Tolerance
 
@@ -52,9 +51,8 @@ def node_cases() -> tuple[Case, ...]:
 
 
 def cache_path() -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     name = f"node-cases-v{FORMAT_VERSION}-onnx-{importlib.metadata.version('onnx')}.zip"
-    return root / "epkit-conformance" / name
+    return Path(user_cache_folder("epkit-conformance"), name)
 
 
 def _suite_of(name: str) -> Suite:

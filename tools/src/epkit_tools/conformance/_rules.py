@@ -11,7 +11,6 @@ import gc
 import itertools
 import logging
 import math
-import os
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from epkit import InferenceSession, sdk
+from epkit_platform import count_descriptors, thread_ids
 from epkit_tools.conformance._case import Case, Contents, Example
 from epkit_tools.conformance._examiner import Examiner
 from epkit_tools.conformance._interleaving import Interleaver, Run
@@ -144,10 +144,10 @@ def _live_profile(examiner: Examiner, subject: Case) -> None:
 
     def profiled(executable: Any, partition: sdk.Partition, inputs: Any, context: Any) -> Any:
         own = sdk.RunContext(context.run_id, next(levels_of_runs))
-        start = time.monotonic_ns()
+        start = time.perf_counter_ns()
         outputs = executable(inputs, own)
         for span in own.spans:
-            if fault := _span_fault(span, partition, start, time.monotonic_ns()):
+            if fault := _span_fault(span, partition, start, time.perf_counter_ns()):
                 seen.fault(Outcome.WRONG, f"the span {span.name!r} {fault}")
         spans.extend(own.spans)
         return outputs
@@ -247,7 +247,7 @@ def _span_fault(span: sdk.Span, partition: sdk.Graph, start: int, end: int) -> s
     # A device's clock is mapped onto the host's only roughly, and its work may outlast the call.
     slack = 1_000_000_000
     if span.duration_ns < 0 or not start - slack <= span.start_ns <= end + slack:
-        return "is not on the clock of time.monotonic_ns()"
+        return "is not on the clock of time.perf_counter_ns()"
     if strangers := set(span.nodes) - set(_node_names(partition)):
         return f"names {min(strangers)!r}, which is no node of the partition"
     return None
@@ -262,9 +262,4 @@ def _node_names(graph: sdk.Graph) -> Iterator[str]:
 
 def _resources() -> dict[str, int]:
     gc.collect()
-    if not os.path.isdir("/proc/self"):
-        return {"threads": threading.active_count()}
-    return {
-        "threads": len(os.listdir("/proc/self/task")),
-        "file descriptors": len(os.listdir("/proc/self/fd")),
-    }
+    return {"threads": len(thread_ids()), "file descriptors": count_descriptors()}

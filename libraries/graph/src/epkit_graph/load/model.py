@@ -19,10 +19,11 @@ from epkit_graph.ir.types import Dim, Shape, TensorType, ValueType
 from epkit_graph.load import wire
 from epkit_graph.load.building import Functions, GraphBuilder, Scope, read_opsets
 from epkit_graph.load.calls import read_functions
-from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage, absolute
+from epkit_graph.load.storage import ExternalFiles, FileStorage, MemoryStorage, Storage
 from epkit_graph.load.tensors import TensorReader
 from epkit_graph.support.collector import full_collections_postponed_if_large
 from epkit_graph.support.frozen import frozen
+from epkit_platform import absolute
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 

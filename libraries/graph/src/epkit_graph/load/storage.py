@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
 
+import epkit_platform as platform
 from epkit_graph.errors import InvalidModel, ModelNotFound, SessionClosed
 from epkit_graph.ir.types import Array
 from epkit_graph.support.lifetime import when_collected
@@ -21,8 +21,6 @@ _MAX_OPEN_FILES = 32
 _CHEAP_TO_HASH = 32 << 20
 _BLOCK = 1 << 18
 """Small enough to be still in the processor's cache when it is hashed."""
-
-_seek_lock = threading.Lock()
 
 
 class Storage(Protocol):
@@ -85,7 +83,7 @@ class FileStorage:
         status = os.fstat(descriptor)
         self.size = status.st_size
         self._identity = _identity(status)
-        self._change_time = status.st_ctime_ns
+        self._change_time = platform.change_time(descriptor, status)
         # Hashing slows loading by half, and two builds do not share a date to the nanosecond.
         self._keeps_digests = self.size <= _CHEAP_TO_HASH or status.st_mtime_ns % 1000 == 0
         self._digests: dict[tuple[int, int], str] = {}
@@ -133,11 +131,11 @@ class FileStorage:
         status = os.fstat(descriptor)
         if _identity(status) != self._identity:
             raise self._changed()
-        if status.st_ctime_ns != self._change_time:
+        if (change_time := platform.change_time(descriptor, status)) != self._change_time:
             for (offset, length), digest in self._digests.copy().items():
                 if self._digest_now(descriptor, offset, length) != digest:
                     raise self._changed()
-            self._change_time = status.st_ctime_ns
+            self._change_time = change_time
 
     def _digest_now(self, descriptor: int, offset: int, length: int) -> str:
         block = aligned_bytes(min(_BLOCK, length))
@@ -189,24 +187,26 @@ class ExternalFiles:
                 f"its data is in the file {location!r}, but the model was not loaded from a folder "
                 "in which to look. Pass the model's path instead of its contents."
             )
-        if not location or "\0" in location:
+        is_anchored = platform.is_anchored(location)
+        if not (is_anchored or platform.can_name_file(location)):
             raise InvalidModel(f"the location of its external data, {location!r}, names no file")
         relative = os.path.normpath(location)
-        path = os.path.realpath(os.path.join(self._folder, relative))
-        escapes = os.path.isabs(relative) or relative.split(os.sep)[0] == os.pardir
-        if escapes or {path, *_parents(path)}.isdisjoint(self._roots()):
-            raise InvalidModel(
-                f"its external data {location!r} lies outside the model's folder, {self._folder}"
-            )
-        return path
+        # Even to resolve a path on another computer would send the user's credentials there.
+        if not is_anchored and relative.split(os.sep)[0] != os.pardir:
+            path = platform.real_path(os.path.join(self._folder, relative))
+            if any(platform.is_within(path, root) for root in self._roots()):
+                return path
+        raise InvalidModel(
+            f"its external data {location!r} lies outside the model's folder, {self._folder}"
+        )
 
     def _roots(self) -> Iterator[str]:
         """The folders into which a symbolic link beside the model may lead."""
         assert self._folder is not None
-        folder = os.path.realpath(self._folder)
+        folder = platform.real_path(self._folder)
         yield folder
         if self._model_path is not None:
-            yield os.path.dirname(os.path.realpath(self._model_path))
+            yield os.path.dirname(platform.real_path(self._model_path))
         # A hub cache links the files of CACHE/REPOSITORY/snapshots to the repository's blobs, and
         # the larger of those on to blobs that all repositories share.
         for repository, name in map(os.path.split, _parents(folder)):
@@ -215,22 +215,14 @@ class ExternalFiles:
                 yield os.path.join(os.path.dirname(repository), "blobs")
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Unlike `abspath` this keeps `..`, which may follow a link."""
-    text = os.fsdecode(path)
-    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
-
-
 def _parents(path: str) -> Iterator[str]:
     while (parent := os.path.dirname(path)) != path:
         yield (path := parent)
 
 
 def _open_regular_file(path: str) -> int:
-    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
     try:
-        descriptor = os.open(path, flags)
+        descriptor = platform.open_for_reading(path)
     except (FileNotFoundError, NotADirectoryError):
         raise ModelNotFound(f"the file {path} does not exist") from None
     except OSError as error:
@@ -253,12 +245,7 @@ def fill(descriptor: int, offset: int, buffer: Array) -> bool:
     """Read into all of `buffer`. False if the file ends first."""
     remaining = buffer.data
     while remaining:
-        if hasattr(os, "preadv"):
-            count = os.preadv(descriptor, [remaining], offset)
-        else:
-            with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
-                file.seek(offset)
-                count = file.readinto(remaining)
+        count = platform.read_at(descriptor, offset, remaining)
         if not count:
             return False
         remaining = remaining[count:]

@@ -12,7 +12,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from epkit_graph.support.concurrency import Lock, after_fork
+from epkit_graph.support.concurrency import Lock
+from epkit_platform import after_fork
 
 LARGE_GRAPH = 5_000
 """The number of nodes from which full collections are postponed."""

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from epkit_platform import after_fork
+
 _T = TypeVar("_T")
-
-
-def after_fork(reset: Callable[[], None]) -> None:
-    """Call `reset` in every forked child, on platforms that can fork."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
 
 
 class Lock:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from collections.abc import Callable
 
 from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import reraise_interruption
+from epkit_platform import after_fork, around_fork, thread_ids
 
 POLL_INTERVAL = 0.2
 """Seconds between two rounds of a worker that nothing wakes sooner."""
@@ -160,13 +160,12 @@ def _pause_for_fork() -> None:
             continue
         thread.join(max(deadline - time.monotonic(), 0))
         # Python counts the operating system's threads, and one exists for a moment after `join`.
-        task = f"/proc/self/task/{thread.native_id}"
-        while os.path.exists(task) and time.monotonic() < deadline:
+        while thread.native_id in thread_ids() and time.monotonic() < deadline:
             time.sleep(1e-4)
 
 
 def _resume_in_parent() -> None:
-    if _workers and sys.version_info >= (3, 13) and _is_single_threaded():
+    if _workers and sys.version_info >= (3, 13) and len(thread_ids()) == 1:
         # Some versions count threads only after this hook, and would warn about those started
         # below. No later hook exists to start them from, so only a filter can prevent that. It is
         # added when there was no thread to warn about, and is removed before the next fork.
@@ -185,20 +184,11 @@ def _resume_in_child() -> None:
             _workers.discard(worker)
 
 
-def _is_single_threaded() -> bool:
-    try:
-        return len(os.listdir("/proc/self/task")) == 1
-    except OSError:
-        return threading.active_count() == 1
-
-
 def _remove_fork_warning_filter() -> None:
     for entry in list(warnings.filters):
         if getattr(entry[1], "pattern", None) == _FORK_WARNING:
             warnings.filters.remove(entry)  # type: ignore[attr-defined]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_pause_for_fork, after_in_parent=_resume_in_parent, after_in_child=_resume_in_child
-    )
+around_fork(_pause_for_fork, _resume_in_parent)
+after_fork(_resume_in_child)

@@ -106,14 +106,14 @@ class StepList:
         self._uploads = schedule.uploads
 
     def _timed_call(self, step: Step, arguments: list[Any], context: RunContext) -> list[Any]:
-        first_span, start = len(context.spans), time.monotonic_ns()
+        first_span, start = len(context.spans), time.perf_counter_ns()
         results = _call(step, arguments, context)
         # A kernel that takes the context may have recorded a better time, from the device's clock.
         spans = context.spans[first_span:]
         if not spans:
             if self._memory is not None:
                 self._memory.synchronize()
-            spans = [Span(step.name, start, time.monotonic_ns() - start)]
+            spans = [Span(step.name, start, time.perf_counter_ns() - start)]
         inputs, outputs = _types_and_shapes(arguments), _types_and_shapes(results)
         context.spans[first_span:] = (
             span._replace(nodes=span.nodes or step.nodes, inputs=inputs, outputs=outputs)

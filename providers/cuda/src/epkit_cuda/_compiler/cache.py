@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from epkit.sdk import reraise_interruption
 from epkit_cuda._log import logger
-from epkit_toolkit import whole_file
+from epkit_toolkit import user_cache_folder, whole_file
 
 _HEADER = b"epkit-cubin 1"
 _MAX_BYTES = 1 << 30
@@ -28,9 +28,7 @@ class Cubin(NamedTuple):
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("EPKIT_CUDA_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "epkit-cuda")
+    return Path(os.environ.get("EPKIT_CUDA_CACHE") or user_cache_folder("epkit-cuda"))
 
 
 def load(key: str) -> Cubin | None:
@@ -65,7 +63,8 @@ def prune(max_bytes: int = _MAX_BYTES) -> None:
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
             max_bytes -= entries[path].st_size
             if max_bytes < 0:
-                path.unlink()
+                with contextlib.suppress(PermissionError):  # Windows keeps a file that is open.
+                    path.unlink()
 
 
 def _digest(body: bytes) -> bytes:

@@ -18,6 +18,7 @@ from epkit_cuda._compiler import cache
 from epkit_cuda._compiler.cache import Cubin
 from epkit_cuda._compiler.toolchain import KERNELS, Toolchain, find_toolchain
 from epkit_cuda._log import logger
+from epkit_toolkit import usable_processors
 
 # Line information changes no instruction, and lets profilers and debuggers show the source.
 _OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-lineinfo", "--ptxas-options=-v")
@@ -56,7 +57,7 @@ def compile_all(sources: Iterable[str], architecture: int) -> dict[str, Cubin]:
         return cubin
 
     start = time.monotonic()
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_WORKERS)) as workers:
+    with ThreadPoolExecutor(min(usable_processors(), _MAX_WORKERS)) as workers:
         cubins.update(zip(missing, workers.map(compile_and_keep, missing), strict=True))
     seconds = time.monotonic() - start
     logger.info("compiled %d kernels for sm_%d in %.1f s", len(missing), architecture, seconds)

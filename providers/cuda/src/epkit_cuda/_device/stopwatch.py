@@ -22,7 +22,7 @@ class Stopwatch:
 
     def __enter__(self) -> Self:
         self._lane.wait()
-        self._start_ns = time.monotonic_ns()
+        self._start_ns = time.perf_counter_ns()
         self.lap()
         return self
 
