@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,16 @@ def expected_of_peers(model: Model, feeds: Feeds) -> tuple[list[Any], float]:
     if model.quantized_from is None:
         return expected, tolerance_of(model)
     return expected, relative_error(expected, expected_outputs(MODELS[model.quantized_from], feeds))
+
+
+def expected_by_runtime(
+    model: Model, feeds: Feeds, runtimes: Iterable[str], threads: int
+) -> dict[str, tuple[list[Any], float]]:
+    """What each runtime must give, and the relative error that it may have."""
+    checks = dict.fromkeys(runtimes, expected_of_peers(model, feeds))
+    if "epkit" in checks and model.quantized_from:
+        checks["epkit"] = expected_outputs(model, feeds, threads), TOLERANCE
+    return checks
 
 
 def _fault_of(checkpoint: Checkpoint) -> str | None:

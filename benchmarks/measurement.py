@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.agreement import TOLERANCE, expected_of_peers, expected_outputs, relative_error
+from benchmarks.agreement import expected_by_runtime, expected_of_peers, relative_error
 from benchmarks.catalog import Model
 from benchmarks.processes import WorkerProcess, rotated
 
@@ -93,14 +93,13 @@ class _Worker:
 
 def measure(model: Model, setup: Setup) -> dict[str, Measurement]:
     feeds = model.feeds(setup.batch)
-    checks = dict.fromkeys(setup.pythons, expected_of_peers(model, feeds))
     if setup.precision == "bfloat16":
+        expected, tolerance = expected_of_peers(model, feeds)
         # OpenVINO's error is reported, whatever it is.
         limits = {"epkit": BFLOAT16_TOLERANCE, "openvino": math.inf}
-        for runtime, (expected, tolerance) in checks.items():
-            checks[runtime] = expected, max(tolerance, limits.get(runtime, 0))
-    elif "epkit" in checks and model.quantized_from:
-        checks["epkit"] = expected_outputs(model, feeds, setup.threads), TOLERANCE
+        checks = {name: (expected, max(tolerance, limits.get(name, 0))) for name in setup.pythons}
+    else:
+        checks = expected_by_runtime(model, feeds, setup.pythons, setup.threads)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workers: dict[str, _Worker] = {}

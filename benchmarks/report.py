@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.agreement import TOLERANCE
-from benchmarks.catalog import Model
+from benchmarks.catalog import MODELS, Model
 from benchmarks.measurement import Measurement, Setup
 from epkit_tools._terminal import duration
 
@@ -56,6 +56,10 @@ class Section:
         speeds = [speed for row in self.rows if (speed := row.speed(*peers))]
         return statistics.geometric_mean(speeds) if 0 < len(speeds) == len(self.rows) else None
 
+    def networks(self) -> Section:
+        """Without the classical and toy models, whose large ratios would dominate a mean."""
+        return Section(self.setup, [row for row in self.rows if row.model.is_network])
+
 
 def as_markdown(sections: Sequence[Section]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in _versions(sections).items())
@@ -75,12 +79,33 @@ def as_json(sections: Sequence[Section]) -> dict[str, Any]:
                 "threads": section.setup.threads,
                 "batch": section.setup.batch,
                 "precision": section.setup.precision,
+                "turns": section.setup.turns,
+                "seconds": section.setup.seconds,
+                "runtimes": list(section.setup.pythons),
                 "mean_speed": section.mean_speed(),
                 "models": {row.model.name: _row_as_json(row) for row in section.rows},
             }
             for section in sections
         ],
     }
+
+
+def from_json(result: dict[str, Any]) -> list[Section]:
+    """What `as_json` was given, without the paths of the interpreters."""
+    sections = []
+    for each in result["sections"]:
+        settings = {key: each[key] for key in ("threads", "batch", "turns", "seconds", "precision")}
+        rows = [_row_from_json(name, row) for name, row in each["models"].items()]
+        sections.append(Section(Setup(dict.fromkeys(each["runtimes"], ""), **settings), rows))
+    return sections
+
+
+def _row_from_json(name: str, row: dict[str, Any]) -> Row:
+    def measurement(fields: dict[str, Any]) -> Measurement:
+        stored = {field.name: fields[field.name] for field in dataclasses.fields(Measurement)}
+        return Measurement(**stored | {key: math.inf for key in stored if stored[key] == "inf"})
+
+    return Row(MODELS[name], {key: measurement(each) for key, each in row["runtimes"].items()})
 
 
 def _row_as_json(row: Row) -> dict[str, Any]:
@@ -94,30 +119,47 @@ def _row_as_json(row: Row) -> dict[str, Any]:
 
 
 def _section_as_markdown(section: Section) -> list[str]:
-    setup, runtimes = section.setup, list(section.setup.pythons)
+    setup = section.setup
+    return [
+        f"### Threads: {setup.threads}, batch: {setup.batch}",
+        f"Median time of a run, over {setup.turns} turns, and epkit's speed beside its peers:",
+        times_table(section),
+        "Session creation, peak memory of the process, and relative L2 error:",
+        costs_table(section),
+        *(_about_bfloat16(section) if setup.precision == "bfloat16" else ()),
+        *(f"**{problem}**" for row in section.rows for problem in row.problems()),
+    ]
 
-    def cells(row: Row, show: Callable[[Measurement], str]) -> list[str]:
-        found = map(row.measurements.get, runtimes)
-        return ["n/a" if m is None else "failed" if m.failure else show(m) for m in found]
+
+def times_table(section: Section, *, with_means: bool = True) -> str:
+    runtimes = list(section.setup.pythons)
 
     def ratios(speed: Callable[..., float | None]) -> list[str]:
         return [f"{ratio:.2f}x" if ratio else "" for ratio in (speed("onnxruntime"), speed())]
 
-    times = [
-        [row.model.title, *cells(row, lambda m: _duration(m.median)), *ratios(row.speed)]
+    lines = [
+        [*_cells(row, runtimes, lambda m: _duration(m.median)), *ratios(row.speed)]
         for row in section.rows
     ]
-    times.append(["Geometric mean", *([""] * len(runtimes)), *ratios(section.mean_speed)])
-    costs = [[row.model.title, *cells(row, _costs)] for row in section.rows]
-    return [
-        f"### Threads: {setup.threads}, batch: {setup.batch}",
-        f"Median time of a run, over {setup.turns} turns, and epkit's speed beside its peers:",
-        table(["Model", *runtimes, "vs onnxruntime", "vs faster peer"], times),
-        "Session creation, peak memory of the process, and relative L2 error:",
-        table(["Model", *runtimes], costs),
-        *(_about_bfloat16(section) if setup.precision == "bfloat16" else ()),
-        *(f"**{problem}**" for row in section.rows for problem in row.problems()),
-    ]
+    networks = section.networks()
+    means = {"Geometric mean of the neural networks": networks}
+    if len(networks.rows) < len(section.rows):
+        means["Geometric mean of all"] = section
+    for title, rows in means.items():
+        if with_means and rows.rows:
+            lines.append([title, *[""] * len(runtimes), *ratios(rows.mean_speed)])
+    return table(["Model", *runtimes, "vs onnxruntime", "vs faster peer"], lines)
+
+
+def costs_table(section: Section) -> str:
+    runtimes = list(section.setup.pythons)
+    return table(["Model", *runtimes], [_cells(row, runtimes, _costs) for row in section.rows])
+
+
+def _cells(row: Row, runtimes: Iterable[str], show: Callable[[Measurement], str]) -> list[str]:
+    found = map(row.measurements.get, runtimes)
+    figures = ("n/a" if m is None else "failed" if m.failure else show(m) for m in found)
+    return [row.model.title, *figures]
 
 
 def _about_bfloat16(section: Section) -> Iterator[str]:

@@ -28,7 +28,7 @@ def positive(text: str) -> int:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", type=model_named, help="by default the ten headline models")
+    add("models", nargs="*", type=model_named, help="by default the headline models")
     add("--threads", nargs="+", type=positive, default=[report.usable_cores()])
     add("--batch", nargs="+", type=positive, default=[1])
     add("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))

@@ -55,6 +55,13 @@ def open_onnxruntime(path: Path, feeds: Feeds, threads: int, bfloat16: bool = Fa
 
 
 def open_openvino(path: Path, feeds: Feeds, threads: int, bfloat16: bool = False) -> Run:
+    request = openvino_model(path, feeds, threads, bfloat16=bfloat16).create_infer_request()
+    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def openvino_model(
+    path: Path, feeds: Feeds, threads: int, *, hint: str = "LATENCY", bfloat16: bool = False
+) -> Any:
     """OpenVINO is told the shapes, since it is much faster with static ones."""
     import openvino
 
@@ -62,15 +69,14 @@ def open_openvino(path: Path, feeds: Feeds, threads: int, bfloat16: bool = False
     model = core.read_model(path)
     model.reshape({name: openvino.PartialShape(array.shape) for name, array in feeds.items()})
     settings = {
-        "PERFORMANCE_HINT": "LATENCY",
+        "PERFORMANCE_HINT": hint,
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,
         # Left alone, it lowers the precision where the processor has bfloat16 or VNNI.
         "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+    return core.compile_model(model, "CPU", settings)
 
 
 def epkit_session(model: Path | bytes, threads: int = 0, provider: Any = "cpu") -> Any:

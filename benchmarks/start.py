@@ -17,7 +17,7 @@ import numpy as np
 
 import epkit
 from benchmarks import report
-from benchmarks.agreement import TOLERANCE, expected_outputs, relative_error
+from benchmarks.agreement import expected_outputs, relative_error, tolerance_of
 from benchmarks.catalog import HEADLINE, MODELS, Model
 from benchmarks.prepare import model_named
 from epkit_tools._terminal import duration
@@ -57,7 +57,7 @@ def measure(model: Model, threads: int, turns: int, scratch: Path) -> dict[str, 
             )
             seconds = time.perf_counter() - began
             outputs = [np.load(f"{results}/{number}.npy") for number in range(len(expected))]
-        if kind != _PEER and (error := relative_error(outputs, expected)) > TOLERANCE:
+        if kind != _PEER and (error := relative_error(outputs, expected)) > tolerance_of(model):
             raise ValueError(f"{model.name} ({kind}) has a relative error of {error:.2g}")
         return seconds
 
@@ -83,10 +83,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"starting {model.name}", file=sys.stderr)
             with tempfile.TemporaryDirectory(dir=root) as scratch:
                 times = measure(model, options.threads, options.turns, Path(scratch))
-            speeds = (f"{times[_PEER] / times[kind]:.2f}x" for kind in _STARTS[-2:])
-            rows.append([model.name, *map(duration, times.values()), *speeds])
-    print(f"{report.machine()}; threads: {options.threads}; median of {options.turns}.\n")
-    print(report.table(["Model", *_STARTS, "second vs peer", "file vs peer"], rows))
+            peer = times.pop(_PEER)
+            ours = (f"{duration(each)}, {each / peer:.2f}x" for each in times.values())
+            size = f"{model.path.stat().st_size / 1e6:,.0f} MB"
+            rows.append([model.title, size, duration(peer), *ours])
+    print(f"{report.machine()}; threads: {options.threads}; median of {options.turns}.")
+    print(f"Each time is also given as a multiple of {_PEER}'s.\n")
+    print(report.table(["Model", "Size", *_STARTS], rows))
     return 0
 
 

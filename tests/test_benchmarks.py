@@ -6,10 +6,11 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import run
+from benchmarks import report, run, serving
 from benchmarks.agreement import relative_error
 from benchmarks.catalog import MODELS
 from benchmarks.measurement import Measurement
+from benchmarks.prepare import prepare
 from benchmarks.report import Row
 
 BRIEFLY = ["mlp", "--turns", "2", "--seconds", "0", "--threads", "1"]
@@ -30,7 +31,19 @@ def test_a_run_times_and_checks_each_runtime(tmp_path, capsys):
     assert f">{row['speed']:.2f}x<" in chart.read_text()
     assert len(ours["turns"]) == 2
     assert ours["error"] < 1e-4
-    assert "| MLP 64-32-1, one row" in capsys.readouterr().out
+    (recorded,) = report.from_json(json.loads(figures.read_text()))
+    assert "| MLP 64-32-1, one row" in report.times_table(recorded)
+    assert report.times_table(recorded) in capsys.readouterr().out
+
+
+def test_serving_reports_each_number_of_callers(capsys):
+    prepare(MODELS["mlp"])
+    briefly = ["--turns", "1", "--seconds", "0", "--peers", "onnxruntime"]
+    serving.main(["mlp", "--callers", "1", "4", *briefly])
+    rows = re.findall(
+        r"^\| MLP[^|]*\| +(\d+) \|(?:[^|]*/s, [^|]*\|){2}", capsys.readouterr().out, re.M
+    )
+    assert rows == ["1", "4"]
 
 
 def test_a_run_in_bfloat16_says_who_does_without(monkeypatch, capsys):
