@@ -3,16 +3,16 @@ import logging
 import os
 import re
 import signal
-import socket
 import stat
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from epkit.diagnostics import AttachError, Attachment, ProfileLevel, attach, processes
-from epkit_diagnostics import _sockets as sockets
+from epkit_diagnostics import _addresses as addresses
 from epkit_tools.cli import main
 from tests.diagnostics.support import named, wait_until
 
@@ -27,6 +27,16 @@ def pids():
 def start_trace(*arguments):
     command = [sys.executable, "-m", "epkit_tools", "trace", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.fixture
+def ends(socket_directory):
+    """The client's end of a connection, and the listener's."""
+    with closing(addresses.listen_in(str(socket_directory))) as listener:
+        ((_, path),) = addresses.addresses_in(str(socket_directory))
+        with closing(addresses.connect(path, 30)) as client, closing(listener.accept()) as server:
+            listener.withdraw()
+            yield client, server
 
 
 def test_story_a_live_process_is_traced_without_a_restart(service, tmp_path):
@@ -156,7 +166,7 @@ def test_stale_sockets_are_cleared_by_the_next_process_and_by_ps(start_service, 
         service = start_service()
         service.process.kill()
         service.process.wait()
-        assert [pid for pid, _ in sockets.sockets_in(str(socket_directory))] == [service.pid]
+        assert [pid for pid, _ in addresses.addresses_in(str(socket_directory))] == [service.pid]
     assert pids() == []
     assert list(socket_directory.iterdir()) == []
 
@@ -181,7 +191,7 @@ def test_a_link_is_not_a_private_directory(tmp_path):
     (tmp_path / "real").mkdir(0o700)
     (tmp_path / "link").symlink_to("real")
     with pytest.raises(OSError, match="is a link"):
-        sockets.listen_in(str(tmp_path / "link"))
+        addresses.listen_in(str(tmp_path / "link"))
 
 
 def test_both_ends_refuse_another_user(service, socket_directory, monkeypatch):
@@ -191,7 +201,7 @@ def test_both_ends_refuse_another_user(service, socket_directory, monkeypatch):
         attach(service.pid)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(AttachError, match="belongs to another user"):
-        Attachment(service.pid, sockets.connect(str(path), 30), {}, 30)
+        Attachment(service.pid, addresses.connect(str(path), 30), {}, 30)
 
 
 def test_bad_requests_get_an_error_and_change_nothing(service, socket_directory):
@@ -205,9 +215,9 @@ def test_bad_requests_get_an_error_and_change_nothing(service, socket_directory)
         (b'{"version": 1, "log_level": "DEBUG"}\n', "log_level"),
         (b'{"version": 1, "profile": 3}\n', "profile"),
     ]:
-        with sockets.connect(str(path), 30) as connection, connection.makefile() as answers:
-            connection.sendall(request)
-            assert re.search(reason, json.loads(answers.readline())["error"])
+        with closing(addresses.connect(str(path), 30)) as connection:
+            assert connection.send(request) == len(request)
+            assert re.search(reason, json.loads(connection.receive(4096, 30))["error"])
     assert service("levels") == UNTOUCHED
     assert pids() == [service.pid]
 
@@ -226,17 +236,16 @@ def test_bad_requests_get_an_error_and_change_nothing(service, socket_directory)
         ),
     ],
 )
-def test_a_message_with_a_bad_field_is_an_error_that_names_it(greeting, event, field):
+def test_a_message_with_a_bad_field_is_an_error_that_names_it(greeting, event, field, ends):
     arguments = {"session": None, "time": 0, "level": "INFO", "message": ""}
     messages = [
         {"version": 1, "command": [], "rundown": 1} | greeting,
         {"cat": "Log", "name": "epkit", "ph": "i", "args": arguments} | event,
     ]
-    ours, theirs = socket.socketpair()
-    with theirs:
-        theirs.sendall("".join(f"{json.dumps(each)}\n" for each in messages).encode())
-        with pytest.raises(AttachError, match=f"bad .*{field}"):
-            Attachment(os.getpid(), ours, {}, timeout=30)
+    ours, theirs = ends
+    theirs.send("".join(f"{json.dumps(each)}\n" for each in messages).encode())
+    with pytest.raises(AttachError, match=f"bad .*{field}"):
+        Attachment(os.getpid(), ours, {}, timeout=30)
 
 
 def test_a_stopped_process_is_listed_with_its_problem(service):

@@ -14,7 +14,7 @@ import threading
 import epkit
 from epkit._events.bus import bus
 from epkit.diagnostics import ProfileLevel, attach, read_trace, summarize
-from epkit_diagnostics import _sockets as sockets
+from epkit_diagnostics import _addresses as addresses
 from epkit_tools.cli import main
 from tests.diagnostics import support
 from tests.fuzz.parsers.mutations import damage_bytes, damage_json
@@ -80,17 +80,18 @@ def traces(folder):
 def requests(folder):
     """A process answers in JSON or hangs up, is then as it was, and serves the next client."""
     model = support.chain().SerializeToString()
-    intact = {"version": sockets.PROTOCOL_VERSION, "log_level": logging.DEBUG, "profile": 2}
+    intact = {"version": addresses.PROTOCOL_VERSION, "log_level": logging.DEBUG, "profile": 2}
     sessions = []
 
     def trial(rng):
         if not sessions:  # Here, so that the process which runs the trials is the one that listens.
             sessions.append(epkit.InferenceSession(model, providers=["cpu"]))
-        (directory,) = sockets.directories()
-        (path,) = [path for pid, path in sockets.sockets_in(directory) if pid == os.getpid()]
+        (directory,) = addresses.directories()
+        (path,) = [path for pid, path in addresses.addresses_in(directory) if pid == os.getpid()]
         request = rng.choice([damage_bytes(rng, _line(intact)), _line(damage_json(rng, intact))])
         answer = b""
-        with sockets.connect(path, _TIMEOUT) as connection, contextlib.suppress(ConnectionError):
+        connection = addresses.connect(path, _TIMEOUT)._socket
+        with connection, contextlib.suppress(ConnectionError):
             cut = rng.randint(0, len(request))
             connection.sendall(request[:cut])
             connection.sendall(request[cut:])
@@ -138,7 +139,7 @@ def replies(folder):
 def _process_that_says(reply, folder):
     def serve():
         with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):
-            connection.recv(sockets.MAX_REQUEST_SIZE)
+            connection.recv(addresses.MAX_REQUEST_SIZE)
             connection.sendall(reply)
 
     path = folder / f"{_NO_SUCH_PID}-00000000.sock"

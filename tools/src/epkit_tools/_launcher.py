@@ -8,6 +8,8 @@ prepare, the program is started from here.
 import os
 import sys
 
+from epkit_platform import programs
+
 
 def main() -> int:
     if sys.argv[1:2] == ["exec"]:
@@ -27,7 +29,7 @@ def _exec_if_plain(arguments: list[str]) -> None:
         os.environ["EPKIT_STRICT"] = "1"
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = stand_in + os.pathsep + inherited if inherited else stand_in
-    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *program])
+    programs.become(sys.executable, [sys.executable, *_interpreter_options(), *program])
 
 
 def _interpreter_options() -> list[str]:
@@ -43,15 +45,7 @@ def _interpreter_options() -> list[str]:
 def _is_python_program(word: str) -> bool:
     if word.startswith("-"):
         return word in ("-m", "-c")
-    return os.path.exists(word) and not is_native(word)
-
-
-def is_native(path: str) -> bool:
-    """Whether the file is machine code. A pipe is not read, since Python must find it whole."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK | os.X_OK)):
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"\x7fELF"
+    return os.path.exists(word) and not programs.is_native(word)
 
 
 def _stand_in_folder() -> str | None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import queue
-import signal
+import re
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
+
+from epkit_platform import programs
 
 _LAST_WORDS = 400
 
@@ -26,11 +29,16 @@ class WorkerDied(Exception):
 def conversation() -> Iterator[tuple[Iterator[Any], Callable[[object], None]]]:
     """For the child process: gives the incoming requests, and a function that sends a reply."""
     faulthandler.enable()
-    with open(os.dup(0), "rb") as requests, open(os.dup(1), "w", buffering=1) as replies:
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as replies:
         # Keep a provider's own printing and reading away from the pipes of requests and replies.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        yield map(json.loads, requests), lambda reply: print(json.dumps(reply), file=replies)
+        yield map(json.loads, requests), functools.partial(_send, replies)
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(json.dumps(message, default=str).encode() + b"\n")
+    pipe.flush()
 
 
 class WorkerProcess:
@@ -52,10 +60,10 @@ class WorkerProcess:
 
     def ask(self, request: object, timeout: float) -> Any:
         assert self._process.stdin is not None
-        self._output.truncate(0)
-        with contextlib.suppress(BrokenPipeError):  # A dead worker is reported below.
-            self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
-            self._process.stdin.flush()
+        self._output.seek(0)  # On Windows the worker shares the position, and does not append.
+        self._output.truncate()
+        with contextlib.suppress(OSError):  # A dead worker is reported below.
+            _send(self._process.stdin, request)
         try:
             reply = self._replies.get(timeout=timeout)
             if reply.endswith(b"\n"):
@@ -63,12 +71,12 @@ class WorkerProcess:
             status = self._process.wait(timeout)
         except (queue.Empty, subprocess.TimeoutExpired):
             raise WorkerDied(f"no answer within {timeout:g} s") from None
-        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        ending = programs.describe_ending(status)
         raise WorkerDied(f"the process ended ({ending}). {self._last_words()}".strip())
 
     def stop(self, timeout: float = 0) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             self._process.stdin.close()
         try:
             self._process.wait(timeout)
@@ -88,5 +96,6 @@ class WorkerProcess:
         """The start of faulthandler's report, or else the end of what was printed."""
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 2**16))
         text = " ".join(self._output.read().decode(errors="replace").split())
-        fatal = text.find("Fatal Python error")
-        return text[-_LAST_WORDS:] if fatal < 0 else text[max(0, fatal - 200) : fatal + _LAST_WORDS]
+        if fatal := re.search("Fatal Python error|Windows fatal exception", text):
+            return text[max(0, fatal.start() - 200) : fatal.start() + _LAST_WORDS]
+        return text[-_LAST_WORDS:]

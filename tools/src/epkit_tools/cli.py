@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from epkit.errors import Error
+from epkit_platform import programs
 from epkit_tools import _terminal
 from epkit_tools._commands.bench import bench
 from epkit_tools._commands.cache import cache
@@ -81,13 +82,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:
-        # The pipe's reader has closed it. Without this, Python would fail again when it flushes at
-        # exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except (Error, OSError, MemoryError) as error:
-        _terminal.error(_describe(error))
+        if isinstance(error, OSError) and programs.is_closed_pipe(error):
+            # Without this, Python would fail again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        else:
+            _terminal.error(_describe(error))
         return 1
     return status if isinstance(status, int) else 0
 

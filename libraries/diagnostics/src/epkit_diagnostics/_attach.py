@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import socket
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,10 +13,11 @@ from typing import Any, Self
 
 from epkit.errors import AttachError
 from epkit.sdk import ProfileLevel
-from epkit_diagnostics import _sockets as sockets
+from epkit_diagnostics import _addresses as addresses
 from epkit_diagnostics._trace_format import TraceEvent
 from epkit_diagnostics._trace_schema import fault_in_event, fault_in_greeting
 from epkit_graph.support.interruptions import ignoring, reraise_interruption, unwraps_interruptions
+from epkit_platform import channels
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Attachment:
     """
 
     def __init__(
-        self, pid: int, connection: socket.socket, request: Mapping[str, Any], timeout: float
+        self, pid: int, connection: channels.Connection, request: Mapping[str, Any], timeout: float
     ) -> None:
         self.pid = pid
         self.ended = False
@@ -53,14 +53,14 @@ class Attachment:
         self._lines: deque[bytes] = deque()
         self._partial = b""
         try:
-            if not sockets.peer_is_this_user(connection):
+            if not connection.peer_is_this_user():
                 raise AttachError(f"Process {pid} belongs to another user.")
             with contextlib.suppress(OSError):  # Reading the greeting then fails, with a reason.
-                connection.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
+                connection.send(json.dumps(request).encode() + b"\n")
             greeting = self._expect()
             if "error" in greeting:
                 raise AttachError(f"Process {pid} refused: {greeting['error']}.")
-            if greeting.get("version") != sockets.PROTOCOL_VERSION:
+            if greeting.get("version") != addresses.PROTOCOL_VERSION:
                 raise AttachError(f"Process {pid} speaks another version of the protocol.")
             self._refuse(fault_in_greeting(greeting))
             self.command: tuple[str, ...] = tuple(greeting["command"])
@@ -87,8 +87,9 @@ class Attachment:
     def detach(self) -> list[TraceEvent]:
         """Disconnect, and return the remaining events. The process's levels are restored."""
         rest = []
-        with self._connection, contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_WR)
+        with contextlib.closing(self._connection), contextlib.suppress(OSError):
+            with contextlib.suppress(ConnectionError):  # Its last events may still be unread.
+                self._connection.send(b"\n")
             while (event := self._next(time.monotonic() + self._timeout)) is not None:
                 rest.append(self._checked(event))
         self.ended = True
@@ -128,16 +129,13 @@ class Attachment:
                 raise TimeoutError
             if self.ended:
                 return None
-            self._connection.settimeout(None if remaining is None else min(remaining, 1e8))
-            try:
-                data = self._connection.recv(1 << 16)
-            except ConnectionError:
-                data = b""
+            if (data := self._connection.receive(1 << 16, remaining)) is None:
+                continue
             if not data:
                 self.ended = True
                 return None
             *whole, self._partial = (self._partial + data).split(b"\n")
-            if len(self._partial) > sockets.MAX_LINE_SIZE:
+            if len(self._partial) > addresses.MAX_LINE_SIZE:
                 raise AttachError(f"Process {self.pid} sent a line that is too long.")
             self._lines.extend(whole)
         with contextlib.suppress(ValueError, RecursionError):
@@ -155,7 +153,7 @@ def attach(
     timeout: float = 10.0,
 ) -> Attachment:
     """Start following one of this user's processes. Its levels have changed when this returns."""
-    for candidate, path in _sockets():
+    for candidate, path in _listeners():
         if candidate == pid and (found := _try_attach(pid, path, log_level, profile, timeout)):
             return found
     raise AttachError(
@@ -167,7 +165,7 @@ def attach(
 def processes(*, timeout: float = 2.0) -> list[Process]:
     """This user's processes that hold sessions, by process id."""
     found = []
-    for pid, path in _sockets():
+    for pid, path in _listeners():
         try:
             if attachment := _try_attach(pid, path, None, ProfileLevel.OFF, timeout):
                 attachment.detach()
@@ -178,14 +176,13 @@ def processes(*, timeout: float = 2.0) -> list[Process]:
     return found
 
 
-def _sockets() -> list[tuple[int, str]]:
-    if not sockets.SUPPORTED:
-        raise AttachError("Attaching to a process needs Linux.")
+def _listeners() -> list[tuple[int, str]]:
+    if not channels.SUPPORTED:
+        raise AttachError("Attaching to a process needs Linux or Windows.")
     found = []
-    for directory in sockets.directories():
+    for directory in addresses.directories():
         with contextlib.suppress(OSError):  # No process would listen there either.
-            sockets.check_private(directory)
-            found += sockets.sockets_in(directory)
+            found += addresses.addresses_in(directory)
     return sorted(found)
 
 
@@ -193,10 +190,10 @@ def _try_attach(
     pid: int, path: str, log_level: int | None, profile: ProfileLevel, timeout: float
 ) -> Attachment | None:
     try:
-        connection = sockets.connect(path, timeout)
+        connection = addresses.connect(path, timeout)
     except (ConnectionRefusedError, FileNotFoundError):
         return None
     except OSError as error:
         raise AttachError(f"Process {pid} cannot be reached: {error}.") from error
-    request = {"version": sockets.PROTOCOL_VERSION, "log_level": log_level, "profile": profile}
+    request = {"version": addresses.PROTOCOL_VERSION, "log_level": log_level, "profile": profile}
     return Attachment(pid, connection, request, timeout)

@@ -1,7 +1,7 @@
-"""The listener whose socket `epkit ps` and `epkit trace` connect to.
+"""The listener that `epkit ps` and `epkit trace` connect to.
 
 A client sends one line of JSON, and gets a greeting and then trace events, a line each. It ends
-by closing its sending side. One thread serves all clients, and never blocks on any of them.
+by sending anything more, or by closing. One thread serves all clients, and blocks on none.
 """
 
 from __future__ import annotations
@@ -10,20 +10,18 @@ import contextlib
 import json
 import logging
 import os
-import select
-import socket
 import sys
 import time
 
 from epkit.sdk import ProfileLevel, hookimpl
 from epkit.sdk.events import EventQueue, Interest, ListenerControl
-from epkit_diagnostics import _sockets as sockets
+from epkit_diagnostics import _addresses as addresses
 from epkit_diagnostics._trace_format import TraceFormatter
 from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 from epkit_graph.support.json_values import to_json_value
 from epkit_graph.support.workers import POLL_INTERVAL, Worker
-from epkit_platform import after_fork
+from epkit_platform import after_fork, channels
 
 MAX_CLIENTS = 32
 
@@ -37,8 +35,7 @@ _STOP_TIMEOUT = 2.0
 class _Client:
     """One connection: awaiting a request, then subscribed, then leaving once all is sent."""
 
-    def __init__(self, connection: socket.socket, server: _Server) -> None:
-        connection.setblocking(False)
+    def __init__(self, connection: channels.Connection, server: _Server) -> None:
         self.connection = connection
         self.unsent = memoryview(b"")
         self.leaving = False
@@ -72,17 +69,15 @@ class _Client:
         self.connection.close()
 
     def _receive(self) -> None:
-        try:
-            data = self.connection.recv(sockets.MAX_REQUEST_SIZE)
-        except BlockingIOError:
+        if (data := self.connection.receive(addresses.MAX_REQUEST_SIZE, timeout=0)) is None:
             return
         if not data or self._queue is not None:
             self.leave()
             return
         self._request += data
         try:
-            if len(self._request) > sockets.MAX_REQUEST_SIZE:
-                raise ValueError(f"a request has at most {sockets.MAX_REQUEST_SIZE} bytes")
+            if len(self._request) > addresses.MAX_REQUEST_SIZE:
+                raise ValueError(f"a request has at most {addresses.MAX_REQUEST_SIZE} bytes")
             if b"\n" in data:
                 self._start(_parse_request(self._request))
         except (ValueError, RecursionError) as error:
@@ -95,7 +90,7 @@ class _Client:
         self._queue = control.open_queue(interest, wake=self._server.wake)
         known = self._formatter.lines(control.rundown())
         greeting = {
-            "version": sockets.PROTOCOL_VERSION,
+            "version": addresses.PROTOCOL_VERSION,
             "command": to_json_value(sys.orig_argv[:32]),
             "rundown": 1 + len(known),
         }
@@ -103,7 +98,7 @@ class _Client:
 
     def _buffer(self, lines: list[str]) -> None:
         fitting = [
-            line if len(line) < sockets.MAX_LINE_SIZE else self._formatter.dropped_line(1)
+            line if len(line) < addresses.MAX_LINE_SIZE else self._formatter.dropped_line(1)
             for line in lines
         ]
         self.unsent = memoryview("\n".join([*fitting, ""]).encode())
@@ -116,19 +111,17 @@ class _Client:
             self._send_unsent()
 
     def _send_unsent(self) -> None:
-        if self.unsent:
-            with contextlib.suppress(BlockingIOError):
-                sent = self.connection.send(self.unsent, socket.MSG_NOSIGNAL)
-                self.unsent = self.unsent[sent:]
-                self._deadline = time.monotonic() + _CLIENT_TIMEOUT
+        if self.unsent and (sent := self.connection.send(self.unsent)):
+            self.unsent = self.unsent[sent:]
+            self._deadline = time.monotonic() + _CLIENT_TIMEOUT
 
 
 def _parse_request(line: bytes) -> Interest:
     request = json.loads(line)
     if not isinstance(request, dict):
         raise ValueError("a request is a JSON object")
-    if request.get("version") != sockets.PROTOCOL_VERSION:
-        raise ValueError(f"the process speaks version {sockets.PROTOCOL_VERSION} of the protocol")
+    if request.get("version") != addresses.PROTOCOL_VERSION:
+        raise ValueError(f"the process speaks version {addresses.PROTOCOL_VERSION} of the protocol")
     log_level, profile = request.get("log_level"), request.get("profile", 0)
     if log_level is not None and (type(log_level) is not int or not 0 <= log_level <= 100):
         raise ValueError("log_level is null, or a whole number from 0 to 100")
@@ -138,47 +131,37 @@ def _parse_request(line: bytes) -> Interest:
 
 
 class _Server:
-    """The listening socket, its clients, and the thread that serves them."""
+    """The listener, its clients, and the thread that serves them."""
 
     def __init__(self, control: ListenerControl, directory: str) -> None:
         self.control = control
-        self._listener, self.path = sockets.listen_in(directory)
-        try:
-            self._wake_sender, self._wake_receiver = socket.socketpair()
-        except OSError:
-            self._listener.close()
-            sockets.remove(self.path)
-            raise
-        self._wake_sender.setblocking(False)
+        self._listener = addresses.listen_in(directory)
         self._clients: list[_Client] = []
         self.worker = Worker("epkit-channel", step=self._step, wake=self.wake, finish=self._finish)
 
     def wake(self) -> None:
         with ignoring(OSError):
-            self._wake_sender.send(b"!", socket.MSG_NOSIGNAL)
+            self._listener.wake()
+
+    def withdraw(self) -> None:
+        with ignoring(OSError):
+            self._listener.withdraw()
 
     def close_descriptors(self) -> None:
-        connections = [client.connection for client in self._clients]
-        for each in (self._listener, self._wake_sender, self._wake_receiver, *connections):
+        self._listener.close()
+        for client in self._clients:
             with contextlib.suppress(OSError):
-                each.close()
+                client.connection.close()
 
     def _step(self) -> None:
-        poll = select.poll()
-        poll.register(self._listener, select.POLLIN)
-        poll.register(self._wake_receiver, select.POLLIN)
-        ready = self._wait(poll, POLL_INTERVAL if self._clients else None)
-        if self._wake_receiver.fileno() in ready:
-            self._wake_receiver.recv(4096)
+        self._wait(POLL_INTERVAL if self._clients else None)
         self._serve_clients()
-        if self._listener.fileno() in ready:
-            self._accept()
+        self._accept()
 
-    def _wait(self, poll: select.poll, seconds: float | None) -> dict[int, int]:
-        for client in self._clients:
-            reading = 0 if client.leaving else select.POLLIN
-            poll.register(client.connection, reading | (select.POLLOUT if client.unsent else 0))
-        return dict(poll.poll(None if seconds is None else seconds * 1000))
+    def _wait(self, seconds: float | None) -> None:
+        reading = [client.connection for client in self._clients if not client.unsent]
+        writing = [client.connection for client in self._clients if client.unsent]
+        self._listener.wait(reading, writing, seconds)
 
     def _serve_clients(self) -> None:
         for client in self._clients.copy():
@@ -188,23 +171,25 @@ class _Server:
 
     def _accept(self) -> None:
         try:
-            connection, _ = self._listener.accept()
+            connection = self._listener.accept()
         except OSError:  # Probably out of descriptors. Retrying at once would spin.
             time.sleep(POLL_INTERVAL)
             return
-        if sockets.peer_is_this_user(connection) and len(self._clients) < MAX_CLIENTS:
+        if connection is None:
+            return
+        if connection.peer_is_this_user() and len(self._clients) < MAX_CLIENTS:
             self._clients.append(_Client(connection, self))
         else:
             connection.close()
 
     def _finish(self) -> None:
-        sockets.remove(self.path)
+        self.withdraw()
         for client in self._clients:
             client.leave()
         deadline = time.monotonic() + _FLUSH_TIMEOUT
         self._serve_clients()
         while self._clients and (remaining := deadline - time.monotonic()) > 0:
-            self._wait(select.poll(), remaining)
+            self._wait(remaining)
             self._serve_clients()
         self.close_descriptors()
 
@@ -237,7 +222,7 @@ class Channel:
 
     @hookimpl
     def epkit_unlisten(self) -> None:
-        # A daemon thread may be opening a session right now, and nobody would remove its socket.
+        # A daemon thread may be opening a session right now, and nobody would remove its address.
         self._is_closed = True
         self._update_server()
 
@@ -250,7 +235,7 @@ class Channel:
                 self._server = self._start_server()
             if not wanted and self._server is not None:
                 stopping, self._server = self._server, None
-                sockets.remove(stopping.path)
+                stopping.withdraw()
         if stopping is not None:
             stopping.worker.stop(_STOP_TIMEOUT)
 
@@ -263,10 +248,10 @@ class Channel:
 
     def _start_server(self) -> _Server | None:
         switch = os.environ.get("EPKIT_DIAGNOSTICS", "").strip().lower()
-        if not sockets.SUPPORTED or switch in ("0", "off", "false", "no"):
+        if not channels.SUPPORTED or switch in ("0", "off", "false", "no"):
             return None
         failures = []
-        for directory in sockets.directories():
+        for directory in addresses.directories():
             try:
                 server = _Server(self._control, directory)
             except OSError as error:

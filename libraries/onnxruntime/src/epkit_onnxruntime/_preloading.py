@@ -4,31 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import sys
 
 from epkit.errors import InvalidOption
-from epkit_onnxruntime._libraries import installed
-
-_NAMES = ("libonnxruntime.so.1", "libonnxruntime.so")
+from epkit_onnxruntime import get_c_library_path
+from epkit_platform import programs
 
 
 def environment() -> dict[str, str]:
     """See `epkit.compat.native_environment`."""
-    libraries = [installed(f"lib/{name}") for name in _NAMES]
-    _check_libpython(libraries[0])
-    if re.search("[ :]", libraries[0]):
-        raise InvalidOption(
-            f"LD_PRELOAD cannot hold the space or ':' in {libraries[0]}. Remedy: install epkit "
-            "in another folder."
-        )
-    # Programs find their own copy by RPATH, which only preloading overrides. What the user preloads
-    # stays first, as a sanitizer's runtime must.
-    return {
-        "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), *libraries])),
-        "EPKIT_PYTHON": sys.executable,
-        "ORT_DYLIB_PATH": libraries[0],  # Rust's `ort` loads this, if it is built to.
-    }
+    library = get_c_library_path()
+    _check_libpython(library)
+    try:
+        preloading = programs.preloading(library)
+    except ValueError as error:
+        raise InvalidOption(f"{error}. Remedy: install epkit in another folder.") from None
+    # Rust's `ort` loads the last, if it is built to.
+    return {**preloading, "EPKIT_PYTHON": sys.executable, "ORT_DYLIB_PATH": library}
 
 
 def _check_libpython(library: str) -> None:

@@ -10,6 +10,7 @@ from epkit.errors import ProfileError
 from epkit.sdk import ProfileLevel
 from epkit_graph.support.exit import at_exit
 from epkit_graph.support.interruptions import ignoring
+from epkit_platform import programs
 
 _VARIABLE = "_EPKIT_COMPAT_PROFILE"
 
@@ -21,7 +22,7 @@ def request(path: str | os.PathLike[str]) -> None:
     if _holds_something_else(path):
         raise unwritable(path, "it is no earlier trace, and the program may need it")
     TraceFile(path).close()  # A path that cannot be written should fail now.
-    os.environ[_VARIABLE] = f"{os.getpid()}:{os.path.abspath(path)}"
+    os.environ[_VARIABLE] = f"{programs.new_ticket()}:{os.path.abspath(path)}"
 
 
 def _holds_something_else(path: str | os.PathLike[str]) -> bool:
@@ -37,9 +38,9 @@ def _holds_something_else(path: str | os.PathLike[str]) -> bool:
 
 def start_if_requested() -> None:
     if requested := os.environ.get(_VARIABLE):
-        owner, _, path = requested.partition(":")
+        ticket, _, path = requested.partition(":")
         stem, suffix = os.path.splitext(path)
-        _start(path if owner == str(os.getpid()) else f"{stem}.{os.getpid()}{suffix}")
+        _start(path if programs.holds_ticket(ticket) else f"{stem}.{os.getpid()}{suffix}")
 
 
 @functools.cache

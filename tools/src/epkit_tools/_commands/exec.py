@@ -2,16 +2,15 @@
 
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from epkit_platform import programs
 from epkit_tools import _arguments as shared
 from epkit_tools._errors import UsageError
-from epkit_tools._launcher import is_native
 
 PASS_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
@@ -54,21 +53,22 @@ def execute(
     if native is not None:
         _become(native, program, epkit.compat.native_environment())
     # A new interpreter, since the program may need to set variables before numpy is imported.
-    os.execv(sys.executable, [sys.executable, *program])
+    programs.become(sys.executable, [sys.executable, *program])
 
 
 def _native_file(word: str) -> str | None:
     """Any other file is Python's to run. A name that is no file here is looked for on PATH."""
     if os.path.exists(word):
-        return word if is_native(word) else None
+        return word if programs.is_native(word) else None
     return None if word.startswith("-") else shutil.which(word)
 
 
 def _become(file: str, program: list[str], variables: dict[str, str]) -> None:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The program would inherit that.
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    from epkit_onnxruntime import get_c_library_path
+
+    os.environ.update(variables)
     try:
-        os.execve(file, program, os.environ | variables)
+        programs.become_native(file, program, get_c_library_path())
     except OSError as error:
         raise UsageError(f"cannot run {program[0]!r}: {error.strerror}") from None
 

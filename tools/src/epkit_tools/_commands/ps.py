@@ -1,10 +1,10 @@
 """`epkit ps`."""
 
 import dataclasses
-import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from epkit_platform import programs
 from epkit_tools import _arguments as shared, _terminal
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def ps(as_json: shared.AsJson = False) -> None:
 
 
 def _rows(process: "Process") -> Iterator[list[str]]:
-    command = shlex.join(process.command)
+    command = programs.command_line(process.command)
     if len(command) > _COMMAND_WIDTH:
         command = command[: _COMMAND_WIDTH - 3] + "..."
     if not process.sessions:

@@ -5,7 +5,6 @@ import enum
 import json
 import logging
 import math
-import shlex
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from epkit_platform import programs
 from epkit_tools import _arguments as shared, _terminal
 from epkit_tools._errors import UsageError
 
@@ -91,7 +91,8 @@ def trace(
                 yield from batch
 
         if not as_json:
-            _terminal.say((f"process {pid}", "bold"), f": {shlex.join(attachment.command)}")
+            command = programs.command_line(attachment.command)
+            _terminal.say((f"process {pid}", "bold"), f": {command}")
         summary = summarize(passed_on())
 
     if profile and not as_json:
@@ -128,7 +129,7 @@ def _batches(
 
 @contextlib.contextmanager
 def _interruptions() -> Iterator[list[int]]:
-    """Record the first Ctrl-C or SIGTERM, so that the trace can be finished.
+    """Record the first Ctrl-C or request to stop, so that the trace can be finished.
 
     A second one goes to the previous handler.
     """
@@ -145,7 +146,8 @@ def _interruptions() -> Iterator[list[int]]:
         received.append(number)
         restore()
 
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = (signal.Signals[name] for name in programs.STOP_SIGNALS)
+    previous = {number: signal.getsignal(number) for number in numbers}
     for number in previous:
         signal.signal(number, note)
     try:

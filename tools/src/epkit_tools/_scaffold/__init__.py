@@ -8,6 +8,7 @@ import shutil
 import string
 from pathlib import Path
 
+from epkit_platform import can_name_file
 from epkit_toolkit import get_include
 from epkit_tools._diagnosis import known_providers
 from epkit_tools._errors import UsageError
@@ -57,6 +58,8 @@ def _check(name: str, module: str) -> None:
             f"{name!r} cannot name a provider: use up to 64 lower-case letters and digits, "
             "starting with a letter, with single '-' or '_' between them"
         )
+    if not can_name_file(name):
+        raise UsageError(f"{name!r} cannot name a folder on this system")
     if name.endswith("executionprovider"):
         raise UsageError("leave out 'executionprovider': epkit adds it to make the long name")
     if name == "core" or name in dict(known_providers()) or importlib.util.find_spec(module):
