@@ -19,6 +19,7 @@ endif
 PURE_PACKAGES := core $(addprefix libraries/,diagnostics graph toolkit) tools providers/reference providers/ort
 EXAMPLES := $(wildcard plugins_example/*)
 TOOLKIT_HEADERS := $(wildcard libraries/toolkit/src/epkit_toolkit/include/epkit/*)
+PLATFORM_LAYER := $(wildcard native/platform/*)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 
 .DELETE_ON_ERROR:

@@ -1,31 +1,22 @@
 cmake_minimum_required(VERSION 3.20)
 project(epkit_onnxruntime LANGUAGES CXX)
 
-option(EPKIT_WERROR "Treat warnings as errors" OFF)
 set(EPKIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+list(APPEND CMAKE_MODULE_PATH
+  ${PROJECT_SOURCE_DIR}/native/platform ${PROJECT_SOURCE_DIR}/../../native/platform)
+include(platform)
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")  # The work is done elsewhere.
 set(CMAKE_INSTALL_RPATH $ORIGIN)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
-find_package(Threads REQUIRED)
 
 include_directories(native)
-add_compile_options(-Wall -Wextra)
-if(EPKIT_WERROR)
-  add_compile_options(-Werror)
-endif()
 if(EPKIT_SANITIZE)
   add_compile_options(-g1 -fsanitize=${EPKIT_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${EPKIT_SANITIZE})
 endif()
-# A host may unload a library while threads, exit handlers and Python still point into it.
-add_link_options(LINKER:-z,nodelete)
+add_platform_library()
 
 set(library_folder epkit_onnxruntime/lib)
 
@@ -33,10 +24,10 @@ if(Python_SOABI MATCHES "[0-9]t-")
   set(free_threaded t)  # It has no limited API.
 endif()
 
-add_library(loader STATIC native/loader/loader.cpp native/loader/platform.cpp)
+add_library(loader STATIC native/loader/loader.cpp)
 target_compile_definitions(loader PRIVATE
   EPKIT_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}${free_threaded}")
-target_link_libraries(loader PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(loader PUBLIC platform)
 
 # One for the process, so that both bridges share a start, thread states and the gate at exit.
 file(GLOB interpreter_sources CONFIGURE_DEPENDS native/interpreter/*.cpp)
@@ -44,7 +35,7 @@ add_library(epkit_interpreter SHARED ${interpreter_sources})
 if(NOT free_threaded)
   target_compile_definitions(epkit_interpreter PUBLIC Py_LIMITED_API=0x030B0000)
 endif()
-target_link_libraries(epkit_interpreter PUBLIC Python::Module PRIVATE loader Python::NumPy)
+target_link_libraries(epkit_interpreter PUBLIC Python::Module platform PRIVATE Python::NumPy)
 install(TARGETS epkit_interpreter DESTINATION ${library_folder})
 
 # A bridge is two libraries: `host_library`, which a program loads, from native/FOLDER/*.cpp; and

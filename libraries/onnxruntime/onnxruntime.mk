@@ -5,6 +5,7 @@
 ORT_CPP := build/onnxruntime-cpp
 
 BRIDGE_INPUTS := $(addprefix libraries/onnxruntime/,pyproject.toml CMakeLists.txt epkitConfig.cmake) \
+	$(PLATFORM_LAYER) \
 	$(shell find $(addprefix libraries/onnxruntime/,include native src/epkit_onnxruntime/on-path) \
 		-name __pycache__ -prune -o -type f -print)
 

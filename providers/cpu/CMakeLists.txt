@@ -1,31 +1,20 @@
 cmake_minimum_required(VERSION 3.20)
 project(epkit_cpu LANGUAGES CXX)
 
-option(EPKIT_WERROR "Treat warnings as errors" OFF)
 option(EPKIT_EMULATE_AVX512 "For tests: build the AVX-512 loops to run on AVX2" OFF)
 set(EPKIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+list(APPEND CMAKE_MODULE_PATH
+  ${PROJECT_SOURCE_DIR}/native/platform ${PROJECT_SOURCE_DIR}/../../native/platform)
+include(platform)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-find_package(Threads REQUIRED)
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  set(on_arm ON)
-endif()
 
 include_directories(native)
 # Integer tensors wrap around, as in numpy; and nothing reads errno after a maths function.
-add_compile_options(-Wall -Wextra -fwrapv -fno-math-errno -fno-strict-aliasing)
-if(EPKIT_WERROR)
-  add_compile_options(-Werror)
-endif()
+add_compile_options(-fwrapv -fno-math-errno -fno-strict-aliasing)
 if(EPKIT_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=${EPKIT_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${EPKIT_SANITIZE})
@@ -33,6 +22,14 @@ elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # At -O2, GCC otherwise vectorises only loops whose length it knows.
   add_compile_options(-ftree-vectorize -fvect-cost-model=cheap)
 endif()
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # Hints about loops are only hints, and `a & b ? c : d` is how we avoid a branch.
+  add_compile_options(-Wno-unknown-pragmas -Wno-pass-failed -Wno-bitwise-conditional-parentheses)
+elseif(WIN32)
+  # GCC does not align the stack there for the AVX registers that it spills.
+  message(FATAL_ERROR "On Windows the CPU provider needs Clang. docs/windows.md says how to build.")
+endif()
+add_platform_library()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources} native/simd/dispatch.cpp)
@@ -50,7 +47,8 @@ target_compile_options(executor PRIVATE -fno-trapping-math)
 if(EPKIT_SANITIZE STREQUAL "thread")
   target_compile_options(executor PRIVATE -O0)  # Few tests run under it, so compiling takes longest.
 endif()
-target_link_libraries(_native PRIVATE executor Threads::Threads)
+target_link_libraries(executor PUBLIC platform)
+target_link_libraries(_native PRIVATE executor)
 
 # The hot loops are built once per instruction set, and chosen at run time.
 function(add_instruction_set name)
@@ -65,14 +63,14 @@ function(add_instruction_set name)
 endfunction()
 
 add_instruction_set(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(on_x86)
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi2)
   add_instruction_set(avx2 ${avx2_flags})
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   if(EPKIT_EMULATE_AVX512)
     set(avx512_flags -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/emulated/avx512.h)
     set_source_files_properties(native/simd/dispatch.cpp
-      PROPERTIES COMPILE_OPTIONS "-D__builtin_cpu_supports(feature)=true")
+      PROPERTIES COMPILE_DEFINITIONS EPKIT_EMULATE_AVX512)
   endif()
   add_instruction_set(avx512 ${avx2_flags} ${avx512_flags})
 elseif(on_arm)

@@ -8,7 +8,7 @@ SWEEP ?= full
 SEEDS ?= 0-19999
 
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt $(TOOLKIT_HEADERS) \
-	$(shell find providers/cpu/native) $(if $(EMULATE_AVX512),providers/cpu/tests/emulated/avx512.h)
+	$(PLATFORM_LAYER) $(shell find providers/cpu/native) $(if $(EMULATE_AVX512),providers/cpu/tests/emulated/avx512.h)
 
 # Python is not built with ASan, so GCC's runtime is preloaded, and with it the C++ library whose
 # exceptions it intercepts. ASan needs terabytes of address space, so it caps allocations itself.

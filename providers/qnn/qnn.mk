@@ -17,7 +17,7 @@ bench-qnn: qnn $(VENV)/.group-test $(VENV)/.group-photographs $(PEERS)/.ready ##
 	$(BIN)/python -m benchmarks.qnn $(ARGS)
 
 $(VENV)/.qnn: providers/qnn/pyproject.toml providers/qnn/CMakeLists.txt \
-		$(wildcard providers/qnn/native/*) $(TOOLKIT_HEADERS) $(VENV)/.pure
+		$(wildcard providers/qnn/native/*) $(TOOLKIT_HEADERS) $(PLATFORM_LAYER) $(VENV)/.pure
 	$(PIP) --no-build-isolation --no-deps --editable ./providers/qnn \
 		-C "build-dir=$(CURDIR)/build/qnn" -C cmake.define.EPKIT_WERROR=$(WERROR)
 	@touch $@

@@ -1,18 +1,22 @@
 #include "backend.h"
 
-#include <dlfcn.h>
-
 #include "log.h"
+#include "platform/libraries.h"
 
 namespace epkit_qnn {
 namespace {
 
+namespace platform = epkit::platform;
+
 // The library is never closed: it starts threads, and registers work to be done at exit.
 const abi::Provider* load_provider(const std::string& path) {
-  // Its C++ runtime is not ours, and crashes other extension modules if it is made global.
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw Failure(dlerror());
-  auto get = reinterpret_cast<abi::GetProviders>(dlsym(library, "QnnInterface_getProviders"));
+  std::string problem;
+  // Its C++ runtime is not ours, and crashes other extension modules if it is shared.
+  void* library =
+      platform::open_library(platform::to_path(path), platform::Symbols::kPrivate, problem);
+  if (library == nullptr) throw Failure(problem);
+  auto get = reinterpret_cast<abi::GetProviders>(
+      platform::find_symbol(library, "QnnInterface_getProviders"));
   const abi::Provider** providers = nullptr;
   uint32_t count = 0;
   if (get == nullptr || get(&providers, &count) != 0 || providers == nullptr || count == 0) {

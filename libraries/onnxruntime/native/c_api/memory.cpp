@@ -1,7 +1,6 @@
 // Allocators and descriptions of memory. Any can be described, but only the host's used.
-#include <cstdlib>
-
 #include "c_api/table.h"
+#include "platform/platform.h"
 
 // Providers have their own arenas, and share weights without being asked.
 struct OrtArenaCfg {};
@@ -14,8 +13,7 @@ constexpr char kHost[] = "Cpu";
 constexpr size_t kAlignment = 64;
 
 void* allocate_aligned(OrtAllocator*, size_t size) {
-  const size_t rounded = (size + kAlignment - 1) / kAlignment * kAlignment;
-  return rounded ? std::aligned_alloc(kAlignment, rounded) : nullptr;
+  return size ? platform::allocate_aligned(size, kAlignment) : nullptr;
 }
 
 bool is_on_host(std::string_view name) {
@@ -101,7 +99,7 @@ OrtAllocator& default_allocator() {
   static OrtAllocator allocator{
       .version = 18,  // The last that has no members after `Reserve`.
       .Alloc = allocate_aligned,
-      .Free = [](OrtAllocator*, void* memory) { std::free(memory); },
+      .Free = [](OrtAllocator*, void* memory) { platform::free_aligned(memory); },
       .Info = [](const OrtAllocator*) { return &host_memory(); },
       .Reserve = allocate_aligned,
       .GetStats = nullptr,

@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "loader/loader.h"
-#include "loader/platform.h"
+#include "platform/libraries.h"
 
 namespace epkit::c_api {
 namespace {

@@ -8,6 +8,7 @@
 
 #include "interpreter/object.h"
 #include "loader/failure.h"
+#include "platform/platform.h"
 
 namespace epkit::python {
 namespace {
@@ -103,7 +104,7 @@ void after_fork() {
 void watch_pythons_exit() {
   static PyMethodDef handler{"before_finalizing", before_finalizing, METH_NOARGS, nullptr};
   import("atexit").call_method("register", Object::take(PyCFunction_New(&handler, nullptr)));
-  platform::in_forked_child(after_fork);
+  platform::at_fork(nullptr, after_fork);
   exit_is_watched = true;
 }
 
@@ -181,7 +182,7 @@ void release(PyObject* object) noexcept {
 
 void adopt_interpreter() {
   is_embedded = exit_is_watched = true;
-  platform::in_forked_child(after_fork);
+  platform::at_fork(nullptr, after_fork);
   stay_first_at_exit();
 }
 

@@ -3,7 +3,7 @@
 
 #include <Python.h>
 
-#include "loader/platform.h"
+#include "platform/libraries.h"
 
 namespace epkit::python {
 

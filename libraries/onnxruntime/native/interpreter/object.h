@@ -9,7 +9,7 @@
 #include <string_view>
 #include <utility>
 
-#include "loader/platform.h"
+#include "platform/libraries.h"
 
 namespace epkit::python {
 

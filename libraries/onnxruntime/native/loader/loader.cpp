@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "loader/failure.h"
-#include "loader/platform.h"
+#include "platform/libraries.h"
 
 namespace epkit::loader {
 namespace {
@@ -94,6 +94,8 @@ void* open_own(const char* name, const char* symbol) {
 }  // namespace
 
 void* load(const char* name, const char* symbol) {
+  // A host may unload a library while threads, exit handlers and Python still point into it.
+  platform::pin_own_library();
   const auto is_initialized =
       reinterpret_cast<int (*)()>(platform::find_symbol(nullptr, "Py_IsInitialized"));
   fs::path python;

@@ -1,12 +1,11 @@
 // Random operators. Numbers are a function of a key and a position, so threads share no generator
 // and a seeded result does not depend on how many there are.
-#include <unistd.h>
-
 #include <atomic>
 #include <bit>
 #include <cmath>
 #include <numbers>
 
+#include "platform/platform.h"
 #include "runtime/kernel.h"
 #include "simd/table.h"
 
@@ -52,7 +51,8 @@ class Source {
     }
     // Asked each time, so that forked workers do not repeat one another.
     uint64_t key;
-    require(getentropy(&key, sizeof key) == 0, "the system gives no random seed");
+    require(platform::fill_randomly(std::as_writable_bytes(std::span(&key, 1))),
+            "the system gives no random seed");
     return Stream(key);
   }
 

@@ -78,7 +78,7 @@ Tensor to_tensor(const py::array& array, StringPool& strings) {
 
 py::capsule owner_of(HeapBlock block, const std::shared_ptr<SpareBlocks>& spares) {
   if (block.bytes < SpareBlocks::kSmallest) {
-    return py::capsule(block.start.release(), std::free);
+    return py::capsule(block.start.release(), heap_free);
   }
   struct Loan {
     HeapBlock block;

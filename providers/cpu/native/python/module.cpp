@@ -2,10 +2,10 @@
 #include <optional>
 
 #include "epkit/gil.h"
+#include "platform/cgroups.h"
 #include "python/convert.h"
 #include "python/saving.h"
 #include "python/spans.h"
-#include "runtime/machine.h"
 #include "runtime/program.h"
 #include "runtime/subnormals.h"
 #include "simd/dispatch.h"
@@ -255,7 +255,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", [] { return to_list(simd::usable_instruction_sets()); });
   module.def("select_instruction_set", simd::select_instruction_set);
   module.def("cgroup_limits", [](const std::string& membership, const std::string& mount) {
-    const CgroupLimits limits = read_cgroup_limits(membership, mount);
+    const auto limits = platform::read_cgroup_limits(membership, mount);
     return py::make_tuple(limits.cpus, limits.memory);
   });
 }

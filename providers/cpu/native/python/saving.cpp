@@ -1,10 +1,6 @@
 #include "python/saving.h"
 
-#include <link.h>
-
-#include <cstring>
-#include <span>
-
+#include "platform/libraries.h"
 #include "runtime/packing.h"
 
 namespace epkit {
@@ -71,40 +67,6 @@ std::unique_ptr<Kernel> create_replaying(Setup& setup, py::handle packed) {
   return kernel;
 }
 
-std::string build_id_in(const char* notes, size_t size, size_t alignment) {
-  const auto padded = [&](size_t bytes) { return (bytes + alignment - 1) / alignment * alignment; };
-  for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= size;) {
-    const auto* note = reinterpret_cast<const ElfW(Nhdr)*>(notes + at);
-    const char* name = notes + at + sizeof *note;
-    at += padded(sizeof *note + note->n_namesz);
-    if (note->n_type == NT_GNU_BUILD_ID && note->n_namesz == 4 && !std::memcmp(name, "GNU", 4)) {
-      return std::string(notes + at, note->n_descsz);
-    }
-    at += padded(note->n_descsz);
-  }
-  return {};
-}
-
-int find_build_id(dl_phdr_info* library, size_t, void* result) {
-  const std::span segments(library->dlpi_phdr, library->dlpi_phnum);
-  const auto holds_this_code = [&](const ElfW(Phdr) & segment) {
-    const uintptr_t start = library->dlpi_addr + segment.p_vaddr;
-    const auto code = reinterpret_cast<uintptr_t>(&find_build_id);
-    return segment.p_type == PT_LOAD && start <= code && code < start + segment.p_memsz;
-  };
-  if (std::ranges::none_of(segments, holds_this_code)) {
-    return 0;
-  }
-  std::string& id = *static_cast<std::string*>(result);
-  for (const ElfW(Phdr) & segment : segments) {
-    if (segment.p_type == PT_NOTE && id.empty()) {
-      const auto* notes = reinterpret_cast<const char*>(library->dlpi_addr + segment.p_vaddr);
-      id = build_id_in(notes, segment.p_memsz, segment.p_align == 8 ? 8 : 4);
-    }
-  }
-  return 1;
-}
-
 }  // namespace
 
 std::unique_ptr<Kernel> create_kernel_with_tape(Setup& setup, py::handle packed,
@@ -113,8 +75,7 @@ std::unique_ptr<Kernel> create_kernel_with_tape(Setup& setup, py::handle packed,
 }
 
 std::string build_id() {
-  std::string id;
-  dl_iterate_phdr(find_build_id, &id);
+  std::string id = platform::own_build_id();
   if (id.empty()) {
     throw std::logic_error("the module was linked without --build-id");
   }

@@ -1,11 +1,9 @@
 #include "runtime/memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstdlib>
+#include <atomic>
 
-#include "runtime/machine.h"
+#include "platform/platform.h"
 #include "runtime/poison.h"
 #include "runtime/shape.h"
 
@@ -28,28 +26,35 @@ constexpr int64_t kHugePage = 2 << 20;
 // Null if there is no room. AddressSanitizer caps only what malloc gives out.
 std::byte* allocate_chunk(int64_t bytes) {
   if constexpr (kAddressSanitizer) {
-    return static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes));
+    return static_cast<std::byte*>(platform::allocate_aligned(bytes, kAlignment));
   }
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return pages == MAP_FAILED ? nullptr : static_cast<std::byte*>(pages);
+  return static_cast<std::byte*>(platform::map_pages(bytes));
 }
 
 void free_chunk(std::byte* chunk, int64_t bytes) {
   if constexpr (kAddressSanitizer) {
-    std::free(chunk);
+    platform::free_aligned(chunk);
   } else {
-    munmap(chunk, bytes);
+    platform::unmap_pages(chunk, bytes);
   }
 }
 
-// Fewer page faults and TLB misses. Only advice, so failure does not matter.
 void prefer_huge_pages(void* block, int64_t bytes) {
   const auto address = reinterpret_cast<intptr_t>(block);
   const intptr_t first = round_up(address, kHugePage);
   const intptr_t last = (address + bytes) / kHugePage * kHugePage;
   if (first < last) {
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+    platform::prefer_huge_pages(reinterpret_cast<void*>(first), last - first);
   }
+}
+
+int64_t memory_limit() {
+  // A static with an initialiser has a lock, which a fork by another thread could leave held.
+  static constinit std::atomic<int64_t> limit = 0;
+  if (limit == 0) {
+    limit = platform::memory_limit();
+  }
+  return limit;
 }
 
 }  // namespace
@@ -62,12 +67,16 @@ void check_allocation(int64_t bytes) {
 
 void* heap_allocate(int64_t bytes) {
   check_allocation(bytes);
-  void* block = nullptr;
-  if (posix_memalign(&block, kAlignment, std::max<int64_t>(bytes, 1)) != 0) {
+  void* block = platform::allocate_aligned(std::max<int64_t>(bytes, 1), kAlignment);
+  if (!block) {
     out_of_memory(bytes);
   }
   prefer_huge_pages(block, bytes);
   return block;
+}
+
+void heap_free(void* block) {
+  platform::free_aligned(block);
 }
 
 Arena::~Arena() {
@@ -194,7 +203,7 @@ void Buffer::drop() noexcept {
   if (header_->arena) {
     header_->arena->give_back(reinterpret_cast<std::byte*>(header_), header_->bytes);
   } else {
-    std::free(header_);
+    heap_free(header_);
   }
 }
 

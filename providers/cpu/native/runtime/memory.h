@@ -15,10 +15,10 @@ namespace epkit {
 constexpr int64_t kAlignment = 64;
 
 // Linux overcommits memory and kills the process later, so a request above the machine's or the
-// cgroup's memory is refused here. Call this before growing a container to a size from a model.
+// container's memory is refused here. Call this before growing a container to a size from a model.
 void check_allocation(int64_t bytes);
 
-// Aligned heap memory, to be released with std::free.
+// Aligned heap memory, to be released with `heap_free`.
 void* heap_allocate(int64_t bytes);
 
 // An uninitialised, aligned array that a kernel keeps, such as packed weights.

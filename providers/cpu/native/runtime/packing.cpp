@@ -1,8 +1,8 @@
 #include "runtime/packing.h"
 
-#include <sys/mman.h>
-
 #include <stdexcept>
+
+#include "platform/platform.h"
 
 namespace epkit::packing {
 namespace {
@@ -50,13 +50,13 @@ const Bytes& Tape::take() {
 Bytes allocate(int64_t size) {
   check_allocation(size);
   if (size >= kMinMappedBytes) {
-    void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages != MAP_FAILED) {
-      madvise(pages, size, MADV_HUGEPAGE);
-      return {std::shared_ptr<void>(pages, [size](void* block) { munmap(block, size); }), size};
+    if (void* pages = platform::map_pages(size)) {
+      platform::prefer_huge_pages(pages, size);
+      const auto unmap = [size](void* block) { platform::unmap_pages(block, size); };
+      return {std::shared_ptr<void>(pages, unmap), size};
     }
   }
-  return {std::shared_ptr<void>(heap_allocate(size), std::free), size};
+  return {std::shared_ptr<void>(heap_allocate(size), heap_free), size};
 }
 
 }  // namespace epkit::packing

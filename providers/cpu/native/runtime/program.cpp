@@ -1,15 +1,12 @@
 #include "runtime/program.h"
 
-#include <chrono>
 #include <numeric>
 #include <ranges>
 
+#include "platform/platform.h"
+
 namespace epkit {
 namespace {
-
-int64_t now_ns() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 void run_recorded(const Step& step, Call& call, const Value* registers, Recording& recording) {
   if (recording.full()) {
@@ -19,9 +16,9 @@ void run_recorded(const Step& step, Call& call, const Value* registers, Recordin
   }
   const Recording::Extent inputs = recording.describe(
       call.input_count(), [&](size_t index) -> const Value& { return call.value(index); });
-  const int64_t start_ns = now_ns();
+  const int64_t start_ns = platform::now_ns();
   step.kernel->run(call);
-  const int64_t duration_ns = now_ns() - start_ns;
+  const int64_t duration_ns = platform::now_ns() - start_ns;
   const Recording::Extent outputs = recording.describe(
       step.outputs.size(),
       [&](size_t index) -> const Value& { return registers[step.outputs[index].slot]; });

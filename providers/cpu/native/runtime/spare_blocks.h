@@ -2,15 +2,16 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 #include <vector>
 
 namespace epkit {
 
+void heap_free(void* block);
+
 struct HeapBlock {
   struct Free {
-    void operator()(void* start) const { std::free(start); }
+    void operator()(void* start) const { heap_free(start); }
   };
 
   std::unique_ptr<void, Free> start;

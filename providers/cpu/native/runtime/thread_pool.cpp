@@ -1,16 +1,15 @@
 #include "runtime/thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <exception>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
-#include "runtime/machine.h"
+#include "platform/platform.h"
 #include "runtime/subnormals.h"
 
 namespace epkit {
@@ -40,7 +39,7 @@ void wait_for_change(const std::atomic<uint32_t>& word, uint32_t old) {
   for (int spins = 1; word.load(std::memory_order_acquire) == old; ++spins) {
     relax();
     if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) {
-      word.wait(old);
+      platform::sleep_until_change(word, old);
     }
   }
 }
@@ -65,7 +64,7 @@ class Pool {
     }
     for (int thread = 1; thread < threads_; ++thread) {
       seats_[thread].state.store(kInvited);
-      seats_[thread].state.notify_all();
+      platform::wake_all(seats_[thread].state);
     }
     work(0);
     for (int thread = 1; thread < threads_; ++thread) {
@@ -91,7 +90,7 @@ class Pool {
     for (; !workers_.empty(); workers_.pop_back()) {
       std::atomic<uint32_t>& state = seats_[workers_.size()].state;
       state.store(kRetired);
-      state.notify_all();
+      platform::wake_all(state);
       workers_.back().join();
       state.store(kIdle);
     }
@@ -121,7 +120,7 @@ class Pool {
   }
 
   void serve(int thread) {
-    pthread_setname_np(pthread_self(), "epkit-cpu");
+    platform::become_worker("epkit-cpu", thread);
     std::atomic<uint32_t>& state = seats_[thread].state;
     while (true) {
       wait_for_change(state, kIdle);
@@ -131,7 +130,7 @@ class Pool {
         const SubnormalScope as_the_caller(subnormals_);
         work(thread);
         state.store(kIdle);
-        state.notify_all();
+        platform::wake_all(state);
       } else if (expected == kRetired) {
         return;
       }
@@ -182,15 +181,15 @@ void after_fork_in_child() {
   current_pool.store(nullptr);
 }
 
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork(before_fork, nullptr, after_fork_in_child);
+[[maybe_unused]] const bool watches_forks =
+    (platform::at_fork(before_fork, after_fork_in_child), true);
 
 Pool& pool() {
   Pool* existing = current_pool.load(std::memory_order_acquire);
   if (existing) {
     return *existing;
   }
-  auto fresh = std::make_unique<Pool>(std::max(usable_cores(), kMinPoolSize));
+  auto fresh = std::make_unique<Pool>(std::max(platform::usable_cores(), kMinPoolSize));
   return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
 }
 

@@ -1,10 +1,7 @@
 #include "simd/dispatch.h"
 
+#include "platform/platform.h"
 #include "simd/table.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
 
 namespace epkit::simd {
 
@@ -18,21 +15,26 @@ extern const Table neon_table;
 
 namespace {
 
+platform::ProcessorFeatures usable_features() {
+  platform::ProcessorFeatures has = platform::processor_features();
+#ifdef EPKIT_EMULATE_AVX512
+  has.avx512 = has.avx512_vnni = has.avx512_bf16 = has.avx2;
+#endif
+  return has;
+}
+
 std::vector<const Table*> usable_tables() {
+  [[maybe_unused]] const platform::ProcessorFeatures has = usable_features();
   std::vector<const Table*> tables;
 #ifdef __x86_64__
-  __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("bmi2");
-  if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+  if (has.avx512_vnni) {
     tables.push_back(&avx512_table);
   }
-  if (avx2) {
+  if (has.avx2) {
     tables.push_back(&avx2_table);
   }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+#elif defined(__aarch64__)
+  if (has.arm_dot_product) {
     tables.push_back(&neon_table);
   }
 #endif

@@ -29,10 +29,24 @@ std::string_view trimmed(std::string_view text) {
   return text.starts_with('+') && !text.starts_with("+-") ? text.substr(1) : text;
 }
 
+// Whether all of `text` is a number, and reading it has this outcome.
 template <class Number>
-bool parse(std::string_view text, Number& number) {
+bool parse(std::string_view text, Number& number, std::errc outcome = {}) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size();
+  return error == outcome && end == text.data() + text.size();
+}
+
+// Of a number beyond the range of double: whether it is too large, rather than too small.
+bool is_huge(std::string_view text) {
+  const std::string_view digits = text.substr(0, text.find_first_of("eE"));
+  const auto point = static_cast<int64_t>(std::min(digits.find('.'), digits.size()));
+  const auto first = static_cast<int64_t>(digits.find_first_of("123456789"));
+  if (digits.size() == text.size()) {
+    return first < point;
+  }
+  const std::string_view power = trimmed(text.substr(digits.size() + 1));
+  int64_t exponent;
+  return parse(power, exponent) ? exponent > first - point : !power.starts_with('-');
 }
 
 // Short, and safe to put in a message.
@@ -53,15 +67,15 @@ std::string print_number(double number) {
 }
 
 double parse_real(std::string_view text) {
-  if (double number; parse(trimmed(text), number)) {
+  const std::string_view bare = trimmed(text);
+  double number;
+  if (parse(bare, number)) {
     return number;
   }
-  // Beyond the range of double, which gives infinity or zero.
-  long double number = 0;
-  if (!parse(trimmed(text), number)) {
+  if (!parse(bare, number, std::errc::result_out_of_range)) {
     fail("the text \"", excerpt(text), "\" is not a number");
   }
-  return static_cast<double>(number);
+  return std::copysign(is_huge(bare) ? HUGE_VAL : 0, bare.starts_with('-') ? -1 : 1);
 }
 
 int64_t parse_integer(std::string_view text) {

@@ -9,7 +9,7 @@
 
 // Put this before a loop whose iterations are independent, though its output may be its input.
 #if defined(__clang__)
-#define EPKIT_INDEPENDENT
+#define EPKIT_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define EPKIT_INDEPENDENT _Pragma("GCC ivdep")
 #endif

@@ -1,7 +1,7 @@
 #include "kernels/recurrent/gate_function.h"
 
-#include <strings.h>
-
+#include <algorithm>
+#include <cctype>
 #include <cmath>
 
 #include "simd/table.h"
@@ -33,8 +33,9 @@ constexpr Definition kDefinitions[] = {
 };
 
 const Definition& definition_of(const std::string& name) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   for (const Definition& definition : kDefinitions) {
-    if (strcasecmp(definition.name, name.c_str()) == 0) {
+    if (std::ranges::equal(std::string_view(definition.name), name, {}, lower, lower)) {
       return definition;
     }
   }

@@ -1,10 +1,10 @@
-// What this process may use of the machine, containers' limits included.
+// The limits of a container on Linux.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
-namespace epkit {
+namespace epkit::platform {
 
 // Limits set on a cgroup or any of its ancestors. Zero means none.
 struct CgroupLimits {
@@ -15,10 +15,12 @@ struct CgroupLimits {
 // `membership` is a file like /proc/self/cgroup, and `mount` a folder like /sys/fs/cgroup.
 CgroupLimits read_cgroup_limits(const std::string& membership, const std::string& mount);
 
-// The physical cores in the affinity mask, capped by the cgroup's CPU quota.
-int usable_cores();
+// Lowers `limit` to `candidate`. In both, zero means none.
+template <class T>
+void tighten(T& limit, int64_t candidate) {
+  if (candidate > 0 && (limit == 0 || candidate < limit)) {
+    limit = static_cast<T>(candidate);
+  }
+}
 
-// Bytes of RAM and swap, capped by the cgroup's limit.
-int64_t memory_limit();
-
-}  // namespace epkit
+}  // namespace epkit::platform

@@ -1,17 +1,8 @@
-#include "runtime/machine.h"
+#include "platform/cgroups.h"
 
-#include <sched.h>
-#include <sys/sysinfo.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <atomic>
 #include <fstream>
-#include <set>
 
-#include "runtime/shape.h"
-
-namespace epkit {
+namespace epkit::platform {
 namespace {
 
 // Zero if the file is missing or says "max".
@@ -26,16 +17,9 @@ int64_t read_number(const std::string& path, int position = 0) {
   return number;
 }
 
-template <class T>
-void tighten(T& limit, int64_t candidate) {
-  if (candidate > 0 && (limit == 0 || candidate < limit)) {
-    limit = static_cast<T>(candidate);
-  }
-}
-
 void tighten_cpus(CgroupLimits& limits, int64_t quota, int64_t period) {
   if (quota > 0 && period > 0) {
-    tighten(limits.cpus, ceil_div(quota, period));
+    tighten(limits.cpus, (quota - 1) / period + 1);
   }
 }
 
@@ -54,10 +38,6 @@ bool sets_limits(const std::string& controllers) {
   const std::string list = "," + controllers + ",";
   return controllers.empty() || list.find(",cpu,") != std::string::npos ||
          list.find(",memory,") != std::string::npos;
-}
-
-CgroupLimits own_limits() {
-  return read_cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup");
 }
 
 }  // namespace
@@ -80,39 +60,4 @@ CgroupLimits read_cgroup_limits(const std::string& membership, const std::string
   return limits;
 }
 
-int usable_cores() {
-  int count = 0;
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof mask, &mask) == 0) {
-    // Hyperthreads share their arithmetic units, so siblings count once.
-    std::set<int64_t> first_siblings;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (CPU_ISSET(cpu, &mask)) {
-        std::ifstream siblings(
-            message("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
-        int64_t first = 0;
-        first_siblings.insert(siblings >> first ? first : cpu);
-      }
-    }
-    count = static_cast<int>(first_siblings.size());
-  } else {
-    count = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
-  }
-  tighten(count, own_limits().cpus);
-  return std::max(count, 1);
-}
-
-int64_t memory_limit() {
-  // A static with an initialiser has a lock, which a fork by another thread could leave held.
-  static constinit std::atomic<int64_t> limit = 0;
-  if (limit == 0) {
-    struct sysinfo info{};
-    sysinfo(&info);
-    auto bytes = static_cast<int64_t>((info.totalram + info.totalswap) * info.mem_unit);
-    tighten(bytes, own_limits().memory);
-    limit = bytes;
-  }
-  return limit;
-}
-
-}  // namespace epkit
+}  // namespace epkit::platform
