@@ -112,6 +112,15 @@ def test_numbers_become_text_that_reads_back():
         assert_same(cast(cast(whole, DataType.STRING), DataType.of(whole.dtype)), whole)
 
 
+def test_text_beyond_the_range_of_double():
+    zeros = "0" * 400
+    huge = ["1e+99999", f"1{zeros}", f"1{zeros}e-50", "0.001E312", f"1e1{zeros}"]
+    tiny = ["1e-99999", f"0.{zeros}1", f".{zeros}1e50", "1000e-330", f"1e-1{zeros}"]
+    text = np.array([sign + each for sign in "+-" for each in huge + tiny], object)
+    y = cast(text, DataType.DOUBLE)
+    assert y.tobytes() == np.repeat([np.inf, 0.0, -np.inf, -0.0], 5).tobytes()
+
+
 def test_text_in_other_forms():
     text = np.array([" +1E2", "100.5", "+inf", "-1e999", "1e-999"], object)
     assert cast(text, DataType.DOUBLE).tolist() == [100, 100.5, np.inf, -np.inf, 0]
