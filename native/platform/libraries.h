@@ -43,11 +43,15 @@ void* find_symbol(void* library, const char* name);
 // Keeps the library that holds this code loaded until the process ends.
 void pin_own_library();
 
-// The folder of that library, with links resolved.
-std::filesystem::path own_folder();
+// The file of that library, with links resolved.
+std::filesystem::path own_file();
 
 // The bytes of the linker's digest of that library. Empty if it was linked without --build-id.
 std::string own_build_id();
+
+// Calls `function` when the program exits, while its other threads and libraries are still there.
+// On Windows that takes a program which uses the system's C runtime, and not a copy of its own.
+void at_exit(void (*function)());
 
 // Runs `body`, and then gives the interrupt signal the handler that it had before.
 void keeping_interrupt_handler(const std::function<void()>& body);

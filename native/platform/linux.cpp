@@ -42,14 +42,14 @@ const char* own_name() {
   return library.dli_fname;
 }
 
-fs::path find_own_folder() {
+fs::path find_own_file() {
   std::error_code ignored;
-  return fs::weakly_canonical(own_name(), ignored).parent_path();
+  return fs::weakly_canonical(own_name(), ignored);
 }
 
 // Found when the library is loaded, since its path may be relative to the working directory.
 // Never freed, so that it outlasts every thread.
-const auto& kOwnFolder = *new fs::path(find_own_folder());
+const auto& kOwnFile = *new fs::path(find_own_file());
 
 std::string build_id_in(const char* notes, size_t size, size_t alignment) {
   const auto padded = [&](size_t bytes) { return (bytes + alignment - 1) / alignment * alignment; };
@@ -221,14 +221,18 @@ void pin_own_library() {
   dlopen(own_name(), RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
 }
 
-fs::path own_folder() {
-  return kOwnFolder;
+fs::path own_file() {
+  return kOwnFile;
 }
 
 std::string own_build_id() {
   std::string id;
   dl_iterate_phdr(find_build_id, &id);
   return id;
+}
+
+void at_exit(void (*function)()) {
+  std::atexit(function);
 }
 
 void keeping_interrupt_handler(const std::function<void()>& body) {

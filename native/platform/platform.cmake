@@ -18,6 +18,12 @@ if(EPKIT_WERROR)
   add_compile_options(-Werror)
 endif()
 
+if(WIN32)
+  # Python's headers see a 64-bit system only in Microsoft's compiler.
+  add_compile_definitions(MS_WIN64=)
+  add_link_options(-static)  # Windows has no library of our compiler's.
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(on_x86 ON)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")

@@ -18,6 +18,8 @@
 // The linker defines it at the start of this library.
 extern "C" IMAGE_DOS_HEADER __ImageBase;
 
+extern "C" __declspec(dllimport) int _crt_atexit(void (*function)());
+
 namespace epkit::platform {
 namespace {
 
@@ -281,13 +283,13 @@ void pin_own_library() {
                      in_own_image<wchar_t>(0), &own);
 }
 
-fs::path own_folder() {
+fs::path own_file() {
   const fs::path file = read_text([](wchar_t* text, DWORD room) {
     return GetModuleFileNameW(reinterpret_cast<HMODULE>(&__ImageBase), text, room);
   });
   std::error_code error;
   const fs::path resolved = fs::canonical(file, error);
-  return (error ? file : resolved).parent_path();
+  return error ? file : resolved;
 }
 
 // The digest stands where a debugger looks for the identity of the library's symbols.
@@ -304,6 +306,11 @@ std::string own_build_id() {
     }
   }
   return {};
+}
+
+// In a library, std::atexit waits until the library is unloaded, when all other threads are gone.
+void at_exit(void (*function)()) {
+  _crt_atexit(function);
 }
 
 void keeping_interrupt_handler(const std::function<void()>& body) {

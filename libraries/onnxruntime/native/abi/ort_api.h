@@ -9,6 +9,13 @@
 
 inline constexpr uint32_t kOrtApiVersion = 24;
 
+// What a path is made of.
+#ifdef _WIN32
+using OrtChar = wchar_t;
+#else
+using OrtChar = char;
+#endif
+
 // The type of a member that only keeps the next one in its place.
 using UnusedSlot = void (*)();
 

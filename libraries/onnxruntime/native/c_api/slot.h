@@ -2,7 +2,7 @@
 //
 //   SERVE(GetDimensionsCount) = [](const OrtTensorTypeAndShapeInfo& info, size_t& out) { ... };
 //
-// Where the slot has a pointer and the lambda a reference or a `std::string_view`, null is an
+// Where the slot has a pointer and the lambda a reference or a view of text, null is an
 // error. Any exception becomes a status, or is dropped if the slot returns none.
 #pragma once
 
@@ -22,6 +22,8 @@ struct OrtStatus {
 };
 
 namespace epkit::c_api {
+
+using Path = std::basic_string_view<OrtChar>;
 
 // Marks the status that stands for any other when there is no memory, and is never freed.
 inline constexpr auto kNoMemoryForStatus = static_cast<OrtErrorCode>(-1);
@@ -89,7 +91,8 @@ struct Name {
 
 template <class Wanted, class Given>
 Wanted checked(Given given, const char* slot, size_t position) {
-  if constexpr (std::is_reference_v<Wanted> || std::is_same_v<Wanted, std::string_view>) {
+  if constexpr (std::is_reference_v<Wanted> || std::is_same_v<Wanted, std::string_view> ||
+                std::is_same_v<Wanted, Path>) {
     if (!given) {
       null_argument(slot, position);
     }

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <thread>
 
 #include "interpreter/object.h"
@@ -113,7 +112,7 @@ void stay_first_at_exit() {
   const auto modules = PyDict_Size(PyImport_GetModuleDict());
   if (modules > modules_seen) {
     modules_seen = modules;
-    std::atexit(before_exit);
+    platform::at_exit(before_exit);
   }
 }
 

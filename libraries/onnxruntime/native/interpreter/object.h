@@ -77,6 +77,11 @@ inline const Object& to_python(const Object& object) {
 // Bytes that are not UTF-8 become surrogates, as in Python's file names, and `text` restores them.
 EPKIT_EXPORT Object to_python(std::string_view text);
 
+// A path of onnxruntime's on Windows.
+inline Object to_python(std::wstring_view text) {
+  return Object::take(PyUnicode_FromWideChar(text.data(), text.size()));
+}
+
 template <std::integral Integer>
 Object to_python(Integer number) {
   if constexpr (std::same_as<Integer, bool>) {

@@ -39,6 +39,7 @@ void initialize(const char* python) {
   config.buffered_stdio = 0;  // Nobody would flush them.
   // From its executable, Python finds the virtual environment.
   require(PyConfig_SetBytesString(&config, &config.program_name, python), python);
+  require(PyConfig_SetBytesString(&config, &config.executable, python), python);
   require(Py_InitializeFromConfig(&config), python);
   // The first import of this module takes over the interrupt signal, whatever the settings say.
   platform::keeping_interrupt_handler([] { Py_XDECREF(PyImport_ImportModule("signal")); });

@@ -42,7 +42,8 @@ void append_provider(Options& options, std::string_view name, const Entries& ent
   (*options.options).call_method("append_provider", name, given);
 }
 
-Object tuple_of_texts(Texts texts, size_t count) {
+template <class Character>
+Object tuple_of_texts(const Character* const* texts, size_t count) {
   pointers(texts, count, "the array of names");
   return python::tuple_of(count, [&](size_t index) { return texts[index]; });
 }
@@ -55,7 +56,7 @@ void serve_settings(PythonApi& api) {
                                                         GraphOptimizationLevel level) {
     (*options.options).call_method("set_optimization_level", int{level});
   };
-  SERVE_WITH_GIL(SetOptimizedModelFilePath) = [](Options& options, std::string_view path) {
+  SERVE_WITH_GIL(SetOptimizedModelFilePath) = [](Options& options, Path path) {
     set(settings_of(options), "optimized_model_filepath", path);
   };
   SERVE_WITH_GIL(EnableCpuMemArena) = [](Options& options) {
@@ -64,7 +65,7 @@ void serve_settings(PythonApi& api) {
   SERVE_WITH_GIL(DisableCpuMemArena) = [](Options& options) {
     set(settings_of(options), "enable_cpu_mem_arena", false);
   };
-  SERVE_WITH_GIL(EnableProfiling) = [](Options& options, std::string_view prefix) {
+  SERVE_WITH_GIL(EnableProfiling) = [](Options& options, Path prefix) {
     set(settings_of(options), "profile_file_prefix", prefix);
     set(settings_of(options), "enable_profiling", true);
   };
@@ -79,7 +80,7 @@ void serve_settings(PythonApi& api) {
                                                       int64_t size) {
     settings_of(options).call_method("add_free_dimension_override_by_name", name, size);
   };
-  SERVE_WITH_GIL(RegisterCustomOpsLibrary_V2) = [](Options& options, std::string_view path) {
+  SERVE_WITH_GIL(RegisterCustomOpsLibrary_V2) = [](Options& options, Path path) {
     settings_of(options).call_method("register_custom_ops_library", path);
   };
   SERVE_WITH_GIL(DisablePerSessionThreads) = [](Options& options) {
@@ -149,7 +150,8 @@ void serve_weights(OrtApi& api) {
                                      python::tuple_of(count, wrapped));
   };
   SERVE_WITH_GIL(AddExternalInitializersFromFilesInMemory) =
-      [](Options& options, Texts names, char* const* files, const size_t* sizes, size_t count) {
+      [](Options& options, const OrtChar* const* names, char* const* files, const size_t* sizes,
+         size_t count) {
         pointers(files, count, "the array of files");
         items(sizes, count, "the array of lengths");
         const auto file = [&](size_t index) {

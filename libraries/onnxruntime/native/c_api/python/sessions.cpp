@@ -45,6 +45,10 @@ Object path_of(std::string_view path) {
   return Object::take(PyUnicode_DecodeFSDefaultAndSize(path.data(), path.size()));
 }
 
+[[maybe_unused]] Object path_of(std::wstring_view path) {
+  return python::to_python(path);
+}
+
 // A copy, since the caller may free its own, and the session may need to plan again.
 Object bytes_of(const void* data, size_t size) {
   const auto bytes = items(static_cast<const char*>(data), size, "the model");
@@ -78,11 +82,10 @@ struct Ports {
 };
 
 void serve_lifetime(OrtApi& api) {
-  SERVE_WITH_GIL(CreateSession) = [](const OrtEnv& env, std::string_view path,
-                                     const OrtSessionOptions* options,
+  SERVE_WITH_GIL(CreateSession) = [](const OrtEnv& env, Path path, const OrtSessionOptions* options,
                                      OrtSession*& out) { out = open(env, path_of(path), options); };
   SERVE_WITH_GIL(CreateSessionWithPrepackedWeightsContainer) =
-      [](const OrtEnv& env, std::string_view path, const OrtSessionOptions* options,
+      [](const OrtEnv& env, Path path, const OrtSessionOptions* options,
          OrtPrepackedWeightsContainer*,
          OrtSession*& out) { out = open(env, path_of(path), options); };
   SERVE_WITH_GIL(CreateSessionFromArray) = [](const OrtEnv& env, const void* data, size_t size,
