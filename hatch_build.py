@@ -21,10 +21,16 @@ class SiblingRequirements(MetadataHookInterface):
             name, own = Path(path).name, self._project(path).get("optional-dependencies", {})
             for extra in own if name in own else [name]:
                 extras[extra] = [self._requirement(path, f"[{extra}]" if extra in own else "")]
-            optional[name] = extras[name][0]
-        metadata["dependencies"] = [self._requirement(path) for path in self.config["required"]]
+            optional[name] = extras[name][0] + self._marker(path)
+        metadata["dependencies"] = [
+            self._requirement(path) + self._marker(path) for path in self.config["required"]
+        ]
         metadata["optional-dependencies"] = {**extras, "all": list(optional.values())}
         metadata["entry-points"] = {"epkit.extras": {name: name for name in optional}}
+
+    def _marker(self, path: str) -> str:
+        system = self.config["only-on"].get(path)
+        return f" ; sys_platform == '{system}'" if system else ""
 
     def _project(self, path: str) -> Any:
         return tomllib.loads(Path(self.root, path, "pyproject.toml").read_text("utf-8"))["project"]

@@ -33,6 +33,7 @@ _MAIN_HOOKS = (
 """A listener needs at least one of these."""
 
 _DEFAULT_INTEREST = Interest(log_level=logging.WARNING, profile=ProfileLevel.RUNS)
+_NO_INTEREST = Interest(sessions=False)
 _CLOSE_TIMEOUT = 5.0
 
 _active: list[Listener] = []
@@ -50,6 +51,8 @@ class Listener:
         self.name = name
         self._hooks = _bind_hooks(name, plugin)
         self._has_failed = False
+        self._takes_events = False
+        self._was_sent_rundown = False
         self._queues: set[EventQueue] = set()
         self._worker = PeriodicWorker(
             f"epkit-listener-{name}", task=self._deliver, finish=self._finish, inherited=True
@@ -63,18 +66,22 @@ class Listener:
             raise InvalidOption(f"The listener {name!r} cannot start: {error}") from error
         _active.append(self)
         if _implements(self._hooks, "epkit_event"):
-            self._worker.start()
+            self._takes_events = True
+            self._start_thread_if_needed()
             bus.subscribe(self._subscription)
 
     def set_interest(self, interest: Interest) -> None:
         """Change which events the plugin gets."""
         _check_interest(interest)
         bus.change(self._subscription, interest)
+        self._start_thread_if_needed()
 
     def request_rundown(self) -> None:
         """Send the plugin every live session, then the recent warnings and failovers."""
         for event in rundown.collect():
             self._subscription.put(event)
+        self._was_sent_rundown = True
+        self._start_thread_if_needed()
 
     def rundown(self, session: int | None = None) -> list[Event]:
         """The events that `request_rundown` would send, or only those of one session."""
@@ -93,6 +100,7 @@ class Listener:
 
     def close(self) -> None:
         """Deliver what is queued and switch the plugin off, waiting five seconds at most."""
+        self._takes_events = False
         bus.unsubscribe(self._subscription)
         self._worker.stop(_CLOSE_TIMEOUT)
         self._close_queues()
@@ -104,6 +112,12 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start_thread_if_needed(self) -> None:
+        """A listener that has never asked for an event costs no thread."""
+        has_asked = self._was_sent_rundown or self._subscription.interest != _NO_INTEREST
+        if self._takes_events and has_asked:
+            self._worker.start()
 
     def _deliver(self) -> None:
         for event in self._subscription.take():

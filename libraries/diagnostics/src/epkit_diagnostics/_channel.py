@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
 import sys
 import time
 
@@ -20,6 +19,7 @@ from epkit_diagnostics._trace_format import TraceFormatter
 from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import ignoring, reraise_interruption
 from epkit_graph.support.json_values import to_json_value
+from epkit_graph.support.switches import is_switched_off
 from epkit_graph.support.workers import POLL_INTERVAL, Worker
 from epkit_platform import after_fork, channels
 
@@ -247,8 +247,7 @@ class Channel:
         self._update_server()
 
     def _start_server(self) -> _Server | None:
-        switch = os.environ.get("EPKIT_DIAGNOSTICS", "").strip().lower()
-        if not channels.SUPPORTED or switch in ("0", "off", "false", "no"):
+        if not channels.SUPPORTED or is_switched_off("EPKIT_DIAGNOSTICS"):
             return None
         failures = []
         for directory in addresses.directories():

@@ -7,6 +7,7 @@ need them only after `epkit_devices` has found them.
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,9 @@ _INSTALL = (
 
 
 def _missing_libraries() -> Unavailable | None:
+    if sys.platform != "linux":
+        remedy = 'for a Ryzen AI NPU, install "epkit[ort-bare]" beside AMD\'s onnxruntime'
+        return Unavailable("this provider is for DPUs on Linux", remedy)
     try:
         importlib.import_module("epkit_vitisai._native")
     except ModuleNotFoundError:

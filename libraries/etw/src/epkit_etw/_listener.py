@@ -1,4 +1,4 @@
-"""Sends epkit's events to Event Tracing for Windows. Experimental: it has not run on Windows."""
+"""The ETW provider, and what it asks of epkit for the traces that have enabled it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from epkit_etw._advapi import Control, Registration
 from epkit_etw._records import LOG_LEVELS, Keyword, Level, Record, records
 from epkit_etw._tracelogging import encode_event, provider_guid, provider_traits
 
-__all__ = ["PROVIDER_GUID", "PROVIDER_NAME", "EtwListener"]
-
 PROVIDER_NAME = "Epkit"
 PROVIDER_GUID = provider_guid(PROVIDER_NAME)
+
+_NOTHING = events.Interest(sessions=False)
+
+_registered: dict[str, EtwListener] = {}
+"""By library. A second listener would write every event twice, so it stays idle."""
 
 
 class _Filter(NamedTuple):
@@ -59,9 +62,11 @@ class EtwListener:
     @hookimpl
     def epkit_listen(self, control: events.ListenerControl) -> None:
         self._control = control
-        control.set_interest(events.Interest(sessions=False))
-        traits = provider_traits(PROVIDER_NAME)
-        self._registration = Registration(self._library, PROVIDER_GUID, traits, self._on_control)
+        control.set_interest(_NOTHING)
+        if self._library not in _registered:
+            self._registration = Registration(self._library, provider_traits(PROVIDER_NAME))
+            self._registration.open(PROVIDER_GUID, self._on_control)
+            _registered[self._library] = self
 
     @hookimpl
     def epkit_event(self, event: events.Event) -> None:
@@ -76,7 +81,9 @@ class EtwListener:
 
     @hookimpl
     def epkit_unlisten(self) -> None:
-        self._registration.close()
+        if _registered.get(self._library) is self:
+            del _registered[self._library]
+            self._registration.close()
 
     def _write(self, record: Record) -> bool:
         encoded = encode_event(record.name, record.fields)
@@ -85,9 +92,11 @@ class EtwListener:
     def _on_control(self, code: int, level: int, any_of: int, all_of: int) -> None:
         if code == Control.ENABLE:
             self._filter = _Filter(level, any_of, all_of)
+            self._control.request_rundown()
             self._control.set_interest(self._filter.interest())
         elif code == Control.DISABLE:
             self._filter = None
-            self._control.set_interest(events.Interest(sessions=False))
-        elif code == Control.CAPTURE_STATE:
-            self._control.request_rundown()
+            self._control.set_interest(_NOTHING)
+        elif code == Control.CAPTURE_STATE:  # A trace may ask just before it stops.
+            for event in self._control.rundown():
+                self.epkit_event(event)

@@ -69,30 +69,27 @@ _SIGNATURES = {
 
 
 class Registration:
-    """A registered provider. `on_control` gets the code, the level and the two keyword masks.
+    """A provider's registration with ETW."""
 
-    ETW calls it on any thread, and already during registration if a trace is running.
-    """
-
-    def __init__(
-        self,
-        library: str,
-        guid: uuid.UUID,
-        traits: bytes,
-        on_control: Callable[[int, int, int, int], None],
-    ) -> None:
+    def __init__(self, library: str, traits: bytes) -> None:
         self._library = _Library(library)
         for name, arguments in _SIGNATURES.items():
             function = getattr(self._library, name)
             function.argtypes, function.restype = arguments, c_uint32
         self._traits = traits
-        self._callback = _EnableCallback(lambda *arguments: on_control(*arguments[1:5]))
         self._handle = c_uint64()
+
+    def open(self, guid: uuid.UUID, on_control: Callable[[int, int, int, int], None]) -> None:
+        """`on_control` gets the code, the level and the two keyword masks.
+
+        ETW calls it on any thread, and before this returns if a trace is running.
+        """
+        self._callback = _EnableCallback(lambda *arguments: on_control(*arguments[1:5]))
         identity = _Guid.from_buffer_copy(guid.bytes_le)
         if status := self._library.EventRegister(identity, self._callback, None, self._handle):
             raise OSError(f"EventRegister failed with status {status}")
         if status := self._library.EventSetInformation(
-            self._handle, _SET_TRAITS, traits, len(traits)
+            self._handle, _SET_TRAITS, self._traits, len(self._traits)
         ):
             self.close()
             raise OSError(f"EventSetInformation failed with status {status}")

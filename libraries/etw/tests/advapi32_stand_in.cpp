@@ -6,6 +6,7 @@
 #include <deque>
 #include <mutex>
 #include <string>
+#include <thread>
 
 struct Guid {
   uint32_t data1;
@@ -114,7 +115,9 @@ void StandInSetFull(int full) {
 }
 
 void StandInControl(uint32_t code, uint8_t level, uint64_t match_any, uint64_t match_all) {
-  state.callback(nullptr, code, level, match_any, match_all, nullptr, state.context);
+  // As in Windows, on a thread that Python has never seen.
+  std::thread(state.callback, nullptr, code, level, match_any, match_all, nullptr, state.context)
+      .join();
 }
 
 const Guid* StandInProvider() {
