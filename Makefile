@@ -16,7 +16,8 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
-PURE_PACKAGES := core $(addprefix libraries/,diagnostics graph toolkit) tools providers/reference providers/ort
+PURE_PACKAGES := core $(addprefix libraries/,diagnostics etw graph toolkit) tools providers/reference providers/ort
+ON_WINDOWS := core/src libraries/*/src tools/src $(patsubst %,providers/%/src,cpu cuda ort qnn reference)
 EXAMPLES := $(wildcard plugins_example/*)
 TOOLKIT_HEADERS := $(wildcard libraries/toolkit/src/epkit_toolkit/include/epkit/*)
 PLATFORM_LAYER := $(wildcard native/platform/*)
@@ -47,6 +48,7 @@ lint: build $(VENV)/.qnn $(VENV)/.group-test $(VENV)/.examples $(VENV)/.group-li
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows $(ON_WINDOWS)
 	PYTHONPATH=providers/cuda/src:providers/vitisai/src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 

@@ -32,6 +32,7 @@ assert sys.platform == "win32"
 SUPPORTED = True
 SUFFIX = ".pipe"
 
+_SECURITY_SQOS_PRESENT = 0x100000
 _BUFFER_SIZE = 1 << 16
 _LONGEST_WAIT = 0.1
 """Ctrl-C does not end a wait, and is seen between two."""
@@ -174,8 +175,7 @@ class Listener:
 def connect(path: str, timeout: float) -> Connection:
     name, deadline = _pipe_name(path), time.monotonic() + timeout
     access = win32file.GENERIC_READ | win32file.GENERIC_WRITE
-    anonymous = win32file.SECURITY_SQOS_PRESENT | win32file.SECURITY_ANONYMOUS
-    flags = win32file.FILE_FLAG_OVERLAPPED | anonymous
+    flags = win32file.FILE_FLAG_OVERLAPPED | _SECURITY_SQOS_PRESENT | win32file.SECURITY_ANONYMOUS
     while True:
         try:
             with os_errors(name):

@@ -61,7 +61,7 @@ def _job_that_ends_with_this_process() -> Any:
     """So killing this process kills the program, though not the program's own children."""
     kind = win32job.JobObjectExtendedLimitInformation
     with os_errors():
-        job: Any = win32job.CreateJobObject(None, "")
+        job: Any = win32job.CreateJobObject(None, "")  # type: ignore[func-returns-value]
         limits = win32job.QueryInformationJobObject(job, kind)
         limits["BasicLimitInformation"]["LimitFlags"] = (
             win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
@@ -94,7 +94,7 @@ def new_ticket() -> str:
     """The name of a semaphore that can be taken once, and that lasts as long as this process."""
     name = f"epkit-{os.urandom(16).hex()}"
     with os_errors():
-        _semaphores.append(win32event.CreateSemaphore(None, 1, 1, name))
+        _semaphores.append(win32event.CreateSemaphore(None, 1, 1, name))  # type: ignore[arg-type]
     return name
 
 
