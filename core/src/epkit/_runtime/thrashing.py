@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from epkit._runtime.memory import type_and_shape
 from epkit._runtime.signature import Request, Signature
@@ -29,9 +29,17 @@ class NewPlan(NamedTuple):
     has_evicted: bool
 
 
+class _UnnamedAxis(NamedTuple):
+    feed: str
+    axis: int
+
+
+_Dimension: TypeAlias = str | _UnnamedAxis
+
+
 class _CompilingRun(NamedTuple):
     number: int
-    sizes: Mapping[str, int]
+    sizes: Mapping[_Dimension, int]
     evictions: Counter[str]
 
 
@@ -40,7 +48,7 @@ class ThrashingWatch:
 
     def __init__(self, capacity: int, bucketed: Collection[str]) -> None:
         self._capacity = capacity
-        self._bucketed = set(map(repr, bucketed))
+        self._bucketed = set(bucketed)
         self._numbers = itertools.count()
         self._runs: deque[_CompilingRun] = deque(maxlen=_REMEMBERED_RUNS)
         self._has_warned = False
@@ -101,26 +109,27 @@ class ThrashingWatch:
         )
 
 
-def _sizes(signature: Signature, request: Request) -> dict[str, int]:
-    """The free sizes of the feeds, by what a message would call them."""
-    sizes: dict[str, int] = {}
+def _sizes(signature: Signature, request: Request) -> dict[_Dimension, int]:
+    sizes: dict[_Dimension, int] = {}
     for name, feed in signature.feeds_of(request).items():
         declared, found = signature.inputs[name].type, type_and_shape(feed)
         dims = declared.shape if isinstance(declared, TensorType) else None
         for axis, size in enumerate(found[1] if found else ()):
             dim = dims[axis] if dims else None
-            sizes.setdefault(
-                repr(dim) if isinstance(dim, str) else f"axis {axis} of {name!r}", size
-            )
+            sizes.setdefault(dim if isinstance(dim, str) else _UnnamedAxis(name, axis), size)
     return sizes
 
 
-def _listed(names: Sequence[str]) -> str:
+def _listed(dimensions: Sequence[_Dimension]) -> str:
+    names = [
+        repr(each) if isinstance(each, str) else f"axis {each.axis} of {each.feed!r}"
+        for each in dimensions
+    ]
     return " and ".join(names[:3]) + (" and others" if len(names) > 3 else "")
 
 
-def _buckets(names: Sequence[str]) -> str:
-    named = [name for name in names if not name.startswith("axis ") and "+" not in name]
+def _buckets(dimensions: Sequence[_Dimension]) -> str:
+    named = [each for each in dimensions if isinstance(each, str) and "+" not in each]
     if not named:
         return "pad the feeds to a few sizes, or name the dimension and give it buckets"
     if len(named) > 1:
@@ -129,6 +138,6 @@ def _buckets(names: Sequence[str]) -> str:
             "each of those that is not a sum of others"
         )
     return (
-        f"have the feeds padded, with SessionOptions.add_dimension_buckets({named[0]}, sizes) "
+        f"have the feeds padded, with SessionOptions.add_dimension_buckets({named[0]!r}, sizes) "
         "or --bucket"
     )
