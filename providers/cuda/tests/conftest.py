@@ -51,6 +51,9 @@ class StandIn:
     def run_backwards(self):
         self._library.stand_in_run_backwards(1)
 
+    def skip_kernels(self):
+        self._library.stand_in_skip_kernels(1)
+
     def last_fault(self):
         return self._library.stand_in_last_fault().decode()
 

@@ -1,15 +1,19 @@
-"""A compiled partition: its program, and the plans for the shapes that it has met."""
+"""A compiled partition: its program, and the plans for the sizes that it has met."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from typing import Any
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from epkit.sdk import (
+    Array,
     CompileError,
+    DataType,
     DeviceError,
     DeviceLost,
     InvalidInput,
@@ -21,11 +25,23 @@ from epkit_cuda._device.memory import CudaMemory, CudaTensor
 from epkit_cuda._device.workspace import Workspace
 from epkit_cuda._options import Options
 from epkit_cuda._plan import Plan
-from epkit_cuda._program import Program
+from epkit_cuda._plan_cache import PlanCache, Signature
+from epkit_cuda._program import SMALL, Program
+from epkit_cuda._tracing.symbols import Tape
 from epkit_cuda._tracing.tensors import Tensor
 from epkit_cuda._tracing.tracer import Tracer
 
-_MAX_PLANS = 128
+
+class _Kind(NamedTuple):
+    """A signature's first entry. The inputs' shapes follow, and then the host inputs' contents.
+
+    Attributes:
+        in_place: The positions of the outputs that are written over their inputs.
+    """
+
+    dtypes: tuple[Any, ...]
+    ranks: tuple[int, ...]
+    in_place: tuple[int, ...]
 
 
 class CudaExecutable:
@@ -35,34 +51,53 @@ class CudaExecutable:
         self._program = Program(partition, optimize)
         self._workspace = workspace
         self._options = options
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._planning = threading.Lock()
+        self._plans = PlanCache()
         self.host_inputs = self._program.host_inputs
         self.host_outputs = self._program.host_outputs
+        self.direct_outputs = set(range(len(partition.outputs))).difference(self.host_outputs)
+        self.in_place_outputs = self._program.caches
+        self.append_only_outputs = set(self.in_place_outputs)
         self._plan_ahead(partition)
 
     def __call__(self, inputs: Sequence[Any], context: RunContext, /) -> list[Any]:
-        key = tuple(map(_signature, inputs))
-        plan = self._plans.get(key) or self._plan(key, [_described(each) for each in inputs])
-        with contextlib.suppress(KeyError):  # Another thread has just evicted it.
-            self._plans.move_to_end(key)
-        aligned = [self._aligned(each) for each in inputs]
-        return plan.run([each.data_ptr() if each else 0 for each in aligned], context)
+        # Kernels count on aligned memory, which another library's tensors need not be.
+        buffers = {
+            position: buffer
+            for position, buffer in context.output_buffers.items()
+            if buffer.data_ptr() % PACK_BYTES == 0
+        }
+        on_device = [
+            self._aligned(each) if each.address % PACK_BYTES else each
+            for each in inputs
+            if type(each) is CudaTensor
+        ]
+        caches = self.in_place_outputs.items() if buffers else ()
+        in_place = [output for output, source in caches if buffers.get(output) is inputs[source]]
+        plan, numbers = self._plans.fit(self._signature(inputs, in_place), self._trace)
+        return plan.run(numbers, on_device, buffers, context)
 
     def close(self) -> None:
-        self._plans.clear()
-        del self._program
+        del self._plans, self._program
 
-    def _plan(self, key: Hashable, inputs: Sequence[Tensor]) -> Plan:
-        with self._planning:
-            if key not in self._plans:
-                tracer = Tracer(self._workspace.gpu.multiprocessors, self._options.use_tf32)
-                outputs = self._program.trace(tracer, inputs)
-                use_graphs = self._options.enable_cuda_graph
-                self._plans[key] = Plan(self._workspace, tracer, inputs, outputs, use_graphs)
-                if len(self._plans) > _MAX_PLANS:
-                    self._plans.popitem(last=False)
-            return self._plans[key]
+    def _signature(self, inputs: Sequence[Any], in_place: Sequence[int]) -> Signature:
+        shapes = [each.shape for each in inputs]
+        kind = _Kind(tuple([each.dtype for each in inputs]), tuple(map(len, shapes)), (*in_place,))
+        contents = (_entries(inputs[position]) for position in self.host_inputs)
+        return kind, *itertools.chain(*shapes, *contents)
+
+    def _trace(self, signature: Signature, tape: Tape) -> Callable[[], Plan]:
+        kind, entries = signature[0], iter(signature[1:])
+        shapes = [tuple(itertools.islice(entries, rank)) for rank in kind.ranks]
+        inputs = [
+            _host_input(dtype, shape, entries)
+            if at in self.host_inputs
+            else Tensor.new(dtype, shape)
+            for at, (dtype, shape) in enumerate(zip(kind.dtypes, shapes, strict=True))
+        ]
+        tracer = Tracer(self._workspace.gpu.multiprocessors, self._options.use_tf32)
+        outputs = self._program.trace(tracer, inputs, kind.in_place)
+        use_graphs = self._options.enable_cuda_graph
+        return functools.partial(Plan, self._workspace, tape, tracer, inputs, outputs, use_graphs)
 
     def _plan_ahead(self, partition: Partition) -> None:
         """With fixed shapes, kernels are compiled and weights uploaded before the first run."""
@@ -73,7 +108,7 @@ class CudaExecutable:
                 return
             inputs.append(Tensor.new(value.dtype, sizes))
         try:
-            self._plan(tuple((each.dtype, each.shape) for each in inputs), inputs)
+            self._plans.fit(self._signature(inputs, ()), self._trace)
         except InvalidInput:
             pass  # The partition may be in a branch that never runs. A run reports the error.
         except DeviceLost:
@@ -81,25 +116,27 @@ class CudaExecutable:
         except DeviceError as error:
             raise CompileError(error.cause, node=error.node) from error
 
-    def _aligned(self, given: object) -> CudaTensor | None:
-        """Kernels count on aligned inputs, which another library's tensors need not be."""
-        if not isinstance(given, CudaTensor):
-            return None
-        if given.data_ptr() % PACK_BYTES == 0:
-            return given
+    def _aligned(self, given: CudaTensor) -> CudaTensor:
         memory = CudaMemory(self._workspace)
         copy = memory.allocate(given.dtype, given.shape)
         memory.copy(given, copy)
         return copy
 
 
-def _signature(given: Any) -> Hashable:
-    if isinstance(given, CudaTensor):
-        return given.dtype, given.shape
-    return given.dtype, given.shape, given.tobytes()
+def _may_be_sizes(dtype: np.dtype[Any], count: int) -> bool:
+    return dtype.kind == "i" and count <= SMALL
 
 
-def _described(given: Any) -> Tensor:
-    if isinstance(given, CudaTensor):
-        return Tensor.new(given.dtype, given.shape)
-    return Tensor.of(given.copy())
+def _entries(array: Array) -> list[Any]:
+    is_listed = _may_be_sizes(array.dtype, array.size)
+    return array.ravel().tolist() if is_listed else [array.tobytes()]
+
+
+def _host_input(dtype: np.dtype[Any], sizes: Sequence[int], entries: Iterator[Any]) -> Tensor:
+    """The array for which `_entries` gave the next of `entries`."""
+    shape = tuple(map(int, sizes))
+    if _may_be_sizes(dtype, count := math.prod(shape)):
+        flat = np.array(list(itertools.islice(entries, count)), object)
+    else:
+        flat = np.frombuffer(next(entries), dtype)
+    return Tensor.of(flat.reshape(shape), DataType.of(dtype))

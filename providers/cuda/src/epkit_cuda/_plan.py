@@ -1,42 +1,47 @@
-"""The launches of a partition for one set of shapes, packed so that a run only adds addresses."""
+"""The launches of one trace, made ready so that a run only adds its sizes and its addresses."""
 
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from cuda.bindings import driver
 
-from epkit.sdk import Cancelled, InvalidInput, ProfileLevel, RunContext, Span
+from epkit.sdk import Array, Cancelled, DataType, ProfileLevel, RunContext, Span
 from epkit_cuda import _log
-from epkit_cuda._device.dlpack import Region
-from epkit_cuda._device.gpu import call, failure
-from epkit_cuda._device.graphs import Replays
+from epkit_cuda._arguments import Arguments, flattened
+from epkit_cuda._device.launching import Graph
 from epkit_cuda._device.memory import CudaTensor
 from epkit_cuda._device.stopwatch import Stopwatch
 from epkit_cuda._device.workspace import Lane, Workspace
 from epkit_cuda._scratch import share_scratch
-from epkit_cuda._tracing.launches import Argument, Launch, Special
-from epkit_cuda._tracing.tensors import Buffer, Tensor
-from epkit_cuda._tracing.tracer import Tracer
+from epkit_cuda._tracing.launches import Launch, Special
+from epkit_cuda._tracing.symbols import Tape, is_symbol
+from epkit_cuda._tracing.tensors import Tensor
+from epkit_cuda._tracing.tracer import Tracer, index_error
 
-_WORD = 8
 _FEWEST_LAUNCHES_IN_A_GRAPH = 2
 
 
-class Plan:
-    """Each run makes a table of addresses: the fault word, the inputs, and the blocks it allocates.
+class _Form(NamedTuple):
+    """What outputs on the device are like. `shape` and `nbytes` are slots of the tape."""
 
-    All kernel arguments lie in one array of 8-byte words. For a word that points into one of those
-    buffers, the run adds the buffer's address from the table.
+    dtype: DataType
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Plan:
+    """Each run makes a table of addresses: the fault word, the inputs, the outputs and scratch.
+
+    A run's `numbers` are what `tape` gives for its sizes.
     """
 
     def __init__(
         self,
         workspace: Workspace,
+        tape: Tape,
         tracer: Tracer,
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
@@ -45,146 +50,153 @@ class Plan:
         self._workspace = workspace
         self._launches = tracer.launches
         self._index_checks = tracer.index_checks
-        self._outputs = outputs
-        self._functions = workspace.gpu.functions(launch.kernel for launch in self._launches)
-        worthwhile = use_graphs and len(self._launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH
-        self._replays = Replays(workspace.gpu) if worthwhile else None
+        self._use_graphs = use_graphs and len(self._launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH
+        self._has_run = False
+        self._graphs: dict[Lane, Graph] = {}
+        functions = workspace.gpu.functions(launch.kernel for launch in self._launches)
 
-        arguments = [[list(_flat(each)) for each in launch.arguments] for launch in self._launches]
+        self._output_count = len(outputs)
+        self._host_outputs: dict[int, tuple[DataType, Array]] = {}
+        self._device_outputs: dict[_Form, list[int]] = {}
+        for position, tensor in enumerate(outputs):
+            if (entries := tensor.entries) is not None:
+                self._host_outputs[position] = tensor.dtype, entries
+            else:
+                shape, nbytes = map(tape.slot, tensor.shape), tape.slot(tensor.buffer.nbytes)
+                form = _Form(tensor.dtype, tuple(shape), nbytes)
+                self._device_outputs.setdefault(form, []).append(position)
+
         uses = [
-            [word.buffer for words in launch for word in words if isinstance(word, Tensor)]
-            for launch in arguments
+            [each for each in flattened(launch.arguments) if isinstance(each, Tensor)]
+            for launch in self._launches
         ]
-        self._upload({buffer for used in uses for buffer in used if buffer.contents is not None})
-
-        returned = [tensor.buffer for tensor in outputs if tensor.buffer.contents is None]
-        fixed = [Special.FAULT_ADDRESS, *(tensor.buffer for tensor in inputs), *returned]
-        self._entries: dict[object, int] = {each: entry for entry, each in enumerate(fixed)}
+        self._upload([each for used in uses for each in used if each.buffer.contents is not None])
+        given = [each.buffer for each in inputs if each.buffer.contents is None]
+        returned = [outputs[at].buffer for group in self._device_outputs.values() for at in group]
+        fixed = [Special.FAULT_ADDRESS, *given, *returned]
+        table: dict[object, int] = {each: entry for entry, each in enumerate(fixed)}
+        buffers = ([each.buffer for each in used] for used in uses)
         scratch_sizes, places = share_scratch(
             [
-                [each for each in used if each.contents is None and each not in self._entries]
-                for used in uses
+                [each for each in used if each.contents is None and each not in table]
+                for used in buffers
             ]
         )
-        self._entries.update((buffer, len(fixed) + place) for buffer, place in places.items())
-        self._block_sizes = [*(buffer.nbytes for buffer in returned), *scratch_sizes]
-        self._pack(arguments)
+        table.update((buffer, len(fixed) + place) for buffer, place in places.items())
+        self._scratch = [tape.slot(size) for size in scratch_sizes]
+        self._arguments = Arguments(self._launches, functions, table, tape)
 
-    def run(self, input_addresses: Sequence[int], context: RunContext) -> list[Any]:
-        blocks = [self._workspace.pool.allocate(size) for size in self._block_sizes]
+    def run(
+        self,
+        numbers: Sequence[int],
+        inputs: Sequence[CudaTensor],
+        buffers: Mapping[int, CudaTensor],
+        context: RunContext,
+    ) -> list[Any]:
+        """`inputs` are those on the device. An output goes into its buffer, if it has that form."""
+        workspace, pool = self._workspace, self._workspace.pool
+        results: list[Any] = [None] * self._output_count
+        addresses = [each.address for each in inputs]
+        for (dtype, slots, nbytes), positions in self._device_outputs.items():
+            shape = tuple([numbers[slot] for slot in slots])
+            new = []
+            for position in positions:
+                buffer = results[position] = buffers.get(position)
+                if buffer is None or buffer.shape != shape or buffer.dtype is not dtype:
+                    new.append(position)
+            for position, block in zip(
+                new, pool.allocate_many(numbers[nbytes], len(new)), strict=True
+            ):
+                results[position] = CudaTensor(workspace, dtype, shape, block.address, block)
+            addresses += [results[position].address for position in positions]
+        for position, (dtype, entries) in self._host_outputs.items():
+            results[position] = _evaluated(entries, dtype, numbers)
+
         if self._launches:
-            with self._workspace.lane() as lane:
-                table = (lane.fault_address, *input_addresses, *(each.address for each in blocks))
-                self._execute(table, lane, context)
-        returned, results = iter(blocks), []
-        for tensor in self._outputs:
-            result: Any = tensor.known
-            if result is None:
-                block = next(returned)
-                region = Region(block.address, tensor.dtype, tensor.shape, block)
-                results.append(CudaTensor(region, self._workspace.gpu.ordinal))
-            else:
-                results.append(result.copy())
+            scratch = [pool.allocate(numbers[slot], briefly=True) for slot in self._scratch]
+            addresses += [block.address for block in scratch]
+            self._execute(numbers, addresses, inputs, context)
         return results
 
-    def _execute(self, table: tuple[int, ...], lane: Lane, context: RunContext) -> None:
-        lane.fault.value = 0
+    def _execute(
+        self,
+        numbers: Sequence[int],
+        addresses: Sequence[int],
+        inputs: Sequence[CudaTensor],
+        context: RunContext,
+    ) -> None:
         if _log.logs_launches:
             kernels = ", ".join(launch.kernel.name for launch in self._launches)
             _log.logger.debug("run %d launches %s", context.run_id, kernels)
-        if context.profiling >= ProfileLevel.KERNELS:
-            with Stopwatch(lane) as stopwatch:
-                self._enqueue(table, lane.stream, context, stopwatch)
-                context.record(*map(_span, self._launches, stopwatch.laps()))
-        elif self._replays:
-            self._replays.launch(table, lane, lambda stream: self._enqueue(table, stream, context))
-        else:
-            self._enqueue(table, lane.stream, context)
-        if self._index_checks:
-            lane.wait()
-            if site := lane.fault.value:
-                node, complaint = self._index_checks[site - 1]
-                raise InvalidInput(complaint, node=node)
+        unsent = [each for each in inputs if each.unsent is not None]
+        with self._workspace.lane() as lane:
+            lane.fault.value = 0
+            for each in unsent:
+                each.send(lane)
+            words = self._arguments.words(numbers, [lane.fault_address, *addresses])
+            self._enqueue(words, numbers, lane, context)
+            lane.finish()
+            site = lane.fault.value
+        for each in unsent:
+            each.unsent = None
+        if site:
+            size, node = self._index_checks[site - 1]
+            raise index_error(_number(size, numbers), node)
 
     def _enqueue(
-        self,
-        table: tuple[int, ...],
-        stream: Any,
-        context: RunContext,
-        stopwatch: Stopwatch | None = None,
+        self, words: Array, numbers: Sequence[int], lane: Lane, context: RunContext
     ) -> None:
-        words = self._words.copy()
-        words[self._patched] += np.array(table, np.uint64).view(np.int64)[self._patches]
-        pointers = self._argument_offsets + words.ctypes.data
-        first_pointer = pointers.ctypes.data
-        for geometry, offset in self._calls:
-            if context.cancel_flag[0]:
-                raise Cancelled("the run was stopped, because RunOptions.terminate is set")
-            (status,) = driver.cuLaunchKernel(*geometry, stream, first_pointer + offset, 0)
-            if status:
-                raise failure("cuLaunchKernel", status)
-            if stopwatch:
-                stopwatch.lap()
+        calls = self._arguments.calls
+        if context.profiling >= ProfileLevel.KERNELS:
+            with Stopwatch(lane) as stopwatch:
+                for _ in calls.launch_singly(words, lane.stream):
+                    stopwatch.lap()
+                    _check_cancelled(context)
+                for launch, lap in zip(self._launches, stopwatch.laps(), strict=True):
+                    context.record(_span(launch, lap, numbers))
+        elif self._use_graphs and self._has_run:
+            graph = self._graphs.pop(lane, None) or Graph(self._workspace.gpu, calls, words)
+            graph.launch(words, lane.stream)
+            self._graphs[lane] = graph
+        else:
+            for _ in calls.launch_singly(words, lane.stream):
+                _check_cancelled(context)
+        self._has_run = True
 
-    def _upload(self, constants: set[Buffer]) -> None:
-        new = [buffer for buffer in constants if buffer.storage is None and buffer.nbytes]
+    def _upload(self, constants: Sequence[Tensor]) -> None:
+        new = {
+            each.buffer: np.asarray(each.buffer.contents, each.dtype.numpy)
+            for each in constants
+            if each.buffer.storage is None and each.buffer.nbytes
+        }
         if not new:
             return
-        blocks = [self._workspace.pool.allocate(buffer.nbytes, lasting=True) for buffer in new]
+        blocks = [self._workspace.pool.allocate_lasting(buffer.nbytes) for buffer in new]
         with self._workspace.lane() as lane:
-            for buffer, block in zip(new, blocks, strict=True):
-                assert buffer.contents is not None
-                source = buffer.contents.ctypes.data
-                call(driver.cuMemcpyHtoDAsync, block.address, source, buffer.nbytes, lane.stream)
+            for source, block in zip(new.values(), blocks, strict=True):
+                lane.upload(source, block.address)
         for buffer, block in zip(new, blocks, strict=True):
             buffer.storage = block
 
-    def _pack(self, arguments: Sequence[Sequence[Sequence[Argument]]]) -> None:
-        words: list[int] = []
-        offsets: list[int] = []
-        patches: dict[int, int] = {}
-        self._calls = []
-        for launch, function, own in zip(self._launches, self._functions, arguments, strict=True):
-            grid, block = (launch.blocks, 1, 1), (*launch.block, 1)
-            geometry = (function, *grid, *block, launch.kernel.shared_bytes)
-            self._calls.append((geometry, len(offsets) * _WORD))
-            for members in own:
-                offsets.append(len(words) * _WORD)
-                for member in members:
-                    place = member.buffer if isinstance(member, Tensor) else member
-                    if isinstance(place, Buffer | Special) and place in self._entries:
-                        patches[len(words)] = self._entries[place]
-                    words.append(_word(member))
-        self._words = np.array(words, np.int64)
-        self._argument_offsets = np.array(offsets, np.int64)
-        self._patched = np.array(list(patches), np.intp)
-        self._patches = np.array(list(patches.values()), np.intp)
+
+def _check_cancelled(context: RunContext) -> None:
+    if context.cancel_flag[0]:
+        raise Cancelled("the run was stopped, because RunOptions.terminate is set")
 
 
-def _flat(argument: Argument) -> Iterator[Argument]:
-    if isinstance(argument, tuple | list):
-        for member in argument:
-            yield from _flat(member)
-    else:
-        yield argument
+def _number(size: Any, numbers: Sequence[int]) -> int:
+    return numbers[size.slot] if is_symbol(size) else size  # type: ignore[no-any-return]
 
 
-def _word(member: Argument) -> int:
-    """An argument as 8 bytes. A kernel that declares a narrower type reads the low ones."""
-    if isinstance(member, int):
-        return member
-    if isinstance(member, Tensor):
-        start = member.buffer.storage.address if member.buffer.storage else 0
-        return start + member.offset * member.dtype.numpy.itemsize
-    if isinstance(member, float):
-        try:
-            return int.from_bytes(struct.pack("<f", member), "little")
-        except OverflowError:
-            return _word(member * math.inf)
-    return 0
+def _evaluated(entries: Array, dtype: DataType, numbers: Sequence[int]) -> Array:
+    if not entries.dtype.hasobject:
+        return entries.copy()
+    flat = [_number(entry, numbers) for entry in entries.flat]
+    return np.array(flat, dtype.numpy).reshape(entries.shape)
 
 
-def _span(launch: Launch, lap: tuple[int, int]) -> Span:
-    details = {"blocks": launch.blocks, "threads": math.prod(launch.block)}
-    result = (launch.result.dtype, launch.result.shape)
+def _span(launch: Launch, lap: tuple[int, int], numbers: Sequence[int]) -> Span:
+    blocks, *block = (_number(size, numbers) for size in (launch.blocks, *launch.block))
+    details = {"blocks": blocks, "threads": math.prod(block)}
+    result = (launch.result.dtype, tuple(_number(size, numbers) for size in launch.result.shape))
     return Span(launch.kernel.name, *lap, launch.nodes, outputs=[result], details=details)

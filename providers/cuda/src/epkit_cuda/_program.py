@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from epkit.sdk import Array, Error, Node, Partition, Value
+from epkit.sdk import Error, Node, Partition, Value
 from epkit_cuda._placement import MEASURING, needed_on_host
 from epkit_cuda._registry import operators, present_operands, refusal_of
+from epkit_cuda._tracing.arithmetic import compute_for_any_sizes, compute_known
 from epkit_cuda._tracing.products import Product
+from epkit_cuda._tracing.symbols import varies
 from epkit_cuda._tracing.tensors import Buffer, Tensor
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
-from epkit_toolkit import compute_shape_arithmetic, find_fusions, is_shape_arithmetic
+from epkit_toolkit import find_fusions, is_shape_arithmetic, operand
 
-_SMALL = 64
+SMALL = 64
 """Arithmetic on up to this many known elements is cheaper on the host than as a launch."""
 
 _ENLARGING = frozenset({"ConstantOfShape", "Expand", "Range"})
@@ -36,6 +38,7 @@ class Program:
 
     Attributes:
         host_inputs: The positions of the inputs that decide shapes. Likewise `host_outputs`.
+        caches: The position of each output that can be written over an input, with that input's.
     """
 
     def __init__(self, partition: Partition, optimize: bool) -> None:
@@ -45,6 +48,7 @@ class Program:
         self.host_outputs = [
             at for at, value in enumerate(partition.outputs) if value in needed or value in measured
         ]
+        self.caches = dict(_caches(partition))
         self._inputs, self._outputs = partition.inputs, partition.outputs
         self._steps = list(_steps(partition, needed, optimize))
         self._optimize = optimize
@@ -57,8 +61,15 @@ class Program:
         used = {value for step in self._steps for value in step.inputs if value}
         self._constants = {value: Tensor.of(value.constant) for value in used if value.is_constant}
 
-    def trace(self, tracer: Tracer, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs. Each that is on the device fills a buffer of its own, in row-major order."""
+    def trace(
+        self, tracer: Tracer, inputs: Sequence[Tensor], in_place: Collection[int]
+    ) -> list[Tensor]:
+        """The outputs. Each that is on the device fills a buffer of its own, in row-major order.
+
+        For one of `caches` that is `in_place`, that may be its input's.
+        """
+        updated = {position: inputs[self.caches[position]] for position in in_place}
+        tracer.overwritable = {tensor.buffer for tensor in updated.values()}
         for tensor in inputs:
             check_size(tensor.shape)
         terms: dict[Value | None, Term] = dict(zip(self._inputs, inputs, strict=True))
@@ -81,9 +92,9 @@ class Program:
         outputs = []
         for position, value in enumerate(self._outputs):
             tracer.nodes = origins[value]
-            on_host = position in self.host_outputs
             term = terms[value]
-            outputs.append(tracer.realize(term) if on_host else _in_own_buffer(tracer, term, taken))
+            is_done = position in self.host_outputs or term is updated.get(position)
+            outputs.append(tracer.realize(term) if is_done else _in_own_buffer(tracer, term, taken))
         return outputs
 
     def _settled(self, tracer: Tracer, value: Value, term: Term) -> Term:
@@ -92,6 +103,20 @@ class Program:
             return term
         term.nodes = tuple(dict.fromkeys((*term.nodes, *tracer.nodes)))
         return term if self._optimize and value not in self._shared else tracer.realize(term)
+
+
+def _caches(partition: Partition) -> Iterator[tuple[int, int]]:
+    """An input may be overwritten only if nothing else in the partition reads its elements."""
+    readings = Counter(
+        value for node in partition.nodes if node.op not in MEASURING for value in node.inputs
+    )
+    inputs = {value: at for at, value in enumerate(partition.inputs) if readings[value] == 1}
+    outputs = {value: at for at, value in enumerate(partition.outputs)}
+    for node in partition.nodes:
+        for output, source in operators.entries[node.op].caches.items():
+            present, past = node.output(output), operand(node, source)
+            if present in outputs and past in inputs:
+                yield outputs[present], inputs[past]
 
 
 def _in_own_buffer(tracer: Tracer, term: Term, taken: set[Buffer]) -> Tensor:
@@ -130,10 +155,14 @@ def _lower_node(
     node: Node, is_needed: bool, tracer: Tracer, *inputs: Term | None
 ) -> Term | Sequence[Term | None]:
     if is_shape_arithmetic(node) and (is_needed or _is_small_and_known(node, inputs)):
-        return Tensor.of(compute_shape_arithmetic(node, [_known(term) for term in inputs]))
+        known = [term and _on_host(term) for term in inputs]
+        if result := compute_for_any_sizes(node, known):
+            return result
+        if is_needed:
+            return compute_known(node, known)
     operator = operators.entries[node.op]
     arguments: list[Any] = [
-        _known(term) if position in operator.on_host else term
+        _on_host(term).entries if term and position in operator.on_host else term
         for position, term in enumerate(inputs)
     ]
     return operator.lower(tracer, node, *arguments)
@@ -141,15 +170,16 @@ def _lower_node(
 
 def _is_small_and_known(node: Node, inputs: Sequence[Term | None]) -> bool:
     return node.op not in _ENLARGING and all(
-        isinstance(term, Tensor) and term.buffer.contents is not None and term.size <= _SMALL
+        isinstance(term, Tensor)
+        and term.buffer.contents is not None
+        and not varies(term.shape)
+        and term.size <= SMALL
         for term in inputs
         if term is not None
     )
 
 
-def _known(term: Term | None) -> Array | None:
-    if term is None:
-        return None
+def _on_host(term: Term) -> Tensor:
     assert isinstance(term, Tensor)
     assert term.buffer.contents is not None
-    return term.known
+    return term

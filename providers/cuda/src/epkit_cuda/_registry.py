@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -29,6 +29,7 @@ class Operator:
     types: Collection[DataType]
     on_host: tuple[int, ...]
     refuse: Refuse | None
+    caches: Mapping[int, int]
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -43,17 +44,21 @@ def lowers(
     types: Collection[DataType] = C_TYPES.keys(),
     on_host: tuple[int, ...] = (),
     refuse: Refuse | None = None,
+    caches: Mapping[int, int] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Register a function that lowers `ops`, which are named as by `Node.op`.
 
     Args:
         types: What the first input may be.
-        on_host: The operands that decide shapes. The function gets them as arrays.
+        on_host: The operands that decide shapes. The function gets them as arrays, which hold
+            Python objects if there are symbols among them.
         refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
+        caches: The outputs that are an operand with something appended, each with that operand.
+            The function writes into `tracer.writable(operand)`, and doing so twice is harmless.
     """
 
     def register(lower: _Function) -> _Function:
-        operators.add(ops, Operator(lower, types, on_host, refuse))
+        operators.add(ops, Operator(lower, types, on_host, refuse, caches or {}))
         return lower
 
     return register

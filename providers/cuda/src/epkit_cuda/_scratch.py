@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+from epkit_cuda._tracing.symbols import example, larger
 from epkit_cuda._tracing.tensors import Buffer
 
 
@@ -13,6 +15,7 @@ def share_scratch(uses: Sequence[Sequence[Buffer]]) -> tuple[list[int], dict[Buf
     sizes: list[int] = []
     places: dict[Buffer, int] = {}
     free: list[int] = []
+    tenants: defaultdict[int, list[int]] = defaultdict(list)
     for step, used in enumerate(uses):
         for buffer in used:
             if buffer in places:
@@ -21,12 +24,11 @@ def share_scratch(uses: Sequence[Sequence[Buffer]]) -> tuple[list[int], dict[Buf
                 free.append(len(sizes))
                 sizes.append(0)
             # The smallest block that is large enough, or else the one that has to grow least.
-            fitting = [place for place in free if sizes[place] >= buffer.nbytes]
-            size_of = sizes.__getitem__
-            place = places[buffer] = (
-                min(fitting, key=size_of) if fitting else max(free, key=size_of)
-            )
+            room = {place: example(sizes[place]) - example(buffer.nbytes) for place in free}
+            place = places[buffer] = min(free, key=lambda at: (room[at] < 0, abs(room[at])))
             free.remove(place)
-            sizes[place] = max(sizes[place], buffer.nbytes)
+            if not any(buffer.nbytes is size for size in tenants[place]):  # Layers repeat theirs.
+                tenants[place].append(buffer.nbytes)
+                sizes[place] = larger(sizes[place], buffer.nbytes)
         free += [places[buffer] for buffer in dict.fromkeys(used) if last_use[buffer] == step]
     return sizes, places

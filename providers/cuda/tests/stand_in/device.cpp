@@ -1,7 +1,5 @@
 #include "device.h"
 
-#include <unistd.h>
-
 #include <cstdio>
 
 namespace stand_in {
@@ -14,7 +12,7 @@ bool is_sticky(int code) {
          (code >= kAssert && code <= kLaunchFailed);
 }
 
-void throw_if_injected(Device& device, const std::string& name) {
+void throw_if_injected(Device& device, std::string_view name) {
   const auto found = device.injections.find(name);
   if (found == device.injections.end() || found->second.calls_before-- > 0) return;
   const int code = found->second.code;
@@ -25,7 +23,6 @@ void throw_if_injected(Device& device, const std::string& name) {
 }  // namespace
 
 thread_local int context_depth = 0;
-thread_local bool is_capturing = false;
 
 // Never destroyed, since finalisers call the driver while the process exits.
 Device& Device::instance() {
@@ -54,20 +51,26 @@ void Device::finish(Stream& stream) {
   }
 }
 
-int Device::call(const std::string& name, bool needs_context, const Work& body) {
+int64_t& Device::count(std::string_view name) {
+  const auto found = counts.find(name);
+  return found == counts.end() ? counts[std::string(name)] : found->second;
+}
+
+int Device::call(std::string_view name, bool needs_context, const Work& body) {
   const std::lock_guard lock(mutex);
-  ++counts[name];
+  ++calls;
+  ++count(name);
   if (needs_context && sticky_error != kSuccess) return sticky_error;
   try {
     throw_if_injected(*this, name);
     const bool is_early = name == "cuInit" || name == "cuDriverGetVersion";
-    require(is_early || initialized_in == getpid(), kNotInitialized,
+    require(is_early || (is_initialized && !has_forked), kNotInitialized,
             "cuInit was not called, or was called before a fork");
     require(!needs_context || context_depth > 0, kInvalidContext, "the thread has no context");
     body();
     return kSuccess;
   } catch (const Fault& fault) {
-    last_fault = name + ": " + fault.what();
+    last_fault = std::string(name) + ": " + fault.what();
     if (is_sticky(fault.code)) sticky_error = fault.code;
     if (fault.code != kOutOfMemory) std::fprintf(stderr, "stand-in: %s\n", last_fault.c_str());
     return fault.code;
@@ -87,10 +90,12 @@ void stand_in_inject(const char* entry_point, int code, int calls_before, int ti
   Device::instance().injections[entry_point] = {code, calls_before, times};
 }
 
-// Calls of an entry point, or: "kernels", "kernels:NAME", "bytes uploaded", "bytes downloaded".
+// Calls of an entry point, or: "calls" of them all, "kernels", "kernels:NAME", "bytes uploaded",
+// "bytes downloaded".
 int64_t stand_in_count(const char* name) {
   const std::lock_guard lock(Device::instance().mutex);
-  return Device::instance().counts[name];
+  Device& device = Device::instance();
+  return name == std::string_view("calls") ? device.calls : device.count(name);
 }
 
 size_t stand_in_bytes_in_use() {
@@ -106,6 +111,11 @@ void stand_in_run_backwards(int backwards) {
   Device::instance().runs_backwards = backwards;
 }
 
+// Kernels are then checked and queued, but not executed or counted.
+void stand_in_skip_kernels(int skips) {
+  Device::instance().skips_kernels = skips;
+}
+
 const char* stand_in_last_fault() {
   return Device::instance().last_fault.c_str();
 }
@@ -117,6 +127,7 @@ void stand_in_reset() {
   device.sticky_error = stand_in::kSuccess;
   device.capacity = Device().capacity;
   device.runs_backwards = false;
+  device.skips_kernels = false;
   device.injections.clear();
   device.last_fault.clear();
 }

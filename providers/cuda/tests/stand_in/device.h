@@ -9,6 +9,8 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "machine.h"
@@ -28,8 +30,16 @@ class Handles {
   }
 
   std::shared_ptr<Object> get(Handle handle) const {
-    require(objects_.contains(handle), kInvalidHandle, "the handle is not of a live object");
-    return objects_.at(handle);
+    const auto found = objects_.find(handle);
+    require(found != objects_.end(), kInvalidHandle, "the handle is not of a live object");
+    return found->second;
+  }
+
+  template <typename Action>
+  void for_each(Action action) const {
+    for (const auto& [handle, object] : objects_) {
+      action(*object);
+    }
   }
 
   void remove(Handle handle) {
@@ -37,19 +47,44 @@ class Handles {
   }
 
  private:
-  std::map<Handle, std::shared_ptr<Object>> objects_;
+  std::unordered_map<Handle, std::shared_ptr<Object>> objects_;
   Handle next_ = 0x1000;
 };
 
 // Work is done as late as it may be, so that a missing wait shows.
 struct Stream {
   std::deque<Work> queued;
+  bool blocks_legacy_stream = false;
   std::optional<std::vector<Work>> captured;
+  bool is_invalidated = false;  // Its capture.
 };
 
 struct Function {
   Kernel kernel;
   size_t max_dynamic_shared_bytes;
+};
+
+// A node of a graph. `earlier` has the positions of those that it depends on.
+struct Node {
+  Handle handle;
+  std::vector<size_t> earlier;
+  Work work;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+};
+
+// Where a node is. It goes with its graph.
+struct NodePlace {
+  Handle graph;
+  size_t position;
+};
+
+// A launch keeps `nodes` as they were, whatever is updated later.
+struct ExecutableGraph {
+  Handle source;
+  std::shared_ptr<std::vector<Node>> nodes;
 };
 
 struct Event {
@@ -69,9 +104,10 @@ struct Device {
   std::shared_ptr<Stream> stream(Handle handle);
   void enqueue(Handle stream, Work work);
   void finish(Stream& stream);
+  int64_t& count(std::string_view name);
 
   // Runs the body of an entry point, and gives its result code.
-  int call(const std::string& name, bool needs_context, const Work& body);
+  int call(std::string_view name, bool needs_context, const Work& body);
 
   std::mutex mutex;
   GlobalMemory memory;
@@ -79,23 +115,26 @@ struct Device {
   Handles<std::map<std::string, Handle>> modules;
   Handles<Function> functions;
   Handles<Event> events;
-  Handles<std::vector<Work>> graphs;
-  Handles<std::vector<Work>> executable_graphs;
+  Handles<Graph> graphs;
+  Handles<NodePlace> nodes;
+  Handles<ExecutableGraph> executable_graphs;
   std::map<void*, uint64_t> mapped;
   std::shared_ptr<Stream> default_stream = std::make_shared<Stream>();
-  int initialized_in = 0;  // A process id.
+  bool is_initialized = false;
+  bool has_forked = false;  // Since it was initialised.
   int sticky_error = kSuccess;
 
   // What tests set and read.
   size_t capacity = size_t{8} << 30;
   bool runs_backwards = false;
-  std::map<std::string, Injection> injections;
-  std::map<std::string, int64_t> counts;
+  bool skips_kernels = false;
+  std::map<std::string, Injection, std::less<>> injections;
+  std::map<std::string, int64_t, std::less<>> counts;
+  int64_t calls = 0;
   std::string last_fault;
 };
 
-// The calling thread's stack of contexts, and whether it is capturing a graph.
+// The calling thread's stack of contexts.
 extern thread_local int context_depth;
-extern thread_local bool is_capturing;
 
 }  // namespace stand_in

@@ -1,11 +1,14 @@
 // The entry points of libcuda.so.1 that the provider uses, each as strict as the real one may be.
 
 #include <dlfcn.h>
-#include <unistd.h>
+#include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "device.h"
 #include "instructions/decoder.h"
@@ -42,10 +45,6 @@ void require_device(int ordinal) {
   require(ordinal == 0, kInvalidDevice, "there is one device");
 }
 
-void require_no_capture() {
-  require(!is_capturing, kCaptureUnsupported, "not allowed while the thread captures a graph");
-}
-
 // A copy with a bad range is refused, where a kernel's access would be fatal.
 uint8_t* copy_range(uint64_t address, size_t size) {
   try {
@@ -68,6 +67,63 @@ void check_launch(const Function& function, const Launch& launch) {
           "too many parameters");
 }
 
+// CUDA_KERNEL_NODE_PARAMS, as far as its first version goes.
+struct KernelCall {
+  Handle function;
+  unsigned grid_x, grid_y, grid_z, x, y, z, shared_bytes;
+  void** arguments;
+};
+
+// The arguments are copied now.
+Work prepare(const KernelCall& call) {
+  auto function = device.functions.get(call.function);
+  Launch launch{
+      {call.grid_x, call.grid_y, call.grid_z}, {call.x, call.y, call.z}, call.shared_bytes, {}};
+  check_launch(*function, launch);
+  launch.parameters.resize(function->kernel.parameter_bytes);
+  void** argument = call.arguments;
+  for (const auto [offset, size] : function->kernel.parameters) {
+    std::memcpy(launch.parameters.data() + offset, *argument++, size);
+  }
+  return [function = std::move(function), launch = std::move(launch)] {
+    if (device.skips_kernels) return;
+    ++device.count("kernels");
+    ++device.count("kernels:" + function->kernel.name);
+    run(function->kernel, launch, device.memory, device.runs_backwards);
+  };
+}
+
+// The latest node that may run does, so that a missing dependency shows.
+void run_graph(const std::vector<Node>& nodes) {
+  std::vector<bool> is_done(nodes.size());
+  std::vector<size_t> wanted(nodes.size());
+  std::iota(wanted.begin(), wanted.end(), 0);
+  while (!wanted.empty()) {
+    const size_t position = wanted.back();
+    const Node& node = nodes[position];
+    const auto missing =
+        std::ranges::find_if(node.earlier, [&](size_t at) { return !is_done[at]; });
+    if (missing != node.earlier.end()) {
+      wanted.push_back(*missing);
+      continue;
+    }
+    if (!is_done[position]) node.work();
+    is_done[position] = true;
+    wanted.pop_back();
+  }
+}
+
+void add_node(Handle handle, std::vector<size_t> earlier, Work work) {
+  auto& nodes = device.graphs.get(handle)->nodes;
+  nodes.push_back({device.nodes.add({handle, nodes.size()}), std::move(earlier), std::move(work)});
+}
+
+size_t position_in(Handle graph, Handle node) {
+  const auto place = device.nodes.get(node);
+  require(place->graph == graph, kInvalidValue, "the node is of another graph");
+  return place->position;
+}
+
 }  // namespace
 
 extern "C" {
@@ -82,8 +138,9 @@ int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* s
 int cuInit(unsigned) {
   if (const int code = setting("STAND_IN_INIT_ERROR", kSuccess)) return code;
   return anywhere(__func__, [] {
-    if (device.initialized_in == 0) device.initialized_in = getpid();
-    require(device.initialized_in == getpid(), kNotInitialized, "initialised before a fork");
+    require(!device.has_forked, kNotInitialized, "initialised before a fork");
+    if (!device.is_initialized) pthread_atfork(nullptr, nullptr, [] { device.has_forked = true; });
+    device.is_initialized = true;
   });
 }
 
@@ -145,7 +202,6 @@ int cuCtxPopCurrent(uint64_t* context) {
 
 int cuMemAlloc(uint64_t* address, size_t size) {
   return in_context(__func__, [&] {
-    require_no_capture();
     require(device.memory.bytes_in_use() + size <= device.capacity, kOutOfMemory, "it is full");
     *address = device.memory.allocate(size);
   });
@@ -153,10 +209,7 @@ int cuMemAlloc(uint64_t* address, size_t size) {
 
 // Does not wait for queued work, so work that still needs the memory faults.
 int cuMemFree(uint64_t address) {
-  return in_context(__func__, [&] {
-    require_no_capture();
-    device.memory.free(address);
-  });
+  return in_context(__func__, [&] { device.memory.free(address); });
 }
 
 int cuMemHostAlloc(void** pointer, size_t size, unsigned) {
@@ -184,7 +237,7 @@ int cuMemFreeHost(void* pointer) {
 int cuMemcpyHtoDAsync(uint64_t target, const uint8_t* source, size_t size, Handle stream) {
   return in_context(__func__, [&] {
     copy_range(target, size);
-    device.counts["bytes uploaded"] += size;
+    device.count("bytes uploaded") += size;
     device.enqueue(stream, [=] { std::memcpy(device.memory.at(target, size), source, size); });
   });
 }
@@ -192,7 +245,7 @@ int cuMemcpyHtoDAsync(uint64_t target, const uint8_t* source, size_t size, Handl
 int cuMemcpyDtoHAsync(uint8_t* target, uint64_t source, size_t size, Handle stream) {
   return in_context(__func__, [&] {
     copy_range(source, size);
-    device.counts["bytes downloaded"] += size;
+    device.count("bytes downloaded") += size;
     device.enqueue(stream, [=] { std::memcpy(target, device.memory.at(source, size), size); });
   });
 }
@@ -209,7 +262,6 @@ int cuMemcpyDtoDAsync(uint64_t target, uint64_t source, size_t size, Handle stre
 
 int cuModuleLoadData(Handle* handle, const void* image) {
   return in_context(__func__, [&] {
-    require_no_capture();
     const ptx::Module module = ptx::parse(ptx::extract(image));
     const int target = std::stoi(module.target.substr(std::strlen("sm_")));
     require(target / 10 == architecture() / 10 && target <= architecture(), kNoBinaryForGpu,
@@ -255,23 +307,17 @@ int cuLaunchKernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned gri
                    unsigned y, unsigned z, unsigned shared_bytes, Handle stream, void** arguments,
                    void**) {
   return in_context(__func__, [&] {
-    const auto function = device.functions.get(handle);
-    Launch launch{{grid_x, grid_y, grid_z}, {x, y, z}, shared_bytes, {}};
-    check_launch(*function, launch);
-    launch.parameters.resize(function->kernel.parameter_bytes);
-    for (const auto [offset, size] : function->kernel.parameters) {
-      std::memcpy(launch.parameters.data() + offset, *arguments++, size);
-    }
-    device.enqueue(stream, [function, launch] {
-      ++device.counts["kernels"];
-      ++device.counts["kernels:" + function->kernel.name];
-      run(function->kernel, launch, device.memory, device.runs_backwards);
-    });
+    const KernelCall call{handle, grid_x, grid_y, grid_z, x, y, z, shared_bytes, arguments};
+    device.enqueue(stream, prepare(call));
   });
 }
 
-int cuStreamCreate(Handle* stream, unsigned) {
-  return in_context(__func__, [&] { *stream = device.streams.add({}); });
+int cuStreamCreate(Handle* handle, unsigned flags) {
+  enum { kNonBlocking = 1 };
+  return in_context(__func__, [&] {
+    *handle = device.streams.add({});
+    device.streams.get(*handle)->blocks_legacy_stream = !(flags & kNonBlocking);
+  });
 }
 
 int cuStreamDestroy(Handle stream) {
@@ -281,11 +327,30 @@ int cuStreamDestroy(Handle stream) {
   });
 }
 
+// Waits for no other stream, except that the legacy one follows those that block it.
 int cuStreamSynchronize(Handle handle) {
   return in_context(__func__, [&] {
     const auto stream = device.stream(handle);
     require(!stream->captured, kCaptureUnsupported, "the stream is being captured");
+    if (stream == device.default_stream) {
+      device.streams.for_each([](Stream& other) {
+        if (other.blocks_legacy_stream) device.finish(other);
+      });
+    }
     device.finish(*stream);
+  });
+}
+
+// If any thread is capturing a stream, in whatever mode, both this call and the capture fail.
+int cuCtxSynchronize() {
+  return in_context(__func__, [&] {
+    bool any_is_captured = false;
+    device.streams.for_each([&](Stream& stream) {
+      if (stream.captured) any_is_captured = stream.is_invalidated = true;
+    });
+    require(!any_is_captured, kCaptureUnsupported, "a stream is being captured");
+    device.finish(*device.default_stream);
+    device.streams.for_each([](Stream& stream) { device.finish(stream); });
   });
 }
 
@@ -295,27 +360,65 @@ int cuStreamBeginCapture(Handle handle, int) {
     require(stream != device.default_stream, kCaptureUnsupported, "it is the default stream");
     require(!stream->captured, kIllegalState, "the stream is being captured already");
     stream->captured.emplace();
-    is_capturing = true;
+    stream->is_invalidated = false;
   });
 }
 
 int cuStreamEndCapture(Handle handle, Handle* graph) {
-  is_capturing = false;
   return in_context(__func__, [&] {
-    auto& captured = device.stream(handle)->captured;
+    const auto stream = device.stream(handle);
+    const auto captured = std::exchange(stream->captured, std::nullopt);
     require(captured.has_value(), kIllegalState, "the stream is not being captured");
-    *graph = device.graphs.add(std::move(*captured));
-    captured.reset();
+    require(!stream->is_invalidated, kCaptureInvalidated, "the capture was invalidated");
+    *graph = device.graphs.add({});
+    for (size_t at = 0; at < captured->size(); ++at) {
+      add_node(*graph, at ? std::vector{at - 1} : std::vector<size_t>(), (*captured)[at]);
+    }
+  });
+}
+
+int cuGraphCreate(Handle* graph, unsigned) {
+  return in_context(__func__, [&] { *graph = device.graphs.add({}); });
+}
+
+int cuGraphAddKernelNode(Handle* node, Handle graph, const Handle* dependencies, size_t count,
+                         const KernelCall* call) {
+  return in_context(__func__, [&] {
+    std::vector<size_t> earlier;
+    for (size_t at = 0; at < count; ++at) {
+      earlier.push_back(position_in(graph, dependencies[at]));
+    }
+    add_node(graph, std::move(earlier), prepare(*call));
+    *node = device.graphs.get(graph)->nodes.back().handle;
   });
 }
 
 int cuGraphInstantiateWithFlags(Handle* executable, Handle graph, uint64_t) {
-  return in_context(__func__,
-                    [&] { *executable = device.executable_graphs.add(*device.graphs.get(graph)); });
+  return in_context(__func__, [&] {
+    const auto nodes = std::make_shared<std::vector<Node>>(device.graphs.get(graph)->nodes);
+    *executable = device.executable_graphs.add({graph, nodes});
+  });
+}
+
+// The node must still be in the graph that was instantiated.
+int cuGraphExecKernelNodeSetParams(Handle handle, Handle node, const KernelCall* call) {
+  return in_context(__func__, [&] {
+    const auto executable = device.executable_graphs.get(handle);
+    const size_t position = position_in(executable->source, node);
+    auto& nodes = executable->nodes;
+    require(position < nodes->size(), kInvalidValue, "the node was added later");
+    if (nodes.use_count() > 1) nodes = std::make_shared<std::vector<Node>>(*nodes);
+    (*nodes)[position].work = prepare(*call);
+  });
 }
 
 int cuGraphDestroy(Handle graph) {
-  return in_context(__func__, [&] { device.graphs.remove(graph); });
+  return in_context(__func__, [&] {
+    for (const Node& node : device.graphs.get(graph)->nodes) {
+      device.nodes.remove(node.handle);
+    }
+    device.graphs.remove(graph);
+  });
 }
 
 int cuGraphExecDestroy(Handle executable) {
@@ -324,9 +427,9 @@ int cuGraphExecDestroy(Handle executable) {
 
 int cuGraphLaunch(Handle executable, Handle stream) {
   return in_context(__func__, [&] {
-    for (const Work& work : *device.executable_graphs.get(executable)) {
-      device.enqueue(stream, work);
-    }
+    device.enqueue(stream, [nodes = device.executable_graphs.get(executable)->nodes] {
+      if (!device.skips_kernels) run_graph(*nodes);
+    });
   });
 }
 

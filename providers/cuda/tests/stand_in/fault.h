@@ -27,6 +27,7 @@ enum Result : int {
   kMisalignedAddress = 716,
   kLaunchFailed = 719,
   kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
 };
 
 // Ends a kernel or a call of the driver.

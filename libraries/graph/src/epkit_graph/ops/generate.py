@@ -26,9 +26,11 @@ from epkit_graph.ops.rule import Rule, Rules, bounded
 
 def range_length(start: float, limit: float, delta: float) -> int:
     """The number of elements that Range gives."""
+    if isinstance(delta, int) and delta:
+        return max(0, -((start - limit) // delta))  # type: ignore[return-value]
     if delta == 0 or not math.isfinite(steps := (limit - start) / delta):
         raise InvalidInput(f"there is no range from {start} to {limit} in steps of {delta}")
-    return max(0, int(-((start - limit) // delta)) if isinstance(delta, int) else math.ceil(steps))
+    return max(0, math.ceil(steps))
 
 
 def _range_shape(node: Node, inputs: Inputs) -> Dims | None:

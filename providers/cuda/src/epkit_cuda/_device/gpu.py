@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cuda.bindings import driver
@@ -13,6 +13,9 @@ from cuda.bindings import driver
 from epkit.sdk import DeviceError, DeviceLost
 from epkit_cuda._compiler import nvrtc
 from epkit_cuda._compiler.kernels import Kernel
+
+LEGACY_STREAM = 1
+"""The default stream, to both the driver and DLPack."""
 
 # After one of these, the driver refuses all further work in the process.
 _STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
@@ -38,10 +41,6 @@ def failure(doing: str, status: Any) -> DeviceError:
     return DeviceFull(cause) if status == _OUT_OF_MEMORY else DeviceError(cause)
 
 
-class _Capture(threading.local):
-    postponed: list[tuple[Callable[..., Any], object]] | None = None
-
-
 class Gpu:
     """The primary context, which other libraries share too, and the kernels loaded into it."""
 
@@ -62,7 +61,6 @@ class Gpu:
         self._modules: dict[str, Any] = {}
         self._functions: dict[Kernel, Any] = {}
         self._loading = threading.Lock()
-        self._capture = _Capture()
 
     def __enter__(self) -> None:
         """Make the context current, and afterwards leave the thread as it was."""
@@ -79,23 +77,11 @@ class Gpu:
                 self._load(new)
         return [self._functions[kernel] for kernel in wanted]
 
-    def release(self, destroy: Callable[..., Any], handle: object) -> None:
-        """Free a handle. Finalisers call this at any time: in a capture, after a fault or fork."""
-        if self._capture.postponed is not None:
-            self._capture.postponed.append((destroy, handle))
-        elif os.getpid() == self._process:
+    def release(self, action: Callable[..., Any], argument: object) -> None:
+        """Let go of something. Finalisers call this at any time, even after a fault or a fork."""
+        if os.getpid() == self._process:
             with contextlib.suppress(DeviceError), self:
-                destroy(handle)
-
-    @contextlib.contextmanager
-    def postponing_releases(self) -> Iterator[None]:
-        self._capture.postponed = []
-        try:
-            yield
-        finally:
-            postponed, self._capture.postponed = self._capture.postponed, None
-            for destroy, handle in postponed:
-                self.release(destroy, handle)
+                action(argument)
 
     def _load(self, kernels: set[Kernel]) -> None:
         sources = {kernel.source for kernel in kernels}.difference(self._modules)

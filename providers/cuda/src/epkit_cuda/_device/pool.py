@@ -1,84 +1,143 @@
 """A session's device memory. Allocating from the driver is slow, so blocks are kept and reused.
 
-Every call into the provider waits for its own work before it releases a block. So no stream is
-still using a free block, and any stream may take it.
+Every call into the provider waits for its own work before it releases a block. So any stream may
+take a free block, once a library that it was lent to has finished with it too.
 """
 
 from __future__ import annotations
 
+import enum
 import heapq
+import math
 import threading
-from collections import defaultdict, deque
+from collections import OrderedDict, deque
 
 from cuda.bindings import driver
 
-from epkit_cuda._device.gpu import DeviceFull, Gpu, call
+from epkit_cuda._device.gpu import LEGACY_STREAM, DeviceFull, Gpu, call
 from epkit_cuda._log import logger
 
 _SMALLEST_BLOCK = 512
+_ALWAYS_KEPT = 16 << 20
+"""So many free bytes are not worth giving back."""
+
+
+class Loan(enum.IntEnum):
+    """Where another library may have queued work on a block.
+
+    A stream of its own may be destroyed before the block returns, and the driver does not check
+    handles. So the whole device stands in for such a stream.
+    """
+
+    NONE = 0
+    LEGACY_STREAM = 1
+    ANY_STREAM = 2
 
 
 class Block:
     """Device memory that returns to the pool when its last reference is dropped."""
 
-    __slots__ = ("_pool", "address", "reusable", "size")
+    __slots__ = ("_pool", "address", "loan", "reusable", "size")
 
     def __init__(self, pool: Pool, address: int, size: int, reusable: bool) -> None:
         self._pool = pool
         self.address = address
         self.size = size
         self.reusable = reusable
+        self.loan = Loan.NONE
 
     def __del__(self) -> None:
         self._pool.take_back(self)
 
 
 class Pool:
-    """If `keeps` is false, each block is a driver allocation of its exact size, not reused."""
+    """When it grows, it keeps only as many free bytes as it has ever had in use at one time.
+
+    If `keeps` is false, each block is a driver allocation of its exact size, not reused.
+    """
 
     def __init__(self, gpu: Gpu, limit: int | None, keeps: bool) -> None:
         self._gpu = gpu
         self._limit = limit
         self._keeps = keeps
         self._held = 0
+        self._reusable_bytes = 0
+        self._most_in_use = 0
         self._lock = threading.Lock()
-        # Heaps of addresses, by size. The lowest goes first, so that equal runs get equal blocks.
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        # Heaps of addresses, by size, with the size that has been idle longest first. The lowest
+        # address is taken first, so that equal runs get equal blocks.
+        self._free: OrderedDict[int, list[int]] = OrderedDict()
         # A finaliser may run while the lock is held, so it only appends its block to this queue.
-        self._returned: deque[tuple[int, int | None]] = deque()
+        self._returned: deque[tuple[int, int | None, Loan]] = deque()
 
-    def allocate(self, size: int, *, lasting: bool = False) -> Block:
-        """A `lasting` block, such as a weight's, is neither rounded up nor kept for reuse."""
-        if size == 0:
-            return Block(self, 0, 0, reusable=False)
-        reusable = self._keeps and not lasting
-        wanted = _size_class(size) if reusable else size
+    def allocate(self, size: int, *, briefly: bool = False) -> Block:
+        """It may be twice as large as asked for, or of any size if it is needed only `briefly`."""
+        return self.allocate_many(size, 1, briefly=briefly)[0]
+
+    def allocate_many(self, size: int, count: int, *, briefly: bool = False) -> list[Block]:
+        if not (self._keeps and size and count):
+            return [self.allocate_lasting(size) for _ in range(count)]
+        wanted = _size_class(size)
         with self._lock:
             self._settle()
-            if reusable and (free := self._free.get(wanted)):
-                return Block(self, heapq.heappop(free), wanted, reusable)
+            blocks = self._take(wanted, count)
+            if len(blocks) < count:
+                largest = math.inf if briefly else 2 * wanted
+                for other in sorted(each for each in self._free if wanted < each <= largest):
+                    blocks += self._take(other, count - len(blocks))
+            while len(blocks) < count:
+                blocks.append(self._grow(size, wanted))
+        return blocks
+
+    def allocate_lasting(self, size: int) -> Block:
+        """A block, such as a weight's, that is neither rounded up nor kept for reuse."""
+        if size == 0:
+            return Block(self, 0, 0, reusable=False)
+        with self._lock:
+            self._settle()
             try:
-                return Block(self, self._from_driver(wanted), wanted, reusable)
-            except DeviceFull as full:
-                logger.info("%s; giving back the pool's free blocks, and trying again", full.cause)
-                self._trim()
                 return Block(self, self._from_driver(size), size, reusable=False)
+            except DeviceFull as full:
+                return self._after_trimming(size, full)
 
     def take_back(self, block: Block) -> None:
         if block.reusable and self._keeps:
-            self._returned.append((block.size, block.address))
+            self._returned.append((block.size, block.address, block.loan))
         elif block.size:
+            if block.loan:
+                self._gpu.release(_await_borrower, block.loan)
             self._gpu.release(driver.cuMemFree, block.address)
-            self._returned.append((block.size, None))
+            self._returned.append((block.size, None, Loan.NONE))
 
     def trim(self) -> None:
         """Give the free blocks back to the driver."""
         with self._lock:
-            self._trim()
+            self._settle()
+            self._shrink_to(0)
 
     def close(self) -> None:
         self._keeps = False
         self.trim()
+
+    def _take(self, size: int, count: int) -> list[Block]:
+        free = self._free.get(size, [])
+        return [Block(self, heapq.heappop(free), size, True) for _ in range(min(count, len(free)))]
+
+    def _grow(self, size: int, wanted: int) -> Block:
+        in_use = self._reusable_bytes - self._free_bytes() + wanted
+        self._most_in_use = max(self._most_in_use, in_use)
+        self._shrink_to(max(self._most_in_use, _ALWAYS_KEPT))
+        try:
+            block = Block(self, self._from_driver(wanted), wanted, reusable=True)
+        except DeviceFull as full:
+            return self._after_trimming(size, full)
+        self._reusable_bytes += wanted
+        return block
+
+    def _after_trimming(self, size: int, full: DeviceFull) -> Block:
+        logger.info("%s; giving back the pool's free blocks, and trying again", full.cause)
+        self._shrink_to(0)
+        return Block(self, self._from_driver(size), size, reusable=False)
 
     def _from_driver(self, size: int) -> int:
         if self._limit is not None and self._held + size > self._limit:
@@ -97,20 +156,41 @@ class Pool:
         return address
 
     def _settle(self) -> None:
+        """Take in the blocks that have been returned."""
+        last_size, free = 0, []
         while self._returned:
-            size, address = self._returned.popleft()
+            size, address, loan = self._returned.popleft()
+            if loan:
+                self._gpu.release(_await_borrower, loan)
             if address is None:
                 self._held -= size
-            else:
-                heapq.heappush(self._free[size], address)
+                continue
+            if size != last_size:
+                last_size, free = size, self._free.setdefault(size, [])
+                self._free.move_to_end(size)
+            heapq.heappush(free, address)
 
-    def _trim(self) -> None:
-        self._settle()
-        while self._free:
-            size, addresses = self._free.popitem()
-            for address in addresses:
-                self._gpu.release(driver.cuMemFree, address)
-                self._held -= size
+    def _free_bytes(self) -> int:
+        return sum(size * len(addresses) for size, addresses in self._free.items())
+
+    def _shrink_to(self, kept: int) -> None:
+        excess = self._free_bytes() - kept
+        while excess > 0:
+            size, addresses = next(iter(self._free.items()))
+            if not addresses:
+                del self._free[size]
+                continue
+            self._gpu.release(driver.cuMemFree, addresses.pop())
+            self._held -= size
+            self._reusable_bytes -= size
+            excess -= size
+
+
+def _await_borrower(loan: Loan) -> None:
+    if loan is Loan.LEGACY_STREAM:
+        call(driver.cuStreamSynchronize, LEGACY_STREAM)
+    else:
+        call(driver.cuCtxSynchronize)
 
 
 def _size_class(size: int) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from cuda.bindings import driver
 
+from epkit.sdk import Array
 from epkit_cuda._device.gpu import Gpu, call, open_gpu
 from epkit_cuda._device.pool import Pool
 from epkit_cuda._options import Options
@@ -19,25 +20,40 @@ class Lane:
     """The stream and the error flag that one run, or one copy, uses exclusively.
 
     Attributes:
-        stream: Where its work goes: `own_stream`, or the user's.
+        stream: Where its work goes: a stream of its own, or the user's.
         fault: A word of host memory in which kernels report a bad index. Its address on the device
             is `fault_address`.
     """
 
     def __init__(self, gpu: Gpu, user_stream: int | None) -> None:
-        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self.own_stream = call(driver.cuStreamCreate, int(flags))
-        when_collected(self, gpu.release, driver.cuStreamDestroy, self.own_stream)
-        self.stream = self.own_stream if user_stream is None else driver.CUstream(user_stream)
+        if user_stream is None:
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self.stream = call(driver.cuStreamCreate, int(flags))
+            when_collected(self, gpu.release, driver.cuStreamDestroy, self.stream)
+        else:
+            self.stream = driver.CUstream(user_stream)
 
         size = ctypes.sizeof(ctypes.c_int32)
         word = int(call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
         when_collected(self, gpu.release, driver.cuMemFreeHost, word)
         self.fault = ctypes.c_int32.from_address(word)
         self.fault_address = int(call(driver.cuMemHostGetDevicePointer, word, 0))
+        self.is_finished = False
+        self._sources: list[Array] = []
+
+    def upload(self, source: Array, address: int) -> None:
+        """Queue a copy of an array, which is kept alive until the next wait."""
+        self._sources.append(source)
+        call(driver.cuMemcpyHtoDAsync, address, source.ctypes.data, source.nbytes, self.stream)
 
     def wait(self) -> None:
         call(driver.cuStreamSynchronize, self.stream)
+        self._sources.clear()
+
+    def finish(self) -> None:
+        """Wait, for a borrower that will queue nothing more."""
+        self.wait()
+        self.is_finished = True
 
 
 class Workspace:
@@ -55,10 +71,12 @@ class Workspace:
                 lane = self._idle.pop()
             except IndexError:
                 lane = Lane(self.gpu, self._user_stream)
+            lane.is_finished = False
             try:
                 yield lane
             finally:
-                lane.wait()
+                if not lane.is_finished:
+                    lane.wait()
                 self._idle.append(lane)
 
     def trim(self) -> None:

@@ -23,7 +23,8 @@ def _constant_of_shape(tracer: Tracer, node: Node, shape: Array) -> Term:
 def _range(tracer: Tracer, node: Node, start: Array, limit: Array, delta: Array) -> Term:
     expect(start.size == limit.size == delta.size == 1, "the bounds must be scalars")
     length = range_length(start.item(), limit.item(), delta.item())
-    first, step = Tensor.of(start.reshape(())), Tensor.of(delta.reshape(()))
+    (output,) = node.writes()
+    first, step = (Tensor.of(each.reshape(()), output.dtype) for each in (start, delta))
     return tracer.apply("{0} + {1} * {2}", first, step, Coordinate((length,)))
 
 

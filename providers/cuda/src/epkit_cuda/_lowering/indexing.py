@@ -94,7 +94,7 @@ def _gather(tracer: Tracer, node: Node, data: Term, indices: Term) -> Term:
     if index is None or not -data.shape[axis] <= index < data.shape[axis]:
         return take(tracer, data, indices, axis)
     index %= data.shape[axis]
-    part = tracer.realize(data).along(axis, range(index, index + 1))
+    part = tracer.realize(data).between(axis, index, index + 1)
     return _starts(part, axis, axis + 1, indices.shape)
 
 
@@ -131,13 +131,13 @@ def _scatter(tracer: Tracer, node: Node, data: Term, indices: Term, updates: Ter
     return result
 
 
-@lowers("TensorScatter")
+@lowers("TensorScatter", caches={0: 0})
 def _update_cache(
     tracer: Tracer, node: Node, cache: Term, update: Term, first: Term | None = None
 ) -> Term:
     rank = len(cache.shape)
     (axis,) = normalized_axes([node.attributes["axis"]], rank)
-    result = tracer.assign(Tensor.new(cache.dtype, cache.shape), cache)
+    result = tracer.writable(cache)
     starts = _starts(result, axis, axis + 1, update.shape[axis : axis + 1])
     fits = axis > 0 and starts.shape == update.shape and update.shape[axis] <= cache.shape[axis]
     expect(fits, f"an update of shape {update.shape} does not fit a cache of {cache.shape}")

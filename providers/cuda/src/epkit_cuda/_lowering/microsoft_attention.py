@@ -134,7 +134,13 @@ def _unusual_grouping(node: Node) -> str | None:
     return _unusual_heads(node, 3)
 
 
-@lowers("com.microsoft.GroupQueryAttention", types=FLOATS, on_host=(6,), refuse=_unusual_grouping)
+@lowers(
+    "com.microsoft.GroupQueryAttention",
+    types=FLOATS,
+    on_host=(6,),
+    refuse=_unusual_grouping,
+    caches={1: 3, 2: 4},
+)
 def _grouped_attention(
     tracer: Tracer,
     node: Node,
@@ -201,9 +207,12 @@ def _written(tracer: Tracer, past: Term | None, new: Tensor, places: Tensor, tot
     fits = len(past.shape) == 4 and (*past.shape[:2], past.shape[3]) == (batch, heads, depth)
     expect(fits and past.dtype is new.dtype, f"a cache of {past.shape} does not fit {new.shape}")
     cached = past.shape[2]
-    cache = Tensor.new(new.dtype, (batch, heads, max(cached, total), depth))
-    tracer.assign(cache.along(2, range(cached)), past)
-    tracer.assign(cache.along(2, range(cached, total)), Tensor.of(0, new.dtype))
+    if total <= cached:
+        cache = tracer.writable(past)
+    else:
+        cache = Tensor.new(new.dtype, (batch, heads, total, depth))
+        tracer.assign(cache.between(2, 0, cached), past)
+        tracer.assign(cache.between(2, cached, total), Tensor.of(0, new.dtype))
     offsets = tracer.checked_offset(tracer.reshape(places, (batch, 1, tokens, 1)), cache, 2)
     starts = cache.view(new.shape, (*cache.strides[:2], 0, 1))
     tracer.assign(starts, new, Scatter(offsets, None))

@@ -12,6 +12,7 @@ from epkit.sdk import Array, DataType, Node
 from epkit_cuda._lowering.generate import rows_and_columns
 from epkit_cuda._lowering.indexing import take_known
 from epkit_cuda._registry import lowers
+from epkit_cuda._tracing.symbols import is_symbol, larger, varies
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size, natural_order
 from epkit_toolkit import (
@@ -28,8 +29,8 @@ def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:
     misfit = f"shapes {[piece.shape for piece in pieces]} cannot be joined along axis {axis}"
     expect(len({len(piece.shape) for piece in pieces}) == 1, misfit)
     filled = [piece for piece in pieces if piece.shape[axis]] or [pieces[0]]
-    others = {(*piece.shape[:axis], *piece.shape[axis + 1 :]) for piece in filled}
-    expect(len(others) == 1, misfit)
+    others = [(*piece.shape[:axis], *piece.shape[axis + 1 :]) for piece in filled]
+    expect(all(each == others[0] for each in others), misfit)
     first = filled[0]
     if len(filled) == 1:
         return first
@@ -43,7 +44,7 @@ def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:
     )
     start = 0
     for piece in filled:
-        tracer.assign(result.along(axis, range(start, start + piece.shape[axis])), piece)
+        tracer.assign(result.between(axis, start, start + piece.shape[axis]), piece)
         start += piece.shape[axis]
     return result
 
@@ -83,7 +84,26 @@ def _slice(
     axes: Array | None = None,
     steps: Array | None = None,
 ) -> Term:
-    return tracer.realize(x).within(sliced(x.shape, starts, ends, axes, steps))
+    part = tracer.realize(x)
+    if not varies((*x.shape, *starts.flat, *ends.flat)):
+        return part.within(sliced(x.shape, starts, ends, axes, steps))
+    # Ranges would fix every size, so take one axis at a time.
+    chosen = normalized_axes(range(starts.size) if axes is None else axes.flat, len(x.shape))
+    steps = np.ones(starts.size, int) if steps is None else steps
+    for axis, *bounds, step in zip(chosen, starts.flat, ends.flat, steps.flat, strict=True):
+        size = x.shape[axis]
+        if step == 1:
+            part = part.between(axis, *(_position(bound, size) for bound in bounds))
+        else:
+            start, end, step = (np.array([each], int) for each in (*bounds, step))
+            part = part.along(axis, *sliced([size], start, end, None, step))
+    return part
+
+
+def _position(bound: int, size: int) -> int:
+    """Where a bound of a slice that goes forwards is, from 0 to `size`."""
+    bound = bound if is_symbol(bound) else int(bound)
+    return larger(bound + size, 0) if bound < 0 else min(bound, size)
 
 
 @lowers("Split", on_host=(1,))
@@ -100,7 +120,7 @@ def _split(tracer: Tracer, node: Node, x: Term, split: Array | None = None) -> l
     expect(fits, f"an axis of {size} cannot be split into {count} parts of {lengths}")
     tensor = tracer.realize(x)
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [tensor.along(axis, range(*each)) for each in bounds]
+    return [tensor.between(axis, *each) for each in bounds]
 
 
 @lowers("Concat")

@@ -14,6 +14,7 @@ from epkit_cuda._compiler.kernels import C_TYPES, FLOATS, WARP_SIZE, Fold, Searc
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.launches import Argument
+from epkit_cuda._tracing.symbols import larger, smaller
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect, merge_axes, round_up
 from epkit_cuda._tracing.tracer import Term, Tracer
 from epkit_toolkit import inverse_order, normalized_axes, reduced_axes
@@ -65,9 +66,9 @@ def reduce(
     lines = _as_lines(tracer, tensor.transposed(*order), len(kept))
 
     # A few long lines would leave most of the GPU idle, so their pieces are reduced first.
-    pieces = math.gcd(length, 256)
+    pieces = math.gcd(length, 256) if length >= _LONG_LINE else 1
     divisible = dtype is not DataType.INT64 and (operation != "Mean" or dtype in _REALS)
-    if length >= _LONG_LINE and count < tracer.multiprocessors and pieces > 1 and divisible:
+    if pieces > 1 and count < tracer.multiprocessors and divisible:
         split = tracer.shaped(lines, (count, pieces, length // pieces))
         partial = _reduce_lines(tracer, operation, split, wide(x.dtype))
         lines = tracer.shaped(partial, (1, count, pieces))
@@ -93,8 +94,8 @@ def _reduce_lines(
     result, length = Tensor.new(dtype, lines.shape[:2]), lines.shape[2]
     largest_team = kernel.threads
     if lines.strides[2] != 1:  # Leave room for a warp's worth of neighbouring lines.
-        largest_team //= min(WARP_SIZE, result.size)
-    team = 1 << (min(largest_team, max(1, length // 4)).bit_length() - 1)
+        largest_team //= smaller(WARP_SIZE, result.size)
+    team = 1 << (smaller(largest_team, larger(1, length // 4)).bit_length() - 1)
     arguments = (_lines_argument(lines), result, result.size, length, team)
     return tracer.launch(
         kernel, count_pieces(result.size * team, kernel.threads), arguments, result
@@ -169,15 +170,14 @@ def _scan(tracer: Tracer, node: Node, x: Term, axes: Array) -> Term:
     source, result = tracer.dense(x), Tensor.new(x.dtype, x.shape)
     length = x.shape[axis]
     shape = (math.prod(x.shape[:axis]), length, math.prod(x.shape[axis + 1 :]))
-    direction = range(length)[:: -1 if node.attributes["reverse"] else 1]
-    lines, sums = (
-        tracer.shaped(each, shape).moved(1, 2).along(2, direction) for each in (source, result)
-    )
+    lines, sums = (tracer.shaped(each, shape).moved(1, 2) for each in (source, result))
+    if node.attributes["reverse"]:
+        lines, sums = (each.along(2, range(length)[::-1]) for each in (lines, sums))
     if node.attributes["exclusive"]:
         tracer.assign(sums.along(2, range(1)), Tensor.of(_neutral(fold, x.dtype), x.dtype))
-        sums = sums.along(2, range(1, length))
+        sums = sums.between(2, 1, length)
     kernel = kernels.lines("scan", fold, x.dtype, x.dtype)
     arguments = (_lines_argument(lines), _lines_argument(sums), sums.shape[2])
-    block = (min(kernel.threads, round_up(length, WARP_SIZE)), 1)
+    block = (smaller(kernel.threads, round_up(length, WARP_SIZE)), 1)
     tracer.launch(kernel, shape[0] * shape[2], arguments, sums, block=block)
     return result

@@ -1,6 +1,6 @@
-"""Turning operators into kernel launches, for concrete shapes. Nothing here touches a device.
+"""Turning operators into kernel launches. Nothing here touches a device.
 
 Work is put off for as long as possible. Rearranging a tensor only changes its strides, elementwise
 operators are collected into one expression, and a product is not launched until its bias and its
-activation are known.
+activation are known. Sizes that differ from run to run are `symbols`, which behave as ints.
 """

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from epkit.sdk import DataType
 from epkit_cuda._compiler.kernels import C_TYPES, Kernel, full_pack
 from epkit_cuda._tracing.expressions import Coordinate, Elementwise, Expression, Table, parts
 from epkit_cuda._tracing.launches import Argument, Special
+from epkit_cuda._tracing.symbols import is_symbol
 from epkit_cuda._tracing.tensors import Tensor, merge_axes
 
 _SOURCE = """\
@@ -36,7 +37,10 @@ extern "C" __global__ void {name}(
 
 
 class Scatter(NamedTuple):
-    """Writes each element `offset` places further on, replacing or combining with the old one."""
+    """Writes each element `offset` places further on, replacing or combining with the old one.
+
+    An element with an index out of range is not written, so it cannot spoil a cache.
+    """
 
     offset: Elementwise
     combine: str | None
@@ -63,7 +67,7 @@ def generate(target: Tensor, value: Elementwise, scatter: Scatter | None = None)
     loaded = [(term, each) for term, each in strides.items() if isinstance(term, Tensor)]
     width = 1 if scatter else _width(sizes[-1], [(target, merged[0]), *loaded])
 
-    writer = _Writer(sizes, width)
+    writer = _Writer(sizes, width, scatters=scatter is not None)
     for term in terms:
         writer.compute(term, strides.get(term, ()))
     writer.store(target, merged[0], value, scatter)
@@ -99,8 +103,14 @@ def _wide(dtype: DataType) -> DataType:
     return DataType.FLOAT if dtype is DataType.FLOAT16 else dtype
 
 
+def _bits(number: int | float, dtype: DataType) -> int:
+    if is_symbol(number):
+        return cast(int, number)
+    return int.from_bytes(np.array(number, dtype.numpy).tobytes(), "little", signed=True)
+
+
 class _Writer:
-    def __init__(self, sizes: Sequence[int], width: int) -> None:
+    def __init__(self, sizes: Sequence[int], width: int, scatters: bool) -> None:
         self.arguments: list[Argument] = []
         self._rank = len(sizes)
         self._width = width
@@ -111,7 +121,9 @@ class _Writer:
         self._after = ""
         self._declare(f"Sizes<{self._rank}> sizes", sizes)
         self._declare("u32 count", math.prod(sizes))
-        self._declare("i32* fault", Special.FAULT_ADDRESS)
+        self._declare("i32* reported" if scatters else "i32* fault", Special.FAULT_ADDRESS)
+        if scatters:
+            self._before += ["i32 site = 0;", "i32* const fault = &site;"]
 
     def compute(self, term: Elementwise, strides: Sequence[int]) -> None:
         name = self._names[term] = f"v{len(self._names)}"
@@ -126,8 +138,7 @@ class _Writer:
             self._declare_operand(f"{name}_in", "const ", term.tensor, strides)
             self._inside.append(f"const auto* {name} = {name}_in.at(position, k);")
         elif not strides:
-            bits = np.array(term.number, _wide(term.dtype).numpy).tobytes()
-            self._declare(f"{wide} {name}", int.from_bytes(bits, "little", signed=True))
+            self._declare(f"{wide} {name}", _bits(term.number, _wide(term.dtype)))
         else:
             count, place = (self._width, "k") if strides[-1] or self._width == 1 else (1, "0")
             self._declare_operand(f"{name}_in", "const ", term, strides)
@@ -146,6 +157,7 @@ class _Writer:
             self._inside.append(f"results[k] = narrow<{stored}>({result});")
             self._after = "store_pack(target.at(position), results);"
             return
+        self._inside.append("if (site) { *reported = site; return; }")
         address = f"target.at(position) + {self._names[scatter.offset]}"
         if scatter.combine is None:
             self._inside.append(f"*({address}) = narrow<{stored}>({result});")

@@ -10,9 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from epkit.sdk import Array, DataType, InvalidInput
+from epkit_cuda._tracing.symbols import larger, varies
 from epkit_toolkit import broadcast_shape
 
 Sizes: TypeAlias = tuple[int, ...]
+
+_SIZE_BOUNDS = {DataType.INT32: 2**31, DataType.INT64: 2**63}
 
 
 def expect(condition: object, complaint: str) -> None:
@@ -25,6 +28,7 @@ class Buffer:
 
     Attributes:
         contents: Flat, if the host knows them: for a weight, or the result of shape arithmetic.
+            They are Python objects if there are symbols among them.
         rearranged: The copies in other layouts that have been made of those contents.
         storage: Where those contents are on the device, once a kernel has needed them.
     """
@@ -56,10 +60,17 @@ class Tensor:
 
     @staticmethod
     def of(values: Any, dtype: DataType | None = None) -> Tensor:
-        """A tensor that the host knows. An array must not change afterwards."""
-        array = np.asarray(values, dtype.numpy if dtype else None, order="C")
-        buffer = Buffer(array.nbytes, array.reshape(-1))
-        return Tensor(buffer, DataType.of(array.dtype), array.shape, dense_strides(array.shape))
+        """A tensor that the host knows. An array must not change afterwards.
+
+        Symbols need a `dtype`, and stay symbols if that is int32 or int64.
+        """
+        array = np.asarray(values, order="C")
+        assert dtype or not array.dtype.hasobject
+        dtype = dtype or DataType.of(array.dtype)
+        if not (array.dtype.hasobject and varies(array.flat) and are_sizes(array, dtype)):
+            array = np.asarray(values, dtype.numpy, order="C")
+        buffer = Buffer(array.size * dtype.numpy.itemsize, array.reshape(-1))
+        return Tensor(buffer, dtype, array.shape, dense_strides(array.shape))
 
     @property
     def size(self) -> int:
@@ -68,6 +79,12 @@ class Tensor:
     @property
     def known(self) -> Array | None:
         """The elements, if the host knows them."""
+        entries = self.entries
+        return None if entries is None else entries.astype(self.dtype.numpy, copy=False)
+
+    @property
+    def entries(self) -> Array | None:
+        """Like `known`, but symbols stay symbols, in an array of objects."""
         contents = self.buffer.contents
         if contents is None:
             return None
@@ -83,8 +100,8 @@ class Tensor:
         if contents is None or self.size == 0:
             return None
         layout = zip(self.shape, self.strides, strict=True)
-        varies = any(size > 1 and stride for size, stride in layout)
-        return None if varies else contents[self.offset].item()
+        moves = any(stride and size > 1 for size, stride in layout)
+        return None if moves else contents.item(self.offset)
 
     @property
     def order(self) -> Sizes:
@@ -93,7 +110,7 @@ class Tensor:
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         layout = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
-        return all(size == 1 or stride == wanted for size, stride, wanted in layout)
+        return all(stride == wanted or size == 1 for size, stride, wanted in layout)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Tensor:
         return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
@@ -114,6 +131,12 @@ class Tensor:
         shift = indices.start * strides[axis] if indices else 0
         strides[axis] *= indices.step if len(indices) > 1 else 1
         return self.view(shape, strides, shift)
+
+    def between(self, axis: int, start: int, stop: int) -> Tensor:
+        """Like `along` with `range(start, stop)`, for bounds that may be symbols."""
+        shape = list(self.shape)
+        shape[axis] = larger(stop - start, 0)
+        return self.view(shape, self.strides, start * self.strides[axis] if shape[axis] else 0)
 
     def within(self, ranges: Sequence[range]) -> Tensor:
         part = self
@@ -153,6 +176,12 @@ class Tensor:
         if (known := self.known) is not None:
             return Tensor.of(np.array(known).view(dtype.numpy))
         return replace(self, dtype=dtype)
+
+
+def are_sizes(entries: Array, dtype: DataType) -> bool:
+    """Whether `dtype` is one in which models compute sizes, and holds all of these integers."""
+    bound = _SIZE_BOUNDS.get(dtype)
+    return bound is not None and all(-bound <= entry < bound for entry in entries.flat)
 
 
 def expect_broadcast(shape: Sizes, target: Sizes) -> None:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from epkit.sdk import Array, DataType, DeviceError
+from epkit.sdk import Array, DataType, DeviceError, InvalidInput
 from epkit_cuda._compiler.kernels import Kernel, full_pack
 from epkit_cuda._tracing.codegen import Scatter, generate
 from epkit_cuda._tracing.expressions import (
@@ -22,7 +22,9 @@ from epkit_cuda._tracing.expressions import (
 )
 from epkit_cuda._tracing.launches import Argument, Launch
 from epkit_cuda._tracing.products import Product
+from epkit_cuda._tracing.symbols import MARK, varies
 from epkit_cuda._tracing.tensors import (
+    Buffer,
     Sizes,
     Tensor,
     count_pieces,
@@ -43,9 +45,14 @@ _MAX_LAYOUTS = 8  # Cached layouts of one weight, whose slices may differ with e
 
 
 def check_size(shape: Sequence[int]) -> None:
-    expect(min(shape, default=0) >= 0, f"{tuple(shape)} is not a shape")
+    if any(size < 0 for size in shape):
+        raise InvalidInput(f"{tuple(shape)} is not a shape")
     if math.prod(shape) > MAX_ELEMENTS:
         raise DeviceError(f"a tensor of shape {tuple(shape)} has over {MAX_ELEMENTS} elements")
+
+
+def index_error(size: int, node: str) -> InvalidInput:
+    return InvalidInput(f"an index is out of range for an axis of size {size}", node=node)
 
 
 class Tracer:
@@ -53,7 +60,8 @@ class Tracer:
 
     Attributes:
         nodes: The names of the nodes that are being lowered.
-        index_checks: The node and the error message of each check. Kernels number them from 1.
+        index_checks: The axis's size and the node, for each check. Kernels number them from 1.
+        overwritable: The inputs that the run updates in place.
     """
 
     def __init__(self, multiprocessors: int, use_tf32: bool) -> None:
@@ -61,7 +69,8 @@ class Tracer:
         self.use_tf32 = use_tf32
         self.nodes: tuple[str, ...] = ()
         self.launches: list[Launch] = []
-        self.index_checks: list[tuple[str, str]] = []
+        self.index_checks: list[tuple[int, str]] = []
+        self.overwritable: set[Buffer] = set()
 
     def launch(
         self,
@@ -74,6 +83,7 @@ class Tracer:
         nodes: tuple[str, ...] = (),
     ) -> Tensor:
         check_size(result.shape)
+        assert MARK not in kernel.source, "a size that varies is in a kernel's source"
         if result.size:
             block = block or (kernel.threads, 1)
             self.launches.append(
@@ -125,9 +135,9 @@ class Tracer:
     def checked_offset(self, indices: Term, table: Tensor, axis: int) -> Expression:
         """The offsets into `table` of the indices along `axis`. A run reports any out of range."""
         size = table.shape[axis]
-        complaint = f"an index is out of range for an axis of size {size}"
-        expect(size > 0 or 0 in indices.shape, complaint)
-        self.index_checks.append((self.nodes[0], complaint))
+        if size == 0 and 0 not in indices.shape:
+            raise index_error(size, self.nodes[0])
+        self.index_checks.append((size, self.nodes[0]))
         numbers = (size, len(self.index_checks), table.strides[axis])
         formula = "checked_index({0}, {1}, {2}, fault) * {3}"
         return self.apply(formula, indices, *numbers, dtype=DataType.INT32)
@@ -175,6 +185,12 @@ class Tracer:
                 return copy.transposed(*map(axes.index, range(len(axes))))
         return self.assign(Tensor.new(term.dtype, term.shape, order), term)
 
+    def writable(self, term: Term) -> Tensor:
+        """The term's elements, for the caller to change: an input in place, or else a copy."""
+        if isinstance(term, Tensor) and term.buffer in self.overwritable:
+            return term
+        return self.assign(Tensor.new(term.dtype, term.shape), term)
+
     def reshape(self, term: Term, shape: Sequence[int]) -> Term:
         shape = tuple(shape)
         expect(
@@ -212,8 +228,8 @@ class Tracer:
             if copy := _rearranged(term, key, lambda x: np.pad(x.reshape(*outer, length), margins)):
                 return copy
         result = Tensor.new(term.dtype, (*outer, padded))
-        self.assign(self.shaped(result.along(-1, range(length)), term.shape), term)
-        self.assign(result.along(-1, range(length, padded)), Tensor.of(0, term.dtype))
+        self.assign(self.shaped(result.between(-1, 0, length), term.shape), term)
+        self.assign(result.between(-1, length, padded), Tensor.of(0, term.dtype))
         return result
 
     def pad(self, term: Term, margins: Sequence[tuple[int, int]], filler: Term) -> Tensor:
@@ -222,14 +238,15 @@ class Tracer:
         axes = list(zip(tensor.shape, margins, strict=True))
         shape = [size + before + after for size, (before, after) in axes]
         check_size(shape)
-        kept = [range(max(0, -before), size + min(0, after)) for size, (before, after) in axes]
-        source = tensor.within(kept)
+        source = tensor
+        for axis, (size, (before, after)) in enumerate(axes):
+            source = source.between(axis, max(0, -before), size + min(0, after))
         if source.shape == tuple(shape):
             return source
-        result = self.assign(Tensor.new(tensor.dtype, shape, tensor.order), filler)
-        starts = (max(0, before) for before, _ in margins)
-        places = [range(start, start + len(part)) for start, part in zip(starts, kept, strict=True)]
-        self.assign(result.within(places), source)
+        result = places = self.assign(Tensor.new(tensor.dtype, shape, tensor.order), filler)
+        for axis, (before, _) in enumerate(margins):
+            places = places.between(axis, max(0, before), max(0, before) + source.shape[axis])
+        self.assign(places, source)
         return result
 
     def _elementwise(self, operand: Term | Table | Coordinate | float) -> Elementwise:
@@ -270,6 +287,8 @@ def _rearranged(
     tensor: Tensor, layout: Hashable, arrange: Callable[[Array], Array]
 ) -> Tensor | None:
     """Rearrange a weight on the host, once for all shapes. `None` if each run must copy it."""
+    if tensor.buffer.contents is None or varies((*tensor.shape, *tensor.strides, tensor.offset)):
+        return None
     key = (tensor.shape, tensor.strides, tensor.offset, layout)
     copies, known = tensor.buffer.rearranged, tensor.known
     if (
