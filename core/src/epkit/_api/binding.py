@@ -59,6 +59,7 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, _Target] = {}
         self._summary: _Outputs | None = None
+        self._awaited: list[OnDevice] = []
         self._results: list[OrtValue] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -119,16 +120,20 @@ class IOBinding:
         ]
 
     def synchronize_inputs(self) -> None:
-        _synchronize(self._inputs.values())
+        """Wait for all work on the inputs' devices, that of other libraries included."""
+        for each in _one_of_each_provider(self._inputs.values()):
+            each.synchronize_device()
 
     def synchronize_outputs(self) -> None:
-        _synchronize(self._results or ())
+        for each in _one_of_each_provider(self._results or ()):
+            each.synchronize_device()
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
+        self._awaited.clear()
         self._summary = self._results = None
 
     def _set_target(self, name: str, target: _Target) -> None:
@@ -146,6 +151,7 @@ class IOBinding:
                     buffers[position] = value
                     if isinstance(value, OnDevice):
                         on_device.add(name)
+            self._awaited = _one_of_each_provider(self._targets.values())
             self._summary = _Outputs(list(self._targets), on_device, BoundOutputs(buffers))
         return self._summary
 
@@ -158,8 +164,8 @@ class IOBinding:
                     stored.append(target)
                 else:
                     stored.append(self._deliver(name, OrtValue(result), target))
-            if self._outputs().on_device:  # Their owner may read them with a queue of their own.
-                _synchronize(self._targets.values())
+            for each in self._awaited:  # Their owner may read them on another queue.
+                each.synchronize()
         except DeviceError as error:
             error.cause += "; the bound outputs, and any state in them, are now undefined"
             raise
@@ -217,8 +223,6 @@ class IOBinding:
         return OrtValue(OnDevice(provider, tensor, is_borrowed=True))
 
 
-def _synchronize(values: Iterable[object]) -> None:
+def _one_of_each_provider(values: Iterable[object]) -> list[OnDevice]:
     held = (value._value for value in values if isinstance(value, OrtValue))
-    one_of_each_provider = {each.provider: each for each in held if isinstance(each, OnDevice)}
-    for each in one_of_each_provider.values():
-        each.synchronize()
+    return list({each.provider: each for each in held if isinstance(each, OnDevice)}.values())

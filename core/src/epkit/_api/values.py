@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -20,7 +19,6 @@ from epkit._runtime.memory import OnDevice, ValueHolder, adopt, new_array, type_
 from epkit.errors import InvalidInput, InvalidOption, SessionClosed
 from epkit.sdk import Array, DataType, Settings, Unavailable
 from epkit_graph.support.concurrency import Lock
-from epkit_graph.support.lifetime import when_collected
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -102,14 +100,13 @@ class OrtValue(ValueHolder):
     static methods, or take one from `run_with_ort_values` or an `IOBinding`.
     """
 
-    __slots__ = ()
+    __slots__ = ("_hold",)
 
     def __init__(self, value: Any) -> None:
         if isinstance(value, OnDevice):
-            with contextlib.ExitStack() as held:  # The provider stays open while this value lives.
-                if not held.enter_context(value.provider.lease):
-                    raise SessionClosed("the session that this device belongs to is closed")
-                when_collected(self, held.pop_all().close)
+            self._hold = value.provider.lease.hold()  # The provider stays open while this lives.
+            if self._hold is None:
+                raise SessionClosed("the session that this device belongs to is closed")
         self._value = value
 
     @staticmethod

@@ -56,6 +56,7 @@ class Run:
     """
 
     __slots__ = (
+        "_awaited",
         "_diagnostics",
         "_overwritten",
         "_statistics",
@@ -76,6 +77,7 @@ class Run:
         self.served: set[str] = set()
         self.specializations: dict[Plan, Placement] = {}
         self.new_plans: list[NewPlan] = []
+        self._awaited: set[Provider] = set()
         self._overwritten = overwritten
         self._diagnostics = diagnostics
         self._statistics = statistics
@@ -157,15 +159,16 @@ class Run:
         inputs = []
         for slot, on_device in zip(step.inputs, compiled.device_inputs, strict=True):
             value = values[slot]
-            if on_device and can_upload(value):
+            if type(value) is not Resident and on_device and can_upload(value):
                 value = values[slot] = Resident(value)
-            if isinstance(value, Resident):
-                name = plan.slots[slot].name
-                value = (
-                    self._to_device(value, provider, name)
-                    if on_device
-                    else self.to_host(value, name)
-                )
+            if type(value) is Resident:
+                there = value.origin
+                if not on_device:
+                    value = self.to_host(value, plan.slots[slot].name)
+                elif there is None or there.provider.device_state is not provider.device_state:
+                    value = self._to_device(value, provider, plan.slots[slot].name)
+                else:
+                    value = self._for_use_by(provider, there)
             inputs.append(value)
         if targets is None:
             return check_outputs(compiled, self._invoke(compiled, inputs))
@@ -177,7 +180,7 @@ class Run:
         provider = compiled.provider
         buffers: dict[int, Any] = targets.buffers.copy()
         for output, buffer in targets.on_device.items():
-            buffers[output] = buffer.for_use_by(provider)
+            buffers[output] = self._for_use_by(provider, buffer)
         for output, source in targets.shared:
             inputs[source] = buffers[output]
         self._overwritten.update(targets.overwritten)
@@ -187,10 +190,12 @@ class Run:
         finally:
             self.context.output_buffers = usual
         results = check_outputs(compiled, outputs)
+        is_awaited = False
         for output, buffer in targets.on_device.items():
             if outputs[output] is buffer.tensor:
-                if buffer.provider is not provider:  # Its owner waits only for its own queue.
-                    results[output].origin.synchronize()
+                if buffer.provider is not provider and not is_awaited:
+                    results[output].origin.synchronize()  # The owner waits only for its own queue.
+                    is_awaited = True
                 results[output] = Resident(buffer)
         return results
 
@@ -240,13 +245,20 @@ class Run:
             return self.execute(specialized, [inputs[position] for position in rest], targets)
 
     def _to_device(self, value: Resident, provider: Provider, name: str) -> DeviceTensor:
-        there = value.devices.get(provider.device_state)
+        there = value.copies.get(provider.device_state)
         if there is None:
             array = self.to_host(value, name)
             start = perf_counter_ns()
-            there = value.devices[provider.device_state] = OnDevice.upload(provider, array)
+            there = value.copies[provider.device_state] = OnDevice.upload(provider, array)
             self._note_copy(start, name, HOST, provider.name, array)
-        return there.for_use_by(provider)
+        return there.tensor
+
+    def _for_use_by(self, provider: Provider, value: OnDevice) -> DeviceTensor:
+        """Like `OnDevice.for_use_by`. Another session queues nothing for this run, so wait once."""
+        if value.provider is not provider and value.provider not in self._awaited:
+            value.synchronize()
+            self._awaited.add(value.provider)
+        return value.tensor
 
     def _note_copy(self, start: int, name: str, source: str, target: str, array: Array) -> None:
         if self.context.profiling:

@@ -25,23 +25,32 @@ class InputCheck:
             skipped for it. `None` if the input is no tensor of numbers.
     """
 
-    __slots__ = ("dtype", "has_default", "last_shape", "name", "shape", "type")
+    __slots__ = ("dtype", "element_type", "has_default", "last_shape", "name", "shape", "type")
 
     def __init__(self, name: str, declared: ValueType | None, has_default: bool) -> None:
         self.name = name
         self.type = declared
         self.has_default = has_default
         self.dtype: np.dtype[Any] | None = None
+        self.element_type: DataType | None = None
         self.last_shape: tuple[int, ...] | None = None
         self.shape = declared.shape if isinstance(declared, TensorType) else None
         if isinstance(declared, TensorType) and declared.dtype != DataType.STRING:
-            self.dtype = declared.dtype.numpy
+            self.dtype, self.element_type = declared.dtype.numpy, declared.dtype
 
     def accept(self, feed: Any, adopt: Adopt | None = None) -> Any:
         """The feed as a run holds it. It is copied only if it has to be."""
-        if isinstance(feed, ValueHolder) and type(feed._value) is np.ndarray:
+        if isinstance(feed, ValueHolder):
             feed = feed._value
-        if (
+        if type(feed) is OnDevice:
+            tensor = feed.tensor
+            if (
+                adopt is not None
+                and tensor.dtype is self.element_type
+                and (self.shape is None or fits(tuple(tensor.shape), self.shape))
+            ):
+                return Resident(feed)
+        elif (
             type(feed) is np.ndarray
             and feed.dtype is self.dtype
             and (flags := feed.flags).c_contiguous

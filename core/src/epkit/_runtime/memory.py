@@ -67,6 +67,11 @@ class OnDevice:
         with self.provider.guard("waiting for the device"):
             memory_of(self.provider).synchronize()
 
+    def synchronize_device(self) -> None:
+        with self.provider.guard("waiting for the device"):
+            memory = memory_of(self.provider)
+            getattr(memory, "synchronize_device", memory.synchronize)()
+
     def for_use_by(self, provider: Provider) -> DeviceTensor:
         """The tensor, for a provider on the same device whose queue of work may be another."""
         if provider is not self.provider:
@@ -83,14 +88,19 @@ class Resident:
 
     Attributes:
         origin: The tensor as it began, if that was on a device.
+        copies: Those on other devices.
     """
 
-    __slots__ = ("devices", "host", "origin")
+    __slots__ = ("copies", "host", "origin")
 
     def __init__(self, original: Array | OnDevice) -> None:
-        self.host = None if isinstance(original, OnDevice) else original
-        self.origin = original if isinstance(original, OnDevice) else None
-        self.devices = {self.origin.location: self.origin} if self.origin else {}
+        self.host: Array | None = None
+        self.origin: OnDevice | None = None
+        self.copies: dict[DeviceState, OnDevice] = {}
+        if isinstance(original, OnDevice):
+            self.origin = original
+        else:
+            self.host = original
 
 
 class ValueHolder:

@@ -12,6 +12,8 @@ from epkit._runtime.memory import OnDevice, Resident
 from epkit.errors import ProviderError
 from epkit.sdk import DeviceTensor, Shape, TensorType
 
+_HOST_TENSORS = (np.ndarray, np.generic)
+
 
 def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
     """Check an executable's results, and give them the form that inputs are promised."""
@@ -30,14 +32,15 @@ def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
         return output
     expected = compiled.output_types[index]
     wanted = expected.dtype if isinstance(expected, TensorType) else None
-    if isinstance(output, np.ndarray | np.generic):
+    if isinstance(output, _HOST_TENSORS):
         output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
         if dtype is None or output.dtype == dtype:
             _check_shape(compiled, index, output.shape)
             return output if output.flags.aligned else output.copy()
     elif isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
         if wanted in (None, output.dtype):
-            _check_shape(compiled, index, tuple(output.shape))
+            if output.shape != compiled.checked_shapes[index]:
+                _check_shape(compiled, index, tuple(output.shape))
             return Resident(OnDevice(compiled.provider, output))
     elif wanted is None and isinstance(output, list | tuple | dict | None):
         return list(output) if isinstance(output, tuple) else output
