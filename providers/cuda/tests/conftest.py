@@ -78,6 +78,20 @@ def either_order(request):
 
 
 @pytest.fixture
+def plan_for(monkeypatch):
+    """Sets how many multiprocessors the provider tries to fill, and so which kernels it picks."""
+    from epkit_cuda._device.gpu import open_gpu
+
+    return lambda count: monkeypatch.setattr(open_gpu(0), "multiprocessors", count)
+
+
+@pytest.fixture
+def small_gpu(plan_for):
+    """On any GPU, small problems reach the large tiles, and the launches are the same."""
+    plan_for(4)
+
+
+@pytest.fixture
 def without_stand_in():
     """An environment for a child process, in which only a real driver can be found."""
     if not ON_STAND_IN:

@@ -2,6 +2,7 @@
 
 import numpy as np
 from cpu_testing import graph_model
+from ml_dtypes import bfloat16, finfo
 from onnx import helper
 
 WIDTH, HEADS, VOCABULARY, LAYERS = 32, 2, 50, 2
@@ -21,9 +22,9 @@ class _Builder:
         return name
 
     def weights(self, *shape, fan_in=1):
-        """Halves hold them exactly, so models in either type have the same ones."""
+        """Halves hold them exactly, so models in every type have the same ones."""
         values = self._random.standard_normal(shape) / np.sqrt(fan_in)
-        return values.astype(np.float16).astype(self.dtype)
+        return values.astype(bfloat16).astype(self.dtype)
 
     def number(self, value):
         return np.array(value, self.dtype)
@@ -56,7 +57,7 @@ def resnet(dtype):
 
 def images(dtype, batch=2):
     pixels = np.random.default_rng(1).standard_normal((batch, 3, 32, 32))
-    return {"image": pixels.astype(np.float16).astype(dtype)}
+    return {"image": pixels.astype(bfloat16).astype(dtype)}
 
 
 def decoder(dtype):
@@ -75,7 +76,7 @@ def decoder(dtype):
     total = node("Add", cached, node("Gather", shape, 1))
     positions = node("Range", cached, total, 1)
     visible = node("LessOrEqual", node("Range", 0, total, 1), node("Unsqueeze", positions, [1]))
-    mask = node("Where", visible, node.number(0), node.number(np.finfo(dtype).min))
+    mask = node("Where", visible, node.number(0), node.number(finfo(dtype).min))
     split, joined = (node("Concat", shape, sizes, axis=0) for sizes in ([HEADS, -1], [WIDTH]))
 
     def heads(x):

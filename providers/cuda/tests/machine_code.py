@@ -14,7 +14,7 @@ from epkit_cuda._compiler import kernels, nvrtc
 from epkit_cuda._compiler.toolchain import find_toolchain
 from epkit_cuda._lowering import elementwise
 from epkit_cuda._tracing.codegen import Scatter
-from epkit_cuda._tracing.expressions import Coordinate
+from epkit_cuda._tracing.expressions import Coordinate, Table
 from epkit_cuda._tracing.tensors import Tensor
 from epkit_cuda._tracing.tracer import Tracer
 
@@ -32,6 +32,8 @@ def generated_kernels():
         offsets = tracer.checked_offset(indices, x, 0)
         tracer.realize(tracer.apply("{0} + {1}", tracer.look_up(x, offsets), Coordinate((8,))))
         tracer.assign(x, x, Scatter(offsets, "{0} + {1}"))
+        sample = "Sampler<4, Padding::kReflection, true>::read({0}, {1}, {2}, 1)"
+        tracer.realize(tracer.apply(sample, Table(x), x, 8))
     term = x.along(1, range(1))
     for formula in floats:
         term = tracer.apply(formula, term, 0.5, 2.0)
@@ -48,14 +50,20 @@ def disassemble(image):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def has_too_wide_an_access(image):
+    """From sm_100 on, an instruction can move 32 bytes, but no tensor is aligned for that."""
+    return re.search(rb"\b(ld|st)\.[\w.:]*(v8\.[bfsu]32|v4\.[bfsu]64)", image) is not None
+
+
 def wanted_instructions(kernel):
     """Products on tensor cores, asynchronous copies, and loads of matrices."""
     on_tensor_cores = "TENSOR_CORES 1" in kernel.source or kernel.name == "attention_tensor"
-    return {"HMMA", "LDGSTS", "LDSM"} if on_tensor_cores else set()
+    copies = set() if kernel.name == "gemm_low_bit" else {"LDGSTS"}  # It decodes in registers.
+    return {"HMMA", "LDSM", *copies} if on_tensor_cores else set()
 
 
-def find_faults(architecture):
-    every = [*kernels.catalog(), *generated_kernels()]
+def find_faults(architecture, chosen=lambda kernel: True):
+    every = list(filter(chosen, [*kernels.catalog(), *generated_kernels()]))
     cubins = nvrtc.compile_all((kernel.source for kernel in every), architecture)
     for kernel in every:
         image, log = cubins[kernel.source]
@@ -63,6 +71,8 @@ def find_faults(architecture):
         spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         if spilled > MAX_SPILLED_BYTES:
             yield f"{title} spills {spilled} bytes"
+        if has_too_wide_an_access(image):
+            yield f"{title} moves 32 bytes at once"
         if wanted := wanted_instructions(kernel):
             missing = wanted.difference(re.findall(r"[A-Z]+", disassemble(image)))
             yield from (f"{title} has no {instruction}" for instruction in sorted(missing))

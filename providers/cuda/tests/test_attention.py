@@ -6,6 +6,7 @@ from cpu_testing import assert_same, graph_model, normal, run_onnxruntime, run_r
 from cuda_testing import FLOATS, check_node, run_cuda
 from onnx.helper import make_node
 
+pytestmark = pytest.mark.usefixtures("small_gpu")
 floats = pytest.mark.parametrize("dtype", FLOATS)
 
 
@@ -16,7 +17,7 @@ def operands(dtype, queries, keys, depth, *, heads=2, key_heads=2, batch=1):
 
 def check(*inputs, **attributes):
     kernels = check_node("Attention", *inputs, oracle=run_reference, opset=25, **attributes)
-    on_tensor_cores = inputs[0].dtype == np.float16 and inputs[0].shape[2] > 1
+    on_tensor_cores = inputs[0].dtype != np.float32 and inputs[0].shape[2] > 1
     assert kernels["attention_tensor" if on_tensor_cores else "attention_scalar"] == 1
     assert not kernels.keys() & {"softmax", "gemm", "gemv"}
 

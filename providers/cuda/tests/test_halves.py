@@ -1,9 +1,10 @@
-"""Where float16 keeps the digits and the range of float32, on the way to a result."""
+"""Where float16 and bfloat16 are rounded, and where they keep the digits and range of float32."""
 
 import numpy as np
 import pytest
-from cpu_testing import assert_same, normal, run_onnxruntime, text_model
+from cpu_testing import assert_same, node_model, normal, run_onnxruntime, text_model
 from cuda_testing import run_cuda
+from ml_dtypes import bfloat16
 
 GRAPHS = {
     "layer_norm": """mean = ReduceMean<axes=[-1]>(x) d = Sub(x, mean) s = Mul(d, d)
@@ -21,3 +22,22 @@ def test_an_overflow_on_the_way_does_no_harm(name):
     x = normal(2, 8, dtype=np.float16)
     x[0, 3] = 400
     assert_same(run_cuda(model, {"x": x})[0], run_onnxruntime(model, {"x": x}), 4e-3)
+
+
+def test_bfloat16_is_rounded_to_the_nearest_and_ties_to_even():
+    step = 2.0**-7
+    x = np.float32(
+        [1 + step / 2, 1 + 3 * step / 2, 1 + 0.51 * step, 3.4e38, -1e-40, np.nan, -np.inf]
+    )
+    (narrowed,), _ = run_cuda(*node_model("Cast", x, to=16))
+    assert_same(narrowed, x.astype(bfloat16), 0)
+    (restored,), _ = run_cuda(*node_model("Cast", narrowed, to=1))
+    assert_same(restored, narrowed.astype(np.float32), 0)
+
+
+def test_bfloat16_is_rounded_before_it_is_compared_but_not_within_a_chain():
+    signature = "g (bfloat16[1] x, bfloat16[1] tiny) => (bool[1] same, bfloat16[1] rest)"
+    nodes = "s = Add(x, tiny) same = Equal(s, x) t = Add(tiny, x) rest = Sub(t, x)"
+    feeds = {"x": np.array([2.0**100], bfloat16), "tiny": np.array([2.0**90], bfloat16)}
+    outputs, _ = run_cuda(text_model(f"{signature} {{ {nodes} }}"), feeds)
+    assert_same(outputs, [np.array([True]), feeds["tiny"]], 0)

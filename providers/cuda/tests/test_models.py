@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from cpu_testing import cpu_session
 from cuda_testing import FLOATS, cuda_session, launches
+from ml_dtypes import bfloat16
 
 import epkit
 from benchmarks import feeds as generators
@@ -12,8 +13,9 @@ from benchmarks.agreement import relative_error
 from benchmarks.catalog import MODELS
 from benchmarks.prepare import prepare
 
-TOLERANCES = {np.float32: 1e-5, np.float16: 5e-3}
+TOLERANCES = {np.float32: 1e-5, np.float16: 5e-3, bfloat16: 4e-2}
 
+pytestmark = pytest.mark.usefixtures("small_gpu")
 floats = pytest.mark.parametrize("dtype", FLOATS)
 minilm = pytest.mark.skipif(
     not MODELS["minilm"].path.exists(), reason="MiniLM is a download: `make test-cuda` makes it"
@@ -50,6 +52,7 @@ def test_resnet(dtype):
     with cuda_session(cuda_models.resnet(dtype)) as session:
         outputs, kernels = run_as_one_partition(session, cuda_models.images(dtype))
     assert error_of(outputs, expected) <= TOLERANCES[dtype]
+    del kernels["add_slices"]  # How many layers are sliced depends on the type.
     # One launch for each layer, and four copies that unfold the image for the stem.
     assert kernels == {"gemm": 5, "convolution": 3, "pool": 1, "reduce": 1, "gemv": 1, "copy": 4}
 

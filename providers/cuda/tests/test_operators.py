@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from cpu_testing import assert_same, examples, normal, run_onnxruntime, text_model
-from cuda_testing import FLOATS, check_node, cuda_session, run_cuda
+from cpu_testing import assert_same, examples, normal, run_cpu, run_onnxruntime, text_model
+from cuda_testing import FLOATS, HALVES, TOLERANCES, check_node, cuda_session, run_cuda
 from hypothesis import given, strategies as st
 
 import epkit
 from epkit.sdk import DataType
 from epkit_cuda._tracing.tensors import Tensor
 
+pytestmark = pytest.mark.usefixtures("small_gpu")
 floats = pytest.mark.parametrize("dtype", FLOATS)
 
 
@@ -25,7 +26,9 @@ def check_graph(text, **feeds):
 def test_rows(either_order, length, dtype):
     x, scale, bias = (normal(*shape, dtype=dtype) for shape in [(5, length), (length,), (length,)])
     check_node("LogSoftmax", x)
-    check_node("LayerNormalization", x + 30, scale, bias, outputs=3, tolerance=5e-3)
+    check_node(
+        "LayerNormalization", x + 30, scale, bias, outputs=3, tolerance=max(5e-3, TOLERANCES[dtype])
+    )
 
 
 @floats
@@ -67,12 +70,59 @@ def test_operators_of_optimised_transformers(op, tensors, vectors):
     check_node(op, *(normal(*shape, seed=seed) for seed, shape in enumerate(shapes)))
 
 
-def test_halves_are_resized_and_scattered():
-    x = normal(1, 2, 4, 5, dtype=np.float16)
+@pytest.mark.parametrize("dtype", HALVES)
+def test_halves_are_resized_and_scattered(dtype):
+    x = normal(1, 2, 4, 5, dtype=dtype)
     scales = np.array([1, 1, 2, 1.5], np.float32)
     check_node("Resize", x, None, scales, constant=[2], mode="linear")
     indices = np.zeros((1, 2, 4, 5), np.int64)
     check_node("ScatterElements", x, indices, x, axis=3, reduction="add")
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.float64, np.int64, np.uint8])
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(
+    ("shape", "k", "passes"), [((3, 9), 9, 1), ((2, 150), 70, 2), ((1, 4100), 2, 3), ((2, 5), 0, 0)]
+)
+def test_top_k_keeps_the_order_of_ties(shape, k, passes, largest, dtype):
+    x = np.abs(normal(*shape) * 9).round().astype(dtype)
+    assert (
+        check_node("TopK", x, np.array([k]), constant=[1], largest=largest, outputs=2, opset=24)[
+            "top_k"
+        ]
+        == passes
+    )
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_along_an_outer_axis_takes_nan_for_the_largest(largest):
+    x = normal(70, 2, 3)
+    x[::9] = np.nan
+    check_node("TopK", x, np.array([66]), axis=0, largest=largest, outputs=2, oracle=run_cpu)
+
+
+def test_top_k_beyond_the_axis_is_an_error():
+    with pytest.raises(epkit.InvalidInput, match="k must be"):
+        check_node("TopK", normal(3), np.array([4]), outputs=2)
+
+
+@pytest.mark.parametrize("aligned", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_grid_sample(mode, padding, aligned):
+    options = {"mode": mode, "padding_mode": padding, "align_corners": aligned}
+    grid = normal(2, 3, 8, 2) * 1.5
+    assert check_node("GridSample", normal(2, 3, 4, 5), grid, **options).total() == 1
+    if padding != "reflection":  # Which has no meaning this far out.
+        grid[0, 0, :4, 0] = np.nan, np.inf, -np.inf, 1e30
+        check_node("GridSample", normal(2, 3, 4, 5), grid, oracle=run_cpu, **options)
+
+
+@floats
+def test_grid_sample_in_other_forms(dtype):
+    check_node("GridSample", normal(1, 2, 3, 4, 5, dtype=dtype), normal(1, 2, 3, 2, 3, dtype=dtype))
+    inputs = normal(1, 2, 1, 5, dtype=dtype), normal(1, 2, 3, 2, dtype=dtype)
+    check_node("com.microsoft.GridSample", *inputs, mode="bicubic")
 
 
 def test_a_chain_with_a_gather_is_one_launch():

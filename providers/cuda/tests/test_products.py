@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from cpu_testing import assert_same, graph_model, normal, run_onnxruntime, text_model
-from cuda_testing import FLOATS, TOLERANCES, check_node, run_cuda, widened
+from cpu_testing import assert_same, graph_model, normal, run_cpu, run_onnxruntime, text_model
+from cuda_testing import FLOATS, TOLERANCES, check_node, low_bit_weights, run_cuda, widened
 from onnx.helper import make_node
 
+pytestmark = pytest.mark.usefixtures("small_gpu")
 floats = pytest.mark.parametrize("dtype", FLOATS)
 
 
@@ -86,22 +87,21 @@ def test_an_activation_that_is_spelt_out_joins_its_product(activation):
 
 @floats
 @pytest.mark.parametrize("rows", [1, 3, 9])
-@pytest.mark.parametrize(("depth", "block", "zero_points"), [(300, 32, False), (40, 16, True)])
-def test_matmul_with_4_bits(depth, block, zero_points, rows, dtype):
-    random, columns, blocks = np.random.default_rng(0), 6, -(-depth // block)
-    codes = random.integers(0, 256, (columns, blocks, block // 2), np.uint8)
-    scales = (normal(columns, blocks) / 100).astype(dtype)
-    zeros = random.integers(0, 256, (columns, -(-blocks // 2)), np.uint8) if zero_points else None
-    kernels = check_node(
-        "com.microsoft.MatMulNBits",
-        *(normal(rows, depth, dtype=dtype), codes, scales, zeros, None, normal(6, dtype=dtype)),
-        constant=[1, 2, 3, 5],
-        K=depth,
-        N=columns,
-        bits=4,
-        block_size=block,
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(("depth", "block", "zero_points"), [(100, 32, False), (72, 16, True)])
+def test_low_bit_weights_are_never_unpacked(depth, block, zero_points, bits, rows, dtype):
+    options = {"bits": bits, "block": block, "dtype": dtype, "zero_points": zero_points}
+    operands, attributes = low_bit_weights(depth, 6, **options)
+    inputs = (
+        normal(rows, depth, dtype=dtype),
+        *[*operands, None, None][:4],
+        normal(6, dtype=dtype),
     )
-    assert kernels["gemv_4bit" if rows < 9 else "gemm"] == 1
+    oracle = run_cpu if bits == 2 else run_onnxruntime
+    op = "com.microsoft.MatMulNBits"
+    kernels = check_node(op, *inputs, constant=[1, 2, 3, 5], oracle=oracle, **attributes)
+    padding = {"copy": 2} if depth % 8 else {}
+    assert kernels == {"gemv_low_bit" if rows < 9 else "gemm_low_bit": 1, **padding}
 
 
 @floats

@@ -16,7 +16,13 @@ from epkit_toolkit import decompose, is_shape_arithmetic, operand
 MEASURING = frozenset({"Shape", "Size"})
 """Operators that read only the shape of their input."""
 
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "com.microsoft.MatMulNBits"})
+_PRODUCTS = frozenset(
+    {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+    | {
+        f"com.microsoft.{op}"
+        for op in ("FusedMatMul", "MatMulNBits", "NhwcConv", "TransposeMatMul")
+    }
+)
 _MAX_GROWTH = 8
 """A decomposition may make tensors this many times as large as the node's own."""
 _DECIDES_SHAPE = "its result decides a shape, and waiting for it would stall the GPU"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from epkit.sdk import Error, Node, Partition, Value
 from epkit_cuda._placement import MEASURING, needed_on_host
 from epkit_cuda._registry import operators, present_operands, refusal_of
+from epkit_cuda._siblings import join_siblings
 from epkit_cuda._tracing.arithmetic import compute_for_any_sizes, compute_known
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.symbols import varies
@@ -136,12 +137,17 @@ def _in_own_buffer(tracer: Tracer, term: Term, taken: set[Buffer]) -> Tensor:
 def _steps(partition: Partition, needed: set[Value], optimize: bool) -> Iterator[_Step]:
     fusions = find_fusions(partition, lambda node: refusal_of(node) is None) if optimize else ()
     fusion_of = {node: fusion for fusion in fusions for node in fusion.nodes}
+    families = join_siblings(partition, fusion_of) if optimize else ()
+    family_of = {node: family for family in families for node in family.sources}
     for node in partition.nodes:
-        fusion = fusion_of.get(node)
-        if fusion is None:
+        if fusion := fusion_of.get(node):
+            if node.output() is fusion.output:
+                yield _step(fusion.replacement, fusion.nodes, needed)
+        elif family := family_of.get(node):
+            if node is family.sources[0]:
+                yield from (_step(each, family.sources, needed) for each in family.nodes)
+        else:
             yield _step(node, [node], needed)
-        elif node.output() is fusion.output:
-            yield _step(fusion.replacement, fusion.nodes, needed)
 
 
 def _step(node: Node, sources: Sequence[Node], needed: set[Value]) -> _Step:

@@ -49,7 +49,7 @@ def lowers(
     """Register a function that lowers `ops`, which are named as by `Node.op`.
 
     Args:
-        types: What the first input may be.
+        types: What the first input may be. Those that kernels do not know are for constants only.
         on_host: The operands that decide shapes. The function gets them as arrays, which hold
             Python objects if there are symbols among them.
         refuse: Gives the reason why a valid node is beyond the kernels, or `None` to claim it.
@@ -72,7 +72,7 @@ def refusal_of(node: Node) -> str | None:
     if reason := unknown_features(node):
         return reason
     for value in (*node.reads(), *node.writes()):
-        if value.dtype not in C_TYPES:
+        if value.dtype not in C_TYPES and not (value.is_constant and value.dtype in operator.types):
             return f"no kernels for {value.type or 'values of unknown type'}"
         if (value.rank or 0) > _MAX_RANK:
             return f"tensors have at most {_MAX_RANK} axes"

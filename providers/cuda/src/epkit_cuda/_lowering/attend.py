@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from epkit.sdk import DataType
 from epkit_cuda._compiler import kernels
-from epkit_cuda._compiler.kernels import HEAD_SIZES
-from epkit_cuda._lowering.matmul import matmul
+from epkit_cuda._compiler.kernels import HALVES, HEAD_SIZES
+from epkit_cuda._lowering.matmul import count_slices, matmul
 from epkit_cuda._lowering.normalization import softmax
 from epkit_cuda._lowering.reduce import reduce
 from epkit_cuda._tracing.expressions import Coordinate
@@ -19,6 +19,7 @@ from epkit_cuda._tracing.tracer import Term, Tracer
 
 UNBOUNDED = 1 << 40
 _TOKENS_OUTSIDE_HEADS = (0, 2, 1, 3)
+_FEWEST_KEYS_IN_A_SLICE = 256  # One for each thread of a block that decodes.
 
 
 class EmptyRows(enum.IntEnum):
@@ -81,8 +82,8 @@ def attend(tracer: Tracer, attention: Attention) -> Term:
     batch, heads, queries, keys = attention.score_shape
     depth, value_depth = query.shape[3], value.shape[3]
     head_size = next(size for size in HEAD_SIZES if size >= max(depth, value_depth))
-    if queries > 1 and query.dtype is DataType.FLOAT16:
-        kernel, per_block = kernels.attention_tensor(head_size), 64
+    if queries > 1 and query.dtype in HALVES:
+        kernel, per_block = kernels.attention_tensor(query.dtype, head_size), 64
     else:
         per_block = 1 if queries == 1 else 8
         kernel = kernels.attention_scalar(query.dtype, per_block, head_size)
@@ -90,6 +91,10 @@ def attend(tracer: Tracer, attention: Attention) -> Term:
     # Models join the heads next, which this layout makes free.
     result = Tensor.new(query.dtype, (batch, heads, queries, value_depth), _TOKENS_OUTSIDE_HEADS)
     lengths = tracer.dense(_lengths(tracer, attention)) if attention.lengths else None
+    blocks = batch * heads * count_pieces(queries, per_block)
+    slices = count_slices(tracer, blocks, keys, _FEWEST_KEYS_IN_A_SLICE)
+    partial_shape = (batch, heads, queries, slices, value_depth + 2)
+    partials = Tensor.new(DataType.FLOAT, partial_shape) if slices > 1 else None
     problem: Argument = (
         [(each, *each.strides[:3]) for each in (query, key, value, result)],
         _mask_argument(tracer, attention),
@@ -97,8 +102,13 @@ def attend(tracer: Tracer, attention: Attention) -> Term:
         (heads, heads // key.shape[1], queries, keys, depth, value_depth),
         (attention.first_position, min(attention.left, UNBOUNDED), min(attention.right, UNBOUNDED)),
         (attention.factor, float(attention.softcap), attention.empty_rows),
+        (slices, partials),
     )
-    tracer.launch(kernel, batch * heads * count_pieces(queries, per_block), [problem], result)
+    tracer.launch(kernel, blocks * slices, [problem], partials or result)
+    if partials:
+        merge = kernels.attention_merge(query.dtype)
+        blocks = count_pieces(result.size, merge.threads)
+        tracer.launch(merge, blocks, [problem, result.size], result)
     return result.along(3, range(depths[1]))
 
 

@@ -10,9 +10,10 @@ from epkit_cuda._lowering.attend import UNBOUNDED, Attention, EmptyRows, attend,
 from epkit_cuda._lowering.indexing import take
 from epkit_cuda._lowering.movement import concatenate
 from epkit_cuda._registry import lowers
+from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import broadcast_shape
+from epkit_toolkit import attributes_of, broadcast_shape
 
 
 def split_heads(tracer: Tracer, x: Term, heads: int) -> Tensor:
@@ -38,22 +39,46 @@ def with_past(tracer: Tracer, past: Term | None, new: Tensor) -> Tensor:
     return tracer.realize(concatenate(tracer, [past, new], 2))
 
 
-def rotate(tracer: Tracer, x: Tensor, cosines: Term, sines: Term, interleaved: bool) -> Tensor:
-    """Turn pairs of components of heads. The angles have the axes (batch, token, pair)."""
-    fits = len(cosines.shape) == 3 and 2 * cosines.shape[2] <= x.shape[3]
-    expect(fits, f"angles of shape {cosines.shape} do not fit heads of shape {x.shape}")
-    batch, tokens, pairs = cosines.shape
-    angles = [tracer.shaped(each, (batch, 1, tokens, pairs)) for each in (cosines, sines)]
-    halves = [range(pairs), range(pairs, 2 * pairs)]
-    if interleaved:
-        halves = [range(0, 2 * pairs, 2), range(1, 2 * pairs, 2)]
-    operands = [*(x.along(3, half) for half in halves), *angles]
+def rotate(
+    tracer: Tracer,
+    x: Tensor,
+    tables: tuple[Term, Term],
+    positions: Term | None,
+    interleaved: bool,
+) -> Tensor:
+    """Turn pairs of components of heads.
 
+    Args:
+        tables: The cosines and the sines, with the axes (position, pair).
+        positions: With the axes (batch, token). Without them, the tables have those axes instead.
+    """
+    shapes = [table.shape for table in tables]
+    fits = (
+        shapes[0] == shapes[1]
+        and len(shapes[0]) == (3 if positions is None else 2)
+        and 2 * shapes[0][-1] <= x.shape[3]
+    )
+    expect(fits, f"angles of shapes {shapes} do not fit heads of shape {x.shape}")
+    pairs = shapes[0][-1]
+    if positions is None:
+        batch, tokens, _ = shapes[0]
+        angles = [tracer.reshape(table, (batch, 1, tokens, 1, pairs)) for table in tables]
+    else:
+        expect(len(positions.shape) == 2, "positions must have the axes (batch, token)")
+        spread = tracer.shaped(positions, (positions.shape[0], 1, positions.shape[1], 1))
+        angles = [take(tracer, table, spread, 0) for table in tables]
+
+    def in_pairs(heads: Tensor) -> Tensor:
+        """With the axes (batch, head, token, member of a pair, pair)."""
+        *outer, step = heads.strides
+        strides = (step, 2 * step) if interleaved else (pairs * step, step)
+        return heads.view((*heads.shape[:3], 2, pairs), (*outer, *strides))
+
+    own = in_pairs(x)
+    partner, is_second = own.along(3, range(2)[::-1]), Coordinate((2, 1))
+    turned = tracer.apply("{0} * {2} + ({4} ? {1} : -{1}) * {3}", own, partner, *angles, is_second)
     result = Tensor.new(x.dtype, x.shape, x.order)
-    for half, formula in zip(
-        halves, ("{0} * {2} - {1} * {3}", "{0} * {3} + {1} * {2}"), strict=True
-    ):
-        tracer.assign(result.along(3, half), tracer.apply(formula, *operands))
+    tracer.assign(in_pairs(result), turned)
     rest = range(2 * pairs, x.shape[3])
     tracer.assign(result.along(3, rest), x.along(3, rest))
     return result
@@ -132,14 +157,15 @@ def _fused_attention(
 
 
 @lowers("RotaryEmbedding", types=FLOATS)
-def _rotary_embedding(
+def rotary_embedding(
     tracer: Tracer, node: Node, x: Term, cosines: Term, sines: Term, positions: Term | None = None
 ) -> Term:
-    heads = split_heads(tracer, x, node.attributes.get("num_heads", 0))
-    pairs = (node.attributes["rotary_embedding_dim"] or heads.shape[3]) // 2
-    fits = cosines.shape == sines.shape and cosines.shape[-1:] == (pairs,)
-    expect(fits, f"angles of shapes {cosines.shape} and {sines.shape} are not for {pairs} pairs")
-    if positions is not None:
-        cosines, sines = (take(tracer, each, positions, 0) for each in (cosines, sines))
-    result = rotate(tracer, heads, cosines, sines, bool(node.attributes["interleaved"]))
+    attributes = attributes_of(node)
+    count, turned = attributes.get("num_heads", 0), attributes["rotary_embedding_dim"]
+    if node.domain and not count and not turned and len(x.shape) == 3 and 0 not in cosines.shape:
+        count = x.shape[2] // (2 * cosines.shape[-1])  # com.microsoft's heads then turn whole.
+    heads = split_heads(tracer, x, count)
+    pairs = (turned or heads.shape[3]) // 2
+    expect(cosines.shape[-1:] == (pairs,), f"angles of {cosines.shape} are not for {pairs} pairs")
+    result = rotate(tracer, heads, (cosines, sines), positions, bool(attributes["interleaved"]))
     return join_heads(tracer, result) if len(x.shape) == 3 else result

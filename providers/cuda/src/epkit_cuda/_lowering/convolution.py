@@ -9,26 +9,27 @@ from dataclasses import replace
 from epkit.sdk import Node
 from epkit_cuda._compiler.kernels import FLOATS, full_pack
 from epkit_cuda._lowering.elementwise import add
-from epkit_cuda._lowering.matmul import multiply_rows, tiled_kernel
+from epkit_cuda._lowering.matmul import multiply_rows, tiled_product
 from epkit_cuda._lowering.pooling import MAX_WINDOW_AXES, fill_axes, window_kernel
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.tensors import Sizes, Tensor, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
-from epkit_toolkit import Window, channels_last, sliding_windows, transposed_windows
+from epkit_toolkit import Window, attributes_of, channels_last, sliding_windows, transposed_windows
 
 _FEWEST_IMPLICIT_CHANNELS = 16  # With fewer, most of each of CUTLASS's tiles would be padding.
 _WIDEST_IMPLICIT_KERNEL = 32  # CUTLASS keeps a bit for each tap of an axis.
 
 
 @lowers("Conv", types=FLOATS)
-def _convolution(
+def convolution(
     tracer: Tracer, node: Node, x: Term, weights: Term, bias: Term | None = None
 ) -> Term:
-    groups = node.attributes["group"]
+    attributes = attributes_of(node)
+    groups = attributes["group"]
     _expect_filters(x, weights, groups, axis=1, channels_per_entry=groups)
-    windows = sliding_windows(node.attributes, x.shape[2:], weights.shape[2:])
+    windows = sliding_windows(attributes, x.shape[2:], weights.shape[2:])
     return _convolve(tracer, x, tracer.realize(weights), bias, windows, groups)
 
 
@@ -113,14 +114,11 @@ def _implicit(
 ) -> Term:
     order = channels_last(len(shape))
     count = shape[1]
-    kernel, blocks = tiled_kernel(
-        tracer, "convolution", x.dtype, (1, math.prod(shape) // count, count)
-    )
     tensors = (tracer.dense(x, order), tracer.dense(filters, order))
     arguments: list[Argument] = [*tensors, *x.shape[:2], count, *fill_axes(windows, 2)]
-    return Product(
-        kernel=kernel, blocks=blocks, arguments=arguments, dtype=x.dtype, shape=shape, order=order
-    )
+    matrix, depth = (1, math.prod(shape) // count, count), math.prod(filters.shape[1:])
+    product = tiled_product(tracer, "convolution", arguments, x.dtype, matrix, depth)
+    return replace(product, shape=shape, order=order)
 
 
 def _depthwise(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from epkit.sdk import DataType, Node
-from epkit_cuda._compiler.kernels import FLOATS
+from epkit_cuda._compiler.kernels import FLOATS, HALVES
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.products import Activation, ActivationKind, Product
 from epkit_cuda._tracing.tensors import Tensor, expect
@@ -122,9 +122,7 @@ def _formula(tracer: Tracer, node: Node, *inputs: Term) -> Term:
 def _test(tracer: Tracer, node: Node, *inputs: Term) -> Term:
     # A half that is not yet stored has more precision than it would have in memory.
     rounded = (
-        tracer.apply("widen(narrow<f16>({0}))", x)
-        if x.dtype is DataType.FLOAT16 and not isinstance(x, Tensor)
-        else x
+        tracer.rounded(x, x.dtype) if x.dtype in HALVES and not isinstance(x, Tensor) else x
         for x in inputs
     )
     return tracer.apply(_TESTS[node.op], *rounded, dtype=DataType.BOOL)

@@ -5,11 +5,17 @@ from __future__ import annotations
 from epkit.sdk import Array, DataType, InvalidInput, Node
 from epkit_cuda._compiler.kernels import FLOATS
 from epkit_cuda._lowering.attend import UNBOUNDED, Attention, attend
-from epkit_cuda._lowering.attention import join_heads, rotate, split_heads, with_past
+from epkit_cuda._lowering.attention import (
+    join_heads,
+    rotary_embedding,
+    rotate,
+    split_heads,
+    with_past,
+)
 from epkit_cuda._lowering.elementwise import add
-from epkit_cuda._lowering.indexing import take
 from epkit_cuda._lowering.matmul import matmul
 from epkit_cuda._lowering.movement import concatenate
+from epkit_cuda._lowering.normalization import normalize
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.codegen import Scatter
 from epkit_cuda._tracing.expressions import Coordinate
@@ -26,7 +32,9 @@ def _unusual_heads(node: Node, outputs: int) -> str | None:
 
 def _unusual_mask(node: Node, position: int) -> str | None:
     mask = node.input(position)
-    return "only masks of rank 2 or 3 have a kernel" if mask and mask.rank not in (2, 3) else None
+    return (
+        "only masks of rank 1 to 3 have a kernel" if mask and mask.rank not in (1, 2, 3) else None
+    )
 
 
 def _parts(tracer: Tracer, x: Term, *lengths: int) -> list[Tensor]:
@@ -38,17 +46,37 @@ def _parts(tracer: Tracer, x: Term, *lengths: int) -> list[Tensor]:
     ]
 
 
+def _hiding(tracer: Tracer, padding: Term, batch: int, keys: int, filler: float) -> Term | None:
+    """What a padding mask adds to the scores.
+
+    A mask of rank 1 has each batch's end, and may then have each one's start. Others have a flag
+    for each key, or for each query and key.
+    """
+    if len(padding.shape) == 1:
+        (size,) = padding.shape
+        fits = size in (batch, 2 * batch, 3 * batch + 2)
+        expect(fits, f"a mask of shape {padding.shape} does not fit a batch of {batch}")
+        bounds = tracer.shaped(padding, (size, 1, 1, 1))
+        ends = bounds.between(0, 0, batch)
+        starts = bounds.between(0, batch, size) if size == 2 * batch else 0
+        formula = "{1} <= {2} && {2} < {3} ? 0 : {0}"
+        return tracer.apply(formula, filler, starts, Coordinate((keys,)), ends)
+    if padding.shape in ((batch, 1), (1, 1)):
+        return None  # One flag for all keys shifts a row's scores equally, which softmax ignores.
+    outer, *rest = padding.shape
+    spread = tracer.reshape(padding, (outer, *[1] * (3 - len(rest)), *rest))
+    return tracer.apply("{1} > 0 ? 0 : {0}", filler, spread)
+
+
 def _attend_with_padding(
     tracer: Tracer, node: Node, heads: list[Tensor], padding: Term | None, bias: Term | None
 ) -> Term:
-    """`padding` is zero for the keys to hide. `bias` is added to the scores."""
+    """`padding` says which keys to hide. `bias` is added to the scores."""
     query, key, value = heads
-    # A mask with one flag for all keys shifts a row's scores equally, which softmax ignores.
-    if padding is not None and padding.shape not in ((query.shape[0], 1), (1, 1)):
-        batch, *rest = padding.shape
-        spread = tracer.reshape(padding, (batch, *[1] * (3 - len(rest)), *rest))
-        filler = attributes_of(node)["mask_filter_value"]
-        hiding = tracer.apply("{0} > 0 ? 0 : {1}", spread, filler, dtype=query.dtype)
+    filler = attributes_of(node)["mask_filter_value"]
+    if hiding := padding and _hiding(tracer, padding, query.shape[0], key.shape[2], filler):
+        # Every layer of an encoder has the same one.
+        hiding = tracer.once((padding, filler), tracer.declared_as(hiding, query.dtype))
         bias = hiding if bias is None else add(tracer, hiding, bias)
     attention = Attention(
         query=query,
@@ -98,9 +126,6 @@ def _self_attention(
 
 
 def _unusual_multi_head(node: Node) -> str | None:
-    ranks = [value and value.rank for value in node.inputs[:3]]
-    if ranks != [3, 3, 3]:
-        return "only separate queries, keys and values of rank 3 have a kernel"
     return _unusual_heads(node, 3) or _unusual_mask(node, 4)
 
 
@@ -109,21 +134,70 @@ def _multi_head_attention(
     tracer: Tracer,
     node: Node,
     query: Term,
-    key: Term,
-    value: Term,
+    key: Term | None = None,
+    value: Term | None = None,
     bias: Term | None = None,
     padding: Term | None = None,
     score_bias: Term | None = None,
     past_key: Term | None = None,
     past_value: Term | None = None,
 ) -> list[Term]:
-    inputs = [query, key, value]
+    heads = node.attributes["num_heads"]
+    parts = _unpacked(tracer, query, key, value, heads)
     if bias is not None:
-        biases = _parts(tracer, bias, *(each.shape[2] for each in inputs))
-        inputs = [add(tracer, *each) for each in zip(inputs, biases, strict=True)]
-    queries, keys, values = (split_heads(tracer, x, node.attributes["num_heads"]) for x in inputs)
+        widths = [
+            part.shape[2] if len(part.shape) == 3 else heads * part.shape[3] for part in parts
+        ]
+        # Keys and values that come as heads are from a cache, and have their bias already.
+        count = 1 if key and len(key.shape) == 4 else 3
+        for index, own in enumerate(_parts(tracer, bias, *widths)[:count]):
+            shape = (heads, 1, parts[index].shape[3]) if len(parts[index].shape) == 4 else own.shape
+            parts[index] = add(tracer, parts[index], tracer.reshape(own, shape))
+    queries, keys, values = (split_heads(tracer, part, heads) for part in parts)
     cache = [with_past(tracer, past_key, keys), with_past(tracer, past_value, values)]
     return [_attend_with_padding(tracer, node, [queries, *cache], padding, score_bias), *cache]
+
+
+def _unpacked(
+    tracer: Tracer, query: Term, key: Term | None, value: Term | None, heads: int
+) -> list[Term]:
+    """Queries, keys and values, each with the axes (batch, token, element) or split into heads."""
+
+    def interleaved(x: Term, count: int) -> list[Tensor]:
+        fits = len(x.shape) == 5 and x.shape[2:4] == (heads, count)
+        expect(fits, f"shape {x.shape} does not pack {count} tensors of {heads} heads")
+        packed, shape = tracer.realize(x), (*x.shape[:3], x.shape[4])
+        parts = (packed.along(3, range(index, index + 1)) for index in range(count))
+        return [tracer.shaped(part, shape).moved(2, 1) for part in parts]
+
+    parts: list[Term]
+    if key is None and len(query.shape) == 3:
+        parts = [*_parts(tracer, query, *[query.shape[2] // 3] * 3)]
+    elif key is None:
+        parts = [*interleaved(query, 3)]
+    else:
+        parts = [query, *interleaved(key, 2)] if value is None else [query, key, value]
+    shapes = [part.shape for part in parts]
+    expect(all(len(shape) in (3, 4) for shape in shapes), f"shapes {shapes} are not of tokens")
+    return parts
+
+
+def _positions(tracer: Tracer, ids: Term, tokens: int) -> Term:
+    """With the axes (batch, token). A single id is the first token's, and the others follow it."""
+    if ids.shape in ((), (1,), (1, 1)):
+        first = tracer.reshape(ids, (1, 1))
+        return first if tokens == 1 else tracer.apply("{0} + {1}", first, Coordinate((tokens,)))
+    fits = len(ids.shape) == 2 and ids.shape[1] >= tokens
+    expect(fits, f"position ids of shape {ids.shape} do not fit the tokens")
+    return tracer.realize(ids).between(1, 0, tokens)
+
+
+@lowers("com.microsoft.RotaryEmbedding", types=FLOATS)
+def _rotary_embedding(
+    tracer: Tracer, node: Node, x: Term, ids: Term, cosines: Term, sines: Term
+) -> Term:
+    expect(len(x.shape) in (3, 4) and len(cosines.shape) == 2, "the operands' ranks are wrong")
+    return rotary_embedding(tracer, node, x, cosines, sines, _positions(tracer, ids, x.shape[-2]))
 
 
 def _unusual_grouping(node: Node) -> str | None:
@@ -131,6 +205,8 @@ def _unusual_grouping(node: Node) -> str | None:
         return "kv_num_heads is 0"
     if node.attributes.get("smooth_softmax", 0) > 0:
         return "no kernel for a smoothed softmax"
+    if any(node.inputs[10:14]):
+        return "no kernel for a bias, for sinks, or for a quantized cache"
     return _unusual_heads(node, 3)
 
 
@@ -153,6 +229,13 @@ def _grouped_attention(
     total: Array | None = None,
     cosines: Term | None = None,
     sines: Term | None = None,
+    position_ids: Term | None = None,
+    score_bias: None = None,
+    sinks: None = None,
+    key_scale: None = None,
+    value_scale: None = None,
+    query_norm: Term | None = None,
+    key_norm: Term | None = None,
 ) -> list[Term]:
     """`last_keys` has the index of each batch's last valid key, and `total` the longest length."""
     if last_keys is None or total is None or total.size != 1 or len(query.shape) != 3:
@@ -164,6 +247,9 @@ def _grouped_attention(
         query, key, value = _parts(tracer, query, *(n * depth for n in (heads, *[key_heads] * 2)))
     queries = split_heads(tracer, query, heads)
     keys, values = (split_heads(tracer, each, key_heads) for each in (key, value))
+    if query_norm or key_norm:
+        queries = _normalized(tracer, node, queries, query_norm, "q_norm_epsilon")
+        keys = _normalized(tracer, node, keys, key_norm, "k_norm_epsilon")
 
     # A prompt starts at 0 and may end in padding. Later tokens end at their batch's last key.
     is_prompt = total.item() == tokens
@@ -174,12 +260,14 @@ def _grouped_attention(
         tracer.apply(formula, lengths, tokens, Coordinate((tokens,)), MAX_ELEMENTS)
     )
     if attributes.get("do_rotary"):
-        if cosines is None or sines is None or not 2 == len(cosines.shape) == len(sines.shape):
+        if cosines is None or sines is None:
             raise InvalidInput("do_rotary needs tables of cosines and sines")
-        angles = [tracer.realize(take(tracer, each, places, 0)) for each in (cosines, sines)]
+        positions = tracer.realize(
+            _positions(tracer, position_ids, tokens) if position_ids else places
+        )
         interleaved = bool(attributes.get("rotary_interleaved"))
         queries, keys = (
-            rotate(tracer, x, angles[0], angles[1], interleaved) for x in (queries, keys)
+            rotate(tracer, x, (cosines, sines), positions, interleaved) for x in (queries, keys)
         )
 
     keys, values = (
@@ -198,6 +286,18 @@ def _grouped_attention(
         right=0,
     )
     return [join_heads(tracer, attend(tracer, attention)), keys, values]
+
+
+def _normalized(
+    tracer: Tracer, node: Node, heads: Tensor, weights: Term | None, own_epsilon: str
+) -> Tensor:
+    """Each head by its root mean square, with the tokens outermost, as they come."""
+    expect(weights, "q_norm_weight and k_norm_weight must be given together")
+    attributes = attributes_of(node)
+    epsilon = attributes.get(own_epsilon, attributes["qk_norm_epsilon"])
+    tokens = heads.moved(1, 2)
+    normalized = normalize(tracer, tokens, weights, None, axis=3, epsilon=epsilon, centered=False)
+    return tracer.realize(normalized.result).moved(2, 1)
 
 
 def _written(tracer: Tracer, past: Term | None, new: Tensor, places: Tensor, total: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from epkit.sdk import Array, DataType, Node
 from epkit_cuda._lowering.generate import rows_and_columns
 from epkit_cuda._lowering.indexing import take_known
 from epkit_cuda._registry import lowers
+from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.symbols import is_symbol, larger, varies
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size, natural_order
@@ -49,6 +51,14 @@ def concatenate(tracer: Tracer, pieces: Sequence[Term], axis: int) -> Term:
     return result
 
 
+def transpose(tracer: Tracer, x: Term, axes: Sequence[int]) -> Term:
+    """No element moves, so a product can still take a bias, a residual and an activation."""
+    if isinstance(x, Product) and x.result is None:
+        shape = tuple(x.shape[axis] for axis in axes)
+        return replace(x, shape=shape, order=tuple(map(axes.index, x.order)))
+    return tracer.realize(x).transposed(*axes)
+
+
 @lowers("Identity")
 def _identity(tracer: Tracer, node: Node, x: Term) -> Term:
     return x
@@ -64,7 +74,7 @@ def _transpose(tracer: Tracer, node: Node, x: Term) -> Term:
     rank = len(x.shape)
     axes = normalized_axes(node.attributes.get("perm", reversed(range(rank))), rank)
     expect(len(axes) == rank, f"perm {axes} is not for rank {rank}")
-    return tracer.realize(x).transposed(*axes)
+    return transpose(tracer, x, axes)
 
 
 @lowers("Expand", on_host=(1,))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from epkit.sdk import DataType, Node
 from epkit_cuda._compiler import kernels
-from epkit_cuda._compiler.kernels import FLOATS, WARP_SIZE, full_pack
+from epkit_cuda._compiler.kernels import FLOATS, STRIP_PIXELS, WARP_SIZE, pack_width
 from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._lowering.reduce import reduce
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.launches import Argument
 from epkit_cuda._tracing.tensors import Tensor, count_pieces, expect, expect_broadcast
-from epkit_cuda._tracing.tracer import Term, Tracer
-from epkit_toolkit import normalized_axes
+from epkit_cuda._tracing.tracer import Term, Tracer, natural_order
+from epkit_toolkit import channels_last, normalized_axes
 
 _ROWS_PER_BLOCK = 4
 _LONGEST_ROW_FOR_A_WARP = 8 * WARP_SIZE  # In loads.
@@ -74,7 +75,7 @@ def _launch_rows(
     length: int,
     *arguments: Argument,
 ) -> Tensor:
-    width = full_pack(source.dtype) if length % full_pack(source.dtype) == 0 else 1
+    width = pack_width(source.dtype, length)
     kernel = kernels.rows(name, source.dtype, width)
     count = source.size // max(length, 1)
     is_short = length // width <= _LONGEST_ROW_FOR_A_WARP
@@ -86,6 +87,41 @@ def _launch_rows(
 def _per_channel(tracer: Tracer, x: Term, parameter: Term) -> Term:
     expect(len(x.shape) >= 2, f"shape {x.shape} has no channels")
     return tracer.reshape(parameter, (x.shape[1], *[1] * (len(x.shape) - 2)))
+
+
+def normalize_groups(
+    tracer: Tracer, x: Term, scale: Term, bias: Term, groups: int | None, epsilon: float
+) -> Term:
+    """Over each group of channels of each image. Without `groups`, over each channel."""
+    affine = [_per_channel(tracer, x, each) for each in (scale, bias)]
+    if 0 in x.shape:
+        return x
+    batch, channels, *sizes = x.shape
+    groups = channels if groups is None else groups
+    expect(groups > 0 and channels % groups == 0, f"{channels} channels are not {groups} groups")
+    if sizes and natural_order(x) == channels_last(len(x.shape)):
+        x = tracer.dense(x, channels_last(len(x.shape)))
+        statistics = _group_statistics(tracer, x, groups, epsilon)
+        return tracer.apply("({0} - {1}) * {2} * {3} + {4}", x, *statistics, *affine)
+    rows = tracer.reshape(x, (batch, groups, channels // groups * math.prod(sizes)))
+    normalized = normalize(tracer, rows, None, None, axis=2, epsilon=epsilon)
+    return tracer.apply("{0} * {1} + {2}", tracer.reshape(normalized.result, x.shape), *affine)
+
+
+def _group_statistics(tracer: Tracer, x: Tensor, groups: int, epsilon: float) -> list[Tensor]:
+    """For each channel of a channels-last tensor, its group's mean and inverse deviation."""
+    batch, channels, *sizes = x.shape
+    strips = count_pieces(math.prod(sizes), STRIP_PIXELS)
+    images = (batch, math.prod(sizes), channels, strips)
+    moments = Tensor.new(DataType.FLOAT, (batch, strips, channels, 2))
+    kernel = kernels.moments("strip_moments", x.dtype)
+    blocks = count_pieces(batch * strips * channels, kernel.threads)
+    tracer.launch(kernel, blocks, (x, images, moments), moments)
+
+    results = [Tensor.new(DataType.FLOAT, (batch, channels, *[1] * len(sizes))) for _ in range(2)]
+    arguments: Sequence[Argument] = (moments, images, channels // groups, float(epsilon), *results)
+    tracer.launch(kernels.moments("group_moments", x.dtype), batch * groups, arguments, results[0])
+    return results
 
 
 def _softmax_of_doubles(tracer: Tracer, x: Term, axis: int, logarithmic: bool) -> Term:
@@ -155,15 +191,8 @@ def _scales_groups(node: Node) -> str | None:
 
 @lowers("InstanceNormalization", "GroupNormalization", types=FLOATS, refuse=_scales_groups)
 def _group_norm(tracer: Tracer, node: Node, x: Term, scale: Term, bias: Term) -> Term:
-    affine = [_per_channel(tracer, x, each) for each in (scale, bias)]
-    if 0 in x.shape:
-        return x
-    batch, channels, *sizes = x.shape
-    groups = node.attributes.get("num_groups", channels)
-    expect(groups > 0 and channels % groups == 0, f"{channels} channels are not {groups} groups")
-    rows = tracer.reshape(x, (batch, groups, channels // groups * math.prod(sizes)))
-    normalized = normalize(tracer, rows, None, None, axis=2, epsilon=node.attributes["epsilon"])
-    return tracer.apply("{0} * {1} + {2}", tracer.reshape(normalized.result, x.shape), *affine)
+    groups = node.attributes.get("num_groups")
+    return normalize_groups(tracer, x, scale, bias, groups, node.attributes["epsilon"])
 
 
 def _trains(node: Node) -> str | None:

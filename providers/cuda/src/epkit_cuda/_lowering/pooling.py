@@ -9,7 +9,7 @@ from typing import Literal
 
 from epkit.sdk import DataType, Node
 from epkit_cuda._compiler import kernels
-from epkit_cuda._compiler.kernels import FLOATS, Fold, Kernel, full_pack
+from epkit_cuda._compiler.kernels import FLOATS, Fold, Kernel, pack_width
 from epkit_cuda._lowering.reduce import reduce
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.tensors import Sizes, Tensor, count_pieces, expect
@@ -32,7 +32,7 @@ def window_kernel(
     name: Literal["pool", "depthwise"], dtype: DataType, shape: Sizes
 ) -> tuple[Kernel, int]:
     """The kernel for a result of `shape`, and how many blocks it takes."""
-    width = full_pack(dtype) if shape[1] % full_pack(dtype) == 0 else 1
+    width = pack_width(dtype, shape[1])
     kernel = kernels.windows(name, dtype, width)
     return kernel, count_pieces(math.prod(shape) // width, kernel.threads)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from epkit.sdk import Array, DataType, Node
 from epkit_cuda._compiler import kernels
-from epkit_cuda._compiler.kernels import C_TYPES, FLOATS, WARP_SIZE, Fold, Search
+from epkit_cuda._compiler.kernels import C_TYPES, FLOATS, WARP_SIZE, Fold, Search, wide
 from epkit_cuda._registry import lowers
 from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.launches import Argument
@@ -40,10 +40,6 @@ _SEARCHES: dict[str, tuple[Search, Search]] = {
     "ArgMax": ("FirstMax", "LastMax"),
     "ArgMin": ("FirstMin", "LastMin"),
 }
-
-
-def wide(dtype: DataType) -> DataType:
-    return DataType.FLOAT if dtype is DataType.FLOAT16 else dtype
 
 
 def reduce(

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from epkit.sdk import DataType
-from epkit_cuda._compiler.kernels import C_TYPES, Kernel, full_pack
+from epkit_cuda._compiler.kernels import C_TYPES, Kernel, full_pack, wide
 from epkit_cuda._tracing.expressions import Coordinate, Elementwise, Expression, Table, parts
 from epkit_cuda._tracing.launches import Argument, Special
 from epkit_cuda._tracing.symbols import is_symbol
@@ -99,10 +99,6 @@ def _width(length: int, tensors: Sequence[tuple[Tensor, Sequence[int]]]) -> int:
     return width if fits else 1
 
 
-def _wide(dtype: DataType) -> DataType:
-    return DataType.FLOAT if dtype is DataType.FLOAT16 else dtype
-
-
 def _bits(number: int | float, dtype: DataType) -> int:
     if is_symbol(number):
         return cast(int, number)
@@ -127,10 +123,10 @@ class _Writer:
 
     def compute(self, term: Elementwise, strides: Sequence[int]) -> None:
         name = self._names[term] = f"v{len(self._names)}"
-        wide = C_TYPES[_wide(term.dtype)]
+        computed = C_TYPES[wide(term.dtype)]
         if isinstance(term, Expression):
             formula = term.formula.format(*(self._names[each] for each in term.operands))
-            self._inside.append(f"const auto {name} = static_cast<{wide}>({formula});")
+            self._inside.append(f"const auto {name} = static_cast<{computed}>({formula});")
         elif isinstance(term, Coordinate):
             self._declare(f"Strides<{self._rank}> {name}_in", strides)
             self._inside.append(f"const i32 {name} = {name}_in.offset(position, k);")
@@ -138,14 +134,14 @@ class _Writer:
             self._declare_operand(f"{name}_in", "const ", term.tensor, strides)
             self._inside.append(f"const auto* {name} = {name}_in.at(position, k);")
         elif not strides:
-            self._declare(f"{wide} {name}", _bits(term.number, _wide(term.dtype)))
+            self._declare(f"{computed} {name}", _bits(term.number, wide(term.dtype)))
         else:
             count, place = (self._width, "k") if strides[-1] or self._width == 1 else (1, "0")
             self._declare_operand(f"{name}_in", "const ", term, strides)
             self._before.append(
                 f"const auto {name}_pack = load_pack<{count}>({name}_in.at(position));"
             )
-            self._inside.append(f"const {wide} {name} = widen({name}_pack[{place}]);")
+            self._inside.append(f"const {computed} {name} = widen({name}_pack[{place}]);")
 
     def store(
         self, target: Tensor, strides: Sequence[int], value: Elementwise, scatter: Scatter | None

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from epkit.sdk import Array, DataType, DeviceError, InvalidInput
-from epkit_cuda._compiler.kernels import Kernel, full_pack
+from epkit_cuda._compiler.kernels import C_TYPES, HALVES, Kernel, full_pack
 from epkit_cuda._tracing.codegen import Scatter, generate
 from epkit_cuda._tracing.expressions import (
     LOOK_UP,
@@ -71,6 +71,7 @@ class Tracer:
         self.launches: list[Launch] = []
         self.index_checks: list[tuple[int, str]] = []
         self.overwritable: set[Buffer] = set()
+        self._computed: dict[Hashable, Tensor] = {}
 
     def launch(
         self,
@@ -116,12 +117,17 @@ class Tracer:
     def cast(self, term: Term, dtype: DataType) -> Term:
         if term.dtype is dtype:
             return term
-        rounds = dtype is DataType.FLOAT16
-        return self.apply("widen(narrow<f16>({0}))" if rounds else "{0}", term, dtype=dtype)
+        return (
+            self.rounded(term, dtype) if dtype in HALVES else self.apply("{0}", term, dtype=dtype)
+        )
+
+    def rounded(self, term: Term, dtype: DataType) -> Expression:
+        """With no more precision than it would have in memory, as one of `HALVES`."""
+        return self.apply(f"widen(narrow<{C_TYPES[dtype]}>({{0}}))", term, dtype=dtype)
 
     def unrounded(self, term: Term) -> Term:
-        """A float16 expression as float32, so that storing it loses no precision."""
-        is_lazy_half = isinstance(term, Expression) and term.dtype is DataType.FLOAT16
+        """An expression of halves as float32, so that storing it loses no precision."""
+        is_lazy_half = isinstance(term, Expression) and term.dtype in HALVES
         return self.cast(term, DataType.FLOAT) if is_lazy_half else term
 
     def declared_as(self, term: Term, dtype: DataType) -> Term:
@@ -172,6 +178,13 @@ class Tracer:
             arguments = (*term.arguments, term.epilogue(output))
             term.result = self.launch(term.kernel, term.blocks, arguments, output, nodes=term.nodes)
         return term.result
+
+    def once(self, sources: Hashable, term: Term) -> Tensor:
+        """Like `realize`, but terms of the same `sources`, type and shape are computed once."""
+        earlier = self._computed.get(sources)
+        if earlier is None or (earlier.dtype, earlier.shape) != (term.dtype, term.shape):
+            earlier = self._computed[sources] = self.realize(term)
+        return earlier
 
     def dense(self, term: Term, order: Sizes | None = None) -> Tensor:
         """The term without gaps, on a boundary of 16 bytes, and by default in row-major order."""

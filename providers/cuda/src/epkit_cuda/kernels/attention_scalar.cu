@@ -11,7 +11,7 @@ constexpr int kPack = kFullPack<T>;
 constexpr int kComponents = DEPTH / kWarpSize;
 
 struct Shared {
-  alignas(32) f32 queries[QUERIES][DEPTH];
+  alignas(kMaxAlignment) f32 queries[QUERIES][DEPTH];
   f32 weights[WARPS][kWarpSize][QUERIES];
   f32 sums[WARPS][QUERIES][DEPTH];
   f32 largest[WARPS][QUERIES];
@@ -46,19 +46,11 @@ __device__ void merge_warps(const Block& block, const Shared& shared) {
   for (i32 index = threadIdx.x; index < block.count * depth; index += blockDim.x) {
     const i32 row = index / depth;
     const i32 d = index % depth;
-    f32 largest = -infinity();
-    for (int warp = 0; warp < WARPS; ++warp) {
-      largest = fmaxf(largest, shared.largest[warp][row]);
-    }
-    f32 sum = 0;
-    f32 total = 0;
-    for (int warp = 0; warp < WARPS; ++warp) {
-      const f32 factor = expf(shared.largest[warp][row] - softmax_origin(largest));
-      sum += factor * shared.sums[warp][row][d];
-      total += factor * shared.totals[warp][row];
-    }
-    block.problem.output.token(block.batch, block.head, block.first + row)[d] =
-        block.normalized(sum, total);
+    const Softmax whole = merged(WARPS, [&](int warp) {
+      return Softmax{shared.sums[warp][row][d], shared.largest[warp][row],
+                     shared.totals[warp][row]};
+    });
+    block.store<1>(row, d, {whole.sum}, whole.largest, whole.total);
   }
 }
 

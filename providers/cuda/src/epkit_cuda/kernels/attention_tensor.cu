@@ -1,8 +1,8 @@
-// Attention in float16 on tensor cores, built from CUTLASS's warp-level operations.
+// Attention in float16 or bfloat16 on tensor cores, built from CUTLASS's warp-level operations.
 //
 // A block takes 64 queries, 16 to a warp, and goes through the keys 64 at a time. Scores, weights
 // and sums stay in registers. Values are loaded while the keys are in use, and keys while the
-// values are. Needs DEPTH, a multiple of 16.
+// values are. Needs ELEMENT and DEPTH, a multiple of 16.
 
 #include <cutlass/arch/memory_sm75.h>
 #include <cutlass/arch/memory_sm80.h>
@@ -12,19 +12,21 @@
 
 #include "attention.cuh"
 
-using cutlass::half_t;
 using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
 
+using T = ELEMENT;
+using Half = cutlass::platform::conditional_t<kSame<T, f16>, cutlass::half_t, cutlass::bfloat16_t>;
+
 constexpr int kTokens = 64;
 constexpr int kThreads = 128;
-using Block = QueryBlock<f16, kTokens>;
+using Block = QueryBlock<T, kTokens>;
 
 // The padding avoids bank conflicts in shared memory.
-using Tile = f16[kTokens][DEPTH + 8];
+using Tile = T[kTokens][DEPTH + 8];
 
-using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, kWarpSize, half_t, RowMajor,
-                               half_t, ColumnMajor, float, RowMajor, cutlass::arch::OpMultiplyAdd>;
+using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, kWarpSize, Half, RowMajor, Half,
+                               ColumnMajor, float, RowMajor, cutlass::arch::OpMultiplyAdd>;
 
 // A lane's share of 16 x 16 halves.
 using Halves = cutlass::Array<unsigned, 4>;
@@ -42,7 +44,7 @@ __device__ void multiply(const Halves& left, const Halves& right, Sums* sums) {
 }
 
 template <typename Layout>
-__device__ Halves load_halves(const f16* own_row) {
+__device__ Halves load_halves(const T* own_row) {
   Halves halves;
   cutlass::arch::ldsm<Layout, 4>(halves, own_row);
   return halves;
@@ -50,14 +52,18 @@ __device__ Halves load_halves(const f16* own_row) {
 
 __device__ unsigned pair(f32 low, f32 high) {
   unsigned both;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  if constexpr (kSame<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  }
   return both;
 }
 
 // Starts to copy tokens into a tile, and to fill the rest of it with zeros.
-__device__ void fetch(Tile& tile, const f16* first, i32 token_stride, i32 tokens, i32 depth) {
-  constexpr int kPacksPerRow = DEPTH / kFullPack<f16>;
-  const int d = threadIdx.x % kPacksPerRow * kFullPack<f16>;
+__device__ void fetch(Tile& tile, const T* first, i32 token_stride, i32 tokens, i32 depth) {
+  constexpr int kPacksPerRow = DEPTH / kFullPack<T>;
+  const int d = threadIdx.x % kPacksPerRow * kFullPack<T>;
 #pragma unroll
   for (int pass = 0; pass < kTokens * kPacksPerRow / kThreads; ++pass) {
     const int row = pass * (kThreads / kPacksPerRow) + threadIdx.x / kPacksPerRow;
@@ -102,7 +108,7 @@ struct Query {
     if (block.problem.softcap > 0.0f) each(scores, [&](f32& x, int) { x = block.capped(x); });
     if (block.problem.mask) {
       each(scores, [&](f32& x, int column) {
-        x = block.masked(x, mask_row, min(first_key + column, block.keys - 1));
+        x = block.masked(x, mask_row, min(first_key + column, block.end_key - 1));
       });
     }
     if (first_key < begin || first_key + kTokens > end) {
@@ -121,26 +127,24 @@ struct Query {
     each(sums, [&](f32& sum, int) { sum *= factor; });
     // Add up the weights after rounding them for the tensor cores, so that they sum to one.
     each(scores, [&](f32& x, int) {
-      x = widen(narrow<f16>(__expf(x - origin)));
+      x = widen(narrow<T>(__expf(x - origin)));
       total += x;
     });
   }
 
   __device__ void store(const Block& block, const Sums (&sums)[DEPTH / 8]) const {
     const f32 whole = sum_lanes<4>(total);
-    f16* vector = block.problem.output.token(block.batch, block.head, block.first + row);
 #pragma unroll
     for (int i = 0; i < DEPTH / 8; ++i) {
       if (row >= block.count || i * 8 >= block.problem.value_depth) break;
-      const Pack<f16, 2> results{block.normalized(sums[i][2 * lower], whole),
-                                 block.normalized(sums[i][2 * lower + 1], whole)};
-      store_pack(vector + i * 8 + threadIdx.x % 4 * 2, results);
+      const Pack<f32, 2> own{sums[i][2 * lower], sums[i][2 * lower + 1]};
+      block.store(row, i * 8 + threadIdx.x % 4 * 2, own, largest, whole);
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    attention_tensor(const __grid_constant__ Attention<f16> problem) {
+    attention_tensor(const __grid_constant__ Attention<T> problem) {
   __shared__ __align__(16) Tile keys;
   __shared__ __align__(16) Tile values;
   const Block block(problem);
@@ -176,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int d = 0; d < DEPTH / 16; ++d) {
 #pragma unroll
       for (int k = 0; k < kTokens / 16; ++k) {
-        const f16* own_row = &keys[k * 16 + lane / 16 * 8 + lane % 8][d * 16 + lane / 8 % 2 * 8];
+        const T* own_row = &keys[k * 16 + lane / 16 * 8 + lane % 8][d * 16 + lane / 8 % 2 * 8];
         multiply(queries[d], load_halves<RowMajor>(own_row), &scores[2 * k]);
       }
     }
@@ -195,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       }
 #pragma unroll
       for (int d = 0; d < DEPTH / 16; ++d) {
-        const f16* own_row = &values[k * 16 + lane % 16][d * 16 + lane / 16 * 8];
+        const T* own_row = &values[k * 16 + lane % 16][d * 16 + lane / 16 * 8];
         multiply(weights, load_halves<ColumnMajor>(own_row), &sums[2 * d]);
       }
     }

@@ -22,6 +22,9 @@ using f64 = double;
 struct f16 {
   u16 bits;
 };
+struct bf16 {
+  u16 bits;
+};
 
 struct alignas(8) Real {
   f32 value;
@@ -52,6 +55,10 @@ __device__ inline f32 widen(f16 x) {
   return wide;
 }
 
+__device__ inline f32 widen(bf16 x) {
+  return __uint_as_float(static_cast<u32>(x.bits) << 16);
+}
+
 // The type in which elements of type T are computed.
 template <typename T>
 using Wide = decltype(widen(T{}));
@@ -66,21 +73,28 @@ __device__ T narrow(From x) {
       asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(static_cast<f32>(x)));
     }
     return result;
+  } else if constexpr (kSame<T, bf16>) {
+    bf16 result;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(static_cast<f32>(x)));
+    return result;
   } else {
     return static_cast<T>(x);
   }
 }
 
-// Neighbouring elements that are moved by one instruction.
+// The host aligns nothing further. From sm_100 on, promising more would give wider accesses.
+constexpr int kMaxAlignment = 16;
+
+// Neighbouring elements that are moved by as few instructions as can be.
 template <typename T, int kCount>
-struct alignas(sizeof(T) * kCount) Pack {
+struct alignas(sizeof(T) * kCount < kMaxAlignment ? sizeof(T) * kCount : kMaxAlignment) Pack {
   T items[kCount];
   __device__ T& operator[](int index) { return items[index]; }
   __device__ const T& operator[](int index) const { return items[index]; }
 };
 
 template <typename T>
-constexpr int kFullPack = 16 / sizeof(T);
+constexpr int kFullPack = kMaxAlignment / sizeof(T);
 
 template <int kCount, typename T>
 __device__ Pack<T, kCount> load_pack(const T* address) {
@@ -111,6 +125,12 @@ __device__ T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+// An order in which NaN comes after every number.
+template <typename T>
+__device__ bool exceeds(T a, T b) {
+  return a > b || (a != a && b == b);
+}
+
 __device__ inline u32 global_thread() {
   return blockIdx.x * blockDim.x + threadIdx.x;
 }
@@ -132,6 +152,37 @@ __device__ f32 max_lanes(f32 x) {
     x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
   }
   return x;
+}
+
+// Extends a reduction over the warp to all the threads along x: one warp, or else the whole block.
+template <typename Reduce>
+__device__ f32 across_block(f32 x, f32 neutral, Reduce reduce_lanes) {
+  __shared__ f32 partials[kWarpSize];
+  x = reduce_lanes(x);
+  if (blockDim.x == kWarpSize) return x;
+  const u32 lane = threadIdx.x % kWarpSize;
+  __syncthreads();
+  if (lane == 0) partials[threadIdx.x / kWarpSize] = x;
+  __syncthreads();
+  return reduce_lanes(lane < blockDim.x / kWarpSize ? partials[lane] : neutral);
+}
+
+__device__ inline f32 sum_across_block(f32 x) {
+  return across_block(x, 0.0f, [](f32 each) { return sum_lanes(each); });
+}
+
+// Consecutive steps of a loop.
+struct Span {
+  i32 first;
+  i32 count;
+};
+
+// One of `parts` shares of `steps`, which differ by at most one step.
+__device__ inline Span share_of(u32 steps, u32 part, u32 parts) {
+  const u32 least = steps / parts;
+  const u32 longer = steps % parts;
+  return {static_cast<i32>(part * least + min(part, longer)),
+          static_cast<i32>(least + (part < longer))};
 }
 
 }  // namespace epkit

@@ -30,7 +30,8 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     convolution(const Element* image, const Element* filters, i32 batch, i32 channels,
-                i32 filter_count, Window down, Window across, Epilogue<ELEMENT> epilogue) {
+                i32 filter_count, Window down, Window across, Slices slices,
+                Epilogue<ELEMENT> epilogue) {
   auto& shared = shared_memory<Shared>();
   const Conv2dProblemSize problem(batch, down.size, across.size, channels, filter_count, down.width,
                                   across.width, down.stops, across.stops, down.before,
@@ -43,15 +44,29 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   __syncthreads();
 
-  const Tile tile(batch * problem.P * problem.Q, filter_count);
-  Mma::IteratorA image_tiles(shared.image, problem, image, threadIdx.x, {tile.first_row, 0});
+  // The main loop goes through all the taps for kDepth channels, and then on to the next channels.
+  const Tile tile(batch * problem.P * problem.Q, filter_count, slices);
+  const i32 taps = problem.R * problem.S;
+  const Span steps = tile.share_of_steps(taps * count_steps(channels));
+  const i32 first_channel = steps.first / taps * kDepth;
+  Mma::IteratorA image_tiles(shared.image, problem, image, threadIdx.x,
+                             {tile.first_row, first_channel});
   Mma::IteratorB filter_tiles(shared.filters, problem, filters, threadIdx.x,
-                              {0, tile.first_column});
+                              {first_channel, tile.first_column});
+#pragma unroll 1
+  for (i32 tap = 0; tap < steps.first % taps; ++tap) {
+    image_tiles.advance();
+    // This iterator advances from the last access of a tile, not from the first.
+#pragma unroll
+    for (int access = 0; access < Mma::IteratorB::ThreadMap::Iterations::kCount; ++access) {
+      ++filter_tiles;
+    }
+    filter_tiles.advance();
+  }
 
   Mma multiply(shared.storage.operands, threadIdx.x, warp_index(), threadIdx.x % kWarpSize);
   Mma::FragmentC sums;
   sums.clear();
-  const int steps = problem.R * problem.S * ((channels + kDepth - 1) / kDepth);
-  multiply(steps, sums, image_tiles, filter_tiles, sums);
+  multiply(steps.count, sums, image_tiles, filter_tiles, sums);
   finish<Mma>(sums, shared.storage, tile, epilogue);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "functions.cuh"
+#include "sampling.cuh"
 
 namespace epkit {
 

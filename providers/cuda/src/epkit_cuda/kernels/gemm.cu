@@ -16,17 +16,18 @@ using Mma = cutlass::gemm::threadblock::DefaultMma<
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemm(Matrices<Element> left, Matrices<Element> right, i32 rows, i32 columns, i32 depth,
-         Epilogue<ELEMENT> epilogue) {
+         Slices slices, Epilogue<ELEMENT> epilogue) {
   auto& storage = shared_memory<Storage<Mma>>();
-  const Tile tile(rows, columns);
-  Mma::IteratorA left_tiles(RowMajor(left.row_stride), left.row(tile.batch, 0), {rows, depth},
-                            threadIdx.x, {tile.first_row, 0});
-  Mma::IteratorB right_tiles(ColumnMajor(right.row_stride), right.row(tile.batch, 0),
-                             {depth, columns}, threadIdx.x, {0, tile.first_column});
+  const Tile tile(rows, columns, slices);
+  const Span span = tile.share_of_depth(depth);
+  Mma::IteratorA left_tiles(RowMajor(left.row_stride), left.row(tile.batch, 0) + span.first,
+                            {rows, span.count}, threadIdx.x, {tile.first_row, 0});
+  Mma::IteratorB right_tiles(ColumnMajor(right.row_stride), right.row(tile.batch, 0) + span.first,
+                             {span.count, columns}, threadIdx.x, {0, tile.first_column});
 
   Mma multiply(storage.operands, threadIdx.x, warp_index(), threadIdx.x % kWarpSize);
   Mma::FragmentC sums;
   sums.clear();
-  multiply((depth + kDepth - 1) / kDepth, sums, left_tiles, right_tiles, sums);
+  multiply(count_steps(span.count), sums, left_tiles, right_tiles, sums);
   finish<Mma>(sums, storage, tile, epilogue);
 }

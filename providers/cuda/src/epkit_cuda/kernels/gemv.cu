@@ -3,6 +3,7 @@
 // Needs ELEMENT and ROWS.
 
 #include "epilogue.cuh"
+#include "low_bit.cuh"
 #include "matrices.cuh"
 
 using T = ELEMENT;
@@ -58,31 +59,30 @@ extern "C" __global__ void gemv(Matrices<const T> left, Matrices<const T> right,
   finish(sums, batch * rows, rows, column, columns, epilogue);
 }
 
-// Weights of four bits, in blocks that share a scale and a zero point, as MatMulNBits has them.
-extern "C" __global__ void gemv_4bit(Matrices<const T> left, const u32* codes, const T* scales,
-                                     const u8* zero_points, i32 rows, i32 columns, i32 blocks,
-                                     i32 block_size, Epilogue<T> epilogue) {
-  constexpr int kCodesPerWord = 8;
+template <int kBits>
+__device__ void multiply_codes(Matrices<const T> left, const LowBitWeights<T>& weights, i32 rows,
+                               i32 column, i32 depth, f32 (&sums)[ROWS]) {
+  constexpr int kCount = 8;
+  const u32 lane = threadIdx.x % kWarpSize;
+  for (u32 group = lane; group < depth / kCount; group += kWarpSize) {
+    const auto codes = weights.load<kCount>(column, group * kCount, kBits);
+    f32 decoded[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      decoded[i] = codes.weight(i, kBits);
+    }
+    accumulate(sums, decoded, left.data + group * kCount, left.row_stride, rows);
+  }
+}
+
+// `depth` is a multiple of 8.
+extern "C" __global__ void gemv_low_bit(Matrices<const T> left, LowBitWeights<T> weights, i32 bits,
+                                        i32 rows, i32 columns, i32 depth, Epilogue<T> epilogue) {
   const i32 column = global_warp();
   if (column >= columns) return;
-
-  const i32 words = blocks * block_size / kCodesPerWord;
-  const int words_per_block_log2 = __ffs(block_size / kCodesPerWord) - 1;
   f32 sums[ROWS] = {};
-  for (i32 word = threadIdx.x % kWarpSize; word < words; word += kWarpSize) {
-    const i32 block = word >> words_per_block_log2;
-    const f32 scale = widen(scales[column * blocks + block]);
-    int zero = 8;
-    if (zero_points) {
-      zero = zero_points[column * ((blocks + 1) / 2) + block / 2] >> (block % 2 * 4) & 15;
-    }
-    const u32 packed = codes[column * words + word];
-    f32 weights[kCodesPerWord];
-#pragma unroll
-    for (int i = 0; i < kCodesPerWord; ++i) {
-      weights[i] = (static_cast<int>(packed >> (4 * i) & 15) - zero) * scale;
-    }
-    accumulate(sums, weights, left.data + word * kCodesPerWord, left.row_stride, rows);
-  }
+  if (bits == 2) multiply_codes<2>(left, weights, rows, column, depth, sums);
+  if (bits == 4) multiply_codes<4>(left, weights, rows, column, depth, sums);
+  if (bits == 8) multiply_codes<8>(left, weights, rows, column, depth, sums);
   finish(sums, 0, rows, column, columns, epilogue);
 }

@@ -7,19 +7,6 @@
 
 using T = ELEMENT;
 
-// Extends a reduction over the warp to all the threads that share the row.
-template <typename Reduce>
-__device__ f32 across_row(f32 x, f32 neutral, Reduce reduce_lanes) {
-  __shared__ f32 partials[kWarpSize];
-  x = reduce_lanes(x);
-  if (blockDim.x == kWarpSize) return x;
-  const u32 lane = threadIdx.x % kWarpSize;
-  __syncthreads();
-  if (lane == 0) partials[threadIdx.x / kWarpSize] = x;
-  __syncthreads();
-  return reduce_lanes(lane < blockDim.x / kWarpSize ? partials[lane] : neutral);
-}
-
 struct Row {
   const T* input;
   T* output;
@@ -40,13 +27,13 @@ struct Row {
   __device__ f32 sum(Term term) const {
     f32 total = 0;
     each([&](f32 x) { total += term(x); });
-    return across_row(total, 0.0f, [](f32 x) { return sum_lanes(x); });
+    return sum_across_block(total);
   }
 
   __device__ f32 largest() const {
     f32 best = -infinity();
     each([&](f32 x) { best = fmaxf(best, x); });
-    return across_row(best, -infinity(), [](f32 x) { return max_lanes(x); });
+    return across_block(best, -infinity(), [](f32 x) { return max_lanes(x); });
   }
 
   // Stores `function(x) * scale + bias`. Either row may be null.

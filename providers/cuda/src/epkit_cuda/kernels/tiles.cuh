@@ -11,14 +11,16 @@
 #include <cutlass/numeric_types.h>
 
 #include "epilogue.cuh"
+#include "slices.cuh"
 
 namespace epkit::tiles {
 
 using cutlass::gemm::GemmShape;
 using cutlass::platform::conditional_t;
 
-constexpr bool kIsHalf = kSame<ELEMENT, f16>;
-using Element = conditional_t<kIsHalf, cutlass::half_t, float>;
+constexpr bool kIsHalf = sizeof(ELEMENT) == 2;
+using Element = conditional_t<kSame<ELEMENT, f16>, cutlass::half_t,
+                              conditional_t<kIsHalf, cutlass::bfloat16_t, float>>;
 
 #if TENSOR_CORES
 constexpr int kDepth = kIsHalf ? 32 : 16;
@@ -54,20 +56,38 @@ __device__ Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
-// The part of the output that this block computes.
+// How many steps of the main loop it takes to sum along `depth` elements.
+__device__ inline i32 count_steps(i32 depth) {
+  return (depth + kDepth - 1) / kDepth;
+}
+
+// The part of the output that this block computes, and its slice of the summed axis.
 struct Tile {
   i32 rows;
   i32 columns;
+  Slices slices;
+  i32 slice;
   i32 batch;
   i32 first_row;
   i32 first_column;
 
-  __device__ Tile(i32 rows, i32 columns) : rows(rows), columns(columns) {
+  __device__ Tile(i32 rows, i32 columns, Slices slices)
+      : rows(rows), columns(columns), slices(slices) {
     const u32 across = (columns + TILE - 1) / TILE;
     const u32 down = (rows + TILE - 1) / TILE;
+    const u32 deep = slices.count;
     first_column = blockIdx.x % across * TILE;
     first_row = blockIdx.x / across % down * TILE;
-    batch = blockIdx.x / across / down;
+    slice = blockIdx.x / across / down % deep;
+    batch = blockIdx.x / across / down / deep;
+  }
+
+  // The host makes no more slices than there are steps.
+  __device__ Span share_of_steps(i32 steps) const { return share_of(steps, slice, slices.count); }
+
+  __device__ Span share_of_depth(i32 depth) const {
+    const Span steps = share_of_steps(count_steps(depth));
+    return {steps.first * kDepth, min(steps.count * kDepth, depth - steps.first * kDepth)};
   }
 };
 
@@ -88,7 +108,12 @@ __device__ void store_staged(const f32* staged, const Tile& tile, i32 first_row,
   for (int down = threadIdx.x / kPacksPerRow; down < height; down += THREADS / kPacksPerRow) {
     const auto sums = load_pack<kCount>(staged + down * kStagedStride + across);
     const i32 row = tile.batch * tile.rows + first_row + down;
-    epilogue.finish<kCount>(sums.items, row * tile.columns + column, column);
+    const i32 offset = row * tile.columns + column;
+    if (tile.slices.sums) {
+      store_pack(tile.slices.at(tile.slice, offset), sums);
+    } else {
+      epilogue.finish<kCount>(sums.items, offset, column);
+    }
   }
 }
 

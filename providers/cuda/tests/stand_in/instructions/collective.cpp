@@ -65,12 +65,17 @@ Action load_matrices(Decoder& decoder) {
 }
 
 // Spreads one register of each lane over 8 lines, and over 8 halves or 4 tf32s from `first` on.
-void unpack(const Register& source, bool is_half, float (*lines)[16], int first) {
+void unpack(const Register& source, std::string_view type, float (*lines)[16], int first) {
+  const bool is_half = type == "f16";
+  const bool is_bfloat = type == "bf16";
   for (int lane = 0; lane < kWarpSize; ++lane) {
     float* line = lines[lane / 4] + first;
     if (is_half) {
       line[lane % 4 * 2] = from_bits<_Float16>(source[lane]);
       line[lane % 4 * 2 + 1] = from_bits<_Float16>(source[lane] >> 16);
+    } else if (is_bfloat) {
+      line[lane % 4 * 2] = from_bfloat16(source[lane]);
+      line[lane % 4 * 2 + 1] = from_bfloat16(source[lane] >> 16);
     } else {
       line[lane % 4] = from_bits<float>(source[lane] & 0xffffe000);
     }
@@ -79,23 +84,23 @@ void unpack(const Register& source, bool is_half, float (*lines)[16], int first)
 
 // D = A B + C, where A has 16 rows and B has 8 columns, and C and D are of f32.
 Action multiply_matrices(Decoder& decoder) {
-  const std::string_view input = decoder.take_one({"f16", "tf32"});
-  const bool is_half = input == "f16";
+  const std::string_view input = decoder.take_one({"f16", "bf16", "tf32"});
+  const bool is_half = input != "tf32";
   decoder.expect(decoder.take(input) && decoder.take(is_half ? "m16n8k16" : "m16n8k8"));
   for (const char* modifier : {"sync", "aligned", "row", "col", "f32", "f32"}) {
     decoder.expect(decoder.take(modifier));
   }
-  return [is_half, d = decoder.slots(0), a = decoder.slots(1), b = decoder.slots(2),
+  return [input, is_half, d = decoder.slots(0), a = decoder.slots(1), b = decoder.slots(2),
           c = decoder.slots(3)](Warp& warp, Lanes lanes) {
     require_whole_warp(lanes);
     const int span = is_half ? 8 : 4;
     float rows[16][16];
     float columns[8][16];
     for (int index = 0; index < 4; ++index) {
-      unpack(warp[a[index]], is_half, rows + index % 2 * 8, index / 2 * span);
+      unpack(warp[a[index]], input, rows + index % 2 * 8, index / 2 * span);
     }
     for (int index = 0; index < 2; ++index) {
-      unpack(warp[b[index]], is_half, columns, index * span);
+      unpack(warp[b[index]], input, columns, index * span);
     }
     for (int lane = 0; lane < kWarpSize; ++lane) {
       float sums[4];

@@ -22,6 +22,12 @@ Bits write_float(Type type, Number value) {
   return type.bits == 32 ? to_bits(static_cast<float>(value)) : to_bits(static_cast<double>(value));
 }
 
+// To the nearest, and to the even one in a tie.
+Bits to_bfloat16(uint32_t single) {
+  if (std::isnan(from_bits<float>(single))) return 0x7fff;
+  return (single + 0x7fff + (single >> 16 & 1)) >> 16;
+}
+
 // How two numbers can stand to each other. A comparison is the set of those for which it holds.
 enum Order : unsigned { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 
@@ -110,6 +116,12 @@ Action decode_conversion(Decoder& decoder) {
       return write_float(half, from_bits<float>(high)) << 16 |
              write_float(half, from_bits<float>(low));
     });
+  }
+  if (const std::string_view type = decoder.take_one({"bf16", "bf16x2"}); !type.empty()) {
+    decoder.expect(decoder.take("rn") && decoder.take("f32"));
+    if (type == "bf16") return decoder.lanewise<1>(to_bfloat16);
+    return decoder.lanewise<2>(
+        [](Bits high, Bits low) { return to_bfloat16(high) << 16 | to_bfloat16(low); });
   }
   const int rounding = take_rounding(decoder);
   const Type target = decoder.take_type();

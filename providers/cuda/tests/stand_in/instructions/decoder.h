@@ -45,6 +45,10 @@ uint64_t to_bits(T value) {
   return bits;
 }
 
+inline float from_bfloat16(uint64_t bits) {
+  return from_bits<float>(bits << 16);
+}
+
 struct Address {
   Slot base;
   int64_t offset;

@@ -15,6 +15,7 @@ from epkit_graph.ops.microsoft.schema import (
     like_input,
     product_shape,
     shape_of,
+    size_of,
     tensor,
 )
 
@@ -30,6 +31,13 @@ def _embedding_types(node: Node) -> Types:
     ids, table = shape_of(node, 0), shape_of(node, 2)
     embedded = tensor(dtype_of(node, 2), (*ids, *table[1:]) if ids and table else None)
     return [embedded, tensor(DataType.INT32, ids and ids[:1]), embedded]
+
+
+def _gated_types(node: Node) -> Types:
+    """Half of the last axis gates the other half."""
+    shape, width = shape_of(node, 0), size_of(node, 1, 0)
+    half = width // 2 if isinstance(width, int) else None
+    return [tensor(dtype_of(node, 0), shape and (*shape[:-1], half))]
 
 
 def _matmul_types(node: Node) -> Types:
@@ -52,7 +60,9 @@ _PRODUCT = {"alpha": 1.0, "transA": 0, "transB": 0}
 _MATMUL = Schema("A B", _matmul_types, {**_PRODUCT, "transBatchA": 0, "transBatchB": 0})
 
 SCHEMAS: Mapping[str, Schema] = {
+    "BiasAdd": Schema("X bias skip", like_input),
     "BiasGelu": Schema("A B", like_input),
+    "BiasSplitGelu": Schema("X bias", _gated_types),
     "EmbedLayerNormalization": Schema(
         "input_ids segment_ids? word_embedding position_embedding segment_embedding? gamma beta "
         "mask? position_ids?",

@@ -11,6 +11,8 @@ from epkit_graph.ops.microsoft.schema import (
     Schema,
     Types,
     dtype_of,
+    like_input,
+    shape_of,
     size_of,
     tensor,
     with_rank_of,
@@ -26,9 +28,22 @@ def _grid_types(node: Node) -> Types:
     return [tensor(dtype_of(node, 0), shape)]
 
 
+def _channels_last_convolution_types(node: Node) -> Types:
+    x = shape_of(node, 0)
+    shape = (x[0], *[None] * (len(x) - 2), size_of(node, 1, 0)) if x else None
+    return [tensor(dtype_of(node, 0), shape)]
+
+
+def _skip_norm_types(node: Node) -> Types:
+    """The result, and the sum that was normalized."""
+    return [*like_input(node)] * 2
+
+
 def _window_without(name: str) -> Mapping[str, object]:
     return {other: kind for other, kind in WINDOW.items() if other != name}
 
+
+_GROUPS = {"activation": Kind.INT, "channels_last": 1, "epsilon": 1e-5, "groups": Kind.INT}
 
 SCHEMAS: Mapping[str, Schema] = {
     "ConvTransposeWithDynamicPads": Schema(
@@ -44,10 +59,15 @@ SCHEMAS: Mapping[str, Schema] = {
     "GridSample": Schema(
         "X Grid", _grid_types, {"align_corners": 0, "mode": "bilinear", "padding_mode": "zeros"}
     ),
+    "GroupNorm": Schema("X gamma beta", like_input, _GROUPS, required=("activation", "groups")),
     "MaxpoolWithMask": Schema(
         "X M", with_rank_of(0), {**_window_without("dilations"), "storage_order": 0}
     ),
+    "NhwcConv": Schema("X W B?", _channels_last_convolution_types, {**WINDOW, "group": 1}),
     "NhwcMaxPool": Schema(
         "x", with_rank_of(0), {**WINDOW, "ceil_mode": 0}, required=("kernel_shape",)
+    ),
+    "SkipGroupNorm": Schema(
+        "X gamma beta skip bias?", _skip_norm_types, _GROUPS, required=("activation", "groups")
     ),
 }

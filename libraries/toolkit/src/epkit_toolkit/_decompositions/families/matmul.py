@@ -49,6 +49,12 @@ class _Term(NamedTuple):
     def arranged(self, labels: Sequence[str]) -> Tensor:
         return self.x.transpose(*map(self.labels.index, labels))
 
+    def spread(self, labels: str) -> Tensor:
+        """With an axis for each of `labels`, of size 1 for those that are not its own."""
+        x = self.arranged([label for label in labels if label in self.labels])
+        missing = [axis for axis, label in enumerate(labels) if label not in self.labels]
+        return x.unsqueeze(*missing) if missing else x
+
     def without_repeats(self) -> _Term:
         """A label that comes twice takes a diagonal."""
         label = next((each for each in self.labels if self.labels.count(each) > 1), None)
@@ -69,9 +75,13 @@ class _Term(NamedTuple):
         return _Term(x, "".join(label for label in self.labels if label in needed))
 
 
-@rewrites("Einsum")
+@rewrites("Einsum", widens=False)
 def _einsum(g: Builder, *inputs: Tensor, equation: str) -> Tensor:
     terms, result = _parse(equation, inputs)
+    everywhere = result + "".join(label for term in terms for label in set(term.labels))
+    # One product rounds halves once. Only what has more steps must be widened.
+    if len(terms) != 2 or any(everywhere.count(label) == 1 for label in everywhere):
+        terms = [term._replace(x=term.x.widened()) for term in terms]
     so_far, *rest = (term.without_repeats() for term in terms)
     for index, term in enumerate(rest):
         needed = result + "".join(later.labels for later in rest[index + 1 :])
@@ -103,6 +113,9 @@ def _contract(a: _Term, b: _Term, needed: str) -> _Term:
     shared = [label for label in a.labels if label in b.labels]
     batch, summed = ([c for c in shared if (c in needed) is kept] for kept in (True, False))
     rows, columns = ([c for c in term.labels if c not in shared] for term in (a, b))
+    if not summed:
+        labels = "".join(sorted([*batch, *rows, *columns], key=needed.index))
+        return _Term(a.spread(labels) * b.spread(labels), labels)
     # A summed axis of size 1 broadcasts too, which MatMul would not do.
     pairs = zip(a.sizes(summed), b.sizes(summed), strict=True)
     depths = [_broadcast(a.x.builder, *pair) for pair in pairs]
