@@ -2,8 +2,9 @@
 
 import numpy as np
 from cpu_testing import graph_model
+from cuda_testing import low_bit_weights
 from ml_dtypes import bfloat16, finfo
-from onnx import helper
+from onnx import helper, numpy_helper
 
 WIDTH, HEADS, VOCABULARY, LAYERS = 32, 2, 50, 2
 
@@ -15,10 +16,13 @@ class _Builder:
         self.constants = {}
         self._random = np.random.default_rng(0)
 
-    def __call__(self, op, *inputs, name=None, **attributes):
+    def __call__(self, op, *inputs, name=None, more_outputs=(), **attributes):
+        domain, _, op = op.rpartition(".")
         name = name or f"{op}{len(self.nodes)}"
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-        self.nodes.append(helper.make_node(op, names, [name], **attributes))
+        self.nodes.append(
+            helper.make_node(op, names, [name, *more_outputs], domain=domain, **attributes)
+        )
         return name
 
     def weights(self, *shape, fan_in=1):
@@ -99,6 +103,61 @@ def decoder(dtype):
     node("MatMul", norm(x), node.weights(WIDTH, VOCABULARY, fan_in=WIDTH), name="logits")
     outputs = ["logits", *(f"present{name}" for name in cache_names())]
     return graph_model(node.nodes, prompt(dtype), node.constants, outputs=outputs)
+
+
+def optimised_encoder(dtype):
+    """Like BERT after onnxruntime's transformer optimiser, whose mask has only the lengths."""
+    node = _Builder(dtype)
+
+    def vectors(count, size=WIDTH):
+        return [node.weights(size) for _ in range(count)]
+
+    def add_and_norm(x, skip, inputs):
+        product = node("MatMul", x, node.weights(inputs, WIDTH, fan_in=inputs))
+        return node("com.microsoft.SkipLayerNormalization", product, skip, *vectors(3))
+
+    ids, mask, segments = (node("Cast", name, to=6) for name in sentences(1, 1))
+    tables = [node.weights(count, WIDTH) for count in (VOCABULARY, 64, 2)]
+    embedding = (ids, segments, *tables, *vectors(2), mask)
+    x = node("com.microsoft.EmbedLayerNormalization", *embedding, more_outputs=["lengths"])
+    for _ in range(LAYERS):
+        projection = node.weights(WIDTH, 3 * WIDTH, fan_in=4 * WIDTH), *vectors(1, 3 * WIDTH)
+        mixed = node("com.microsoft.Attention", x, *projection, "lengths", num_heads=HEADS)
+        x = add_and_norm(mixed, x, WIDTH)
+        hidden = node("MatMul", x, node.weights(WIDTH, 2 * WIDTH, fan_in=WIDTH))
+        hidden = node("com.microsoft.BiasGelu", hidden, *vectors(1, 2 * WIDTH))
+        x = add_and_norm(hidden, x, 2 * WIDTH)
+    return graph_model(node.nodes, sentences(1, 1), node.constants, outputs=[x])
+
+
+def sentences(batch, length):
+    """Each is one token shorter than the one before."""
+    tokens = np.arange(batch * length).reshape(batch, length) * 7 % VOCABULARY
+    mask = np.arange(length) < length - np.arange(batch)[:, None]
+    return {"tokens": tokens, "mask": mask.astype(np.int64), "segments": tokens % 2}
+
+
+def in_4_bits(model):
+    """A decoder with other weights, which are of the form that the builder's `int4` gives."""
+    graph = model.graph
+    shapes = {each.name: each.dims for each in graph.initializer}
+    for index, node in enumerate(graph.node):
+        if node.op_type == "MatMul":
+            (codes, scales), attributes = low_bit_weights(*shapes[node.input[1]], seed=index)
+            op, inputs = "MatMulNBits", [node.input[0], f"codes{index}"]
+        elif node.op_type == "Gather" and node.input[0] in shapes:
+            (codes, scales), _ = low_bit_weights(*shapes[node.input[0]][::-1])
+            codes, attributes = codes.reshape(len(codes), -1), {"block_size": 32}
+            op, inputs = "GatherBlockQuantized", [f"codes{index}", node.input[1]]
+        else:
+            continue
+        inputs.append(f"scales{index}")
+        node.CopyFrom(
+            helper.make_node(op, inputs, node.output, domain="com.microsoft", **attributes)
+        )
+        constants = {f"codes{index}": codes, f"scales{index}": scales * 4}
+        graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in constants.items())
+    return model
 
 
 def cache_names():

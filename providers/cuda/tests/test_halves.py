@@ -6,6 +6,8 @@ from cpu_testing import assert_same, node_model, normal, run_onnxruntime, text_m
 from cuda_testing import run_cuda
 from ml_dtypes import bfloat16
 
+import epkit
+
 GRAPHS = {
     "layer_norm": """mean = ReduceMean<axes=[-1]>(x) d = Sub(x, mean) s = Mul(d, d)
         v = ReduceMean<axes=[-1]>(s) p = Add(v, one) r = Sqrt(p) y = Div(d, r)""",
@@ -33,6 +35,16 @@ def test_bfloat16_is_rounded_to_the_nearest_and_ties_to_even():
     assert_same(narrowed, x.astype(bfloat16), 0)
     (restored,), _ = run_cuda(*node_model("Cast", narrowed, to=1))
     assert_same(restored, narrowed.astype(np.float32), 0)
+
+
+def test_bfloat16_passes_through_dlpack():
+    array = normal(2, 3, dtype=bfloat16)
+    original = epkit.OrtValue.ortvalue_from_numpy(array, "cuda")
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = original.__dlpack__, original.__dlpack_device__
+
+    assert_same(epkit.OrtValue.from_dlpack(Foreign()).numpy(), array, 0)
 
 
 def test_bfloat16_is_rounded_before_it_is_compared_but_not_within_a_chain():

@@ -1,5 +1,8 @@
 """Whole models run as one partition, agree with the CPU provider, and launch and copy little."""
 
+import logging
+
+import cuda_decoders
 import cuda_models
 import numpy as np
 import pytest
@@ -79,6 +82,58 @@ def test_decoder_with_its_cache_on_the_device(dtype):
             feeds = dict(zip(names, outputs[1:], strict=True))
             feeds["tokens"] = epkit.OrtValue.ortvalue_from_numpy(token, "cuda")
     assert "gemm" not in kernels
+
+
+@floats
+def test_an_encoder_that_onnxruntime_has_optimised(dtype):
+    oracle = cpu_session(cuda_models.optimised_encoder(np.float32))
+    with cuda_session(cuda_models.optimised_encoder(dtype)) as session:
+        for batch, length in ((2, 5), (2, 7), (3, 6), (2, 9)):
+            feeds = cuda_models.sentences(batch, length)
+            outputs, kernels = run_as_one_partition(session, feeds)
+            assert error_of(outputs, oracle.run(None, feeds)) <= TOLERANCES[dtype]
+            # Three casts, the embedding and its norm, and the mask's lengths and bias.
+            assert kernels.total() == 7 + 7 * cuda_models.LAYERS
+
+
+@pytest.mark.parametrize("is_quantized", [False, True], ids=["fp32", "int4"])
+def test_a_decoder_from_the_builder(is_quantized):
+    model = cuda_decoders.llama(2)
+    model = cuda_models.in_4_bits(model) if is_quantized else model
+    suffix = "_low_bit" if is_quantized else ""
+    with cuda_session(model) as session:
+        decoder = cuda_decoders.GrowingCache(session, 2)
+        oracle = cuda_decoders.GrowingCache(cpu_session(model), 2, device="cpu")
+        for count, product in ((9, "gemm"), (1, "gemv"), (1, "gemv")):
+            tokens = np.arange(count)[None] * 7 + count
+            with launches() as calls:
+                logits = decoder.feed(tokens)
+            assert error_of([logits], [oracle.feed(tokens)]) <= TOLERANCES[np.float32]
+            (kernels,) = calls
+            assert kernels[product + suffix] == 4 * 2 + 1  # The gate's product is joined.
+            assert kernels["elementwise"] == 4 + 3 * 2
+
+
+def test_slices_and_masks_need_no_trace_for_each_length(stand_in, plan_for, caplog):
+    stand_in.skip_kernels()
+    plan_for(132)
+
+    def traces(run, lengths):
+        caplog.clear()
+        for length in lengths:
+            run(length)
+        return sum(message.startswith("tracing") for message in caplog.messages)
+
+    caplog.set_level(logging.INFO, "epkit.provider.cuda")
+    with cuda_session(cuda_models.optimised_encoder(np.float32)) as session:
+        encode = lambda length: session.run(None, cuda_models.sentences(1, length))  # noqa: E731
+        traces(encode, range(9, 17))
+        assert traces(encode, range(17, 64)) == 0
+    with cuda_session(cuda_models.in_4_bits(cuda_decoders.llama(1))) as session:
+        decoder = cuda_decoders.GrowingCache(session, 1)
+        decode = lambda count: decoder.feed(np.ones((1, count), np.int64))  # noqa: E731
+        traces(decode, [1000, 1, 1])
+        assert traces(decode, [1] * 60) == 1  # At 1,024 keys, the slices double.
 
 
 def test_small_models_copy_only_feeds_and_outputs(stand_in):

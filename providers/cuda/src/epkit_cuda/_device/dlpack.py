@@ -17,6 +17,7 @@ CUDA = 2
 """DLPack's number for the kind of device."""
 
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+_BFLOAT = 4  # numpy has no such kind.
 _VERSIONED_HEADER_BYTES = 32
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -54,7 +55,7 @@ class _Disguise:
         self.__array_interface__ = {
             "version": 3,
             "shape": region.shape,
-            "typestr": region.dtype.numpy.str,
+            "typestr": "<u2" if region.dtype is DataType.BFLOAT16 else region.dtype.numpy.str,
             # numpy refuses a null address, even for an empty array.
             "data": (region.address or 1, False),
         }
@@ -70,7 +71,17 @@ def to_capsule(region: Region, ordinal: int, max_version: tuple[int, int] | None
         address = _capsule_pointer(capsule, b"dltensor")
     tensor = _DLTensor.from_address(address)
     tensor.data, tensor.device_kind, tensor.device_index = region.address, CUDA, ordinal
+    if region.dtype is DataType.BFLOAT16:
+        tensor.kind = _BFLOAT
     return capsule
+
+
+def _type_of(tensor: _DLTensor) -> DataType:
+    if (tensor.kind, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1):
+        return DataType.BFLOAT16
+    if tensor.kind not in _KINDS or tensor.lanes != 1 or tensor.bits not in (8, 16, 32, 64):
+        raise InvalidInput(f"DLPack type {tensor.kind} of {tensor.bits} bits is not supported")
+    return DataType.of(np.dtype(f"{_KINDS[tensor.kind]}{tensor.bits // 8}"))
 
 
 def from_capsule(capsule: object) -> Region:
@@ -79,13 +90,11 @@ def from_capsule(capsule: object) -> Region:
         tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     except ValueError:
         raise InvalidInput("__dlpack__ did not give an unused DLPack capsule") from None
-    if tensor.kind not in _KINDS or tensor.lanes != 1 or tensor.bits not in (8, 16, 32, 64):
-        raise InvalidInput(f"DLPack type {tensor.kind} of {tensor.bits} bits is not supported")
+    dtype = _type_of(tensor)
     shape = tuple(tensor.shape[axis] for axis in range(tensor.rank))
     expected = 1
     for axis in reversed(range(tensor.rank) if tensor.strides and 0 not in shape else ()):
         if shape[axis] != 1 and tensor.strides[axis] != expected:
             raise InvalidInput("a tensor on the GPU must be contiguous")
         expected *= shape[axis]
-    dtype = DataType.of(np.dtype(f"{_KINDS[tensor.kind]}{tensor.bits // 8}"))
     return Region((tensor.data or 0) + tensor.byte_offset, dtype, shape, capsule)

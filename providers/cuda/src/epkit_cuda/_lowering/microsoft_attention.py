@@ -253,12 +253,12 @@ def _grouped_attention(
 
     # A prompt starts at 0 and may end in padding. Later tokens end at their batch's last key.
     is_prompt = total.item() == tokens
-    last_keys = tracer.reshape(last_keys, (batch, 1))
-    lengths = tracer.realize(tracer.apply("{0} + 1", last_keys, dtype=DataType.INT64))
+    # Every layer has the same lengths and places.
+    ends = tracer.apply("{0} + 1", tracer.reshape(last_keys, (batch, 1)), dtype=DataType.INT64)
+    lengths = tracer.once((last_keys, "lengths"), ends)
     formula = "{2}" if is_prompt else "{0} < {1} ? {3} : {0} - {1} + {2}"
-    places = tracer.realize(
-        tracer.apply(formula, lengths, tokens, Coordinate((tokens,)), MAX_ELEMENTS)
-    )
+    steps = tracer.apply(formula, lengths, tokens, Coordinate((tokens,)), MAX_ELEMENTS)
+    places = tracer.once((last_keys, formula), steps)
     if attributes.get("do_rotary"):
         if cosines is None or sines is None:
             raise InvalidInput("do_rotary needs tables of cosines and sines")
