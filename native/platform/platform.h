@@ -37,6 +37,7 @@ struct ProcessorFeatures {
   bool avx512 = false;  // F, BW, DQ and VL. Each of the next two implies it.
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
+  bool by_intel = false;
 
   bool arm_dot_product = false;
   bool arm_bf16 = false;

@@ -45,6 +45,7 @@ ProcessorFeatures processor_features() {
                     has_all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   features.avx512_vnni = features.avx512 && has_all(extended.c, bit_AVX512VNNI);
   features.avx512_bf16 = features.avx512 && has_all(newer.a, bit_AVX512BF16);
+  features.by_intel = read_leaf(0).b == signature_INTEL_ebx;
   return features;
 }
 

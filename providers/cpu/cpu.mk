@@ -45,7 +45,8 @@ neon: $(VENV)/.group-build ## Build the CPU provider for Arm, and run the kernel
 
 avx512: ## Run the kernel tests on the AVX-512 loops, with their intrinsics emulated on AVX2
 	$(MAKE) VENV=$(EMULATED) EMULATE_AVX512=ON build $(EMULATED)/.group-test
-	EPKIT_CPU_ISA=avx512 $(EMULATED)/bin/pytest $(or $(ARGS),@providers/cpu/tests/kernel_tests.txt)
+	EPKIT_CPU_ISA=avx512 EPKIT_CPU_BFLOAT16=instructions \
+		$(EMULATED)/bin/pytest $(or $(ARGS),@providers/cpu/tests/kernel_tests.txt)
 
 races: ## Run the executor and its thread pool under ThreadSanitizer
 	$(MAKE) VENV=$(RACES) SANITIZE=thread build $(RACES)/.group-test

@@ -3,9 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from cpu_testing import assert_same, node_model, normal, run_node
-
-import epkit
+from bfloat16_testing import compiled_size, model_of
+from cpu_testing import assert_same, node_model, normal, run_cpu, run_node
 
 HALVES = [np.float16, ml_dtypes.bfloat16]
 
@@ -34,10 +33,28 @@ def test_no_weight_is_rounded(odd_one, dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_they_take_half_the_room(dtype, tmp_path):
-    def compiled_size(w):
+    def size_with(w):
         model, _ = node_model("MatMul", normal(1, 256), w, constant=[1])
-        epkit.compile(model, tmp_path / "model.epk", providers=["cpu"])
-        return (tmp_path / "model.epk").stat().st_size
+        return compiled_size(model, "cpu", tmp_path / "model.epk")
 
     wide, narrow = normal(256, 512), weights_of(dtype, 256, 512)
-    assert compiled_size(wide) - compiled_size(narrow) == pytest.approx(wide.nbytes / 2, rel=0.01)
+    assert size_with(wide) - size_with(narrow) == pytest.approx(wide.nbytes / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_scale_after_the_product_does_not_widen_them(dtype, tmp_path):
+    w, scale = weights_of(dtype, 400, 203), normal(203)
+    model = model_of(["p = MatMul (x, w)", "y = Mul (p, s)"], {"x": normal(1, 400)}, w=w, s=scale)
+    assert compiled_size(model, "cpu", tmp_path / "model.epk") < 0.6 * w.nbytes
+    for x in (normal(rows, 400) for rows in (1, 6, 50)):
+        assert_same(run_cpu(model, {"x": x}), [np.float32(x.astype(float) @ w * scale)], 1e-4)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_tied_embedding_of_halves_is_held_once(dtype, tmp_path):
+    table, ids = (normal(1000, 96) / 20).astype(dtype), {"x": np.int64([3, 999, -1000])}
+    nodes = ["rows = Gather (table, x)", "t = Transpose (table)", "y = MatMul (rows, t)"]
+    model = model_of(nodes, ids, table=table)
+    assert compiled_size(model, "cpu", tmp_path / "model.epk") < 1.1 * table.nbytes
+    wide = table.astype(float)
+    assert_same(run_cpu(model, ids), [(wide[ids["x"]] @ wide.T).astype(dtype)], 2e-3)

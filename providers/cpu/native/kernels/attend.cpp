@@ -47,7 +47,8 @@ class Attend final : public Kernel {
         query_perm_(setup.shape("query_perm")),
         key_perm_(setup.shape("key_perm")),
         value_perm_(setup.shape("value_perm")),
-        output_perm_(setup.shape("output_perm")) {
+        output_perm_(setup.shape("output_perm")),
+        precision_(precision_of(setup)) {
     require(output_perm_.rank() == 4 && output_perm_[3] == 3, "output rows must stay contiguous");
   }
 
@@ -93,13 +94,15 @@ class Attend final : public Kernel {
                       .output = {y.data<float>(), strides[0], strides[1], strides[2]},
                       .scale = scale_,
                       .mask = mask ? mask->view(call.run, sized(queries, keys)) : Heads{},
-                      .zero_nans = zero_nans_});
+                      .zero_nans = zero_nans_,
+                      .precision = precision_});
   }
 
  private:
   float scale_;
   bool zero_nans_;
   Shape query_perm_, key_perm_, value_perm_, output_perm_;
+  Precision precision_;
 };
 
 EPKIT_KERNEL(Attend, "Attend");

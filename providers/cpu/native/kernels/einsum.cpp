@@ -132,6 +132,7 @@ template <class T>
 struct Batch {
   Shape shape, a_strides, b_strides;
   Matrix<T> a, b;
+  Precision precision = {};
 
   void run(Run& run, T* c) const {
     const int64_t count = shape.count(), size = a.rows * b.columns;
@@ -153,7 +154,8 @@ struct Batch {
     }
     for (int64_t i = 0; i < count; ++i) {
       run.poll();
-      multiply(run, at(a, a_strides, i), at(b, b_strides, i), c + i * size, b.columns);
+      multiply(run, at(a, a_strides, i), at(b, b_strides, i), c + i * size, b.columns, false,
+               precision);
     }
   }
 
@@ -214,7 +216,7 @@ struct Batch {
   void run_side_by_side(Run& run, float* c, int threads) const {
     run.parallel(shape.count(), threads, [&](int64_t i, Worker& worker) {
       multiply(worker, at(a, a_strides, i), at(b, b_strides, i), c + i * a.rows * b.columns,
-               b.columns);
+               b.columns, false, precision);
     });
   }
 };
@@ -222,7 +224,10 @@ struct Batch {
 // The evaluation of one call.
 class Contraction {
  public:
-  Contraction(Run& run, DType dtype) : run_(run), dtype_(dtype) { sizes_.fill(1); }
+  Contraction(Run& run, DType dtype, Precision precision)
+      : run_(run), dtype_(dtype), precision_(precision) {
+    sizes_.fill(1);
+  }
 
   void add(const Tensor& tensor, const Shape& labels) {
     require(tensor.dtype() == dtype_, "the operands mix ", dtype_, " and ", tensor.dtype());
@@ -329,8 +334,8 @@ class Contraction {
     dispatch(Summable{}, dtype_, [&]<class T>() {
       const Matrix<T> left = as_matrices<T>(a, batch, rows, inner);
       const Matrix<T> right = as_matrices<T>(b, batch, inner, columns);
-      Batch<T>{sizes_of(batch), a.strides_of(batch), b.strides_of(batch), left, right}.run(
-          run_, result.tensor.raw<T>());
+      Batch<T>{sizes_of(batch), a.strides_of(batch), b.strides_of(batch), left, right, precision_}
+          .run(run_, result.tensor.raw<T>());
     });
     return result;
   }
@@ -382,6 +387,7 @@ class Contraction {
 
   Run& run_;
   DType dtype_;
+  Precision precision_;
   std::array<int64_t, kLabels> sizes_;
   std::vector<Factor> factors_;
   LabelSet wanted_ = 0;
@@ -390,13 +396,14 @@ class Contraction {
 
 class Einsum final : public Kernel {
  public:
-  explicit Einsum(const Setup& setup) : equation_(setup.text("equation")) {
+  explicit Einsum(const Setup& setup)
+      : equation_(setup.text("equation")), precision_(precision_of(setup)) {
     require(std::ssize(equation_.inputs) == setup.input_count(), "the equation has ",
             equation_.inputs.size(), " terms for ", setup.input_count(), " operands");
   }
 
   void run(Call& call) const override {
-    Contraction contraction(call.run, call.input(0).dtype());
+    Contraction contraction(call.run, call.input(0).dtype(), precision_);
     int64_t ellipsis_rank = 0;
     for (int i = 0; i < call.input_count(); ++i) {
       const Labels& term = equation_.inputs[i];
@@ -415,6 +422,7 @@ class Einsum final : public Kernel {
 
  private:
   Equation equation_;
+  Precision precision_;
 };
 
 EPKIT_KERNEL(Einsum, "Einsum");

@@ -73,7 +73,8 @@ struct Pairs {
 };
 
 // Many small products, one per task, each packing its own B.
-void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b, float* y) {
+void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b, float* y,
+                   Precision precision) {
   const int64_t depth = pairs.b.rows;
   const int64_t columns = pairs.b.columns;
   const double work = pairs.count() * (pairs.a.rows / 8.0 + 1) * depth * columns;
@@ -86,7 +87,7 @@ void multiply_each(Run& run, const Pairs& pairs, const float* a, const float* b,
     } else if (left.rows == 1) {
       simd::table().vector_times_matrix(right.data, columns, depth, columns, left.data, result);
     } else {
-      multiply(worker, left, right, result, columns);
+      multiply(worker, left, right, result, columns, false, precision);
     }
   });
 }
@@ -99,7 +100,8 @@ class MatMul final : public Kernel {
       : alpha_(setup.real("alpha")),
         transpose_a_(setup.flag("transA")),
         transpose_b_(setup.flag("transB")),
-        epilogue_(setup, kResidual) {
+        epilogue_(setup, kResidual),
+        precision_(precision_of(setup)) {
     const Tensor* b = setup.constant(kB);
     if (!b || b->dtype() != DType::kFloat || b->rank() != 2) {
       return;
@@ -113,7 +115,7 @@ class MatMul final : public Kernel {
       }
       scale = factors.data();
     }
-    weights_.emplace(matrix, scale);
+    weights_.emplace(matrix, scale, precision_);
     packing::replaces(b->raw());
     setup.consume(kB);
   }
@@ -163,23 +165,24 @@ class MatMul final : public Kernel {
   }
 
   template <class T>
-  static void multiply_pairs(Run& run, const Pairs& pairs, const T* a, const T* b, T* y) {
+  void multiply_pairs(Run& run, const Pairs& pairs, const T* a, const T* b, T* y) const {
     if constexpr (std::is_same_v<T, float>) {
       constexpr double kLargeProduct = 1 << 28;
       const bool large = 1.0 * pairs.result_size() * pairs.b.rows > kLargeProduct;
       if (!large && (pairs.count() >= 2 * run.threads() || pairs.a.rows == 1)) {
-        return multiply_each(run, pairs, a, b, y);
+        return multiply_each(run, pairs, a, b, y, precision_);
       }
     }
     for (int64_t pair = 0; pair < pairs.count(); ++pair) {
       multiply(run, pairs.matrix(pairs.a, a, pair), pairs.matrix(pairs.b, b, pair),
-               y + pair * pairs.result_size(), pairs.b.columns);
+               y + pair * pairs.result_size(), pairs.b.columns, false, precision_);
     }
   }
 
   double alpha_;
   bool transpose_a_, transpose_b_;
   Epilogue epilogue_;
+  Precision precision_;
   std::optional<PackedWeights> weights_;
 };
 
@@ -190,7 +193,8 @@ class GatherColumns final : public Kernel {
   explicit GatherColumns(Setup& setup) {
     const Tensor* b = setup.constant(kB);
     require(b && b->rank() == 2, "the table must be a constant matrix");
-    weights_ = PackedWeights(Stack(b->shape(), setup.flag("transB"), kB).matrix(b->data<float>()));
+    weights_ = PackedWeights(Stack(b->shape(), setup.flag("transB"), kB).matrix(b->data<float>()),
+                             nullptr, precision_of(setup));
     packing::replaces(b->raw());
     setup.consume(kB);
   }

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "epkit/gil.h"
+#include "kernels/primitives/precision.h"
 #include "platform/cgroups.h"
 #include "python/convert.h"
 #include "python/saving.h"
@@ -249,11 +250,14 @@ PYBIND11_MODULE(_native, module) {
       .def("run", run);
 
   module.attr("MAX_RANK") = kMaxRank;
+  module.attr("MIN_BFLOAT16_DEPTH") = kMinBfloat16Depth;
   module.def("build_id", [] { return py::bytes(build_id()); });
   module.def("kernel_names", [] { return to_list(kernel_names()); });
   module.def("pool_size", pool_size);
   module.def("instruction_sets", [] { return to_list(simd::usable_instruction_sets()); });
   module.def("select_instruction_set", simd::select_instruction_set);
+  module.def("has_bfloat16", [] { return simd::bfloat16_table() != nullptr; });
+  module.def("has_fast_bfloat16", simd::has_fast_bfloat16);
   module.def("cgroup_limits", [](const std::string& membership, const std::string& mount) {
     const auto limits = platform::read_cgroup_limits(membership, mount);
     return py::make_tuple(limits.cpus, limits.memory);

@@ -1,7 +1,7 @@
 #include "simd/dispatch.h"
 
 #include "platform/platform.h"
-#include "simd/table.h"
+#include "simd/bfloat16_table.h"
 
 namespace epkit::simd {
 
@@ -9,8 +9,10 @@ extern const Table baseline_table;
 #ifdef __x86_64__
 extern const Table avx2_table;
 extern const Table avx512_table;
+extern const Bfloat16Table avx512_bf16_table;
 #elif defined(__aarch64__)
 extern const Table neon_table;
+extern const Bfloat16Table neon_bf16_table;
 #endif
 
 namespace {
@@ -48,6 +50,22 @@ const Table* selected = usable_tables().front();
 
 const Table& table() {
   return *selected;
+}
+
+const Bfloat16Table* bfloat16_table() {
+  [[maybe_unused]] static const platform::ProcessorFeatures has = usable_features();
+#ifdef __x86_64__
+  return selected == &avx512_table && has.avx512_bf16 ? &avx512_bf16_table : nullptr;
+#elif defined(__aarch64__)
+  return selected == &neon_table && has.arm_bf16 ? &neon_bf16_table : nullptr;
+#else
+  return nullptr;
+#endif
+}
+
+// Sapphire Rapids starts one VDPBF16PS in the time of four fused multiply-adds.
+bool has_fast_bfloat16() {
+  return bfloat16_table() && !usable_features().by_intel;
 }
 
 std::vector<std::string> usable_instruction_sets() {

@@ -13,4 +13,7 @@ std::vector<std::string> usable_instruction_sets();
 // usable.
 bool select_instruction_set(const std::string& name);
 
+// Whether the chosen one multiplies bfloat16 here, and faster than float.
+bool has_fast_bfloat16();
+
 }  // namespace epkit::simd

@@ -17,7 +17,7 @@ void activate_rows(const Activation& activation, const float* x, float* y, int64
   });
 }
 
-void activate(const Activation& activation, const float* x, float* y, int64_t count) {
+inline void activate(const Activation& activation, const float* x, float* y, int64_t count) {
   activate_rows(activation, x, y, 1, count, 0);
 }
 
@@ -62,8 +62,8 @@ void combine(const float* a, int64_t a_step, const float* b, int64_t b_step, flo
   }
 }
 
-void arithmetic(Arithmetic operation, const float* a, int64_t a_step, const float* b,
-                int64_t b_step, float* y, int64_t count) {
+inline void arithmetic(Arithmetic operation, const float* a, int64_t a_step, const float* b,
+                       int64_t b_step, float* y, int64_t count) {
   switch (operation) {
     case Arithmetic::kAdd:
       return combine(a, a_step, b, b_step, y, count, [](Vec l, Vec r) { return l + r; });
@@ -76,7 +76,7 @@ void arithmetic(Arithmetic operation, const float* a, int64_t a_step, const floa
   }
 }
 
-void blend(float kept, float* y, float added, const float* x, int64_t count) {
+inline void blend(float kept, float* y, float added, const float* x, int64_t count) {
   for_each_vector(count, [=](int64_t at, int64_t lanes) {
     store(y + at, kept * load(y + at, lanes) + added * load(x + at, lanes), lanes);
   });

@@ -16,8 +16,6 @@
 
 #define EPKIT_QUOTE_(isa) #isa
 #define EPKIT_QUOTE(isa) EPKIT_QUOTE_(isa)
-#define EPKIT_TABLE_(isa) isa##_table
-#define EPKIT_TABLE(isa) EPKIT_TABLE_(isa)
 
 namespace epkit::simd {
 
@@ -47,7 +45,8 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .normalize = normalize,
     .copy_rows = copy_rows,
     .transpose = transpose,
-    .gemm = gemm,
+    .gemm = gemm<ByRows<Floats>>,
+    .gemm_narrow = gemm_narrow,
     .matrix_times_vector = matrix_times_vector,
     .vector_times_matrix = vector_times_matrix,
     .matrix_times_vectors = matrix_times_vectors,

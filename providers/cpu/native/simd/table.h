@@ -55,13 +55,13 @@ struct Gaps {
   int64_t first = INT64_MAX, each = 0, skip = 0;
 };
 
-// C = activation(A * B + bias + residual), for any number of rows and one panel of columns.
+// C = activation(A * B * scale + bias + residual), for any number of rows and one panel of columns.
 struct GemmBlock {
   int64_t rows, columns, depth;
   const float* a;
   int64_t a_stride;
   Gaps a_gaps;
-  const float* b;  // `depth` rows, each of `columns` rounded up to whole vectors.
+  const void* b;  // `depth` rows, each of `columns` rounded up to whole vectors.
   float* c;
   int64_t c_stride;
   bool accumulate;    // Add to C, in place of the bias.
@@ -70,6 +70,7 @@ struct GemmBlock {
   Activation activation;
   const void* upcoming;  // The next panel, to be fetched from memory meanwhile.
   int64_t upcoming_bytes;
+  const float* scale = nullptr;  // One per column.
 };
 
 // A matrix, and `count` vectors that it takes from x to y.
@@ -155,6 +156,8 @@ struct Table {
   void (*transpose)(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
                     int64_t columns);
   void (*gemm)(const GemmBlock& block);
+  // For a B in 16 bits, of a whole `panel_width`. Each tile of rows widens it again.
+  void (*gemm_narrow)(const GemmBlock& block, StoredFormat format);
   // For a matrix that is read too few times to be worth packing: y = M x, and y = x M.
   void (*matrix_times_vector)(const float* matrix, int64_t stride, int64_t rows, int64_t columns,
                               const float* x, float* y);
@@ -166,6 +169,10 @@ struct Table {
   void (*max_pool)(const WindowRow& row);
   WinogradTransforms winograd2, winograd4;  // By the side of an output tile.
 };
+
+// The name of the table that a build for an instruction set defines.
+#define EPKIT_TABLE_(isa) isa##_table
+#define EPKIT_TABLE(isa) EPKIT_TABLE_(isa)
 
 // The table for this machine.
 const Table& table();

@@ -13,6 +13,7 @@ from epkit.sdk import (
     Description,
     Device,
     Executable,
+    Graph,
     Node,
     Partition,
     Refusal,
@@ -20,7 +21,7 @@ from epkit.sdk import (
     Unavailable,
     hookimpl,
 )
-from epkit_cpu import _native, _saving
+from epkit_cpu import _bfloat16, _native, _saving
 from epkit_cpu._executable import CpuExecutable
 from epkit_toolkit import architecture
 
@@ -67,10 +68,13 @@ def epkit_devices(options: Options) -> Sequence[Device] | Unavailable:
     device = _choose_device()
     if isinstance(device, Unavailable):
         return device
-    caveat = "there are no bfloat16 kernels, so arithmetic stays float32"
-    return [
-        dataclasses.replace(device, caveat=caveat) if options.precision == "bfloat16" else device
-    ]
+    if options.precision != "bfloat16":
+        return [device]
+    support = _bfloat16.support()
+    if isinstance(support, Unavailable):
+        return support
+    identity = f"{device.identity}, bfloat16 by {support.method}"
+    return [Device(device.name, identity=identity, caveat=support.caveat)]
 
 
 @hookimpl
@@ -81,22 +85,40 @@ def epkit_open(settings: Settings) -> _native.Workspace:
 
 
 @hookimpl
-def epkit_capability(nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
+def epkit_capability(
+    graph: Graph, nodes: Sequence[Node], options: Options, settings: Settings
+) -> Iterator[Claim | Refusal]:
+    from epkit_cpu._reduction import reduced_names
     from epkit_cpu._registry import refusal_of
 
+    method = _bfloat16.method_for(options.precision, settings)
+    reduced = reduced_names(graph, method, optimize=settings.optimize) if method else {}
     for node in nodes:
-        reason = refusal_of(node)
-        yield Claim(node) if reason is None else Refusal(node, reason)
+        if (reason := refusal_of(node)) is not None:
+            yield Refusal(node, reason)
+        elif node in reduced:
+            yield Claim(node, tag=reduced[node], precision="bfloat16")
+        else:
+            yield Claim(node)
 
 
 @hookimpl
 def epkit_compile(
-    partition: Partition, device: Device, settings: Settings, state: _native.Workspace
+    partition: Partition,
+    options: Options,
+    device: Device,
+    settings: Settings,
+    state: _native.Workspace,
 ) -> Executable:
     # Imported here, because a start from the cache does not need the compiler.
     from epkit_cpu._compiler import compile_graph
+    from epkit_cpu._reduction import Reduction
 
-    program, recipe = compile_graph(partition, optimize=settings.optimize)
+    tags = [claim.tag for claim in partition.claims if isinstance(claim.tag, set)]
+    reduction = Reduction(
+        _bfloat16.method_for(options.precision, settings), frozenset().union(*tags)
+    )
+    program, recipe = compile_graph(partition, reduction, optimize=settings.optimize)
     return CpuExecutable(program, state, functools.partial(_saving.save, recipe, device.identity))
 
 

@@ -85,6 +85,36 @@ inline __m512i dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   return __m512i(total);
 }
 
+// The bfloat16 instructions take subnormal numbers for zero, whatever the thread's mode is.
+inline __m512 flushed(__m512 x) {
+  const __v16si code = __v16si(x);
+  return __m512((code & 0x7f800000) == 0 ? code & INT32_MIN : code);
+}
+
+inline __m512 flushed_multiply_add(__m512 a, __m512 b, __m512 sum) {
+  const auto [x, y, z] = std::bit_cast<std::array<Halves<__v8sf>, 3>>(
+      std::array<__v16sf, 3>{flushed(a), flushed(b), flushed(sum)});
+  return flushed(std::bit_cast<__v16sf>(Halves<__v8sf>{_mm256_fmadd_ps(x.low, y.low, z.low),
+                                                       _mm256_fmadd_ps(x.high, y.high, z.high)}));
+}
+
+// Each lane gains the product of its upper halves, and then that of its lower ones.
+inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+  sum = flushed_multiply_add(__m512(__v16su(a) & 0xffff0000), __m512(__v16su(b) & 0xffff0000), sum);
+  return flushed_multiply_add(__m512(__v16su(a) << 16), __m512(__v16su(b) << 16), sum);
+}
+
+// To nearest, with ties to even. A NaN becomes quiet.
+inline __v16hu to_bfloat16(__m512 x) {
+  const __v16su code = __v16su(flushed(x));
+  const __v16su rounded = x != x ? code | 0x00400000 : code + 0x7fff + (code >> 16 & 1);
+  return __builtin_convertvector(rounded >> 16, __v16hu);
+}
+
+inline __m512bh cvtne2ps_pbh(__m512 high, __m512 low) {
+  return std::bit_cast<__m512bh>(Halves<__v16hu>{to_bfloat16(low), to_bfloat16(high)});
+}
+
 }  // namespace
 }  // namespace emulated
 
@@ -95,5 +125,7 @@ inline __m512i dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
 #define _mm512_maskz_loadu_ps emulated::maskz_loadu_ps
 #define _mm512_mask_storeu_ps emulated::mask_storeu_ps
 #define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
+#define _mm512_dpbf16_ps emulated::dpbf16_ps
+#define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_madd_epi16(a, b) EPKIT_BY_HALVES(_mm256_madd_epi16, a, b)
 #define _mm512_shuffle_epi8(a, b) EPKIT_BY_HALVES(_mm256_shuffle_epi8, a, b)

@@ -95,7 +95,7 @@ test_on() {
 require aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
 require qemu-aarch64 qemu-user
 require apt-get apt
-unset EPKIT_CPU_ISA
+unset EPKIT_CPU_ISA EPKIT_CPU_BFLOAT16
 
 requirements=$(cat pyproject.toml "${PACKAGES[@]/%//pyproject.toml}" | cksum)
 if [[ ! -e $BUILD/.ready || $(<"$BUILD/.ready") != "$requirements" ]]; then
@@ -109,3 +109,5 @@ install_for_arm --no-deps "${PACKAGES[@]}"
 build_module
 test_on neoverse-n1 neon "${@:-$KERNEL_TESTS}"
 test_on cortex-a72 baseline "${@:-$KERNEL_TESTS}"
+# Of qemu 7's processors, only this one has bfloat16.
+EPKIT_CPU_BFLOAT16=instructions test_on max neon "${@:-providers/cpu/tests/test_bfloat16_kernels.py}"

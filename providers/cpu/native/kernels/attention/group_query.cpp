@@ -96,7 +96,8 @@ class GroupQueryAttention final : public Kernel {
         interleaved_(setup.flag("rotary_interleaved")),
         smooth_(setup.integer("smooth_softmax") == 1),
         slides_(setup.has("sliding_window_cache") && setup.flag("sliding_window_cache")),
-        softcap_(static_cast<float>(setup.real("softcap"))) {
+        softcap_(static_cast<float>(setup.real("softcap"))),
+        precision_(precision_of(setup)) {
     require(heads_ > 0 && kv_heads_ > 0 && heads_ <= INT32_MAX && heads_ % kv_heads_ == 0, heads_,
             " query heads cannot share ", kv_heads_, " key heads");
     require(!slides_ || (window_ > 0 && causal_),
@@ -253,6 +254,7 @@ class GroupQueryAttention final : public Kernel {
 
   void solve(Call& call, AttentionProblem problem, Extents extents) const {
     problem.softcap = softcap_;
+    problem.precision = precision_;
     problem.zero_when_masked = true;
     const std::optional<Tensor> bias = read_bias(call, problem, extents);
     problem.mask = bias ? mask_view(*bias, problem) : Heads{};
@@ -312,6 +314,7 @@ class GroupQueryAttention final : public Kernel {
   int64_t heads_, kv_heads_, window_;
   bool causal_, rotates_, interleaved_, smooth_, slides_;
   float softcap_;
+  Precision precision_;
   std::optional<float> scale_;
   std::optional<int64_t> cache_bits_, sparse_block_size_;
   std::optional<std::array<float, 2>> norm_epsilons_;  // For the queries and for the keys.

@@ -132,7 +132,8 @@ class MultiHeadAttention final : public Kernel {
         causal_(setup.flag("unidirectional")),
         projected_(setup.flag("projected")),
         widths_(setup.shape("qkv_hidden_sizes")),
-        penalty_(static_cast<float>(setup.real("mask_filter_value"))) {
+        penalty_(static_cast<float>(setup.real("mask_filter_value"))),
+        precision_(precision_of(setup)) {
     require(widths_.rank() == 0 || widths_.rank() == 3, "qkv_hidden_sizes must have 3 entries");
     widths_.count();
     if (setup.real("scale") != 0) {
@@ -166,6 +167,7 @@ class MultiHeadAttention final : public Kernel {
 
     const HeadTensor y = output_heads(call, kY, {q.batch, q.heads, q.rows, v.size}, true);
     AttentionProblem problem = attention_problem(q, k, v, y, scale_);
+    problem.precision = precision_;
     const std::optional<Tensor> mask = whole_mask(call, problem);
     problem.mask = mask ? mask_view(*mask, problem) : Heads{};
     const int64_t past = k.rows - fresh_keys;
@@ -281,6 +283,7 @@ class MultiHeadAttention final : public Kernel {
   bool causal_, projected_;
   Shape widths_;
   float penalty_;
+  Precision precision_;
   std::optional<float> scale_;
 };
 

@@ -31,7 +31,8 @@ class Attention final : public Kernel {
         kv_heads_(setup.integer("kv_num_heads")),
         softcap_(static_cast<float>(setup.real("softcap"))),
         left_(setup.integer("left_window_size")),
-        right_(setup.integer("right_window_size")) {
+        right_(setup.integer("right_window_size")),
+        precision_(precision_of(setup)) {
     require(left_ >= -1 && right_ >= -1, "a window size is -1 or more, not ",
             std::min(left_, right_));
     const int64_t mode = setup.integer("qk_matmul_output_mode");
@@ -57,6 +58,7 @@ class Attention final : public Kernel {
     const HeadTensor v = with_past(call, kV, kPastValue, kPresentValue, values);
     const HeadTensor y = output_heads(call, kY, {q.batch, q.heads, q.rows, v.size}, rank == 3);
     AttentionProblem problem = attention_problem(q, k, v, y, scale_);
+    problem.precision = precision_;
     problem.softcap = softcap_;
     problem.zero_when_masked = true;
 
@@ -123,6 +125,7 @@ class Attention final : public Kernel {
   int64_t q_heads_, kv_heads_;
   float softcap_;
   int64_t left_, right_;  // How far a query sees, to either side of its own position.
+  Precision precision_;
   ScoreStage stage_;
   std::optional<float> scale_;
 };

@@ -44,27 +44,31 @@ void convolve_doubles(Run& run, const Window& window, const FilterShape& shape, 
 }
 
 std::unique_ptr<Filter> make_filter(const FilterShape& shape, const Tensor& weights,
-                                    const float* scale = nullptr, int64_t winograd = 0) {
+                                    Precision precision, const float* scale = nullptr,
+                                    int64_t winograd = 0) {
   if (winograd != 0) {
     return make_winograd_filter(shape, weights.data<float>(), scale, static_cast<int>(winograd));
   }
   if (shape.group_inputs == 1 && shape.group_outputs == 1) {
     return make_depthwise_filter(shape, weights.data<float>(), scale);
   }
-  return make_gemm_filter(shape, weights.data<float>(), scale);
+  return make_gemm_filter(shape, weights.data<float>(), scale, precision);
 }
 
 }  // namespace
 
 Conv::Conv(Setup& setup)
-    : options_(setup), groups_(setup.integer("group")), epilogue_(setup, kResidual) {
+    : options_(setup),
+      groups_(setup.integer("group")),
+      epilogue_(setup, kResidual),
+      precision_(precision_of(setup)) {
   const int64_t winograd = setup.integer("winograd");
   const Tensor* weights = setup.constant(kWeights);
   if (!weights || weights->dtype() != DType::kFloat) {
     return;
   }
   const int64_t outputs = shape_.emplace(weights->shape(), groups_).outputs();
-  filter_ = make_filter(*shape_, *weights, weight_scale(setup, outputs), winograd);
+  filter_ = make_filter(*shape_, *weights, precision_, weight_scale(setup, outputs), winograd);
   setup.consume(kWeights);
   if (const float* bias = per_channel<float>(setup.constant(kBias), outputs, "bias")) {
     bias_.assign(bias, bias + outputs);
@@ -96,7 +100,7 @@ void Conv::run(Call& call) const {
   }
   const float* addend = fed_bias ? per_channel<float>(fed_bias, shape.outputs(), "bias") : bias();
   epilogue_.produce(call, y_shape, [&](float* y, const float* residual, const auto& activation) {
-    const auto fresh = filter_ ? nullptr : make_filter(shape, call.input(kWeights));
+    const auto fresh = filter_ ? nullptr : make_filter(shape, call.input(kWeights), precision_);
     const GemmOutput out{y, shape.outputs(), addend, residual, activation};
     (fresh ? fresh : filter_)->convolve(call.run, {placed, x.dim(0), x.data<float>(), out});
   });

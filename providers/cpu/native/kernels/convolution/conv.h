@@ -28,6 +28,7 @@ class Conv final : public Kernel {
   WindowOptions options_;
   int64_t groups_;
   Epilogue epilogue_;
+  Precision precision_;
   std::optional<FilterShape> shape_;
   std::unique_ptr<Filter> filter_;
   std::vector<float> bias_;

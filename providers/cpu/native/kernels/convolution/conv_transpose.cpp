@@ -163,7 +163,8 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
       : options_(setup),
         groups_(setup.integer("group")),
         output_padding_(setup.shape("output_padding")),
-        output_size_(setup.shape("output_shape")) {
+        output_size_(setup.shape("output_shape")),
+        precision_(precision_of(setup)) {
     const Tensor* weights = setup.constant(kWeights);
     if (weights && weights->dtype() == DType::kFloat) {
       sizes_.emplace(FilterShape(weights->shape(), groups_));
@@ -172,7 +173,7 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
                                              ? HeapArray<float>(weights->count())
                                              : taps_before_outputs<float>(*sizes_, *weights);
       for (int64_t group = 0; group < groups_; ++group) {
-        packed_.emplace_back(group_weights(*sizes_, reordered, group));
+        packed_.emplace_back(group_weights(*sizes_, reordered, group), nullptr, precision_);
       }
       setup.consume(kWeights);
     }
@@ -220,7 +221,8 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
                         sizes.group_inputs, sizes.inputs()};
       T* target = contributions.data<T>() + group * sizes.group_columns();
       if (!packed) {
-        multiply(call.run, x, group_weights(sizes, reordered, group), target, stride);
+        multiply(call.run, x, group_weights(sizes, reordered, group), target, stride, false,
+                 precision_);
       } else if constexpr (std::is_same_v<T, float>) {
         gemm(call.run, MatrixRows(x), pixels, packed_[group], {target, stride});
       }
@@ -230,6 +232,7 @@ class ConvTranspose final : public FloatKernel<ConvTranspose> {
   WindowOptions options_;
   int64_t groups_;
   Shape output_padding_, output_size_;
+  Precision precision_;
   std::optional<Sizes> sizes_;
   std::vector<PackedWeights> packed_;
 };

@@ -45,7 +45,7 @@ class Filter {
 
 // `scale` has a factor per output channel, or is null.
 std::unique_ptr<Filter> make_gemm_filter(const FilterShape& shape, const float* weights,
-                                         const float* scale);
+                                         const float* scale, Precision precision = {});
 // For one input and one output per group.
 std::unique_ptr<Filter> make_depthwise_filter(const FilterShape& shape, const float* weights,
                                               const float* scale);

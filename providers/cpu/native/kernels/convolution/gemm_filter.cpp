@@ -107,9 +107,22 @@ class Plane final : public RowSource {
   int64_t top_ = 0;
 };
 
+// A batch of images, in floats or in words of bfloat16, and the product that takes such rows.
+struct Image {
+  const float* x;
+  int64_t channels, pixel_stride;  // The channels of one group.
+  decltype(&gemm) multiply;
+
+  Patches<float> patches(const Window& window, int64_t group, int64_t first_pixel = 0) const {
+    return {window, x + first_pixel * pixel_stride + group * channels, channels, pixel_stride, 0};
+  }
+};
+
 class GemmFilter final : public Filter {
  public:
-  GemmFilter(const FilterShape& shape, const float* weights, const float* scale) : shape_(shape) {
+  GemmFilter(const FilterShape& shape, const float* weights, const float* scale,
+             Precision precision)
+      : shape_(shape) {
     const int64_t taps = shape.kernel.count();
     const int64_t depth = taps * shape.group_inputs;
     packing::replaces(weights);
@@ -126,55 +139,70 @@ class GemmFilter final : public Filter {
         source = reordered.data();
       }
       groups_.emplace_back(Matrix<float>{source, depth, shape.group_outputs, 1, depth},
-                           scale ? scale + first : nullptr);
+                           scale ? scale + first : nullptr, precision);
     }
   }
 
   void convolve(Run& run, const Convolution& c) const override {
-    if (shape_.groups < 2 * run.threads()) {
-      for (int64_t group = 0; group < shape_.groups; ++group) {
-        gemm(run, rows_of(c, group), c.pixels(), groups_[group], output_of(c, group));
-      }
-      return;
+    // Patches overlap, so an image is rounded before they are gathered, if its words allow that.
+    const simd::Bfloat16Table* const loops = groups_[0].bfloat16();
+    if (!loops || shape_.kernel.count() == 1 || shape_.group_inputs % loops->group != 0) {
+      return convolve_image(run, c, image_of(c));
     }
-    const int threads = run.threads_for(1.0 * c.pixels() * shape_.inputs() * shape_.kernel.count());
-    const int64_t weights = groups_[0].depth() * groups_[0].columns();
-    if (0 < weights && weights <= kMaxPlaneWeights && Plane::suits(c.window, shape_.group_inputs)) {
-      return convolve_planes(run, threads, c);
-    }
-    run.parallel(shape_.groups, threads, [&](int64_t group, Worker& worker) {
-      gemm(worker, rows_of(c, group), c.pixels(), groups_[group], output_of(c, group));
+    const int64_t pixels = c.batch * c.window.input.count(), channels = shape_.inputs();
+    const Scratch<float> words = run.scratch<float>(pixels * channels / 2);
+    run.parallel_ranges(pixels, channels / 2.0, [&](int64_t begin, int64_t end) {
+      loops->round_rows(c.x + begin * channels, 0, &words[begin * channels / 2], 0, 1,
+                        (end - begin) * channels);
     });
+    convolve_image(run, c, {words.data(), shape_.group_inputs / 2, channels / 2, gemm_of_words});
   }
 
   void convolve_part(Worker& worker, const Convolution& c, int64_t first,
                      int64_t count) const override {
     for (int64_t group = 0; group < shape_.groups; ++group) {
-      gemm(worker, rows_of(c, group, first), count, groups_[group], output_of(c, group));
+      const PatchRows rows(image_of(c).patches(c.window, group), first);
+      gemm(worker, rows, count, groups_[group], output_of(c, group));
     }
   }
 
  private:
-  void convolve_planes(Run& run, int threads, const Convolution& c) const {
-    const int64_t channels = shape_.group_inputs;
+  Image image_of(const Convolution& c) const {
+    return {c.x, shape_.group_inputs, shape_.inputs(), gemm};
+  }
+
+  void convolve_image(Run& run, const Convolution& c, const Image& image) const {
+    const auto convolve_group = [&](int64_t group, Worker& worker) {
+      const PatchRows rows(image.patches(c.window, group), 0);
+      image.multiply(worker, rows, c.pixels(), groups_[group], output_of(c, group));
+    };
+    if (shape_.groups < 2 * run.threads()) {
+      for (int64_t group = 0; group < shape_.groups; ++group) {
+        convolve_group(group, run);
+      }
+      return;
+    }
+    const int threads = run.threads_for(1.0 * c.pixels() * shape_.inputs() * shape_.kernel.count());
+    const int64_t weights = groups_[0].words() * groups_[0].columns();
+    if (0 < weights && weights <= kMaxPlaneWeights && Plane::suits(c.window, image.channels)) {
+      return convolve_planes(run, threads, c, image);
+    }
+    run.parallel(shape_.groups, threads, convolve_group);
+  }
+
+  void convolve_planes(Run& run, int threads, const Convolution& c, const Image& image) const {
     const int64_t height = c.window.output[0];
     const int64_t width = c.window.output[1];
     run.parallel(c.batch * shape_.groups, threads, [&](int64_t task, Worker& worker) {
-      const int64_t image = task / shape_.groups;
+      const int64_t item = task / shape_.groups;
       const int64_t group = task % shape_.groups;
-      const float* x = c.x + image * c.window.input.count() * shape_.inputs() + group * channels;
-      Plane plane(worker, {c.window, x, channels, shape_.inputs(), 0});
+      Plane plane(worker, image.patches(c.window, group, item * c.window.input.count()));
       for (int64_t row = 0; row < height; ++row) {
         plane.go_to_row(row);
-        const GemmOutput out = output_of(c, group).at((image * height + row) * width, 0);
-        gemm(worker, plane, width, groups_[group], out);
+        const GemmOutput out = output_of(c, group).at((item * height + row) * width, 0);
+        image.multiply(worker, plane, width, groups_[group], out);
       }
     });
-  }
-
-  PatchRows rows_of(const Convolution& c, int64_t group, int64_t first = 0) const {
-    const float* x = c.x + group * shape_.group_inputs;
-    return {{c.window, x, shape_.group_inputs, shape_.inputs(), 0}, first};
   }
 
   GemmOutput output_of(const Convolution& c, int64_t group) const {
@@ -188,8 +216,8 @@ class GemmFilter final : public Filter {
 }  // namespace
 
 std::unique_ptr<Filter> make_gemm_filter(const FilterShape& shape, const float* weights,
-                                         const float* scale) {
-  return std::make_unique<GemmFilter>(shape, weights, scale);
+                                         const float* scale, Precision precision) {
+  return std::make_unique<GemmFilter>(shape, weights, scale, precision);
 }
 
 }  // namespace epkit

@@ -44,7 +44,7 @@ Tensor for_each_block(const LowBitLayout& layout, FunctionRef<float(int64_t colu
 }  // namespace
 
 ExpertLayer::ExpertLayer(Setup& setup, int first_input, const LayerFormat& format)
-    : first_input_(first_input), format_(format) {
+    : first_input_(first_input), format_(format), precision_(precision_of(setup)) {
   const int64_t bits = format.bits.value_or(8);
   require(bits == 2 || bits == 4 || bits == 8, "weights have 2, 4 or 8 bits, not ", bits);
   const Tensor* weights = setup.constant(first_input + kWeights);
@@ -58,7 +58,7 @@ ExpertLayer::ExpertLayer(Setup& setup, int first_input, const LayerFormat& forma
       integers_.push_back(
           pack_integers(*weights, *scales, setup.constant(first_input + kZeros), expert));
     } else {
-      floats_.emplace_back(matrix_of(*weights, expert));
+      floats_.emplace_back(matrix_of(*weights, expert), nullptr, precision_);
     }
   }
   for (const int input : {kWeights, kScales, kZeros}) {
@@ -143,7 +143,7 @@ void ExpertLayer::multiply(Call& call, int64_t expert, const float* x, int64_t r
     by_integers(pack_integers(call.input(first_input_), call.input(first_input_ + kScales),
                               call.optional_input(first_input_ + kZeros), expert));
   } else {
-    by_floats(PackedOperand(call.run, matrix_of(call.input(first_input_), expert)));
+    by_floats(PackedOperand(call.run, matrix_of(call.input(first_input_), expert), precision_));
   }
 }
 

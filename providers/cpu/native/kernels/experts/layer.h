@@ -41,6 +41,7 @@ class ExpertLayer {
 
   int first_input_;
   LayerFormat format_;
+  Precision precision_;
   std::optional<Sizes> packed_sizes_;
   std::vector<PackedWeights> floats_;
   std::vector<LowBitWeights> integers_;

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "kernels/primitives/precision.h"
 #include "runtime/run.h"
 
 namespace epkit {
@@ -41,6 +42,8 @@ struct AttentionProblem {
   bool zero_nans = false;  // So does one whose weights are NaN for any other reason.
   // Per head, an extra score that joins the softmax but has no value.
   const float* sinks = nullptr;
+  // Of the two products. With a few queries, reading the keys takes the time, and it is float32.
+  Precision precision = {};
 };
 
 void attend(Run& run, const AttentionProblem& problem);

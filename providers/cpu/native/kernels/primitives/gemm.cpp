@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "kernels/primitives/rounded_rows.h"
+
 namespace epkit {
 namespace {
 
@@ -76,13 +78,14 @@ RowSource::Block fetch_rows(Worker& worker, const RowSource& a, const Region& re
 void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
                      const GemmOutput& out, const Region& region) {
   const simd::Table& table = simd::table();
+  const auto multiply_block = b.bfloat16() ? b.bfloat16()->gemm : table.gemm;
   const bool is_narrow = b.end().format != simd::StoredFormat::kFloat32;
   const Scratch<float> widened =
       is_narrow ? worker.scratch<float>(b.block_depth() * table.panel_width) : Scratch<float>();
   int64_t k = 0;
   do {
-    const int64_t depth = std::min(b.block_depth(), b.depth() - k);
-    const bool last = k + depth == b.depth();
+    const int64_t depth = std::min(b.block_depth(), b.words() - k);
+    const bool last = k + depth == b.words();
     const RowSource::Block rows = fetch_rows(worker, a, region, k, depth);
     for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
       const GemmOutput part = out.at(region.row, column);
@@ -95,17 +98,14 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
                                                                     : b.end();
       const int64_t columns = std::min(table.panel_width, region.end_column - column);
       const simd::StoredView panel = b.panel(k, column);
-      if (is_narrow) {
-        table.read_stored(panel, widened.data(), depth * padded(columns));
-      }
-      table.gemm({
+      simd::GemmBlock block = {
           .rows = region.rows,
           .columns = columns,
           .depth = depth,
           .a = rows.data,
           .a_stride = rows.stride,
           .a_gaps = rows.gaps,
-          .b = is_narrow ? widened.data() : static_cast<const float*>(panel.data),
+          .b = panel.data,
           .c = part.c,
           .c_stride = out.stride,
           .accumulate = k > 0 || out.accumulate,
@@ -114,10 +114,21 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
           .activation = last ? out.activation : simd::Activation{},
           .upcoming = upcoming.data,
           .upcoming_bytes = depth * table.panel_width * (is_narrow ? 2 : 4),
-      });
+          .scale = b.scale() ? b.scale() + column : nullptr,
+      };
+      // A single tile of rows, as in decoding, reads each weight once, so it widens them itself.
+      if (is_narrow && region.rows <= table.tile_rows && columns == table.panel_width) {
+        table.gemm_narrow(block, panel.format);
+        continue;
+      }
+      if (is_narrow) {
+        table.read_stored(panel, widened.data(), depth * padded(columns));
+        block.b = widened.data();
+      }
+      multiply_block(block);
     }
     k += depth;
-  } while (k < b.depth());
+  } while (k < b.words());
 }
 
 // The output divided into regions, numbered row by row. Threads get bands of rows where possible.
@@ -131,13 +142,14 @@ class Grid {
     row_blocks_ = std::min(rows, round_up(ceil_div(rows, max_block_rows(b)), bands));
     // Smaller regions balance the load better, but each must gather its rows again.
     const int64_t wanted = threads == 1 || a.gathers() ? threads : kRegionsPerThread * threads;
-    const double products = 1.0 * rows / row_blocks_ * columns_ * b.depth();
+    const double products = 1.0 * rows / row_blocks_ * columns_ * b.words();
     column_blocks_ =
         std::max<int64_t>(ceil_div(wanted, row_blocks_), products / kMaxProductsPerTask);
     column_blocks_ = std::min(column_blocks_, panels_);
   }
 
   int64_t count() const { return row_blocks_ * column_blocks_; }
+  bool shares_rows() const { return column_blocks_ > 1; }
 
   Region region(int64_t index) const {
     const int64_t i = index / column_blocks_;
@@ -155,48 +167,68 @@ class Grid {
   int64_t row_blocks_, column_blocks_;
 };
 
-StoredFloats pack_weights(const Matrix<float>& source, const float* scale) {
-  const packing::Array<float> floats(PackedMatrix::size(source.rows, source.columns));
-  const PackedMatrix packed(floats.span(), source.rows, source.columns);
-  packed.pack(source, 0, packed.panel_count(), scale);
-  StoredFloats stored(floats);
-  if (std::ssize(floats.span()) >= kMinWeightsToNarrow) {
-    stored.try_to_narrow();
+int threads_for(const Worker& worker, int64_t rows, const PackedMatrix& b) {
+  // With few rows the time goes into reading B.
+  return worker.threads_for(std::max<double>(rows, 4) * b.columns() * b.words() * kWorkPerProduct);
+}
+
+// Rows that are not contiguous go through the first-level cache, a few at a time.
+void pack_bfloat16(const simd::Bfloat16Table& loops, const Matrix<float>& source, float* panel) {
+  if (source.column_stride == 1) {
+    return loops.pack_panel(source.data, source.row_stride, panel, source.rows, source.columns);
   }
-  return stored;
+  constexpr int64_t kChunkFloats = 4 << 10;
+  alignas(kAlignment) float chunk[kChunkFloats];
+  const int64_t width = padded(source.columns), most = kChunkFloats / simd::table().panel_width;
+  for (int64_t k = 0; k < source.rows; k += most) {
+    const int64_t depth = std::min(most, source.rows - k);
+    copy_matrix(part_of(source, k, depth, 0, source.columns), chunk, width);
+    loops.pack_panel(chunk, width, panel + k / 2 * width, depth, source.columns);
+  }
 }
 
 }  // namespace
 
-int64_t PackedMatrix::size(int64_t depth, int64_t columns) {
-  return checked_mul(depth, padded(columns));
+int64_t PackedMatrix::size(int64_t depth, int64_t columns, const simd::Bfloat16Table* bfloat16) {
+  return checked_mul(words_of(depth, bfloat16), padded(columns));
 }
 
-PackedMatrix::PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns)
-    : PackedMatrix(simd::StoredView{storage.data(), simd::StoredFormat::kFloat32}, depth, columns) {
-  if (std::ssize(storage) < size(depth, columns)) {
+PackedMatrix::PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns,
+                           const simd::Bfloat16Table* bfloat16) {
+  if (std::ssize(storage) < size(depth, columns, bfloat16)) {
     throw std::logic_error("a packed matrix does not fit its storage");
   }
+  look_at({storage.data(), simd::StoredFormat::kFloat32}, depth, columns, bfloat16);
 }
 
-PackedMatrix::PackedMatrix(simd::StoredView data, int64_t depth, int64_t columns)
-    : data_(data),
-      depth_(depth),
-      columns_(columns),
-      stored_depth_(depth),
-      stored_columns_(padded(columns)) {
-  if (depth > 0) {
-    block_depth_ = std::min(depth, round_up(ceil_div(depth, ceil_div(depth, kMaxBlockDepth)), 16));
+void PackedMatrix::look_at(simd::StoredView data, int64_t depth, int64_t columns,
+                           const simd::Bfloat16Table* bfloat16, const float* scale) {
+  data_ = data;
+  bfloat16_ = bfloat16;
+  scale_ = scale;
+  depth_ = depth;
+  columns_ = columns;
+  stored_depth_ = words();
+  stored_columns_ = padded(columns);
+  if (const int64_t all = words(); all > 0) {
+    block_depth_ = std::min(all, round_up(ceil_div(all, ceil_div(all, kMaxBlockDepth)), 16));
   }
 }
 
 void PackedMatrix::read_column(int64_t column, float* y) const {
   const int64_t first = column - column % simd::table().panel_width;
   const int64_t width = std::min(simd::table().panel_width, stored_columns_ - first);
-  for (int64_t k = 0; k < depth_; k += block_depth_) {
-    const simd::StoredView elements = advanced(panel(k, first), column - first);
-    for (int64_t row = 0; row < std::min(block_depth_, depth_ - k); ++row) {
-      y[k + row] = element_of(elements, row * width);
+  const int64_t group = bfloat16_ ? bfloat16_->group : 1, per_word = bfloat16_ ? 2 : 1;
+  const int64_t block_rows = per_word * block_depth_;
+  for (int64_t k = 0; k < depth_; k += block_rows) {
+    simd::StoredView elements = panel(k / per_word, first);
+    if (bfloat16_) {
+      elements.format = simd::StoredFormat::kBfloat16;
+    }
+    const int64_t rows = std::min(block_rows, depth_ - k);
+    for (int64_t row = 0; row < rows; row += group) {
+      simd::table().read_stored(advanced(elements, row * width + (column - first) * group),
+                                y + k + row, std::min(group, rows - row));
     }
   }
 }
@@ -221,19 +253,32 @@ float* PackedMatrix::panel_to_fill(int64_t k, int64_t column) const {
   return static_cast<float*>(const_cast<void*>(panel(k, column).data));
 }
 
-void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
-                        const float* scale) const {
-  const int64_t width = simd::table().panel_width;
-  for (int64_t k = 0; k < depth_ && first_panel < last_panel; k += block_depth_) {
-    const int64_t depth = std::min(block_depth_, depth_ - k);
+void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel,
+                        int64_t last_panel) const {
+  const int64_t width = simd::table().panel_width, per_word = bfloat16_ ? 2 : 1;
+  for (int64_t k = 0; k < words() && first_panel < last_panel; k += block_depth_) {
+    const int64_t depth = std::min(per_word * block_depth_, depth_ - per_word * k);
     for (int64_t column = first_panel * width; column < last_panel * width; column += width) {
       const int64_t columns = std::min(width, columns_ - column);
+      const Matrix<float> part = part_of(source, per_word * k, depth, column, columns);
+      if (bfloat16_) {
+        pack_bfloat16(*bfloat16_, part, panel_to_fill(k, column));
+        continue;
+      }
       if (columns != padded(columns)) {
         std::fill_n(panel_to_fill(k, column), depth * padded(columns), 0.0f);
       }
-      copy_matrix(part_of(source, k, depth, column, columns), panel_to_fill(k, column),
-                  padded(columns));
-      for (int64_t row = 0; scale && row < depth; ++row) {
+      copy_matrix(part, panel_to_fill(k, column), padded(columns));
+    }
+  }
+}
+
+void PackedMatrix::fold_scale(const float* scale) const {
+  const int64_t width = simd::table().panel_width;
+  for (int64_t k = 0; k < depth_ && columns_ > 0; k += block_depth_) {
+    for (int64_t column = 0; column < columns_; column += width) {
+      const int64_t columns = std::min(width, columns_ - column);
+      for (int64_t row = 0; row < std::min(block_depth_, depth_ - k); ++row) {
         float* weights = panel_to_fill(k, column) + row * padded(columns);
         simd::table().arithmetic(simd::Arithmetic::kMul, weights, 1, scale + column, 1, weights,
                                  columns);
@@ -242,14 +287,34 @@ void PackedMatrix::pack(const Matrix<float>& source, int64_t first_panel, int64_
   }
 }
 
-PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale) {
-  packing::pack_or_restore([&] { storage_ = pack_weights(source, scale); }, storage_);
-  PackedMatrix::operator=(over(storage_.view(), source.rows, source.columns));
+PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale, Precision precision) {
+  precision = precision.at_depth(source.rows);
+  const auto pack_weights = [&] {
+    const packing::Array<float> words(size(source.rows, source.columns, precision.loops));
+    const PackedMatrix packed(words.span(), source.rows, source.columns, precision.loops);
+    packed.pack(source, 0, packed.panel_count());
+    storage_ = StoredFloats(words);
+    if (!precision.rounds_weights && std::ssize(words.span()) >= kMinWeightsToNarrow) {
+      storage_.try_to_narrow();
+    } else if (precision.rounds_weights && !precision.loops) {
+      storage_.round_to_bfloat16();
+    }
+    // Weights in 16 bits would have to be rounded again after scaling.
+    if (scale && (precision.loops || storage_.view().format != simd::StoredFormat::kFloat32)) {
+      unfolded_scale_ = packing::Array<float>(source.columns);
+      std::copy_n(scale, source.columns, unfolded_scale_.data());
+    } else if (scale) {
+      packed.fold_scale(scale);
+    }
+  };
+  packing::pack_or_restore(pack_weights, storage_, unfolded_scale_);
+  look_at(storage_.view(), source.rows, source.columns, precision.loops, unfolded_scale_.data());
 }
 
-PackedOperand::PackedOperand(Worker& worker, const Matrix<float>& source)
-    : storage_(worker.scratch<float>(size(source.rows, source.columns))) {
-  PackedMatrix::operator=({storage_.span(), source.rows, source.columns});
+PackedOperand::PackedOperand(Worker& worker, const Matrix<float>& source, Precision precision) {
+  const simd::Bfloat16Table* const loops = precision.at_depth(source.rows).loops;
+  storage_ = worker.scratch<float>(size(source.rows, source.columns, loops));
+  PackedMatrix::operator=({storage_.span(), source.rows, source.columns, loops});
   worker.parallel_ranges(panel_count(), 1.0 * source.rows * simd::table().panel_width,
                          [&](int64_t first, int64_t last) { pack(source, first, last); });
 }
@@ -270,30 +335,42 @@ RowSource::Block MatrixRows::fetch(Worker& worker, int64_t row, int64_t rows, in
   return block;
 }
 
-void gemm(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
-          const GemmOutput& out) {
+void gemm_of_words(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
+                   const GemmOutput& out) {
   if (rows == 0 || b.columns() == 0) {
     return;
   }
-  // With few rows the time goes into reading B.
-  const double products = std::max<double>(rows, 4) * b.columns() * b.depth();
-  const int threads = worker.threads_for(products * kWorkPerProduct);
+  const int threads = threads_for(worker, rows, b);
   const Grid grid(a, rows, b, threads);
   worker.parallel(grid.count(), threads, [&](int64_t index, Worker& helper) {
     multiply_region(helper, a, b, out, grid.region(index));
   });
 }
 
+void gemm(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
+          const GemmOutput& out) {
+  if (!b.bfloat16() || rows == 0 || b.columns() == 0 || b.depth() == 0) {
+    return gemm_of_words(worker, a, rows, b, out);
+  }
+  // Each row is rounded once: by the one region that reads it, or else ahead of them all.
+  const RoundedRows rounded(a, b.depth(), *b.bfloat16());
+  if (!Grid(a, rows, b, threads_for(worker, rows, b)).shares_rows()) {
+    return gemm_of_words(worker, rounded, rows, b, out);
+  }
+  const RowSource::Block all = rounded.fetch_all(worker, rows, b.words());
+  gemm_of_words(worker, MatrixRows({all.data, rows, b.words(), all.stride}), rows, b, out);
+}
+
 template <class T>
 void multiply(Worker& worker, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
-              bool accumulate) {
+              bool accumulate, Precision precision) {
   require(a.columns == b.rows, "cannot multiply ", Shape{a.rows, a.columns}, " by ",
           Shape{b.rows, b.columns});
   if (a.rows == 0 || b.columns == 0) {
     return;
   }
   if constexpr (std::is_same_v<T, float>) {
-    gemm(worker, MatrixRows(a), a.rows, PackedOperand(worker, b),
+    gemm(worker, MatrixRows(a), a.rows, PackedOperand(worker, b, precision),
          {.c = c, .stride = c_stride, .accumulate = accumulate});
   } else {
     worker.parallel_ranges(a.rows, 1.0 * b.rows * b.columns, [&](int64_t begin, int64_t end) {
@@ -314,7 +391,7 @@ void multiply(Worker& worker, const Matrix<T>& a, const Matrix<T>& b, T* c, int6
 }
 
 #define EPKIT_INSTANTIATE(T) \
-  template void multiply(Worker&, const Matrix<T>&, const Matrix<T>&, T*, int64_t, bool)
+  template void multiply(Worker&, const Matrix<T>&, const Matrix<T>&, T*, int64_t, bool, Precision)
 EPKIT_INSTANTIATE(float);
 EPKIT_INSTANTIATE(double);
 EPKIT_INSTANTIATE(int32_t);

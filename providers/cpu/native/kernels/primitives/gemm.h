@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "kernels/primitives/precision.h"
 #include "kernels/primitives/stored_floats.h"
 #include "runtime/run.h"
 #include "simd/table.h"
@@ -21,16 +22,21 @@ struct Matrix {
 
 // The right-hand side of a product, laid out in the order in which the tile reads it: blocks of
 // rows, each cut into panels of columns. A view; the floats belong to someone else.
+//
+// For a product in bfloat16, two rows make a row of words. Otherwise a word is one element.
 class PackedMatrix {
  public:
   // How many floats the packed form of such a matrix takes.
-  static int64_t size(int64_t depth, int64_t columns);
+  static int64_t size(int64_t depth, int64_t columns,
+                      const simd::Bfloat16Table* bfloat16 = nullptr);
 
   PackedMatrix() = default;
-  PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns);
+  PackedMatrix(std::span<float> storage, int64_t depth, int64_t columns,
+               const simd::Bfloat16Table* bfloat16 = nullptr);
 
-  void pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel,
-            const float* scale = nullptr) const;
+  void pack(const Matrix<float>& source, int64_t first_panel, int64_t last_panel) const;
+  // Multiplies each column of floats by its factor.
+  void fold_scale(const float* scale) const;
 
   // Writes the `depth` floats of one column.
   void read_column(int64_t column, float* y) const;
@@ -41,9 +47,13 @@ class PackedMatrix {
 
   int64_t depth() const { return depth_; }
   int64_t columns() const { return columns_; }
-  int64_t block_depth() const { return block_depth_; }
+  int64_t words() const { return words_of(depth_, bfloat16_); }
+  int64_t block_depth() const { return block_depth_; }  // In words.
+  const simd::Bfloat16Table* bfloat16() const { return bfloat16_; }
+  // The factors that a product must still apply to its columns, or null.
+  const float* scale() const { return scale_; }
   int64_t panel_count() const;
-  // The panel at `column`, of the block that starts at row `k`.
+  // The panel at `column`, of the block that starts at word `k` of each column.
   simd::StoredView panel(int64_t k, int64_t column) const {
     const int64_t depth = std::min(block_depth_, stored_depth_ - k);
     return advanced(data_, k * stored_columns_ + column * depth);
@@ -53,16 +63,19 @@ class PackedMatrix {
   simd::StoredView end() const { return advanced(data_, stored_depth_ * stored_columns_); }
 
  protected:
-  static PackedMatrix over(simd::StoredView data, int64_t depth, int64_t columns) {
-    return {data, depth, columns};
-  }
+  void look_at(simd::StoredView data, int64_t depth, int64_t columns,
+               const simd::Bfloat16Table* bfloat16, const float* scale = nullptr);
 
  private:
-  PackedMatrix(simd::StoredView data, int64_t depth, int64_t columns);
+  static int64_t words_of(int64_t depth, const simd::Bfloat16Table* bfloat16) {
+    return bfloat16 ? round_up(depth, bfloat16->group) / 2 : depth;
+  }
 
   simd::StoredView data_ = {};
+  const simd::Bfloat16Table* bfloat16_ = nullptr;
+  const float* scale_ = nullptr;
   int64_t depth_ = 0, columns_ = 0;
-  int64_t stored_depth_ = 0, stored_columns_ = 0;  // The columns with their padding.
+  int64_t stored_depth_ = 0, stored_columns_ = 0;  // In words, and with their padding.
   int64_t block_depth_ = 1;
 };
 
@@ -72,16 +85,18 @@ class PackedWeights : public PackedMatrix {
   PackedWeights() = default;
   // Each column is multiplied by its `scale`, if there is one. A large matrix is kept in 16 bits if
   // that is exact.
-  explicit PackedWeights(const Matrix<float>& source, const float* scale = nullptr);
+  explicit PackedWeights(const Matrix<float>& source, const float* scale = nullptr,
+                         Precision precision = {});
 
  private:
   StoredFloats storage_;
+  packing::Array<float> unfolded_scale_;
 };
 
 // A packed matrix in scratch memory, for operands that change from run to run.
 class PackedOperand : public PackedMatrix {
  public:
-  PackedOperand(Worker& worker, const Matrix<float>& source);
+  PackedOperand(Worker& worker, const Matrix<float>& source, Precision precision = {});
 
  private:
   Scratch<float> storage_;
@@ -145,11 +160,14 @@ struct GemmOutput {
 // Uses as many of the worker's threads as the product is worth.
 void gemm(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
           const GemmOutput& out);
+// The same, for rows that are in B's form already: for bfloat16, as words.
+void gemm_of_words(Worker& worker, const RowSource& a, int64_t rows, const PackedMatrix& b,
+                   const GemmOutput& out);
 
 // C = A * B, or C += A * B, with B packed on the way. For float, double and 32- and 64-bit
 // integers; only float is tuned.
 template <class T>
 void multiply(Worker& worker, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
-              bool accumulate = false);
+              bool accumulate = false, Precision precision = {});
 
 }  // namespace epkit

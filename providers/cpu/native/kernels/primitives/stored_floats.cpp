@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstring>
 
+#include "kernels/primitives/convert.h"
+
 namespace epkit {
 namespace {
 
@@ -46,6 +48,13 @@ void StoredFloats::try_to_narrow() {
       return;
     }
   }
+}
+
+void StoredFloats::round_to_bfloat16() {
+  halves_ = packing::Array<uint16_t>(floats_.span().size());
+  std::ranges::transform(floats_.span(), halves_.data(), [](float x) { return to_bfloat16(x); });
+  floats_ = {};
+  format_ = StoredFormat::kBfloat16;
 }
 
 simd::StoredView StoredFloats::view() const {

@@ -16,6 +16,7 @@ class StoredFloats {
 
   // Changes to 16 bits, if that is exact.
   void try_to_narrow();
+  void round_to_bfloat16();
 
   simd::StoredView view() const;
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
 from epkit.sdk import Value
-from epkit_cpu._kernel import Kernel, Unary
+from epkit_cpu._kernel import Unary
+from epkit_cpu._kernels.matmul import Reducible
 
 _IN_ORDER = (0, 1, 2, 3)
 
 
-class Attend(Kernel):
+class Attend(Reducible):
     """`softmax(query @ key.T * scale + mask) @ value`.
 
     Each `*_perm` stands for a Transpose that the kernel has absorbed. Those of the inputs lead to
@@ -29,7 +30,7 @@ class Attend(Kernel):
     output_perm: Sequence[int] = _IN_ORDER
 
 
-class Attention(Kernel):
+class Attention(Reducible):
     query: Value
     key: Value
     value: Value
@@ -50,7 +51,7 @@ class Attention(Kernel):
     ignores = ("softmax_precision",)
 
 
-class MultiHeadAttention(Kernel):
+class MultiHeadAttention(Reducible):
     """If `projected`, `query` holds the keys and values too, and `past_key` the past values.
 
     With `past_length`, the caches have room to spare, and only then do the beams' operands count.
@@ -76,7 +77,7 @@ class MultiHeadAttention(Kernel):
     qkv_hidden_sizes: Sequence[int] = ()
 
 
-class GroupQueryAttention(Kernel):
+class GroupQueryAttention(Reducible):
     """It has the operands of com.microsoft's operator, and then SparseAttention's layouts.
 
     Each attribute that may be `None` turns on a feature, and the operands that belong to it.

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY
 from epkit.sdk import Array, Value
 from epkit_cpu._kernel import Kernel, Unary
 from epkit_cpu._kernels.elementwise import Activated
+from epkit_cpu._kernels.matmul import Reducible
 from epkit_cpu._steps import Routine
 
 
@@ -21,7 +22,7 @@ class Windowed(Kernel):
     strides: Sequence[int] = ()
 
 
-class Conv(Unary, Windowed, Activated):
+class Conv(Unary, Windowed, Activated, Reducible):
     """`activation(convolution * scale + bias + residual)`.
 
     Attributes:
@@ -38,7 +39,7 @@ class Conv(Unary, Windowed, Activated):
     winograd: int = 0
 
 
-class ConvTranspose(Unary, Windowed):
+class ConvTranspose(Unary, Windowed, Reducible):
     weights: Value
     bias: Value | None = None
     _: KW_ONLY

@@ -6,9 +6,10 @@ from dataclasses import KW_ONLY
 
 from epkit.sdk import Value
 from epkit_cpu._kernel import Unary, Variadic
+from epkit_cpu._kernels.matmul import Reducible
 
 
-class MixtureOfExperts(Unary):
+class MixtureOfExperts(Unary, Reducible):
     """`layers` has the weights, bias, scales and zero points of fc1, of fc2, and perhaps of fc3.
 
     Attributes:

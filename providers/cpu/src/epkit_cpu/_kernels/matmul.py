@@ -7,7 +7,14 @@ from epkit_cpu._kernel import Binary, Kernel, Unary, Variadic
 from epkit_cpu._kernels.elementwise import Activated
 
 
-class MatMul(Binary, Activated):
+class Reducible(Kernel):
+    """A kernel whose products may round their operands to bfloat16, by the method named."""
+
+    _: KW_ONLY
+    bfloat16: str | None = None
+
+
+class MatMul(Binary, Activated, Reducible):
     """`activation(alpha * (a @ b) * scale + bias + residual)`.
 
     A `scale` for each column, a bias, a residual and an activation need `b` to be a constant
@@ -23,7 +30,7 @@ class MatMul(Binary, Activated):
     scale: Array | None = None
 
 
-class GatherColumns(Kernel):
+class GatherColumns(Reducible):
     """Columns of a MatMul's constant float weights, each as a row of the result."""
 
     indices: Value
@@ -32,7 +39,7 @@ class GatherColumns(Kernel):
     transB: bool
 
 
-class Einsum(Kernel):
+class Einsum(Reducible):
     terms: Variadic
     _: KW_ONLY
     equation: str

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from epkit.sdk import DataType
 from epkit_cpu._kernel import Kernel
 from epkit_cpu._kernels import Conv, SeparableBlock
@@ -41,14 +43,19 @@ def fuse_separable_blocks(routine: Routine) -> None:
 def choose_winograd(routine: Routine) -> None:
     for step in routine.steps_of(Conv):
         conv = step.kernel
-        if not _is_dense(conv):
-            continue
-        outputs, inputs, *window = _weight_shape(conv)
-        is_contiguous = {*conv.strides, *conv.dilations} <= {1}
-        if window != [3, 3] or not is_contiguous or min(inputs, outputs) < _MIN_WINOGRAD_CHANNELS:
-            continue
-        sizes = [size for size, most in _MAX_CHANNEL_PAIRS.items() if inputs * outputs <= most]
-        conv.winograd = max(sizes, default=0)
+        if _is_dense(conv) and conv.bfloat16 is None:
+            conv.winograd = winograd_tile(_weight_shape(conv), conv.strides, conv.dilations)
+
+
+def winograd_tile(weights: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
+    """The size that is best for dense weights of this shape, or 0 if the direct method is."""
+    if list(weights[2:]) != [3, 3] or not {*strides, *dilations} <= {1}:
+        return 0
+    outputs, inputs = weights[:2]
+    if min(inputs, outputs) < _MIN_WINOGRAD_CHANNELS:
+        return 0
+    sizes = [size for size, most in _MAX_CHANNEL_PAIRS.items() if inputs * outputs <= most]
+    return max(sizes, default=0)
 
 
 def _weight_shape(conv: Conv) -> list[int]:

@@ -13,7 +13,10 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, DataType, Value
+from epkit_cpu._builder import temporary
+from epkit_cpu._kernel import Kernel
 from epkit_cpu._kernels import (
+    Cast,
     Gather,
     GatherBlockQuantized,
     GatherColumns,
@@ -25,19 +28,20 @@ from epkit_cpu._steps import Routine, Step
 
 _MIN_ELEMENTS = 1 << 15  # A smaller table is not worth a slower lookup.
 _ROWS_COMPARED_AT_ONCE = 256
+_FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 def share_tied_embeddings(routine: Routine) -> None:
-    for gather in routine.steps_of(Gather):
-        if _is_large_table(gather.kernel.x, DataType.FLOAT) and gather.kernel.axis == 0:
+    for gather in list(routine.steps_of(Gather)):
+        if _is_large_table(gather.kernel.x, *_FLOATS) and gather.kernel.axis == 0:
             _tie_floats(routine, gather)
     for quantized in routine.steps_of(GatherBlockQuantized):
         if _is_large_table(quantized.kernel.x, DataType.UINT8):
             _tie_low_bits(routine, quantized)
 
 
-def _is_large_table(value: Value, dtype: DataType) -> bool:
-    is_table = value.is_constant and value.dtype is dtype and value.rank == 2
+def _is_large_table(value: Value, *dtypes: DataType) -> bool:
+    is_table = value.is_constant and value.dtype in dtypes and value.rank == 2
     return is_table and _size_of(value) >= _MIN_ELEMENTS
 
 
@@ -54,20 +58,39 @@ def _tie_floats(routine: Routine, step: Step[Any]) -> None:
             continue
         if (b.shape if product.transB else (b.shape or ())[::-1]) != gather.x.shape:
             continue
+        if product.bfloat16 and gather.x.dtype is not DataType.BFLOAT16:
+            continue
         weights = np.asarray(b.constant)
-        if _same_rows(np.asarray(gather.x.constant), weights if product.transB else weights.T):
-            step.kernel = GatherColumns(gather.indices, b, transB=product.transB)
+        packed = DataType.BFLOAT16 if product.bfloat16 else DataType.FLOAT
+        rows = weights if product.transB else weights.T
+        if _same_rows(np.asarray(gather.x.constant), rows, packed):
+            step.kernel = GatherColumns(
+                gather.indices, b, transB=product.transB, bfloat16=product.bfloat16
+            )
             step.packing = each.packing = each
+            if gather.x.dtype and gather.x.dtype is not DataType.FLOAT:
+                _cast_result(routine, step, gather.x.dtype)
             return
 
 
-def _same_rows(first: Array, second: Array) -> bool:
-    """Bit for bit. Bands of rows keep a transposed table in the cache, and allow an early end."""
+def _cast_result(routine: Routine, step: Step[Any], dtype: DataType) -> None:
+    floats = temporary(DataType.FLOAT)
+    cast: Step[Kernel] = Step(Cast(floats, to=int(dtype)), step.outputs, step.nodes)
+    step.outputs = [floats]
+    routine.steps.insert(routine.steps.index(step) + 1, cast)
+
+
+def _same_rows(first: Array, second: Array, dtype: DataType | None = None) -> bool:
+    """Bit for bit, as `dtype`. Bands keep a transposed table in the cache, and end early."""
+
+    def bits(rows: Array) -> bytes:
+        return (rows.astype(dtype.numpy, copy=False) if dtype else rows).tobytes()
+
     bands = (
         slice(start, start + _ROWS_COMPARED_AT_ONCE)
         for start in range(0, len(first), _ROWS_COMPARED_AT_ONCE)
     )
-    return all(first[band].tobytes() == second[band].tobytes() for band in bands)
+    return all(bits(first[band]) == bits(second[band]) for band in bands)
 
 
 def _tie_low_bits(routine: Routine, step: Step[Any]) -> None:

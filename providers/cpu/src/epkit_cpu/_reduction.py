@@ -1,0 +1,176 @@
+"""Which nodes compute in bfloat16, where the user allows it, and how their steps learn of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from epkit.sdk import DataType, Dim, Graph, Node, Value
+from epkit_cpu import _kernels as kernels, _native
+from epkit_cpu._bfloat16 import Method, on_arm
+from epkit_cpu._builder import Builder
+from epkit_cpu._kernel import Kernel
+from epkit_cpu._passes.convolutions import winograd_tile
+from epkit_cpu._steps import Step
+
+_FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
+_MATRIX_PRODUCTS = frozenset(
+    {"Gemm", "MatMul"}
+    | {f"com.microsoft.{op}" for op in ("FusedGemm", "FusedMatMul", "TransposeMatMul")}
+)
+_CONVOLUTIONS = frozenset({"Conv", "com.microsoft.FusedConv"})
+_WITH_WEIGHTS = frozenset({"com.microsoft.Attention", "com.microsoft.MoE", "Einsum"})
+_ATTENTION = frozenset(
+    {"Attention"}
+    | {f"com.microsoft.{kind}Attention" for kind in ("GroupQuery", "MultiHead", "Sparse")}
+)
+_PRODUCTS = _MATRIX_PRODUCTS | _CONVOLUTIONS | _WITH_WEIGHTS | _ATTENTION | {"ConvTranspose"}
+_TO_WHOLE_NUMBERS = frozenset({"Ceil", "Floor", "Round"})
+
+# With fewer results for each row, rounding the row takes as long as the product saves.
+_MIN_COLUMNS = 16
+# Smaller tables are often of something other than embeddings, and there is little to save.
+_MIN_TABLE_ELEMENTS = 1 << 20
+
+
+class Reduction(NamedTuple):
+    """The nodes, by name, that compute by `method`."""
+
+    method: Method | None = None
+    names: frozenset[str] = frozenset()
+
+    def apply(self, builder: Builder, first: int, nodes: Sequence[Node]) -> None:
+        """To the builder's steps from `first` on, which are those of one node or one pattern."""
+        products = [node.name for node in nodes if node.op in _PRODUCTS or node.op == "Gather"]
+        if not products or not self.names.issuperset(products):
+            return
+        steps = builder.steps[first:]
+        del builder.steps[first:]
+        for step in steps:
+            if isinstance(step.kernel, kernels.Reducible):
+                step.kernel.bfloat16 = self.method
+            _add(builder, step)
+
+
+def _add(builder: Builder, step: Step[Kernel]) -> None:
+    gather = step.kernel
+    if not isinstance(gather, kernels.Gather) or not _is_embedding(gather.x):
+        builder.steps.append(step)
+        return
+    gather.x = Value.of("", np.asarray(gather.x.constant).astype(DataType.BFLOAT16.numpy))
+    builder.cast(builder.op(gather), DataType.FLOAT, into=step.output)
+
+
+def reduced_names(graph: Graph, method: Method, *, optimize: bool) -> dict[Node, set[str]]:
+    """The nodes that are reduced. Each has its own name, or those of the nodes in its bodies."""
+    reduced = {}
+    exact = _decide_whole_numbers(graph)
+    for node in graph.nodes:
+        if node in exact:
+            continue
+        names = {node.name} if _gains(graph, node, method, optimize) else set()
+        for body in node.bodies():
+            names.update(*reduced_names(body, method, optimize=optimize).values())
+        if names:
+            reduced[node] = names
+    return reduced
+
+
+def _decide_whole_numbers(graph: Graph) -> set[Node]:
+    """The nodes whose results are later rounded to whole numbers, as the lengths of phonemes are.
+
+    A small error there becomes a whole step, and often another shape.
+    """
+    deciding: set[Node] = set()
+    values: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op in ("Shape", "Size"):
+            continue
+        if node.op in _TO_WHOLE_NUMBERS or not values.isdisjoint(node.writes()):
+            deciding.add(node)
+            values.update(node.reads())
+    return deciding
+
+
+def _gains(graph: Graph, node: Node, method: Method, optimize: bool) -> bool:
+    first, second = node.input(0), node.input(1)
+    if first is None or first.dtype not in _FLOATS:
+        return False
+    if all(value.is_constant for value in node.reads()):  # Folding keeps every digit.
+        return False
+    if node.op == "Gather":
+        return _is_embedding(first)
+    if node.op in _ATTENTION:
+        return method != "weights"
+    if node.op not in _PRODUCTS or second is None or _is_quantized(graph, (first, second)):
+        return False
+    if method == "weights" and not any(value.is_constant for value in node.reads()):
+        return False
+    if node.op in _CONVOLUTIONS and optimize and _winograd_is_faster(node, second, method):
+        return False
+    depth, columns = _depth_and_columns(node, first, second)
+    return _at_least(depth, _native.MIN_BFLOAT16_DEPTH) and _at_least(columns, _MIN_COLUMNS)
+
+
+def _is_embedding(table: Value) -> bool:
+    if not table.is_constant or table.dtype is not DataType.FLOAT or table.rank != 2:
+        return False
+    return _at_least(_count(table.shape or ()), _MIN_TABLE_ELEMENTS)
+
+
+def _is_quantized(graph: Graph, operands: Iterable[Value]) -> bool:
+    """Such a product is computed in integers."""
+    return any(
+        each and each.op_type == "DequantizeLinear" for each in map(graph.producer, operands)
+    )
+
+
+def _winograd_is_faster(node: Node, weights: Value, method: Method) -> bool:
+    """bfloat16 has twice float32's peak speed on x86-64, and four times on Arm."""
+    if not weights.is_constant or node.attributes.get("group", 1) != 1:
+        return False
+    shape = [size for size in weights.shape or () if isinstance(size, int)]
+    tile = winograd_tile(
+        shape, node.attributes.get("strides", ()), node.attributes.get("dilations", ())
+    )
+    return tile > 0 if method == "weights" else tile == 4 and not on_arm()
+
+
+def _depth_and_columns(node: Node, first: Value, second: Value) -> tuple[Dim, Dim]:
+    """The terms of each sum, and the sums for each row, as far as they are known."""
+    shape, attributes = second.shape, node.attributes
+    if node.op == "Einsum":
+        return (None if _has_sums(attributes["equation"]) else 1), None
+    if not shape or node.op in _WITH_WEIGHTS:
+        return None, None
+    if node.op in _MATRIX_PRODUCTS:
+        if len(shape) == 1:
+            return shape[0], 1
+        depth, columns = (shape[-1], shape[-2]) if attributes.get("transB") else shape[-2:]
+        if not isinstance(depth, int) and first.shape and not attributes.get("transA"):
+            depth = first.shape[-1]
+        return depth, columns
+    groups = max(attributes.get("group", 1), 1)
+    per_group = shape[0] // groups if isinstance(shape[0], int) else None
+    rest = _count(shape[1:])
+    return (per_group, rest) if node.op == "ConvTranspose" else (rest, per_group)
+
+
+def _has_sums(equation: str) -> bool:
+    """Whether a label of two operands is missing from the result."""
+    operands, _, result = equation.partition("->")
+    labels = [label for term in operands.split(",") for label in set(term) if label.isalpha()]
+    return any(labels.count(label) > 1 and label not in result for label in labels)
+
+
+def _count(sizes: Sequence[Dim]) -> int | None:
+    known = [size for size in sizes if isinstance(size, int)]
+    return math.prod(known) if len(known) == len(sizes) else None
+
+
+def _at_least(size: Dim, least: int) -> bool:
+    """Or unknown. The kernels check the depth again when they run."""
+    return not isinstance(size, int) or size >= least
