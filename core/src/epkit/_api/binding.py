@@ -20,7 +20,7 @@ from epkit._api.values import (
 from epkit._plugins import registry
 from epkit._plugins.provider import Provider
 from epkit._runtime.bound_outputs import BoundOutputs
-from epkit._runtime.memory import OnDevice, copy_value, memory_of
+from epkit._runtime.memory import OnDevice, copy_value, memory_of, one_of_each_provider
 from epkit.errors import DeviceError, InvalidInput
 from epkit.sdk import DataType
 
@@ -121,11 +121,11 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Wait for all work on the inputs' devices, that of other libraries included."""
-        for each in _one_of_each_provider(self._inputs.values()):
+        for each in _to_await(self._inputs.values()):
             each.synchronize_device()
 
     def synchronize_outputs(self) -> None:
-        for each in _one_of_each_provider(self._results or ()):
+        for each in _to_await(self._results or ()):
             each.synchronize_device()
 
     def clear_binding_inputs(self) -> None:
@@ -151,7 +151,7 @@ class IOBinding:
                     buffers[position] = value
                     if isinstance(value, OnDevice):
                         on_device.add(name)
-            self._awaited = _one_of_each_provider(self._targets.values())
+            self._awaited = _to_await(self._targets.values())
             self._summary = _Outputs(list(self._targets), on_device, BoundOutputs(buffers))
         return self._summary
 
@@ -220,9 +220,8 @@ class IOBinding:
             tensor = memory_of(provider).from_pointer(address, dtype, shape)
         if tensor is None:
             raise InvalidInput("its memory cannot be bound by address", provider=provider.name)
-        return OrtValue(OnDevice(provider, tensor, is_borrowed=True))
+        return OrtValue(OnDevice.checked(provider, tensor, is_borrowed=True))
 
 
-def _one_of_each_provider(values: Iterable[object]) -> list[OnDevice]:
-    held = (value._value for value in values if isinstance(value, OrtValue))
-    return list({each.provider: each for each in held if isinstance(each, OnDevice)}.values())
+def _to_await(values: Iterable[object]) -> list[OnDevice]:
+    return one_of_each_provider(value._value for value in values if isinstance(value, OrtValue))

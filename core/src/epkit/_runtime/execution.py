@@ -16,7 +16,14 @@ from epkit._planning.plan import PerShape, Plan, Step
 from epkit._plugins.provider import Provider
 from epkit._runtime import control_flow
 from epkit._runtime.bound_outputs import NO_TARGETS, Targets
-from epkit._runtime.memory import OnDevice, Resident, can_upload, copy_value, type_and_shape
+from epkit._runtime.memory import (
+    OnDevice,
+    Resident,
+    can_upload,
+    copy_value,
+    memory_of,
+    type_and_shape,
+)
 from epkit._runtime.results import check_outputs
 from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
@@ -168,7 +175,9 @@ class Run:
                 elif there is None or there.provider.device_state is not provider.device_state:
                     value = self._to_device(value, provider, plan.slots[slot].name)
                 else:
-                    value = self._for_use_by(provider, there)
+                    if there.provider is not provider and there.provider not in self._awaited:
+                        self._await(there)
+                    value = there.tensor
             inputs.append(value)
         if targets is None:
             return check_outputs(compiled, self._invoke(compiled, inputs))
@@ -178,9 +187,10 @@ class Run:
         self, compiled: Compiled, inputs: list[Any], targets: StepTargets
     ) -> list[Any]:
         provider = compiled.provider
-        buffers: dict[int, Any] = targets.buffers.copy()
-        for output, buffer in targets.on_device.items():
-            buffers[output] = self._for_use_by(provider, buffer)
+        buffers = targets.buffers.copy()
+        foreign = [each for each in targets.owners if each.provider is not provider]
+        for each in foreign:
+            self._await(each)
         for output, source in targets.shared:
             inputs[source] = buffers[output]
         self._overwritten.update(targets.overwritten)
@@ -189,15 +199,10 @@ class Run:
             outputs = self._invoke(compiled, inputs)
         finally:
             self.context.output_buffers = usual
-        results = check_outputs(compiled, outputs)
-        is_awaited = False
-        for output, buffer in targets.on_device.items():
-            if outputs[output] is buffer.tensor:
-                if buffer.provider is not provider and not is_awaited:
-                    results[output].origin.synchronize()  # The owner waits only for its own queue.
-                    is_awaited = True
-                results[output] = Resident(buffer)
-        return results
+        if foreign:  # Their owners wait only for queues of their own.
+            with provider.guard("waiting for the device"):
+                memory_of(provider).synchronize()
+        return check_outputs(compiled, outputs, targets.on_device)
 
     def _invoke(self, compiled: Compiled, inputs: list[Any]) -> Sequence[Any]:
         provider, context = compiled.provider, self.context
@@ -253,12 +258,11 @@ class Run:
             self._note_copy(start, name, HOST, provider.name, array)
         return there.tensor
 
-    def _for_use_by(self, provider: Provider, value: OnDevice) -> DeviceTensor:
-        """Like `OnDevice.for_use_by`. Another session queues nothing for this run, so wait once."""
-        if value.provider is not provider and value.provider not in self._awaited:
-            value.synchronize()
-            self._awaited.add(value.provider)
-        return value.tensor
+    def _await(self, foreign: OnDevice) -> None:
+        """Wait for another session's queue. Once is enough, since it gets no work of this run."""
+        if foreign.provider not in self._awaited:
+            foreign.synchronize()
+            self._awaited.add(foreign.provider)
 
     def _note_copy(self, start: int, name: str, source: str, target: str, array: Array) -> None:
         if self.context.profiling:

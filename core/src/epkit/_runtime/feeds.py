@@ -43,12 +43,13 @@ class InputCheck:
         if isinstance(feed, ValueHolder):
             feed = feed._value
         if type(feed) is OnDevice:
-            tensor = feed.tensor
+            shape = tuple(feed.tensor.shape)
             if (
                 adopt is not None
-                and tensor.dtype is self.element_type
-                and (self.shape is None or fits(tuple(tensor.shape), self.shape))
+                and feed.tensor.dtype is self.element_type
+                and (shape == self.last_shape or self.shape is None or fits(shape, self.shape))
             ):
+                self.last_shape = shape
                 return Resident(feed)
         elif (
             type(feed) is np.ndarray

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,20 +22,23 @@ class OnDevice:
 
     __slots__ = ("is_borrowed", "provider", "tensor")
 
-    def __init__(
-        self, provider: Provider, tensor: DeviceTensor, *, is_borrowed: bool = False
-    ) -> None:
-        if not isinstance(tensor, DeviceTensor):
-            cause = f"its device memory gave {type(tensor).__name__}, not a DeviceTensor"
-            raise ProviderError(cause, provider=provider.name)
+    def __init__(self, provider: Provider, tensor: DeviceTensor, is_borrowed: bool = False) -> None:
         self.provider = provider
         self.tensor = tensor
         self.is_borrowed = is_borrowed
 
     @staticmethod
+    def checked(provider: Provider, tensor: object, *, is_borrowed: bool = False) -> OnDevice:
+        """For what the provider's device memory has given."""
+        if not isinstance(tensor, DeviceTensor):
+            cause = f"its device memory gave {type(tensor).__name__}, not a DeviceTensor"
+            raise ProviderError(cause, provider=provider.name)
+        return OnDevice(provider, tensor, is_borrowed)
+
+    @staticmethod
     def allocate(provider: Provider, dtype: DataType, shape: tuple[int, ...]) -> OnDevice:
         with provider.guard("allocating device memory"):
-            return OnDevice(provider, memory_of(provider).allocate(dtype, shape))
+            return OnDevice.checked(provider, memory_of(provider).allocate(dtype, shape))
 
     @staticmethod
     def upload(provider: Provider, array: Array) -> OnDevice:
@@ -117,7 +121,11 @@ def adopt(provider: Provider, foreign: object) -> OnDevice | None:
         return None
     with provider.guard("importing a DLPack tensor"):
         tensor = memory_of(provider).from_dlpack(foreign)
-    return None if tensor is None else OnDevice(provider, tensor, is_borrowed=True)
+    return None if tensor is None else OnDevice.checked(provider, tensor, is_borrowed=True)
+
+
+def one_of_each_provider(values: Iterable[object]) -> list[OnDevice]:
+    return list({each.provider: each for each in values if isinstance(each, OnDevice)}.values())
 
 
 def type_and_shape(value: Any) -> tuple[DataType, tuple[int, ...]] | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,19 +14,23 @@ from epkit._runtime.memory import OnDevice, Resident
 from epkit.errors import ProviderError
 from epkit.sdk import DeviceTensor, Shape, TensorType
 
-_HOST_TENSORS = (np.ndarray, np.generic)
+_NO_BUFFERS: Mapping[int, OnDevice] = MappingProxyType({})
 
 
-def check_outputs(compiled: Compiled, outputs: object) -> list[Any]:
+def check_outputs(
+    compiled: Compiled, outputs: object, bound: Mapping[int, OnDevice] = _NO_BUFFERS
+) -> list[Any]:
     """Check an executable's results, and give them the form that inputs are promised."""
     count = len(compiled.output_types)
     if not isinstance(outputs, list | tuple) or len(outputs) != count:
         got = len(outputs) if isinstance(outputs, list | tuple) else type(outputs).__name__
         raise _broken(compiled, f"must give a list of {count} outputs, and gave {got}")
-    return [_check_output(compiled, index, output) for index, output in enumerate(outputs)]
+    return [_check_output(compiled, index, output, bound) for index, output in enumerate(outputs)]
 
 
-def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
+def _check_output(
+    compiled: Compiled, index: int, output: Any, bound: Mapping[int, OnDevice]
+) -> Any:
     dtype = compiled.output_dtypes[index]
     if type(output) is np.ndarray and output.dtype is dtype and output.flags.carray:
         if output.shape != compiled.checked_shapes[index]:
@@ -32,16 +38,17 @@ def _check_output(compiled: Compiled, index: int, output: Any) -> Any:
         return output
     expected = compiled.output_types[index]
     wanted = expected.dtype if isinstance(expected, TensorType) else None
-    if isinstance(output, _HOST_TENSORS):
+    if isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
+        if wanted is None or wanted == output.dtype:
+            if output.shape != compiled.checked_shapes[index]:
+                _check_shape(compiled, index, tuple(output.shape))
+            is_bound = index in bound and bound[index].tensor is output
+            return Resident(bound[index] if is_bound else OnDevice(compiled.provider, output))
+    elif isinstance(output, np.ndarray | np.generic):
         output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
         if dtype is None or output.dtype == dtype:
             _check_shape(compiled, index, output.shape)
             return output if output.flags.aligned else output.copy()
-    elif isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
-        if wanted in (None, output.dtype):
-            if output.shape != compiled.checked_shapes[index]:
-                _check_shape(compiled, index, tuple(output.shape))
-            return Resident(OnDevice(compiled.provider, output))
     elif wanted is None and isinstance(output, list | tuple | dict | None):
         return list(output) if isinstance(output, tuple) else output
     got = (

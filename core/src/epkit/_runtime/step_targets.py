@@ -7,23 +7,25 @@ from collections.abc import Sequence
 from epkit._planning.compilation import Compiled
 from epkit._planning.plan import Plan, Step
 from epkit._runtime.bound_outputs import RecurringTargets, Target, Targets
-from epkit._runtime.memory import OnDevice
+from epkit._runtime.memory import OnDevice, one_of_each_provider
 
 
 class StepTargets:
     """A step's share of a plan's targets, by positions among its own outputs and inputs.
 
     Attributes:
-        buffers: By output.
-        on_device: Those of `buffers` that are not on the host.
+        buffers: By output, as an executable gets them.
+        on_device: Those that are not on the host. `owners` has one of each provider's.
         shared: Each output that is written over an input, with that input.
         overwritten: The names of those inputs, and whether a run can be redone on what is left.
     """
 
     def __init__(self, plan: Plan, step: Step, targets: Targets) -> None:
         self.targets = targets
-        self.buffers = {output: target.buffer for output, target in targets.items()}
-        self.on_device = {at: each for at, each in self.buffers.items() if type(each) is OnDevice}
+        bound = {output: target.buffer for output, target in targets.items()}
+        self.on_device = {at: each for at, each in bound.items() if type(each) is OnDevice}
+        self.owners = one_of_each_provider(bound.values())
+        self.buffers = {**bound, **{at: each.tensor for at, each in self.on_device.items()}}
         self.shared = [(at, each.input) for at, each in targets.items() if each.input is not None]
         append_only = step.action.append_only_outputs if isinstance(step.action, Compiled) else ()
         self.overwritten = {

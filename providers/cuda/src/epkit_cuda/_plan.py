@@ -113,9 +113,8 @@ class Plan:
             results[position] = _evaluated(entries, dtype, numbers)
 
         if self._launches:
-            scratch = [pool.allocate(numbers[slot], briefly=True) for slot in self._scratch]
-            addresses += [block.address for block in scratch]
-            self._execute(numbers, addresses, inputs, context)
+            _blocks, scratch = pool.allocate_scratch([numbers[slot] for slot in self._scratch])
+            self._execute(numbers, addresses + scratch, inputs, context)
         return results
 
     def _execute(

@@ -8,6 +8,7 @@ symbols, and those that have always been equal share one.
 from __future__ import annotations
 
 import contextlib
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -39,18 +40,19 @@ class _Pattern:
     def __init__(self, signature: Signature, groups: Sequence[Sequence[int]]) -> None:
         self._firsts = [group[0] for group in groups]
         self._signature = signature
-        self._sources = list(range(len(signature)))
+        sources = list(range(len(signature)))
         for variable, group in enumerate(groups, len(signature)):
             for position in group:
-                self._sources[position] = variable
+                sources[position] = variable
+        self._pick = operator.itemgetter(*sources)
         self.tape = Tape([signature[position] for position in self._firsts])
 
     def filled(self, variables: Sequence[int]) -> Signature:
-        return tuple(map((*self._signature, *variables).__getitem__, self._sources))
+        return self._pick((*self._signature, *variables)) if variables else self._signature
 
     def numbers_for(self, signature: Signature) -> list[int] | None:
         """What the tape gives for this signature, if both the pattern and the tape allow it."""
-        if len(signature) != len(self._sources):
+        if len(signature) != len(self._signature):
             return None
         variables = [signature[position] for position in self._firsts]
         if not all(type(each) is int for each in variables) or self.filled(variables) != signature:

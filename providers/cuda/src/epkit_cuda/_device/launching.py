@@ -43,6 +43,7 @@ class Calls:
         self.each = calls
         starts = np.array([call.start for call in calls], np.intp)
         self.geometry = starts[:, None] + np.arange(GEOMETRY_WORDS)
+        self.is_geometry = np.isin(np.arange(word_count), self.geometry)
         self.owners = np.searchsorted(starts, np.arange(word_count), side="right") - 1
         self._offsets = _WORD * np.array([at for call in calls for at in call.arguments], np.int64)
         self._lists = _WORD * np.cumsum([0, *(len(call.arguments) for call in calls)])[:-1]
@@ -72,14 +73,13 @@ class Graph:
     def __init__(self, gpu: Gpu, calls: Calls, words: Array) -> None:
         self._calls = calls
         self._words = words.copy()
-        self._geometry = words[calls.geometry]
         self._pointers, lists = calls.point_into(self._words)
         # The driver knows a node by its handle in this graph, so the graph has to stay.
         graph = call(driver.cuGraphCreate, 0)
         when_collected(self, gpu.release, driver.cuGraphDestroy, graph)
         self._nodes: list[tuple[Any, Any]] = []
         previous: list[Any] = []
-        for each, geometry, arguments in zip(calls.each, self._geometry, lists, strict=True):
+        for each, geometry, arguments in zip(calls.each, words[calls.geometry], lists, strict=True):
             parameters = driver.CUDA_KERNEL_NODE_PARAMS()
             parameters.func, parameters.kernelParams = each.function, arguments
             parameters.sharedMemBytes = each.shared_bytes
@@ -95,19 +95,21 @@ class Graph:
         """The driver is told only of the nodes whose words differ from the last launch's."""
         (changed,) = (words != self._words).nonzero()
         if len(changed):
-            self._words[:] = words
-            self._update_geometry(words[self._calls.geometry])
-            update, handle, nodes = driver.cuGraphExecKernelNodeSetParams, self._handle, self._nodes
-            for index in set(self._calls.owners[changed].tolist()):
-                node, parameters = nodes[index]
-                (status,) = update(handle, node, parameters)
-                if status:
-                    raise failure("cuGraphExecKernelNodeSetParams", status)
+            self._words[changed] = words[changed]
+            self._update(changed)
         call(driver.cuGraphLaunch, self._handle, stream)
 
-    def _update_geometry(self, geometry: Array) -> None:
-        changed, _ = (geometry != self._geometry).nonzero()
-        for index, sizes in zip(changed.tolist(), geometry[changed].tolist(), strict=True):
-            _, parameters = self._nodes[index]
+    def _update(self, changed: Array) -> None:
+        calls, handle, nodes = self._calls, self._handle, self._nodes
+        owners = calls.owners[changed]
+        resized = owners[calls.is_geometry[changed]]
+        geometry = self._words[calls.geometry[resized]].tolist()
+        for index, sizes in zip(resized.tolist(), geometry, strict=True):
+            _, parameters = nodes[index]
             parameters.gridDimX, parameters.blockDimX, parameters.blockDimY = sizes
-        self._geometry = geometry
+        update = driver.cuGraphExecKernelNodeSetParams
+        for index in set(owners.tolist()):
+            node, parameters = nodes[index]
+            (status,) = update(handle, node, parameters)
+            if status:
+                raise failure(update.__name__, status)

@@ -75,9 +75,9 @@ class CudaTensor(DeviceTensor):
         """The contents are ready for any `stream`, whose work then precedes the block's reuse."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a tensor on the GPU is only exported in place")
-        if isinstance(block := self._owner, Block):
+        if isinstance(block := self._owner, Block) and block.loan is not Loan.ANY_STREAM:
             is_legacy = stream in (None, LEGACY_STREAM)
-            block.loan = max(block.loan, Loan.LEGACY_STREAM if is_legacy else Loan.ANY_STREAM)
+            block.loan = Loan.LEGACY_STREAM if is_legacy else Loan.ANY_STREAM
         region = Region(self.data_ptr(), self.dtype, self.shape, self._owner)
         return dlpack.to_capsule(region, self._workspace.gpu.ordinal, max_version)
 

@@ -7,10 +7,11 @@ take a free block, once a library that it was lent to has finished with it too.
 from __future__ import annotations
 
 import enum
-import heapq
+import itertools
 import math
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 
 from cuda.bindings import driver
 
@@ -22,16 +23,15 @@ _ALWAYS_KEPT = 16 << 20
 """So many free bytes are not worth giving back."""
 
 
-class Loan(enum.IntEnum):
+class Loan(enum.Enum):
     """Where another library may have queued work on a block.
 
     A stream of its own may be destroyed before the block returns, and the driver does not check
     handles. So the whole device stands in for such a stream.
     """
 
-    NONE = 0
-    LEGACY_STREAM = 1
-    ANY_STREAM = 2
+    LEGACY_STREAM = enum.auto()
+    ANY_STREAM = enum.auto()
 
 
 class Block:
@@ -44,7 +44,7 @@ class Block:
         self.address = address
         self.size = size
         self.reusable = reusable
-        self.loan = Loan.NONE
+        self.loan: Loan | None = None
 
     def __del__(self) -> None:
         self._pool.take_back(self)
@@ -64,17 +64,28 @@ class Pool:
         self._reusable_bytes = 0
         self._most_in_use = 0
         self._lock = threading.Lock()
-        # Heaps of addresses, by size, with the size that has been idle longest first. The lowest
+        # Addresses by size, with the size that has been idle longest first. The lowest
         # address is taken first, so that equal runs get equal blocks.
         self._free: OrderedDict[int, list[int]] = OrderedDict()
         # A finaliser may run while the lock is held, so it only appends its block to this queue.
-        self._returned: deque[tuple[int, int | None, Loan]] = deque()
+        self._returned: deque[tuple[int, int | None, Loan | None]] = deque()
 
-    def allocate(self, size: int, *, briefly: bool = False) -> Block:
-        """It may be twice as large as asked for, or of any size if it is needed only `briefly`."""
-        return self.allocate_many(size, 1, briefly=briefly)[0]
+    def allocate(self, size: int) -> Block:
+        return self.allocate_many(size, 1)[0]
+
+    def allocate_scratch(self, sizes: Sequence[int]) -> tuple[list[Block], list[int]]:
+        """What to hold during a run, and an address for each size."""
+        if not self._keeps:
+            blocks = list(map(self.allocate_lasting, sizes))
+            return blocks, [block.address for block in blocks]
+        *offsets, total = itertools.accumulate(
+            [size + -size % _SMALLEST_BLOCK for size in sizes], initial=0
+        )
+        (block,) = self.allocate_many(total, 1, briefly=True)
+        return [block], [block.address + offset for offset in offsets]
 
     def allocate_many(self, size: int, count: int, *, briefly: bool = False) -> list[Block]:
+        """They may be twice as large as asked for, or of any size if they are needed `briefly`."""
         if not (self._keeps and size and count):
             return [self.allocate_lasting(size) for _ in range(count)]
         wanted = _size_class(size)
@@ -107,7 +118,7 @@ class Pool:
             if block.loan:
                 self._gpu.release(_await_borrower, block.loan)
             self._gpu.release(driver.cuMemFree, block.address)
-            self._returned.append((block.size, None, Loan.NONE))
+            self._returned.append((block.size, None, None))
 
     def trim(self) -> None:
         """Give the free blocks back to the driver."""
@@ -121,7 +132,9 @@ class Pool:
 
     def _take(self, size: int, count: int) -> list[Block]:
         free = self._free.get(size, [])
-        return [Block(self, heapq.heappop(free), size, True) for _ in range(min(count, len(free)))]
+        free.sort()
+        addresses, free[:count] = free[:count], []
+        return [Block(self, address, size, True) for address in addresses]
 
     def _grow(self, size: int, wanted: int) -> Block:
         in_use = self._reusable_bytes - self._free_bytes() + wanted
@@ -168,7 +181,7 @@ class Pool:
             if size != last_size:
                 last_size, free = size, self._free.setdefault(size, [])
                 self._free.move_to_end(size)
-            heapq.heappush(free, address)
+            free.append(address)
 
     def _free_bytes(self) -> int:
         return sum(size * len(addresses) for size, addresses in self._free.items())

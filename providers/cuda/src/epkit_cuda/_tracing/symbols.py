@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -32,15 +32,8 @@ _NEUTRAL: dict[_Operation, int] = {
     operator.floordiv: 1,
 }
 
-
-class _Step(NamedTuple):
-    """`left`, `right` and `result` are slots. A condition's result must be the traced one."""
-
-    operation: _Operation
-    left: int
-    right: int
-    result: int
-    is_condition: bool
+_Step: TypeAlias = tuple[_Operation, int, int, int, bool]
+"""The slots of two operands and a result, and whether that result must be the traced one."""
 
 
 class Tape:
@@ -88,7 +81,7 @@ class Tape:
             number, slot = operation(self.traced[key[1]], self.traced[key[2]]), len(self.traced)
             is_condition = operation in _COMPARISONS
             self.traced.append(number)
-            self._steps.append(_Step(*key, slot, is_condition))
+            self._steps.append((*key, slot, is_condition))
             self._results[key] = number if is_condition else Symbol(self, slot)
         return self._results[key]
 
