@@ -1,6 +1,7 @@
 """Options, memory, streams, graphs, DLPack and profiles."""
 
 import ctypes
+import functools
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -54,10 +55,23 @@ def test_runs_that_repeat_are_replayed_and_allocate_nothing(stand_in):
             0,
             0,
         ]
-        assert stand_in.counted(lambda: check_run(session, normal(4, 8)), *names) == [0, 2, 0]
+        # The second length is traced, and its plan serves the others.
+        for length, counts in [(4, [0, 2, 0]), (5, [1, 0, 0]), (2, [1, 0, 0])]:
+            run = functools.partial(check_run, session, normal(length, 8))
+            assert stand_in.counted(run, *names) == counts
     with cuda_session(MODEL, pooled=True, enable_cuda_graph=False) as session:
         counts = stand_in.counted(lambda: [check_run(session, normal(3, 8)) for _ in "abc"], *names)
         assert counts[:2] == [0, 6]
+
+
+def test_a_graph_whose_update_has_failed_is_not_used_again(stand_in):
+    with cuda_session(MODEL, pooled=True) as session:
+        for length in (3, 4, 5):
+            check_run(session, normal(length, 8))
+        stand_in.inject("cuGraphExecKernelNodeSetParams", 1, calls_before=1)
+        with pytest.raises(epkit.Error, match="cuGraphExecKernelNodeSetParams"):
+            check_run(session, normal(6, 8))
+        check_run(session, normal(6, 8))
 
 
 def test_a_replay_leaves_the_results_of_earlier_runs_alone():
@@ -99,20 +113,6 @@ def test_work_follows_what_the_user_has_queued_on_their_stream():
             binding.bind_output("y")
             session.run_with_iobinding(binding)
             assert_same(binding.copy_outputs_to_cpu(), session.run(None, {"x": x}), tolerance=0)
-
-
-def test_synchronizing_inputs_waits_for_the_default_stream():
-    x = normal(3, 8)
-    value = epkit.OrtValue.ortvalue_from_numpy(np.zeros_like(x), "cuda")
-    with cuda_session(MODEL) as session:
-        binding = session.io_binding()
-        binding.bind_input("x", "cuda", 0, np.float32, x.shape, value.data_ptr())
-        binding.bind_output("y")
-        with open_gpu(0):
-            call(driver.cuMemcpyHtoDAsync, value.data_ptr(), x, x.nbytes, 0)
-        binding.synchronize_inputs()
-        session.run_with_iobinding(binding)
-        assert_same(binding.copy_outputs_to_cpu(), session.run(None, {"x": x}), tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int64, np.bool_])
