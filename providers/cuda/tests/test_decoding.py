@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-from cpu_testing import assert_same, cpu_session, normal, text_model
+from cpu_testing import assert_same, cpu_session, node_model, normal, text_model
 from cuda_decoders import VOCABULARY, GrowingCache, SharedCache, llama
-from cuda_testing import cuda_session, launches
+from cuda_testing import cuda_session, launches, run_cuda
 
 import epkit
 
@@ -114,8 +114,9 @@ def test_another_output_made_from_a_cache_has_its_own_memory(reads, expected):
 def test_a_position_out_of_range_leaves_the_cache_as_it_was():
     cache = on_gpu(np.zeros((1, 4, 2), np.float32))
     with cuda_session(text_model(SCATTER.format("updated", ""), opset=24)) as session:
+        binding = bound_to_itself(session, cache)
         with pytest.raises(epkit.InvalidInput, match="out of range") as error:
-            append(session, bound_to_itself(session, cache), 4, 5)
+            append(session, binding, 4, 5)
     assert "undefined" not in str(error.value)
     assert not cache.numpy().any()
 
@@ -128,6 +129,16 @@ def test_a_shared_cache_that_is_full_is_an_error_and_keeps_its_contents():
         with pytest.raises(epkit.InvalidInput, match=r"present.0.key.*shape"):
             decoder.feed(np.ones((1, 1), np.int64))
         assert_same([each.numpy() for each in decoder.cache.values()], before, tolerance=0)
+
+
+@pytest.mark.parametrize("capacity", [2, 6])
+@pytest.mark.parametrize("last", [-1, 6])
+def test_a_last_key_outside_the_cache_is_an_error(capacity, last):
+    x, past = normal(1, 1, 6), normal(1, 1, capacity, 6)
+    inputs = (x, x, x, past, past, np.int32([last]), np.int32(3))
+    heads = {"num_heads": 1, "kv_num_heads": 1}
+    with pytest.raises(epkit.InvalidInput, match="out of range"):
+        run_cuda(*node_model("com.microsoft.GroupQueryAttention", *inputs, outputs=3, **heads))
 
 
 def test_a_cache_that_is_not_aligned_is_still_updated():

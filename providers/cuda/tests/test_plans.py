@@ -90,23 +90,24 @@ def test_a_reused_plan_launches_what_a_new_trace_would(model, feeds_for, monkeyp
 
 
 # Each graph with the most traces that twelve lengths may take. `None` if each needs its own.
+# The first length always has one to itself.
 GRAPHS = {
     "concat": ("y = Concat<axis = 0>(x, x, x)", 2),
     "split": ("w = Concat<axis = 0>(x, x) y, z = Split<axis = 0, num_outputs = 2>(w)", 2),
     "slice": ("y = Slice(x, minus_three, huge, zero)", 2),
     "slice of weights": ("w = Slice(table, zero, rows, zero) y = Add(x, w)", 2),
     "reshape": ("s = Concat<axis = 0>(two, rows, minus_one) w = Reshape(x, s) y = Neg(w)", 2),
-    "range": ("r = Squeeze(rows) y = Range(start, r, step)", 2),
+    "range": ("r = Squeeze(rows) y = Range(start, r, step)", 3),
     "pad": ("s = Concat<axis = 0>(rows, zero, two, zero) y = Pad(x, s)", 2),
-    "fill": ("w = ConstantOfShape(rows) y = Exp(w)", 2),
+    "fill": ("w = ConstantOfShape(rows) y = Exp(w)", 3),
     "mean by hand": ("f = Cast<to = 1>(rows) w = ReduceSum(x, zero) y = Div(w, f)", 2),
     "scan": ("y = CumSum(x, start)", 2),
     "last row": ("i = Sub(rows, two) y = Gather(x, i)", 2),
     "sizes as outputs": ("h = Div(rows, two) m = Mod(rows, two) y = Concat<axis = 0>(h, m)", 2),
     "size as an output": ("y = Size(x)", 2),
     "softmax across": ("y = Softmax<axis = 0>(x)", 8),
-    "a sum that wraps": ("y = Add(huge, rows)", 2),
     "a narrow type": ("m = Mul(rows, rows) y = Cast<to = 3>(m)", 2),
+    "a sum that wraps": ("y = Add(huge, rows)", None),
     "backwards": ("y = Slice(x, minus_one, minus_huge, zero, minus_one)", None),
     "sizes on the device": ("s = Shape(x) f = Cast<to = 1>(s) y = Softmax(f)", None),
     "resize": ('s = Concat<axis = 0>(two, rows) y = Resize(x, "", "", s)', None),
@@ -143,7 +144,7 @@ def test_a_size_that_is_fed_is_left_open_too(traces):
         for end in (20, 30, 41, 300, 7):
             (y,) = session.run(None, {"n": np.array(end, np.int32)})
             assert_same(y, np.arange(1, end, 2, np.int32), tolerance=0)
-    assert traces() == 2
+    assert traces() == 3  # The third is for a length that is no multiple of a pack.
 
 
 def test_sizes_that_were_equal_may_part():

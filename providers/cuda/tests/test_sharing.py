@@ -139,8 +139,8 @@ def test_the_pool_serves_sizes_that_come_and_go_without_the_driver(gpu, stand_in
 
     def serve(sizes):
         for size in sizes.tolist():
-            _output = pool.allocate(size // 4 + (1 << 20))
-            _scratch = pool.allocate_scratch([size, size // 2])
+            blocks = pool.allocate(size // 4), pool.allocate_scratch([size, size // 2])
+            del blocks
 
     serve(sizes[:200])
     assert stand_in.counted(lambda: serve(sizes[200:]), "cuMemAlloc")[0] <= 2

@@ -24,9 +24,10 @@ from epkit_cuda._compiler.kernels import PACK_BYTES
 from epkit_cuda._device.memory import CudaMemory, CudaTensor
 from epkit_cuda._device.workspace import Workspace
 from epkit_cuda._options import Options
+from epkit_cuda._placement import SMALL
 from epkit_cuda._plan import Plan
 from epkit_cuda._plan_cache import PlanCache, Signature
-from epkit_cuda._program import SMALL, Program
+from epkit_cuda._program import Program
 from epkit_cuda._tracing.symbols import Tape
 from epkit_cuda._tracing.tensors import Tensor
 from epkit_cuda._tracing.tracer import Tracer

@@ -16,6 +16,9 @@ from epkit_toolkit import decompose, is_shape_arithmetic, operand
 MEASURING = frozenset({"Shape", "Size"})
 """Operators that read only the shape of their input."""
 
+SMALL = 64
+"""Arithmetic on up to this many known elements is cheaper on the host than as a launch."""
+
 _PRODUCTS = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul"}
     | {
@@ -55,9 +58,27 @@ def _largest(values: Iterable[Value]) -> int:
     return max((math.prod(n for n in shape if isinstance(n, int)) for shape in shapes), default=1)
 
 
-def needed_on_host(nodes: Sequence[Node]) -> set[Value]:
-    """The values that decide the shapes within `nodes`, which must be in execution order."""
-    needed: set[Value] = set()
+def measurements(nodes: Sequence[Node]) -> set[Value]:
+    """The results of Shape and Size, and the few integers that follow from them and constants."""
+    found: set[Value] = set()
+    for node in nodes:
+        variables = [value for value in node.reads() if not value.is_constant]
+        follows = is_shape_arithmetic(node) and variables and found.issuperset(variables)
+        if node.op in MEASURING or (follows and all(map(_is_few_integers, node.writes()))):
+            found.update(node.writes())
+    return found
+
+
+def _is_few_integers(value: Value) -> bool:
+    is_known = value.shape is not None and all(isinstance(size, int) for size in value.shape)
+    return (
+        is_known and _largest([value]) <= SMALL and value.dtype in (DataType.INT32, DataType.INT64)
+    )
+
+
+def needed_on_host(nodes: Sequence[Node], wanted: Iterable[Value] = ()) -> set[Value]:
+    """What decides the shapes within `nodes`, or the `wanted`. Nodes are in execution order."""
+    needed = set(wanted)
     for node in reversed(nodes):
         on_host = operators.entries[node.op].on_host
         needed.update(filter(None, (operand(node, at) for at in on_host)))

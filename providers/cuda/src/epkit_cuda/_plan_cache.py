@@ -89,6 +89,7 @@ class PlanCache:
         self._plans: tuple[tuple[_Pattern, Plan], ...] = ()  # The last one used comes first.
         self._history = _History()
         self._tracing = threading.Lock()
+        self._has_warned = False
 
     def fit(self, signature: Signature, trace: Trace) -> Fit:
         fit = self._recent.get(signature)
@@ -117,24 +118,25 @@ class PlanCache:
                 return fit
             groups = self._history.groups_after(signature)
             logger.info("tracing, with %d sizes left open", len(groups))
-            pattern, make_plan = _traced(signature, groups, trace)
+            pattern, make_plan = self._trace(signature, groups, trace)
             plan = make_plan()
             self._plans = ((pattern, plan), *self._plans[: _MAX_PLANS - 1])
             return Fit(plan, pattern.tape.traced)
 
-
-def _traced(
-    signature: Signature, groups: Sequence[Sequence[int]], trace: Trace
-) -> tuple[_Pattern, Callable[[], Plan]]:
-    """A trace with symbols that fails is redone with ints, which also gives a plain message."""
-    pattern = _Pattern(signature, groups)
-    try:
-        return pattern, trace(pattern.filled(pattern.tape.variables), pattern.tape)
-    except Exception as error:
-        reraise_interruption()
-        if not groups:
-            raise
-        obstacle = error
-    traced = _traced(signature, (), trace)
-    logger.warning("a partition has to be traced again for each shape: %r", obstacle)
-    return traced
+    def _trace(
+        self, signature: Signature, groups: Sequence[Sequence[int]], trace: Trace
+    ) -> tuple[_Pattern, Callable[[], Plan]]:
+        """A trace with symbols that fails is redone with ints, which also gives a plain message."""
+        pattern = _Pattern(signature, groups)
+        try:
+            return pattern, trace(pattern.filled(pattern.tape.variables), pattern.tape)
+        except Exception as error:
+            reraise_interruption()
+            if not groups:
+                raise
+            obstacle = repr(error)
+        traced = self._trace(signature, (), trace)
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("a partition has to be traced again for each shape: %s", obstacle)
+        return traced

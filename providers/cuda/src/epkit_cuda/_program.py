@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from epkit.sdk import Error, Node, Partition, Value
-from epkit_cuda._placement import MEASURING, needed_on_host
+from epkit_cuda._placement import MEASURING, SMALL, measurements, needed_on_host
 from epkit_cuda._registry import operators, present_operands, refusal_of
 from epkit_cuda._siblings import join_siblings
 from epkit_cuda._tracing.arithmetic import compute_for_any_sizes, compute_known
@@ -17,9 +17,6 @@ from epkit_cuda._tracing.symbols import varies
 from epkit_cuda._tracing.tensors import Buffer, Tensor
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
 from epkit_toolkit import find_fusions, is_shape_arithmetic, operand
-
-SMALL = 64
-"""Arithmetic on up to this many known elements is cheaper on the host than as a launch."""
 
 _ENLARGING = frozenset({"ConstantOfShape", "Expand", "Range"})
 
@@ -43,12 +40,11 @@ class Program:
     """
 
     def __init__(self, partition: Partition, optimize: bool) -> None:
-        needed = needed_on_host(partition.nodes)
-        measured = {node.output() for node in partition.nodes if node.op in MEASURING}
+        # Sizes that a partition gives are mostly for another's Reshape, so they stay on the host.
+        sizes = measurements(partition.nodes).intersection(partition.outputs)
+        needed = needed_on_host(partition.nodes, sizes)
         self.host_inputs = [at for at, value in enumerate(partition.inputs) if value in needed]
-        self.host_outputs = [
-            at for at, value in enumerate(partition.outputs) if value in needed or value in measured
-        ]
+        self.host_outputs = [at for at, value in enumerate(partition.outputs) if value in needed]
         self.caches = dict(_caches(partition))
         self._inputs, self._outputs = partition.inputs, partition.outputs
         self._steps = list(_steps(partition, needed, optimize))

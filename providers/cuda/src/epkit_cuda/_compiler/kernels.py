@@ -144,6 +144,11 @@ def attention_scalar(dtype: DataType, queries: int, head_size: int) -> Kernel:
     return Kernel("attention_scalar", _source("attention_scalar.cu", **macros), warps * WARP_SIZE)
 
 
+@functools.cache
+def append(dtype: DataType, width: int) -> Kernel:
+    return Kernel("append", _source("append.cu", ELEMENT=C_TYPES[dtype], WIDTH=width))
+
+
 def catalog() -> Iterator[Kernel]:
     """One kernel for each source that models of `FLOATS` use, except generated ones."""
     for name, tile in product(get_args(Tiled), TILES):
@@ -158,6 +163,7 @@ def catalog() -> Iterator[Kernel]:
         yield from (attention_merge(dtype), moments("strip_moments", dtype), top_k(dtype))
         for width in (1, full_pack(dtype)):
             yield add_slices(dtype, width)
+            yield append(dtype, width)
             yield windows("pool", dtype, width)
             yield rows("softmax", dtype, width)
         yield from (lines("reduce", each, dtype, dtype) for each in get_args(Fold))

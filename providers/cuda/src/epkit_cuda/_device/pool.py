@@ -51,7 +51,10 @@ class Block:
 
 
 class Pool:
-    """When it grows, it keeps only as many free bytes as it has ever had in use at one time.
+    """Before it grows by a block, it gives back smaller ones that a workload has outgrown.
+
+    Those that have been idle longest go, until no more is free than was ever in use at one time.
+    Larger blocks stay: they serve smaller requests, and freeing them would make it thrash.
 
     If `keeps` is false, each block is a driver allocation of its exact size, not reused.
     """
@@ -139,7 +142,7 @@ class Pool:
     def _grow(self, size: int, wanted: int) -> Block:
         in_use = self._reusable_bytes - self._free_bytes() + wanted
         self._most_in_use = max(self._most_in_use, in_use)
-        self._shrink_to(max(self._most_in_use, _ALWAYS_KEPT))
+        self._shrink_to(max(self._most_in_use, _ALWAYS_KEPT), below=wanted)
         try:
             block = Block(self, self._from_driver(wanted), wanted, reusable=True)
         except DeviceFull as full:
@@ -186,17 +189,14 @@ class Pool:
     def _free_bytes(self) -> int:
         return sum(size * len(addresses) for size, addresses in self._free.items())
 
-    def _shrink_to(self, kept: int) -> None:
+    def _shrink_to(self, kept: int, below: float = math.inf) -> None:
         excess = self._free_bytes() - kept
-        while excess > 0:
-            size, addresses = next(iter(self._free.items()))
-            if not addresses:
-                del self._free[size]
-                continue
-            self._gpu.release(driver.cuMemFree, addresses.pop())
-            self._held -= size
-            self._reusable_bytes -= size
-            excess -= size
+        for size, addresses in self._free.items():
+            while addresses and excess > 0 and size < below:
+                self._gpu.release(driver.cuMemFree, addresses.pop())
+                self._held -= size
+                self._reusable_bytes -= size
+                excess -= size
 
 
 def _await_borrower(loan: Loan) -> None:

@@ -12,12 +12,12 @@ from epkit_cuda._lowering.attention import (
     split_heads,
     with_past,
 )
+from epkit_cuda._lowering.caches import append
 from epkit_cuda._lowering.elementwise import add
 from epkit_cuda._lowering.matmul import matmul
 from epkit_cuda._lowering.movement import concatenate
 from epkit_cuda._lowering.normalization import normalize
 from epkit_cuda._registry import lowers
-from epkit_cuda._tracing.codegen import Scatter
 from epkit_cuda._tracing.expressions import Coordinate
 from epkit_cuda._tracing.tensors import Tensor, expect
 from epkit_cuda._tracing.tracer import MAX_ELEMENTS, Term, Tracer
@@ -270,10 +270,7 @@ def _grouped_attention(
             rotate(tracer, x, (cosines, sines), positions, interleaved) for x in (queries, keys)
         )
 
-    keys, values = (
-        _written(tracer, past, new, places, total.item())
-        for past, new in ((past_key, keys), (past_value, values))
-    )
+    keys, values = append(tracer, (past_key, past_value), (keys, values), places, total.item())
     window = attributes["local_window_size"]
     attention = Attention(
         query=queries,
@@ -298,22 +295,3 @@ def _normalized(
     tokens = heads.moved(1, 2)
     normalized = normalize(tracer, tokens, weights, None, axis=3, epsilon=epsilon, centered=False)
     return tracer.realize(normalized.result).moved(2, 1)
-
-
-def _written(tracer: Tracer, past: Term | None, new: Tensor, places: Tensor, total: int) -> Tensor:
-    """The cache, at least `total` long, with the new tokens in their places."""
-    batch, heads, tokens, depth = new.shape
-    past = past or tracer.full(0, new.dtype, (batch, heads, 0, depth))
-    fits = len(past.shape) == 4 and (*past.shape[:2], past.shape[3]) == (batch, heads, depth)
-    expect(fits and past.dtype is new.dtype, f"a cache of {past.shape} does not fit {new.shape}")
-    cached = past.shape[2]
-    if total <= cached:
-        cache = tracer.writable(past)
-    else:
-        cache = Tensor.new(new.dtype, (batch, heads, total, depth))
-        tracer.assign(cache.between(2, 0, cached), past)
-        tracer.assign(cache.between(2, cached, total), Tensor.of(0, new.dtype))
-    offsets = tracer.checked_offset(tracer.reshape(places, (batch, 1, tokens, 1)), cache, 2)
-    starts = cache.view(new.shape, (*cache.strides[:2], 0, 1))
-    tracer.assign(starts, new, Scatter(offsets, None))
-    return cache

@@ -103,7 +103,8 @@ class Tracer:
     ) -> Expression:
         """An expression, by default of the first operand's type. Numbers are f32 or i32."""
         terms = [self._elementwise(operand) for operand in operands]
-        shape = broadcast_shape(shape, *(term.shape for term in terms))
+        shapes = [each for each in (shape, *(term.shape for term in terms)) if each]
+        shape = broadcast_shape(*shapes)
         check_size(shape)
         while True:
             result = Expression(formula, tuple(terms), dtype or terms[0].dtype, shape)
@@ -138,13 +139,17 @@ class Tracer:
         check_size(shape)
         return Tensor.of(number, dtype).broadcast(tuple(shape))
 
-    def checked_offset(self, indices: Term, table: Tensor, axis: int) -> Expression:
-        """The offsets into `table` of the indices along `axis`. A run reports any out of range."""
-        size = table.shape[axis]
+    def index_check(self, size: int, indices: Term) -> int:
+        """What a kernel writes to the fault word if one of the indices is beyond `size`."""
         if size == 0 and 0 not in indices.shape:
             raise index_error(size, self.nodes[0])
         self.index_checks.append((size, self.nodes[0]))
-        numbers = (size, len(self.index_checks), table.strides[axis])
+        return len(self.index_checks)
+
+    def checked_offset(self, indices: Term, table: Tensor, axis: int) -> Expression:
+        """The offsets into `table` of the indices along `axis`. A run reports any out of range."""
+        size = table.shape[axis]
+        numbers = (size, self.index_check(size, indices), table.strides[axis])
         formula = "checked_index({0}, {1}, {2}, fault) * {3}"
         return self.apply(formula, indices, *numbers, dtype=DataType.INT32)
 
@@ -234,7 +239,7 @@ class Tracer:
             term = self.realize(term)
         if isinstance(term, Tensor):
             flat = term.reshaped((*outer, length))
-            if flat and padded == length and _has_aligned_rows(flat, multiple):
+            if flat and padded == length and has_aligned_rows(flat, multiple):
                 return flat
             margins = [*[(0, 0)] * len(outer), (0, padded - length)]
             key = (axes, padded, "rows")
@@ -290,7 +295,7 @@ def _keeps_rows(product: Product, shape: Sizes) -> bool:
     return product.result is None and is_row_major and shape[-1:] == product.shape[-1:]
 
 
-def _has_aligned_rows(tensor: Tensor, multiple: int) -> bool:
+def has_aligned_rows(tensor: Tensor, multiple: int) -> bool:
     *outer, (_, step) = zip(tensor.shape, tensor.strides, strict=True)
     starts = [tensor.offset, *(stride for size, stride in outer if size > 1)]
     return step == 1 and all(start >= 0 and start % multiple == 0 for start in starts)
