@@ -3,7 +3,7 @@
 
 CUDA ?= cuda
 
-.PHONY: cuda test-cuda cuda-conformance cuda-kernels cuda-gpu
+.PHONY: cuda test-cuda cuda-conformance cuda-kernels bench-cuda-host cuda-gpu
 
 cuda: $(VENV)/.cuda ## Install the CUDA provider and NVRTC (CUDA=cuda12 for CUDA 12)
 
@@ -19,6 +19,9 @@ cuda-kernels: ## Compile the CUDA kernels with NVRTC 12.4, 12.9 and 13.0, for ev
 		$(MAKE) VENV=.venv-nvrtc-$$version NVRTC=$$version cuda && \
 		.venv-nvrtc-$$version/bin/python providers/cuda/tests/machine_code.py $(ARGS) || exit; \
 	done
+
+bench-cuda-host: build cuda ## Time the host's work for a token and for a new length, on the stand-in
+	EPKIT_TEST_DRIVER=stand-in PYTHONPATH=.:providers/cpu/tests $(BIN)/python providers/cuda/tests/host_time.py
 
 cuda-gpu: build cuda ## On a real GPU: run the tests and the kit, then time beside torch
 	EPKIT_TEST_DRIVER=real $(MAKE) test-cuda cuda-conformance ARGS=
