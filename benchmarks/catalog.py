@@ -239,6 +239,13 @@ _OTHERS = (
         precision="int4",
     ),
     Model(
+        "distilgpt2-float16",
+        "distilgpt2, float16, one token",
+        "quantized.distilgpt2_in_float16",
+        feeds.next_tokens_in_float16,
+        precision="float16",
+    ),
+    Model(
         "kokoro",
         "Kokoro-82M, 24 phonemes",
         "downloads.from_hub",

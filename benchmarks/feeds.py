@@ -69,6 +69,11 @@ def next_tokens(batch: int, cached: int = 128, length: int = 1) -> Feeds:
     return feeds
 
 
+def next_tokens_in_float16(batch: int) -> Feeds:
+    feeds = next_tokens(batch)
+    return feeds | {name: feeds[name].astype(np.float16) for name in cache_names("past_key_values")}
+
+
 def cache_names(prefix: str) -> list[str]:
     return [f"{prefix}.{layer}.{part}" for layer in range(GPT2_LAYERS) for part in ("key", "value")]
 

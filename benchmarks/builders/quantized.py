@@ -1,4 +1,4 @@
-"""Exports that then go through onnxruntime's quantizers."""
+"""Exports that then go through onnxruntime's quantizers, or its converter to float16."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from benchmarks import feeds
 from benchmarks.catalog import MODELS
 from benchmarks.feeds import Feeds
 from benchmarks.prepare import prepare
+from benchmarks.rewrites import save_as_float16
 
 
 class _Calibration:
@@ -32,6 +33,10 @@ def resnet50(path: Path) -> None:
         weight_type=quantization.QuantType.QInt8,
         per_channel=True,
     )
+
+
+def distilgpt2_in_float16(path: Path) -> None:
+    save_as_float16(prepare(MODELS["distilgpt2"]), path)
 
 
 def distilgpt2(path: Path) -> None:

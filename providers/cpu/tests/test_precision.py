@@ -57,7 +57,9 @@ def test_it_is_opt_in():
         session = epkit.InferenceSession(DENSE, providers=[provider])
         assert not reduced(session)
         assert not session.placement.caveats
-    assert reduced(bfloat16_session(DENSE)) == {"h"}
+    for name in ("cpu", "CPUExecutionProvider"):
+        session = epkit.InferenceSession(DENSE, None, [name], [{"precision": "bfloat16"}])
+        assert reduced(session) == {"h"}
 
 
 def test_bad_values_are_named(monkeypatch):
@@ -106,6 +108,9 @@ def test_onnxruntimes_entry_counts_on_arm(on_arm, precision, method, processor, 
     options.add_session_config_entry("mlas.enable_gemm_fastmath_arm64_bfloat16", "1")
     settings = epkit.sdk.Settings(config={"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"})
     assert _bfloat16.method_for(precision, settings) == method
+    if method is None:
+        providers = [("cpu", {"precision": precision})]
+        assert not reduced(epkit.InferenceSession(DENSE, options, providers))
 
 
 IMAGE = {"x": normal(1, 32, 8, 8)}
@@ -121,6 +126,7 @@ CODES = np.ones((64, 48), np.int8)
         (['y = Einsum <equation = "ij,k->ijk"> (x, w)'], X, {"w": normal(48)}),
         (["y = Conv <group = 32> (x, w)"], IMAGE, {"w": normal(32, 1, 7, 7)}),
         (["h = MatMul (x, w)", "e = Abs (h)", "y = Ceil (e)"], X, {"w": normal(64, 48)}),
+        (["h = MatMul (x, w)", "y, s, z = DynamicQuantizeLinear (h)"], X, {"w": normal(64, 48)}),
         (["h = MatMul (w, w)", "y = Add (x, h)"], {"x": normal(64)}, {"w": normal(64, 64)}),
         (
             ["w = DequantizeLinear (codes, step)", "y = MatMul (x, w)"],
@@ -128,7 +134,17 @@ CODES = np.ones((64, 48), np.int8)
             {"codes": CODES, "step": np.float32(0.1)},
         ),
     ],
-    ids=["shallow", "narrow", "double", "outer", "depthwise", "rounded", "folded", "quantized"],
+    ids=[
+        "shallow",
+        "narrow",
+        "double",
+        "outer",
+        "depthwise",
+        "ceil",
+        "codes",
+        "folded",
+        "integers",
+    ],
 )
 def test_what_would_lose_much_or_gain_little_stays_as_it_is(nodes, feeds, constants):
     model = model_of(nodes, feeds, **constants)
@@ -140,6 +156,13 @@ def test_a_rounded_shape_does_not_keep_its_tensor_in_float32():
     nodes = ["h = MatMul (x, w)", "size = Shape (h)", "real = Cast <to = 1> (size)"]
     nodes += ["whole = Floor (real)", "most = ReduceMax (whole)", "y = Mul (h, most)"]
     assert reduced(bfloat16_session(model_of(nodes, X, w=normal(64, 48)))) == {"h"}
+
+
+def test_only_the_layers_from_a_vocoders_first_upsampling_on_are_reduced():
+    up = "ConvTranspose <strides = [2]>"
+    nodes = ["frames = Conv (x, w)", f"a = {up} (frames, w)", "b = Conv (a, w)", f"y = {up} (b, w)"]
+    model = model_of(nodes, {"x": normal(1, 32, 9)}, w=normal(32, 32, 3))
+    assert reduced(bfloat16_session(model)) == {"a", "b", "y"}
 
 
 def test_winograd_in_float32_is_kept_where_it_is_faster():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +22,16 @@ _MATRIX_PRODUCTS = frozenset(
     | {f"com.microsoft.{op}" for op in ("FusedGemm", "FusedMatMul", "TransposeMatMul")}
 )
 _CONVOLUTIONS = frozenset({"Conv", "com.microsoft.FusedConv"})
-_WITH_WEIGHTS = frozenset({"com.microsoft.Attention", "com.microsoft.MoE", "Einsum"})
+_OF_ANY_SIZE = frozenset({"com.microsoft.Attention", "com.microsoft.MoE", "Einsum"})
 _ATTENTION = frozenset(
     {"Attention"}
     | {f"com.microsoft.{kind}Attention" for kind in ("GroupQuery", "MultiHead", "Sparse")}
 )
-_PRODUCTS = _MATRIX_PRODUCTS | _CONVOLUTIONS | _WITH_WEIGHTS | _ATTENTION | {"ConvTranspose"}
-_TO_WHOLE_NUMBERS = frozenset({"Ceil", "Floor", "Round"})
+_PRODUCTS = _MATRIX_PRODUCTS | _CONVOLUTIONS | _OF_ANY_SIZE | _ATTENTION | {"ConvTranspose"}
+_TO_WHOLE_NUMBERS = frozenset(
+    {"Ceil", "Floor", "Round", "QuantizeLinear", "DynamicQuantizeLinear"}
+    | {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
+)
 
 # With fewer results for each row, rounding the row takes as long as the product saves.
 _MIN_COLUMNS = 16
@@ -67,7 +70,7 @@ def _add(builder: Builder, step: Step[Kernel]) -> None:
 def reduced_names(graph: Graph, method: Method, *, optimize: bool) -> dict[Node, set[str]]:
     """The nodes that are reduced. Each has its own name, or those of the nodes in its bodies."""
     reduced = {}
-    exact = _decide_whole_numbers(graph)
+    exact = _sources_of(graph, set(_sensitive_values(graph)))
     for node in graph.nodes:
         if node in exact:
             continue
@@ -79,20 +82,32 @@ def reduced_names(graph: Graph, method: Method, *, optimize: bool) -> dict[Node,
     return reduced
 
 
-def _decide_whole_numbers(graph: Graph) -> set[Node]:
-    """The nodes whose results are later rounded to whole numbers, as the lengths of phonemes are.
+def _sensitive_values(graph: Graph) -> Iterator[Value]:
+    """Values in which a small error makes a large one.
 
-    A small error there becomes a whole step, and often another shape.
+    What is rounded to a whole number may be off by a whole step, which often changes a shape. The
+    frames that a vocoder upsamples set the pitch, whose error adds up in the waveform's phase.
     """
-    deciding: set[Node] = set()
-    values: set[Value] = set()
+    upsampled: set[Value] = set()
+    for node in graph.nodes:
+        x = node.input(0)
+        if x and node.op_type in _TO_WHOLE_NUMBERS:
+            yield x
+        if not upsampled.isdisjoint(node.reads()):
+            upsampled.update(node.writes())
+        elif x and node.op == "ConvTranspose" and len(node.attributes.get("strides", ())) == 1:
+            upsampled.update(node.writes())
+            yield x
+
+
+def _sources_of(graph: Graph, values: set[Value]) -> set[Node]:
+    """The nodes on whose elements these values depend."""
+    sources = set()
     for node in reversed(graph.nodes):
-        if node.op in ("Shape", "Size"):
-            continue
-        if node.op in _TO_WHOLE_NUMBERS or not values.isdisjoint(node.writes()):
-            deciding.add(node)
+        if node.op not in ("Shape", "Size") and not values.isdisjoint(node.writes()):
+            sources.add(node)
             values.update(node.reads())
-    return deciding
+    return sources
 
 
 def _gains(graph: Graph, node: Node, method: Method, optimize: bool) -> bool:
@@ -144,7 +159,7 @@ def _depth_and_columns(node: Node, first: Value, second: Value) -> tuple[Dim, Di
     shape, attributes = second.shape, node.attributes
     if node.op == "Einsum":
         return (None if _has_sums(attributes["equation"]) else 1), None
-    if not shape or node.op in _WITH_WEIGHTS:
+    if not shape or node.op in _OF_ANY_SIZE:
         return None, None
     if node.op in _MATRIX_PRODUCTS:
         if len(shape) == 1:
