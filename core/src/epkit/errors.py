@@ -22,6 +22,7 @@ __all__ = [
     "CompileWarning",
     "DeviceError",
     "DeviceLost",
+    "DeviceRestarted",
     "Error",
     "FallbackError",
     "FallbackWarning",
@@ -30,6 +31,7 @@ __all__ = [
     "InvalidOption",
     "ModelNotFound",
     "OutOfMemory",
+    "OutOfRange",
     "ProfileError",
     "ProviderError",
     "SessionClosed",
@@ -49,6 +51,14 @@ class DeviceError(Error, RuntimeError):
 
 class DeviceLost(DeviceError):
     """The device failed for good. Core stops using it for the life of the process."""
+
+
+class DeviceRestarted(DeviceError):
+    """All that was on the device is gone. Each session opens it anew before using it again."""
+
+
+class OutOfRange(DeviceError):
+    """The device works, but not for this run's numbers. Core redoes only this run without it."""
 
 
 class ProfileError(Error, OSError):

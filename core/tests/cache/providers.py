@@ -15,6 +15,7 @@ KERNELS = {"Add": np.add, "Mul": np.multiply, "Neg": np.negative, "Less": np.les
 @dataclasses.dataclass(frozen=True)
 class Options:
     level: int = 0
+    clock: int = dataclasses.field(default=0, metadata={"run_time": True, "aliases": ["speed"]})
 
 
 class Program:

@@ -46,7 +46,10 @@ def test_a_compiled_file_opens_without_compiling(chip, out):
             session = epkit.InferenceSession(source, providers=providers)
             assert session.run(None, LOOP_FEEDS)[0].tolist() == [8, 12]
             assert session.placement == placement
-            assert session.get_provider_options()["ChipExecutionProvider"] == {"level": "3"}
+            assert session.get_provider_options()["ChipExecutionProvider"] == {
+                "level": "3",
+                "clock": "0",
+            }
     assert (chip.capabilities, chip.compiles) == (asked, 2)
     assert session.run(["shifted"], LOOP_FEEDS | {"offset": floats(5)})[0].tolist() == [6, 7]
 

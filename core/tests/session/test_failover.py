@@ -129,6 +129,8 @@ def test_a_lost_device_is_never_used_again_by_any_session(gpu):
         (RuntimeError, {}, epkit.ProviderError),
         (epkit.DeviceError, {"strict": True}, epkit.FallbackError),
         (epkit.DeviceError, {"enable_fallback": False}, epkit.DeviceError),
+        (epkit.OutOfRange, {"strict": True}, epkit.FallbackError),
+        (epkit.OutOfRange, {"enable_fallback": False}, epkit.OutOfRange),
     ],
 )
 def test_what_does_not_fail_over(gpu, fault, keywords, raised):
@@ -141,12 +143,13 @@ def test_what_does_not_fail_over(gpu, fault, keywords, raised):
     assert session.stats["gpu"].failovers == 0
 
 
-def test_with_nowhere_to_go_the_devices_error_is_raised(register):
+@pytest.mark.parametrize("fault", [epkit.DeviceError, epkit.OutOfRange])
+def test_with_nowhere_to_go_the_devices_error_is_raised(register, fault):
     only = register("only", Flaky(kernels={"test.Abs": abs}))
     custom = model("g (float[N] x) => (float[N] y) { y = test.Abs(x) }")
     session = epkit.InferenceSession(custom, providers=["only"])
-    only.fault = epkit.DeviceError
-    with pytest.raises(epkit.DeviceError, match="injected fault; no other provider can take over"):
+    only.fault = fault
+    with pytest.raises(fault, match="injected fault; no other provider can take over"):
         serve(session)
     only.fault = None
     assert serve(session) == ("only",)
@@ -287,3 +290,19 @@ def test_a_service_that_slides_to_the_cpu_says_so_and_gets_back(pytestconfig):
         _, errors = service.communicate(timeout=30)
     assert service.returncode == 0
     assert errors.count("FallbackWarning") == 1
+
+
+@pytest.mark.parametrize("ops", [{"Neg", "Abs"}, {"Abs"}], ids=["whole", "split"])
+def test_numbers_out_of_range_move_only_their_own_run(gpu, ops):
+    gpu.ops = ops
+    session = epkit.InferenceSession(CHAIN, NEVER, ["gpu", "host"])
+    for count in (1, 2):
+        gpu.fault = epkit.OutOfRange
+        with pytest.warns(epkit.FallbackWarning, match="'gpu' cannot compute this run.*injected"):
+            assert serve(session) == ("host",)
+        assert [each.kind for each in session.last_run.fallbacks] == ["failover"]
+        gpu.fault = None
+        assert "gpu" in serve(session)
+        assert session.placement.fallbacks == session.last_run.fallbacks == ()
+        assert session.stats["gpu"].failovers == count
+    assert len(gpu.compiled) == 1

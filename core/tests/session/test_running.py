@@ -395,3 +395,22 @@ def test_a_device_that_does_not_survive_fork_is_lost_in_the_child_alone(register
     assert in_child(check)
     session.run(None, {"x": X})
     assert session.last_run.providers == ("gpu",)
+
+
+def test_executables_see_the_config_entries_of_their_own_run(register):
+    class Curious(Host):
+        @sdk.hookimpl
+        def epkit_compile(self, partition):
+            def call(inputs, context):
+                self.log.append(dict(context.config))
+                return self.compute(partition, inputs)
+
+            return call
+
+    provider, options = register("curious", Curious()), epkit.RunOptions()
+    options.add_run_config_entry("curious.mode", "fast")
+    negation = model("g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    session = epkit.InferenceSession(negation, providers=["curious"])
+    for each in (options, None, epkit.RunOptions()):
+        session.run(None, {"x": floats(1)}, each)
+    assert provider.log[-3:] == [{"curious.mode": "fast"}, {}, {}]

@@ -375,7 +375,7 @@ class RunOptions:
         self._cancel_flag[0] = bool(value)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """`memory.enable_memory_arena_shrinkage` gives working memory back after the run."""
+        """Providers see these. `memory.enable_memory_arena_shrinkage` frees working memory."""
         self._config[str(key)] = str(value)
         self._shrinks = bool(self._config.get("memory.enable_memory_arena_shrinkage"))
 

@@ -132,7 +132,7 @@ class InferenceSession:
         """
         if run_options is None:
             cancel_flag = None
-        elif type(run_options) is RunOptions and not run_options._shrinks:
+        elif type(run_options) is RunOptions and not run_options._config:
             cancel_flag = run_options._cancel_flag
         else:
             return self.__run(output_names, input_feed, run_options)
@@ -429,8 +429,9 @@ class InferenceSession:
                 targets = bound.targets(request.inputs, request.positions) if bound else NO_TARGETS
                 request = request._replace(may_stay=may_stay, targets=targets)
             error = failure[1] if failure is not None and failure[0] is engine else None
-            cancel_flag = None if options is None else options._cancel_flag
-            return engine.run(request, cancel_flag, error)
+            if options is None:
+                return engine.run(request, None, None, error)
+            return engine.run(request, options._cancel_flag, options._config.copy(), error)
         except Error:
             reraise_interruption()
             raise

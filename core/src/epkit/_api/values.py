@@ -69,6 +69,8 @@ def open_memory(
     given = {**({"device_id": device_id} if device_id else {}), **(options or {})}
     key = (name, registry.load(name), repr(sorted(given.items())))
     with _shared_lock:
+        if key in _shared and _shared[key].device_state.has_restarted:
+            _shared.pop(key).lease.retire()
         provider = _shared.get(key) or open_provider(name, given, Settings())
         if isinstance(provider, Unavailable):
             cause = f"cannot be used: {provider.cause}. Remedy: {provider.remedy}."

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from blake3 import blake3
 
 from epkit._plugins import registry, sources
-from epkit._plugins.options import EMULATE
+from epkit._plugins.options import EMULATE, fields_of, run_time_names
 from epkit._plugins.plugin import Plugin
 from epkit._plugins.provider import Provider
 from epkit_graph.support.interruptions import ignoring
@@ -32,11 +33,11 @@ def key_of(*parts: object) -> str:
 def target_of(provider: Provider) -> dict[str, Any]:
     """What a provider's bytes are made for, in terms that hold on another machine too."""
     distribution = registry.distribution_of(provider.name)
-    options = provider.option_values()
+    options = {name: repr(value) for name, value in provider.option_values().items()}
     return {
         "version": distribution[1] if distribution else None,
         "device": provider.device.identity,
-        "options": {name: repr(value) for name, value in options.items() if name != EMULATE},
+        "options": _compile_options(provider, options),
         "optimization": provider.settings.optimize,
         "config entries": {
             key: value
@@ -44,6 +45,22 @@ def target_of(provider: Provider) -> dict[str, Any]:
             if not key.startswith(_RUN_TIME_ENTRIES)
         },
     }
+
+
+def in_todays_terms(target: Mapping[str, Any], provider: Provider) -> Mapping[str, Any]:
+    """A stored target, for a provider that may since have gained options, or run-time ones."""
+    if not isinstance(target.get("options"), dict):
+        return target
+    fields = (
+        each for each in fields_of(provider.plugin) if each.default is not dataclasses.MISSING
+    )
+    defaults = {field.name: repr(field.default) for field in fields}
+    return {**target, "options": _compile_options(provider, defaults | target["options"])}
+
+
+def _compile_options(provider: Provider, options: Mapping[str, str]) -> dict[str, str]:
+    left_out = {EMULATE, *run_time_names(provider.plugin)}
+    return {name: value for name, value in options.items() if name not in left_out}
 
 
 def local_target_of(provider: Provider) -> str:

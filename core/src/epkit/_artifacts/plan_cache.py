@@ -19,7 +19,7 @@ from epkit._planning.interface import Constraints, Interface
 from epkit._planning.plan import Plan
 from epkit._plugins.provider import Provider
 from epkit._plugins.provider_list import ProviderList
-from epkit._plugins.requests import Requests
+from epkit._plugins.requests import Requests, without_run_time_options
 from epkit.errors import Error
 from epkit.sdk import Settings
 from epkit_graph.support.interruptions import reraise_interruption
@@ -56,6 +56,7 @@ class CachedPlan:
         self._cache = cache
         self._file = file
         self._diagnostics = diagnostics
+        requests = without_run_time_options(requests)
         self._key = key_of(
             _KIND,
             file.storage.digest(),

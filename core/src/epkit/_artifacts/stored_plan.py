@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from epkit._artifacts.container import Container, Damaged, Writer, expecting_damage
+from epkit._artifacts.keys import in_todays_terms
 from epkit._artifacts.partition_cache import Stale
 from epkit._artifacts.plan_format import (
     PlanReader,
@@ -101,7 +102,9 @@ class StoredPlan:
     def was_made_for(self, provider: Provider) -> bool:
         """Whether the provider is as it was, so that its bytes can be loaded."""
         stored = self._providers.get(provider.name)
-        return stored is not None and stored.target == self._target(provider)
+        if stored is None:
+            return False
+        return in_todays_terms(stored.target, provider) == self._target(provider)
 
     def restore(self, providers: ProviderList, diagnostics: SessionDiagnostics) -> Plan | None:
         """The plan, if its steps were stored. Raises `Stale` if these providers could differ."""
@@ -112,7 +115,7 @@ class StoredPlan:
 
     def _match(self, providers: ProviderList) -> dict[str, Provider]:
         matched, usable = {}, providers.usable()
-        for name, (works, wanted, target) in self._providers.items():
+        for name, (works, wanted, stored) in self._providers.items():
             provider = next(usable, None)
             if provider is None or provider.name != name:
                 found = "no provider" if provider is None else repr(provider.name)
@@ -121,6 +124,7 @@ class StoredPlan:
                 )
             if wanted != _is_wanted(provider, providers, works):
                 raise Stale(f"was compiled for a list {'with' if wanted else 'without'} {name!r}")
+            target = in_todays_terms(stored, provider)
             for aspect, now in self._target(provider).items():
                 if target.get(aspect) != now:
                     raise Stale(

@@ -21,6 +21,9 @@ EMULATE = "emulate"
 OTHERS = "others"
 """In a field's metadata, marks the dict that takes the options which have no field."""
 
+RUN_TIME = "run_time"
+"""In a field's metadata, marks an option that compiled bytes do not depend on."""
+
 _TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -33,11 +36,27 @@ def wants_emulation(plugin: Plugin, given: Mapping[str, object]) -> bool:
         return bool(convert(EMULATE, given.get(EMULATE, False), bool))
 
 
+def fields_of(plugin: Plugin) -> list[dataclasses.Field[Any]]:
+    declared = plugin.description.options
+    return [field for field in dataclasses.fields(declared) if field.init] if declared else []
+
+
+def run_time_names(plugin: Plugin) -> dict[str, str]:
+    """Each spelling of the options that compiled bytes do not depend on, and its usual one."""
+    names = {name: name for name in plugin.description.ignored_options}
+    for field in (field for field in fields_of(plugin) if field.metadata.get(RUN_TIME)):
+        if (others := field.metadata.get(OTHERS)) is None:
+            names |= dict.fromkeys((field.name, *field.metadata.get("aliases", ())), field.name)
+        elif others is not True:
+            names |= {name: name for name in others}
+    return names
+
+
 def parse_options(plugin: Plugin, given: Mapping[str, object]) -> Any:
     """An instance of the provider's options, or `None` if it declares none."""
     declared, ignored = plugin.description.options, plugin.description.ignored_options
     with guard(plugin.name, "reading its options"):
-        fields = [field for field in dataclasses.fields(declared) if field.init] if declared else []
+        fields = fields_of(plugin)
         annotations = typing.get_type_hints(declared) if declared else {}
         collectors = ((f.name, f.metadata[OTHERS]) for f in fields if f.metadata.get(OTHERS))
         collector, collected = next(collectors, (None, ()))

@@ -13,6 +13,7 @@ import pluggy
 from epkit._events import follow_log_level
 from epkit.errors import DeviceError, Error, OutOfMemory, ProviderError
 from epkit.sdk import API_VERSION, Description, Device, Unavailable, hookspecs
+from epkit_graph.support.concurrency import Lock
 from epkit_graph.support.interruptions import reraise_interruption
 from epkit_platform import after_fork
 
@@ -72,13 +73,18 @@ class DeviceState:
 
     Attributes:
         loss: Why the device is lost, if it is.
+        has_restarted: It is lost only to those who have it open. A new state has taken over.
         inherited: It was lost in a fork. Its resources are the parent's, and must not be closed.
         survives_fork: False once a provider without that trait has opened it.
     """
 
     loss: str | None = None
+    has_restarted: bool = False
     survives_fork: bool = True
     inherited: bool = False
+
+    def __init__(self) -> None:
+        _device_states.add(self)
 
 
 class Plugin:
@@ -93,7 +99,7 @@ class Plugin:
         self._hooks = _find_hooks(name, implementation)
         self.description = self._describe()
         self._device_states: dict[Device, DeviceState] = {}
-        _plugins.add(self)
+        self._restart_lock = Lock()
         follow_log_level(name, self._pass_log_level if self.has("epkit_log") else None)
 
     def has(self, hook: str) -> bool:
@@ -139,7 +145,16 @@ class Plugin:
         return replace(self.description, **traits)
 
     def state_of(self, device: Device) -> DeviceState:
-        return self._device_states.setdefault(device, DeviceState())
+        states = self._device_states
+        return states.get(device) or states.setdefault(device, DeviceState())
+
+    def note_restart(self, device: Device, state: DeviceState, cause: str) -> None:
+        """End `state`, unless another session or thread has met the same restart first."""
+        with self._restart_lock:
+            if state.loss is None:
+                successor = self._device_states[device] = DeviceState()
+                successor.survives_fork = state.survives_fork
+                state.has_restarted, state.loss = True, cause
 
     def loss_of(self, device: Device) -> str | None:
         """Why the device is lost. Unlike `state_of`, asking does not count as using it."""
@@ -185,15 +200,14 @@ def _find_hooks(name: str, implementation: object) -> dict[str, pluggy.HookCalle
     return hooks
 
 
-_plugins: weakref.WeakSet[Plugin] = weakref.WeakSet()
+_device_states: weakref.WeakSet[DeviceState] = weakref.WeakSet()
 
 
 def _lose_devices_in_child() -> None:
-    for plugin in _plugins:
-        for state in plugin._device_states.values():
-            if not state.survives_fork:
-                state.loss = "the device was opened before this process was forked"
-                state.inherited = True
+    for state in _device_states:
+        if not state.survives_fork:
+            state.loss = "the device was opened before this process was forked"
+            state.has_restarted, state.inherited = False, True
 
 
 after_fork(_lose_devices_in_child)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 from epkit._events import core_logger
 from epkit._lease import Lease
 from epkit._plugins import registry
-from epkit._plugins.options import EMULATE, OTHERS, parse_options, wants_emulation
+from epkit._plugins.options import EMULATE, OTHERS, fields_of, parse_options, wants_emulation
 from epkit._plugins.plugin import RESTART, Plugin, blame, guard
-from epkit.errors import DeviceError, DeviceLost, Error, ProviderError
+from epkit.errors import DeviceError, DeviceLost, DeviceRestarted, Error, ProviderError
 from epkit.sdk import (
     Claim,
     Device,
@@ -69,7 +68,9 @@ class Provider:
 
     def blame(self, doing: str, error: Exception) -> Error:
         """What to raise for an exception out of this provider. A lost device is remembered."""
-        if isinstance(error, DeviceLost) and self.device_state.loss is None:
+        if isinstance(error, DeviceRestarted):
+            self.plugin.note_restart(self.device, self.device_state, error.cause)
+        elif isinstance(error, DeviceLost) and self.device_state.loss is None:
             self.device_state.loss = error.cause
         return blame(self.name, doing, error)
 
@@ -146,13 +147,17 @@ class Provider:
 
     def check_device(self) -> None:
         if self.device_state.loss is not None:
-            raise DeviceLost(self.device_state.loss, provider=self.name)
+            kind = DeviceRestarted if self.device_state.has_restarted else DeviceLost
+            raise kind(self.device_state.loss, provider=self.name)
+
+    def reopened(self) -> Provider:
+        """The same provider with a new state, after its device has restarted."""
+        return Provider(self.plugin, self.options, self.device, self.settings)
 
     def option_values(self) -> dict[str, Any]:
         """Every option's value, defaults included."""
-        fields = dataclasses.fields(self.options) if self.options is not None else ()
         values: dict[str, Any] = {}
-        for field in (field for field in fields if field.init):
+        for field in fields_of(self.plugin):
             value = getattr(self.options, field.name)
             values |= value if field.metadata.get(OTHERS) else {field.name: value}
         return (values | {EMULATE: True}) if self.device.emulated else values

@@ -72,6 +72,20 @@ class ProviderList:
         outcomes = map(self._outcomes.get, self.names)
         return [outcome for outcome in outcomes if isinstance(outcome, Provider)]
 
+    def restarted(self, excluded: frozenset[str]) -> list[Provider]:
+        """Those that must be opened anew, before a plan without `excluded` can run."""
+        return [
+            outcome
+            for outcome in list(self._outcomes.values())
+            if isinstance(outcome, Provider)
+            and outcome.device_state.has_restarted
+            and outcome.name not in excluded
+        ]
+
+    def reopen(self, provider: Provider) -> None:
+        """Replace a provider, which becomes the caller's to close. An error changes nothing."""
+        self._keep(provider.name, provider.reopened())
+
     def unusable(self) -> dict[str, Unavailable]:
         outcomes = self._outcomes.copy().items()
         return {name: outcome for name, outcome in outcomes if isinstance(outcome, Unavailable)}
@@ -115,9 +129,10 @@ class ProviderList:
         self._open_first(substitution.requests)
 
     def _open(self, name: str) -> None:
-        outcome = open_provider(
-            name, self.requests.get(name, {}), self.settings, self._ahead_of_time
-        )
+        given = self.requests.get(name, {})
+        self._keep(name, open_provider(name, given, self.settings, self._ahead_of_time))
+
+    def _keep(self, name: str, outcome: Provider | Unavailable) -> None:
         self._outcomes[name] = outcome
         if self._profiling and isinstance(outcome, Provider):
             _tell_profiling(outcome, self._profiling)

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from epkit._plugins import registry
 from epkit._plugins.files import resolve_or_import
-from epkit._plugins.options import EMULATE
+from epkit._plugins.options import EMULATE, run_time_names
+from epkit._plugins.plugin import Plugin
 from epkit.errors import InvalidModel, InvalidOption
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -79,15 +80,35 @@ def _resolve(pairs: Iterable[tuple[str, Mapping[str, object]]]) -> Requests:
 
 
 def complete_requests(given: Requests, stored: Requests) -> Requests:
-    """Take what the user left out, the list or a provider's options, from a compiled file."""
+    """Take what the user left out, the list or a provider's options, from a compiled file.
+
+    Run-time options are laid over the file's, and any other option replaces them all.
+    """
     for name in stored.keys() - registry.known_names():
         if ".py" in name:  # Were it passed on, as by pickling the session, it would be imported.
             raise InvalidModel(f"the compiled file names a Python file, {name!r}, as a provider")
     completed = {}
     for name, options in given.items():
-        defaults = {key: value for key, value in stored.get(name, {}).items() if key != EMULATE}
-        completed[name] = options if options.keys() - {EMULATE} else defaults | options
+        usual = _run_time_names_of(name) if options and name in stored else {}
+        replaced = {EMULATE, *(usual.get(key, key) for key in options)}
+        defaults = {
+            k: v for k, v in stored.get(name, {}).items() if usual.get(k, k) not in replaced
+        }
+        completed[name] = options if options.keys() - {EMULATE, *usual} else defaults | options
     return completed or stored
+
+
+def without_run_time_options(requests: Requests) -> Requests:
+    kept: Requests = {}
+    for name, options in requests.items():
+        run_time = _run_time_names_of(name) if options else {}
+        kept[name] = {key: value for key, value in options.items() if key not in run_time}
+    return kept
+
+
+def _run_time_names_of(provider: str) -> dict[str, str]:
+    plugin = registry.load(provider)
+    return run_time_names(plugin) if isinstance(plugin, Plugin) else {}
 
 
 def files_named_in(requests: Requests) -> list[str]:

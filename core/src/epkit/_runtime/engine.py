@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from time import perf_counter_ns
 from typing import Any
@@ -36,7 +36,16 @@ from epkit._runtime.retry import Backoff, exiting
 from epkit._runtime.signature import Request
 from epkit._runtime.statistics import Statistics
 from epkit._runtime.thrashing import ThrashingWatch
-from epkit.errors import Cancelled, DeviceError, DeviceLost, Error, FallbackError, SessionClosed
+from epkit.errors import (
+    Cancelled,
+    DeviceError,
+    DeviceLost,
+    DeviceRestarted,
+    Error,
+    FallbackError,
+    OutOfRange,
+    SessionClosed,
+)
 from epkit.sdk import RunContext
 from epkit_graph.support.concurrency import cached_property
 from epkit_graph.support.frozen import frozen
@@ -73,9 +82,7 @@ class Engine:
         self._backoffs: dict[str, Backoff] = {}
         self._route = _Route({}, Placement())
         self.fast_path: FastPath = no_fast_path
-        resources = contextlib.ExitStack()
-        self.lease = Lease(resources.close)
-        try:
+        with contextlib.ExitStack() as resources:
             if not resources.enter_context(model.lease):
                 raise SessionClosed("the session is closed")
             self.providers = ProviderList(
@@ -91,7 +98,9 @@ class Engine:
             self._search: Backoff | None = None
             if context.seeks_fastest and moves is None:
                 self._search = Backoff(context.retry_delay, context.max_retry_delay)
-            resources.callback(self._close_plans)
+            self._resources = resources.pop_all()
+        self.lease = Lease(self._close)
+        try:
             self._unusable = unusable_fallbacks(self.providers, self.providers.first)
             self._start()
         except BaseException:
@@ -103,6 +112,8 @@ class Engine:
         return self._route.placement
 
     def adopt(self, foreign: object) -> OnDevice | None:
+        with contextlib.suppress(DeviceError):
+            self._reopen(frozenset())  # Else the feed is refused, and no run would get that far.
         adopted = (adopt(provider, foreign) for provider in self.providers.opened())
         return next(filter(None, adopted), None)
 
@@ -110,26 +121,33 @@ class Engine:
         self,
         request: Request,
         cancel_flag: bytearray | None,
-        failure: DeviceError | None = None,
+        config: Mapping[str, str] | None,
+        failure: DeviceError | None,
     ) -> list[Any]:
         """Serve a request, with the lease held. `failure` is the fast path's error, if any."""
         if (rules := self._model.padding) is None:
-            return self._serve(request, cancel_flag, failure)
-        serve = functools.partial(self._serve, cancel_flag=cancel_flag, failure=failure)
+            return self._serve(request, cancel_flag, config, failure)
+        serve = functools.partial(
+            self._serve, cancel_flag=cancel_flag, config=config, failure=failure
+        )
         return run_padded(rules, self._model.signature, request, serve)
 
     def _serve(
-        self, request: Request, cancel_flag: bytearray | None, failure: DeviceError | None
+        self,
+        request: Request,
+        cancel_flag: bytearray | None,
+        config: Mapping[str, str] | None,
+        failure: DeviceError | None,
     ) -> list[Any]:
         diagnostics, statistics = self._context.diagnostics, self._context.statistics
         context = RunContext(next_run_id(), diagnostics.profiling)
         if cancel_flag is not None:
             context.cancel_flag = cancel_flag
+        if config:
+            context.config = config
         start = perf_counter_ns()
         try:
-            if failure is not None:
-                self._fail_over(failure, frozenset(), context.run_id)
-            results, route, run = self._run_with_failover(request, context)
+            results, route, run = self._run_with_failover(request, context, failure)
         except BaseException as error:
             if context.profiling:
                 diagnostics.run(context, start, (), error)
@@ -148,7 +166,7 @@ class Engine:
             self._warnings.warn(fallbacks)
         if placements:
             self._thrashing.note(run.new_plans, self._model.signature, request)
-        for name in route.excluded:
+        for name in self._route.excluded:
             if self._may_recover(name):
                 self._backoffs[name].start_if_due(functools.partial(self._trial, name, request))
         if (search := self._search) is not None and not route.excluded:
@@ -186,19 +204,24 @@ class Engine:
         self._warnings.warn(self.placement.fallbacks)
 
     def _run_with_failover(
-        self, request: Request, context: RunContext
+        self, request: Request, context: RunContext, failure: DeviceError | None
     ) -> tuple[list[Any], _Route, Run]:
         """The results, with the route and the attempt that gave them."""
         overwritten: dict[str, bool] = {}
+        passed_over: dict[str, Fallback] = {}
         try:
+            if failure is not None:
+                passed_over = self._fail_over(failure, frozenset(), request, context.run_id)
             while True:
                 route = self._route
+                if passed_over:
+                    route = _Route(route.failovers | passed_over, route.placement)
                 run = Run(context, self._context.diagnostics, self._context.statistics, overwritten)
                 try:
                     return self._attempt(run, route.excluded, request), route, run
                 except DeviceError as error:
                     reraise_interruption()
-                    self._fail_over(error, route.excluded, context.run_id)
+                    passed_over |= self._fail_over(error, route.excluded, request, context.run_id)
                     if not all(overwritten.values()):
                         raise
         except Error as error:
@@ -213,10 +236,11 @@ class Engine:
 
     def _attempt(self, run: Run, excluded: frozenset[str], request: Request) -> list[Any]:
         run.check_cancelled()
+        self._reopen(excluded)
         while True:
             plans = self._plans
             with plans.lease as is_open:
-                if not is_open:  # Faster plans have just taken their place.
+                if not is_open:  # Other plans have just taken their place.
                     continue
                 if request.variant == PLAIN:
                     outputs = run.execute(plans.ordinary(excluded), request.inputs, request.targets)
@@ -225,6 +249,19 @@ class Engine:
                         self._warnings.warn(plan.placement.fallbacks)
                         outputs = run.execute(plan, request.inputs, request.targets)
                 return run.deliver(outputs, request)
+
+    def _reopen(self, excluded: frozenset[str]) -> None:
+        """Open the devices that have restarted anew, and drop the plans that were on them."""
+        if not self.providers.restarted(excluded):
+            return
+        with self.providers.lock:
+            for provider in self.providers.restarted(excluded):
+                self.providers.reopen(provider)
+                core_logger.info("provider %r has opened its device anew", provider.name)
+                stale, self._plans = self._plans, self._plans.successor(provider.name)
+                stale.afterwards.callback(provider.lease.retire)
+                stale.lease.retire()
+            self._switch(self._route.failovers)
 
     def _switch(self, failovers: dict[str, Fallback]) -> None:
         """Serve without these providers from now on. Nothing changes if that cannot be planned."""
@@ -241,41 +278,68 @@ class Engine:
             self.fast_path = no_fast_path
         else:
             self.fast_path = make_fast_path(
-                plan, in_force, self._model.signature, self.lease, context
+                plan, in_force, self._model.signature, self._plans.lease, self.lease, context
             )
 
-    def _fail_over(self, error: DeviceError, tried_without: frozenset[str], run_id: int) -> None:
-        """Switch to a route without the provider that failed, or raise."""
-        if error.provider in tried_without:
+    def _fail_over(
+        self, error: DeviceError, tried_without: frozenset[str], request: Request, run_id: int
+    ) -> dict[str, Fallback]:
+        """Prepare to do without the provider that failed, or raise.
+
+        Gives the provider if it is to be passed over for this run alone.
+        """
+        if error.provider in tried_without or _lost_a_feed(error, request):
             cause = f"{error.cause}; the run cannot be redone, because a feed lives on that device"
             raise type(error)(cause, provider=error.provider) from error
+        if isinstance(error, OutOfRange):
+            return self._pass_over(error, tried_without)
         with self.providers.lock:
             if error.provider in self._route.excluded:  # Another thread met the failure first.
-                return
+                return {}
             failovers = self._reroute(error, run_id)
         self._context.diagnostics.changed()
         self._warnings.warn([*failovers, *self._fallbacks_besides_failovers()])
+        return {}
+
+    def _pass_over(self, error: OutOfRange, excluded: frozenset[str]) -> dict[str, Fallback]:
+        name = self._name_to_leave(error)
+        try:
+            with self.providers.lock:
+                plan = self._plans.ordinary(excluded | {name})
+            unexpected = plan.placement.fallbacks
+        except DeviceError:  # The run will meet that failure too.
+            reraise_interruption()
+            unexpected = ()
+        except Error as obstacle:
+            raise _with_no_way_out(error, obstacle) from error
+        fallback = _describe_failover(name, error)
+        self._context.statistics.counters[name].failovers += 1
+        self._context.diagnostics.fallback(str(fallback))
+        self._warnings.warn([fallback, *unexpected])
+        return {name: fallback}
+
+    def _name_to_leave(self, error: DeviceError) -> str:
+        """The provider that failed. Raises if the session may not do without it."""
+        name = error.provider
+        if not self._context.fails_over or name is None or name not in self.providers.names:
+            raise error
+        if self._context.strict:
+            what = "cannot compute this run" if isinstance(error, OutOfRange) else "failed"
+            remedy = "create the session without strict=True to let it fail over"
+            raise FallbackError(
+                f"its device {what}: {error.cause}. Remedy: {remedy}.",
+                node=error.node,
+                provider=name,
+            ) from error
+        return name
 
     def _reroute(self, first: DeviceError, run_id: int | None) -> list[Fallback]:
         """Switch to a plan without that provider, nor any other that fails while it is made."""
         context, error = self._context, first
         errors: dict[str, DeviceError] = {}
         while True:
-            name = error.provider
-            if (
-                not context.fails_over
-                or name is None
-                or name not in self.providers.names
-                or name in errors
-            ):
+            if (name := self._name_to_leave(error)) in errors:
                 raise error
-            if context.strict:
-                remedy = "create the session without strict=True to let it fail over"
-                raise FallbackError(
-                    f"its device failed: {error.cause}. Remedy: {remedy}.",
-                    node=error.node,
-                    provider=name,
-                ) from error
             errors[name] = error
             failovers = {name: _describe_failover(name, each) for name, each in errors.items()}
             try:
@@ -285,8 +349,7 @@ class Engine:
                 reraise_interruption()
                 error = another
             except Error as obstacle:
-                cause = f"{first.cause}; no other provider can take over ({obstacle})"
-                raise type(first)(cause, node=first.node, provider=first.provider) from first
+                raise _with_no_way_out(first, obstacle) from first
 
         for name, error in errors.items():
             context.statistics.counters[name].failovers += 1
@@ -298,7 +361,7 @@ class Engine:
 
     def _may_recover(self, name: str) -> bool:
         provider = self.providers.get(name)
-        return provider is not None and provider.device_state.loss is None
+        return provider is not None and provider.plugin.loss_of(provider.device) is None
 
     def _trial(self, name: str, request: Request) -> Callable[[], None]:
         return functools.partial(self._try_again, name, _copy(request))
@@ -332,12 +395,13 @@ class Engine:
 
         search, diagnostics = self._search, self._context.diagnostics
         stopwatch = Stopwatch(diagnostics, lambda: self.lease.retired or exiting.is_set())
-        with self.lease as is_open:
-            if not is_open or search is None:
+        serving = self._plans
+        with self.lease as is_open, serving.lease as is_current:
+            if not (is_open and is_current) or search is None:
                 return
             try:
                 plans, moves = Search(self._model, self.providers, request, stopwatch).run()
-                self._settle_on(plans, moves)
+                self._settle_on(plans, moves, serving)
             except Cancelled:
                 return
             except DeviceError as error:
@@ -346,18 +410,21 @@ class Engine:
                 return
             except Exception as error:
                 core_logger.warning("the list's order stays, since measuring failed: %s", error)
-                self._settle_on(self._plans, ())
+                with self.providers.lock:
+                    self._settle_on(self._plans, (), self._plans)
                 return
             if self._cached_moves is not None:
                 self._cached_moves.save(moves)
             core_logger.info("the fastest placement is %s", self.placement.counts)
             diagnostics.changed()
 
-    def _settle_on(self, plans: Plans, moves: tuple[Move, ...]) -> None:
-        """End the search. `plans` serve from now on if they differ, and else they are closed."""
+    def _settle_on(self, plans: Plans, moves: tuple[Move, ...], serving: Plans) -> None:
+        """End the search. `plans` take over from `serving` if they differ, and else are closed."""
         with self.providers.lock:
             kept, closed = (plans, self._plans) if moves else (self._plans, plans)
             try:
+                if self._plans is not serving:
+                    raise DeviceError("a device has restarted meanwhile")
                 kept.ordinary(self._route.excluded)
             except BaseException:
                 plans.lease.retire()
@@ -370,8 +437,9 @@ class Engine:
     def _fallbacks_besides_failovers(self) -> list[Fallback]:
         return [each for each in self.placement.fallbacks if each.kind != "failover"]
 
-    def _close_plans(self) -> None:
+    def _close(self) -> None:
         self.fast_path = no_fast_path
+        self._plans.afterwards.push(self._resources)
         self._plans.lease.retire()
 
 
@@ -390,8 +458,23 @@ def _host_copies(inputs: Iterable[Any]) -> Iterable[Any]:
             yield copy_value(value.host if isinstance(value, Resident) else value)
 
 
+def _lost_a_feed(error: DeviceError, request: Request) -> bool:
+    """A tensor from before a restart is no reason to leave a device that may work again."""
+    origins = (value.origin for value in request.inputs if isinstance(value, Resident))
+    locations = (origin.location for origin in origins if origin is not None)
+    return isinstance(error, DeviceRestarted) and any(each.has_restarted for each in locations)
+
+
+def _with_no_way_out(error: DeviceError, obstacle: Error) -> DeviceError:
+    cause = f"{error.cause}; no other provider can take over ({obstacle})"
+    return type(error)(cause, node=error.node, provider=error.provider)
+
+
 def _describe_failover(name: str, error: DeviceError) -> Fallback:
     where = "" if error.node is None else f" at node {error.node!r}"
+    if isinstance(error, OutOfRange):
+        cause = f"cannot compute this run{where}, so the next providers do: {error.cause}"
+        return Fallback("failover", name, cause, "none needed; it serves the runs that it can")
     if isinstance(error, DeviceLost):
         cause = f"lost its device{where}, so the next providers serve: {error.cause}"
         return Fallback("failover", name, cause, RESTART)

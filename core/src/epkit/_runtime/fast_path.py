@@ -37,8 +37,10 @@ def make_fast_path(
     failovers: tuple[Fallback, ...],
     signature: Signature,
     lease: Lease,
+    engine_lease: Lease,
     session: SessionContext,
 ) -> FastPath:
+    """It holds `lease`, which is the plan's, and serves until the engine's is retired."""
     if len(plan.steps) != 1:
         return no_fast_path
     (step,) = plan.steps
@@ -102,7 +104,7 @@ def make_fast_path(
             context = RunContext(cancel_flag=cancel_flag)
         run_id = context.run_id = next_run_id()
         with lease as is_open:
-            if not is_open or device_state.loss is not None:
+            if not is_open or engine_lease.retired or device_state.loss is not None:
                 return None
             start = perf_counter_ns()
             try:

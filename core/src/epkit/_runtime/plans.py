@@ -21,15 +21,20 @@ class Plans:
 
     Attributes:
         lease: Held by each run that may meet a swap to other plans. Retiring it closes them all.
+        afterwards: What is to be closed after them.
     """
 
     def __init__(self, model: Model, providers: ProviderList, moves: tuple[Move, ...]) -> None:
         self.moves = moves
+        self._model = model
+        self._providers = providers
         self._make = functools.partial(model.plan, providers, moves=moves)
         self._lock = providers.lock
         self._ordinary: dict[frozenset[str], Plan] = {}
         self._variants = RecentPlans(MAX_VARIANTS, providers.lock)
+        self._handed_on: set[frozenset[str]] = set()
         self.lease = Lease(self._close)
+        self.afterwards = contextlib.ExitStack()
 
     def ordinary(self, excluded: frozenset[str]) -> Plan:
         """The ordinary plan without these providers. It is kept, so switching back is free."""
@@ -48,7 +53,18 @@ class Plans:
         make = functools.partial(self._make, excluded, variant)
         return self._variants.use((excluded, variant), make)
 
+    def successor(self, name: str) -> Plans:
+        """Plans for after a provider has been opened anew. They take over those without it."""
+        successor = Plans(self._model, self._providers, self.moves)
+        successor._ordinary = {key: plan for key, plan in self._ordinary.items() if name in key}
+        self._handed_on = set(successor._ordinary)
+        self.afterwards.enter_context(successor.lease)  # Runs on these may still use them.
+        return successor
+
     def _close(self) -> None:
-        self._variants.close()
-        while self._ordinary:
-            self._ordinary.popitem()[1].close()
+        with self.afterwards:
+            self._variants.close()
+            while self._ordinary:
+                excluded, plan = self._ordinary.popitem()
+                if excluded not in self._handed_on:
+                    plan.close()

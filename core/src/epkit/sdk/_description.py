@@ -26,7 +26,8 @@ class Description:
             converts text to them. A field's `metadata["aliases"]` lists its other names. Raise
             `InvalidOption` from `__post_init__` to refuse a value. A field with
             `metadata["others"]` is a dict that gets undeclared options as text: those that are
-            named there, or with `True` all.
+            named there, or with `True` all. `metadata["run_time"]` marks a field that claims and
+            compiled bytes do not depend on, except through `Device.identity`.
         ignored_options: Names that are accepted and mean nothing, such as onnxruntime's.
         precision: Anything but `"model"` keeps the provider off the default list.
         static_shapes: Compile only for concrete shapes. Core specialises each partition per shape.

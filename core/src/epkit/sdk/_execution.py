@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _NOT_CANCELLED = bytes(1)
-_NO_BUFFERS: Mapping[int, Any] = MappingProxyType({})
+_EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
 
 class ProfileLevel(enum.IntEnum):
@@ -58,11 +58,20 @@ class RunContext:
         cancel_flag: One byte that turns non-zero when the run should stop. Native code can poll it
             through the buffer protocol, without the GIL.
         spans: What has been recorded and not yet collected by core. Likewise `late_spans`.
+        config: The entries that the user gave to `RunOptions.add_run_config_entry`.
         output_buffers: Tensors to write outputs into, by the outputs' positions. It is empty unless
             the executable declares `direct_outputs` or `in_place_outputs`.
     """
 
-    __slots__ = ("cancel_flag", "late_spans", "output_buffers", "profiling", "run_id", "spans")
+    __slots__ = (
+        "cancel_flag",
+        "config",
+        "late_spans",
+        "output_buffers",
+        "profiling",
+        "run_id",
+        "spans",
+    )
 
     def __init__(
         self,
@@ -75,7 +84,8 @@ class RunContext:
         self.cancel_flag = cancel_flag
         self.spans: list[Span] = []
         self.late_spans: tuple[tuple[Future[Sequence[Span]], Callable[[], None]], ...] = ()
-        self.output_buffers = _NO_BUFFERS
+        self.output_buffers: Mapping[int, Any] = _EMPTY
+        self.config: Mapping[str, str] = _EMPTY
 
     @property
     def cancelled(self) -> bool:
@@ -129,7 +139,7 @@ class Executable(Protocol):
         unchanged. Outputs belong to the caller: they share memory with no input, no other output
         and no later run. The only exceptions are the `context.output_buffers`.
 
-        Raise `InvalidInput`, `DeviceError`, `DeviceLost`, `OutOfMemory` or `Cancelled`. Anything
+        Raise `InvalidInput`, `OutOfMemory`, `Cancelled`, or a `DeviceError` of some kind. Anything
         that is not an `epkit.Error` is reported as the provider's bug.
         """
 

@@ -125,6 +125,10 @@ def epkit_open(options: Any, device: Device, settings: Settings) -> object:
     If the state has a `close()` method, core calls it after closing the session's executables.
     If it has `trim()`, core calls that, from any thread, when the user wants idle memory back.
     Raise `DeviceError` if the device cannot be opened after all.
+
+    After a `DeviceRestarted` it is called again for each session, and the executables are loaded
+    or compiled anew. The old ones, and the old state, are closed once this call has succeeded and
+    their runs have ended. So other sessions may not have closed theirs yet.
     """
     raise NotImplementedError
 
@@ -190,6 +194,7 @@ def epkit_load(
     stale, and core compiles from the source again.
 
     The bytes come back only for the same partition, options, `Device.identity` and version of the
-    provider. `settings.threads` and `settings.keep_memory` may differ from those of the compile.
+    provider. `settings.threads`, `settings.keep_memory` and the run-time options may differ from
+    those of the compile.
     """
     raise NotImplementedError

@@ -214,6 +214,9 @@ class _Watched:
             if self._seen.around_call:
                 return self._seen.around_call(self._executable, self._partition, inputs, context)
             return self._executable(inputs, context)
+        except sdk.OutOfRange as error:
+            self._seen.fault(Outcome.DECLINED, f"out of its range: {error.cause}")
+            raise
         except Exception as error:
             self._seen.fault(Outcome.CRASHED, f"the run raised {describe(error)}")
             raise
