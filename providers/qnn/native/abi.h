@@ -25,7 +25,7 @@ struct Provider {
   const char* name;
   Version core_version;
   Version backend_version;
-  void* functions[49];
+  void* functions[64];
 };
 static_assert(offsetof(Provider, functions) == 40);
 
@@ -40,8 +40,23 @@ struct AxisScales {
   const ScaleOffset* entries;
 };
 
+// Codes of fewer than 8 bits are given one to a byte, and HTP packs them.
+struct NarrowAxisScales {
+  uint32_t bits;
+  int32_t axis;
+  uint32_t count;
+  const float* scales;
+  const int32_t* offsets;
+};
+
+struct BlockScales {
+  uint32_t bits;
+  const uint32_t* block_shape;
+  const float* scales_and_offsets;
+};
+
 struct Quantization {
-  static constexpr uint32_t kPerTensor = 0, kPerAxis = 1;
+  static constexpr uint32_t kPerTensor = 0, kPerAxis = 1, kNarrowPerAxis = 3, kPerBlock = 11;
 
   uint32_t defined = kUndefined;
   uint32_t encoding = kUndefined;
@@ -49,6 +64,8 @@ struct Quantization {
     uint64_t storage[4] = {};
     ScaleOffset per_tensor;
     AxisScales per_axis;
+    NarrowAxisScales narrow_per_axis;
+    BlockScales per_block;
   };
 };
 
@@ -108,30 +125,62 @@ static_assert(sizeof(Operation) == 80);
 
 // One entry of a null-terminated list of settings. Option 0 points at a backend's own record.
 struct Setting {
+  static constexpr uint32_t kContextPriority = 1, kProfileOptrace = 2;
+
   uint32_t option;
-  const void* record;
+  uint64_t value;
 };
 
 // A setting of the HTP backend. The value's size and meaning depend on the option.
 struct HtpRecord {
   static constexpr uint32_t kDeviceSoc = 0, kGraphOptimization = 1, kGraphVtcm = 3;
-  static constexpr uint32_t kFinalizeLevel = 3;
+  static constexpr uint32_t kContextGroup = 2, kContextExtendedUdma = 11;
+  static constexpr uint32_t kPropertySpillFill = 2;
 
   uint32_t option = 0;
   uint32_t early_value = 0;  // Older releases read a device's value here.
-  uint32_t value = 0;
-  float level = 0;
-  uint64_t rest[14] = {};
+  uint64_t value = 0;
+  uint64_t second_value = 0;
+  uint64_t rest[13] = {};
 };
 static_assert(sizeof(HtpRecord) == 128);
+
+// The value of `kGraphOptimization`.
+struct Optimization {
+  uint32_t kind = 3;
+  float level;
+};
+
+struct Chip {
+  uint32_t kind;
+  uint64_t vtcm_mb;
+  uint32_t soc;
+  bool abilities[2];
+  uint32_t architecture;
+};
+static_assert(offsetof(Chip, architecture) == 24);
+
+struct Hardware {
+  uint32_t version;
+  alignas(8) uint32_t id;
+  uint32_t type;
+  uint32_t core_count;
+  const void* cores;
+  const Chip* chip;
+};
+static_assert(sizeof(Hardware) == 40);
+
+struct Platform {
+  uint32_t version;
+  alignas(8) uint32_t count;
+  const Hardware* devices;
+};
 
 struct VoltageRange {
   uint32_t is_set, lowest, target, highest;
 };
 
-struct PowerRecord {
-  static constexpr uint32_t kAdjustUpAndDown = 0x1, kPerformance = 0x10;
-
+struct ClockRecord {
   uint32_t option = 1;
   uint32_t client;
   uint32_t sets_scaling = 1, scaling, mode;
@@ -140,11 +189,20 @@ struct PowerRecord {
   VoltageRange bus, core;
 };
 
+struct TimeRecord {
+  static constexpr uint32_t kControlLatency = 2, kPolling = 3;
+
+  uint32_t option;
+  uint32_t microseconds;
+  uint32_t rest[15] = {};
+};
+static_assert(sizeof(TimeRecord) == sizeof(ClockRecord));
+
 struct PowerFunctions {
   uint32_t kind;
   Status (*create_client)(uint32_t device, uint32_t core, uint32_t* client);
   Status (*destroy_client)(uint32_t client);
-  Status (*vote)(uint32_t client, const PowerRecord** records);
+  Status (*vote)(uint32_t client, const void** records);
 };
 
 struct Event {
@@ -191,13 +249,17 @@ constexpr Slot<LogCallback, uint32_t, Handle*> kLogCreate{25, "logCreate"};
 constexpr Slot<Handle, uint32_t> kLogSetLevel{26, "logSetLogLevel"};
 constexpr Slot<Handle> kLogFree{27, "logFree"};
 constexpr Slot<Handle, uint32_t, Handle*> kProfileCreate{28, "profileCreate"};
+constexpr Slot<Handle, Settings> kProfileSetConfig{29, "profileSetConfig"};
 constexpr Slot<Handle, const uint64_t**, uint32_t*> kProfileGetEvents{30, "profileGetEvents"};
 constexpr Slot<uint64_t, const uint64_t**, uint32_t*> kProfileGetSubEvents{31,
                                                                            "profileGetSubEvents"};
 constexpr Slot<uint64_t, Event*> kProfileGetEvent{33, "profileGetExtendedEventData"};
 constexpr Slot<Handle> kProfileFree{34, "profileFree"};
+constexpr Slot<Handle, const Platform**> kDeviceGetPlatform{37, "deviceGetPlatformInfo"};
+constexpr Slot<Handle, const Platform*> kDeviceFreePlatform{38, "deviceFreePlatformInfo"};
 constexpr Slot<const PowerFunctions**> kDeviceGetInfrastructure{39, "deviceGetInfrastructure"};
 constexpr Slot<Handle, Settings, Handle*> kDeviceCreate{40, "deviceCreate"};
 constexpr Slot<Handle> kDeviceFree{43, "deviceFree"};
+constexpr Slot<Handle, Settings> kContextGetProperty{63, "contextGetProperty"};
 
 }  // namespace epkit_qnn::abi

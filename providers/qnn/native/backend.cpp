@@ -1,5 +1,8 @@
 #include "backend.h"
 
+#include <span>
+#include <utility>
+
 #include "log.h"
 #include "platform/libraries.h"
 
@@ -37,48 +40,54 @@ const abi::Provider* load_provider(const std::string& path) {
 
 }  // namespace
 
-HtpSettings::HtpSettings(std::vector<abi::HtpRecord> records) : records_(std::move(records)) {
-  for (const abi::HtpRecord& record : records_) {
-    settings_.push_back({0, &record});
-  }
-  for (const abi::Setting& setting : settings_) {
-    list_.push_back(&setting);
-  }
-  list_.push_back(nullptr);
+void SettingList::add(abi::Setting setting) {
+  pointers_.insert(pointers_.end() - 1, &settings_.emplace_back(setting));
 }
 
-Backend::Backend(const std::string& path, uint32_t backend_id, uint32_t soc, uint32_t log_level)
+const abi::HtpRecord& SettingList::add_htp(const abi::HtpRecord& record) {
+  abi::HtpRecord& own = records_.emplace_back(record);
+  add({0, reinterpret_cast<uintptr_t>(&own)});
+  return own;
+}
+
+Backend::Backend(const std::string& path, uint32_t backend_id, uint32_t log_level)
     : provider_(load_provider(path)) {
   if (provider_->backend_id != backend_id) {
     throw Failure(std::string("it is the backend ") + provider_->name + ", despite its name");
   }
-  try {
-    call(abi::kLogCreate, receive_message, log_level, &log_);
-    call(abi::kBackendCreate, log_, nullptr, &backend_);
-    open_device(soc);
-  } catch (...) {
-    release();
-    throw;
-  }
+  call(abi::kLogCreate, receive_message, log_level, &log_);
 }
 
-void Backend::open_device(uint32_t soc) {
-  std::vector<abi::HtpRecord> records;
+void Backend::open(uint32_t soc) {
+  std::lock_guard lock(compiler_mutex_);
+  if (device_) attempt(abi::kDeviceFree, std::exchange(device_, nullptr));
+  if (backend_) attempt(abi::kBackendFree, std::exchange(backend_, nullptr));
+
+  abi::Handle backend = nullptr, device = nullptr;
+  call(abi::kBackendCreate, log_, nullptr, &backend);
+  backend_ = backend;
+  SettingList settings;
   if (soc != 0) {
-    records.push_back({.option = abi::HtpRecord::kDeviceSoc, .early_value = soc, .value = soc});
+    settings.add_htp({.option = abi::HtpRecord::kDeviceSoc, .early_value = soc, .value = soc});
   }
-  HtpSettings settings(std::move(records));
-  abi::Status status = attempt(abi::kDeviceCreate, log_, settings.list(), &device_);
-  if (status == 0) return;
-  device_ = nullptr;
-  // The CPU backend has no notion of a device.
-  if (status != abi::kNotSupported) throw Failure(abi::kDeviceCreate.name, status);
+  abi::Status status = attempt(abi::kDeviceCreate, log_, settings.get(), &device);
+  if (status == 0) {
+    device_ = device;
+  } else if (status != abi::kNotSupported) {  // The CPU backend has no notion of a device.
+    throw Failure(abi::kDeviceCreate.name, status);
+  }
 }
 
-void Backend::release() {
-  if (device_) attempt(abi::kDeviceFree, device_);
-  if (backend_) attempt(abi::kBackendFree, backend_);
-  if (log_) attempt(abi::kLogFree, log_);
+std::map<uint32_t, std::pair<uint32_t, uint32_t>> Backend::chips() const {
+  const abi::Platform* platform = nullptr;
+  call(abi::kDeviceGetPlatform, log_, &platform);
+  std::map<uint32_t, std::pair<uint32_t, uint32_t>> found;
+  if (platform == nullptr) return found;
+  for (const abi::Hardware& device : std::span(platform->devices, platform->count)) {
+    if (device.chip) found[device.id] = {device.chip->soc, device.chip->architecture};
+  }
+  attempt(abi::kDeviceFreePlatform, log_, platform);
+  return found;
 }
 
 std::string Backend::build_id() const {
@@ -87,25 +96,44 @@ std::string Backend::build_id() const {
   return id ? id : "";
 }
 
-PowerVote::PowerVote(const Backend& backend, uint32_t voltage_corner, uint32_t sleep_latency_us,
-                     bool scaling) {
+PowerClient::PowerClient(const Backend& backend, uint32_t device_id) {
   backend.call(abi::kDeviceGetInfrastructure, &functions_);
   if (functions_ == nullptr) throw Failure("the backend has no power management");
-  if (abi::Status status = functions_->create_client(0, 0, &client_)) {
+  if (abi::Status status = functions_->create_client(device_id, 0, &client_)) {
     throw Failure("createPowerConfigId", status);
   }
+}
+
+PowerClient::~PowerClient() {
+  if (functions_) functions_->destroy_client(client_);
+}
+
+void PowerClient::set_clocks(uint32_t voltage_corner, uint32_t sleep_latency_us, bool scaling,
+                             uint32_t mode) {
   const abi::VoltageRange range = {1, voltage_corner, voltage_corner, voltage_corner};
-  const abi::PowerRecord record = {
-      .client = client_,
-      .scaling = scaling,
-      .mode = scaling ? abi::PowerRecord::kAdjustUpAndDown : abi::PowerRecord::kPerformance,
-      .sleep_latency_us = sleep_latency_us,
-      .bus = range,
-      .core = range,
-  };
-  const abi::PowerRecord* records[] = {&record, nullptr};
+  const abi::ClockRecord record = {.client = client_,
+                                   .scaling = scaling,
+                                   .mode = mode,
+                                   .sleep_latency_us = sleep_latency_us,
+                                   .bus = range,
+                                   .core = range};
+  vote(&record);
+}
+
+void PowerClient::set_control_latency(uint32_t microseconds) {
+  const abi::TimeRecord record = {abi::TimeRecord::kControlLatency, microseconds};
+  vote(&record);
+}
+
+void PowerClient::set_polling(uint32_t microseconds) {
+  const abi::TimeRecord record = {abi::TimeRecord::kPolling, microseconds};
+  vote(&record);
+}
+
+void PowerClient::vote(const void* record) {
+  if (functions_ == nullptr) throw Failure("the power client is gone");
+  const void* records[] = {record, nullptr};
   if (abi::Status status = functions_->vote(client_, records)) {
-    functions_->destroy_client(client_);
     throw Failure("setPowerConfig", status);
   }
 }

@@ -1,6 +1,8 @@
 // One of Qualcomm's backend libraries, opened.
 #pragma once
 
+#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -16,30 +18,43 @@ class Failure : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
   Failure(const std::string& call, abi::Status status)
-      : std::runtime_error(call + " returned " + std::to_string(status)) {}
-};
+      : std::runtime_error(call + " returned " + std::to_string(status)), status_(status) {}
 
-// HTP's records as the null-terminated list that QNN takes.
-class HtpSettings {
- public:
-  explicit HtpSettings(std::vector<abi::HtpRecord> records);
-  HtpSettings(const HtpSettings&) = delete;
-
-  abi::Settings list() { return records_.empty() ? nullptr : list_.data(); }
+  // 0 if the complaint is our own.
+  abi::Status status() const { return status_; }
 
  private:
-  std::vector<abi::HtpRecord> records_;
-  std::vector<abi::Setting> settings_;
-  std::vector<const abi::Setting*> list_;
+  abi::Status status_ = 0;
+};
+
+// The null-terminated list that QNN takes.
+class SettingList {
+ public:
+  SettingList() = default;
+  SettingList(const SettingList&) = delete;
+
+  void add(abi::Setting setting);
+  // Gives the list's own copy, into which QNN writes when it is asked for a property.
+  const abi::HtpRecord& add_htp(const abi::HtpRecord& record);
+  abi::Settings get() { return settings_.empty() ? nullptr : pointers_.data(); }
+
+ private:
+  std::list<abi::HtpRecord> records_;
+  std::list<abi::Setting> settings_;
+  std::vector<const abi::Setting*> pointers_ = {nullptr};
 };
 
 class Backend {
  public:
-  // `backend_id` is the backend that the library must be. A `soc` of 0 chooses none.
-  Backend(const std::string& path, uint32_t backend_id, uint32_t soc, uint32_t log_level);
+  // `backend_id` is the backend that the library must be.
+  Backend(const std::string& path, uint32_t backend_id, uint32_t log_level);
   Backend(const Backend&) = delete;
-  ~Backend() { release(); }
 
+  // Creates the backend and the device, in place of any earlier ones, whose graphs must be gone.
+  // A `soc` of 0 chooses none.
+  void open(uint32_t soc);
+  // The SoC and the architecture of each device, by its id.
+  std::map<uint32_t, std::pair<uint32_t, uint32_t>> chips() const;
   std::string build_id() const;
   void set_log_level(uint32_t level) const { call(abi::kLogSetLevel, log_, level); }
 
@@ -64,9 +79,6 @@ class Backend {
   }
 
  private:
-  void open_device(uint32_t soc);
-  void release();
-
   const abi::Provider* provider_;
   abi::Handle log_ = nullptr;
   abi::Handle backend_ = nullptr;
@@ -74,15 +86,22 @@ class Backend {
   mutable std::mutex compiler_mutex_;
 };
 
-// A request for the NPU's clocks, which holds for as long as this object lives.
-class PowerVote {
+// One voter on the NPU's clocks and latencies. Its votes hold for as long as it lives.
+class PowerClient {
  public:
-  PowerVote(const Backend& backend, uint32_t voltage_corner, uint32_t sleep_latency_us,
-            bool scaling);
-  PowerVote(const PowerVote&) = delete;
-  ~PowerVote() { functions_->destroy_client(client_); }
+  PowerClient(const Backend& backend, uint32_t device_id);
+  PowerClient(const PowerClient&) = delete;
+  ~PowerClient();
+
+  void set_clocks(uint32_t voltage_corner, uint32_t sleep_latency_us, bool scaling, uint32_t mode);
+  void set_control_latency(uint32_t microseconds);
+  void set_polling(uint32_t microseconds);
+  // After a restart the client is gone, and its number may be another's.
+  void abandon() { functions_ = nullptr; }
 
  private:
+  void vote(const void* record);
+
   const abi::PowerFunctions* functions_ = nullptr;
   uint32_t client_ = 0;
 };

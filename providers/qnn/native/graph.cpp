@@ -1,14 +1,17 @@
 #include "graph.h"
 
+#include <bit>
 #include <limits>
 
 namespace epkit_qnn {
 namespace {
 
 constexpr const char* kGraphName = "epkit";
+constexpr uint32_t kBFloat16 = 0x226;
 
-// The low byte of a type is its width in bits, as two decimal digits.
+// The low byte of a type is its width in bits, as two decimal digits, with one exception.
 size_t element_size(uint32_t type) {
+  if (type == kBFloat16) return 2;
   return ((type >> 4 & 0xF) * 10 + (type & 0xF)) / 8;
 }
 
@@ -53,15 +56,40 @@ abi::Status submit(const Backend& backend, abi::Slot<abi::Handle, abi::Operation
                           .outputs = outputs.data()});
 }
 
-std::vector<abi::HtpRecord> graph_records(uint32_t optimization_level, uint32_t vtcm_mb) {
-  std::vector<abi::HtpRecord> records;
-  if (optimization_level != 0) {
-    records.push_back({.option = abi::HtpRecord::kGraphOptimization,
-                       .value = abi::HtpRecord::kFinalizeLevel,
-                       .level = static_cast<float>(optimization_level)});
+void add_graph_settings(const GraphSettings& settings, SettingList& list) {
+  if (settings.optimization_level != 0) {
+    const abi::Optimization optimization{.level = static_cast<float>(settings.optimization_level)};
+    list.add_htp({.option = abi::HtpRecord::kGraphOptimization,
+                  .value = std::bit_cast<uint64_t>(optimization)});
   }
-  if (vtcm_mb != 0) records.push_back({.option = abi::HtpRecord::kGraphVtcm, .value = vtcm_mb});
-  return records;
+  if (settings.vtcm_mb != 0) {
+    list.add_htp({.option = abi::HtpRecord::kGraphVtcm, .value = settings.vtcm_mb});
+  }
+}
+
+abi::Quantization describe_quantization(const Tensor& tensor) {
+  const Quantization& given = tensor.quantization;
+  const auto count = static_cast<uint32_t>(given.scales.size());
+  abi::Quantization described;
+  if (!given.block_shape.empty()) {
+    described.encoding = abi::Quantization::kPerBlock;
+    described.per_block = {given.bits, given.block_shape.data(),
+                           reinterpret_cast<const float*>(given.block_parameters.data())};
+  } else if (count == 0) {
+    return described;
+  } else if (!given.axis) {
+    described.encoding = abi::Quantization::kPerTensor;
+    described.per_tensor = tensor.pairs.front();
+  } else if (given.bits == 0) {
+    described.encoding = abi::Quantization::kPerAxis;
+    described.per_axis = {*given.axis, count, tensor.pairs.data()};
+  } else {
+    described.encoding = abi::Quantization::kNarrowPerAxis;
+    described.narrow_per_axis = {given.bits, *given.axis, count, given.scales.data(),
+                                 given.offsets.data()};
+  }
+  described.defined = 1;
+  return described;
 }
 
 }  // namespace
@@ -88,22 +116,15 @@ abi::Tensor Tensor::describe(Bytes data) const {
   tensor.sizes = shape.data();
   tensor.data = data.data();
   tensor.data_size = data.size();
-  if (scales.empty()) return tensor;
-
-  tensor.quantization.defined = 1;
-  if (axis) {
-    tensor.quantization.encoding = abi::Quantization::kPerAxis;
-    tensor.quantization.per_axis = {*axis, static_cast<uint32_t>(scales.size()), scales.data()};
-  } else {
-    tensor.quantization.encoding = abi::Quantization::kPerTensor;
-    tensor.quantization.per_tensor = scales.front();
-  }
+  tensor.quantization = describe_quantization(*this);
   return tensor;
 }
 
-abi::Status validate(const Backend& backend, const Operation& operation) {
+void validate(const Backend& backend, const Operation& operation) {
   std::lock_guard lock(backend.compiler_mutex());
-  return submit(backend, abi::kBackendValidate, backend.handle(), operation);
+  if (abi::Status status = submit(backend, abi::kBackendValidate, backend.handle(), operation)) {
+    throw Failure("validation", status);
+  }
 }
 
 // The other constructors delegate to this one, so that the destructor runs if they throw.
@@ -111,27 +132,45 @@ Graph::Graph(const Backend& backend, Tensors inputs, Tensors outputs)
     : backend_(backend), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
 Graph::Graph(const Backend& backend, const std::vector<Operation>& operations, Tensors inputs,
-             Tensors outputs, uint32_t optimization_level, uint32_t vtcm_mb)
+             Tensors outputs, const GraphSettings& settings)
     : Graph(backend, std::move(inputs), std::move(outputs)) {
+  SettingList of_context, of_graph;
+  if (settings.priority) of_context.add({abi::Setting::kContextPriority, *settings.priority});
+  if (settings.extended_udma) {
+    of_context.add_htp({.option = abi::HtpRecord::kContextExtendedUdma, .value = 1});
+  }
+  add_graph_settings(settings, of_graph);
+
   std::lock_guard lock(backend.compiler_mutex());
-  HtpSettings settings(graph_records(optimization_level, vtcm_mb));
-  backend.call(abi::kContextCreate, backend.handle(), backend.device(), nullptr, &context_);
-  backend.call(abi::kGraphCreate, context_, kGraphName, settings.list(), &graph_);
+  abi::Handle context = nullptr;
+  backend.call(abi::kContextCreate, backend.handle(), backend.device(), of_context.get(), &context);
+  context_ = context;
+  backend.call(abi::kGraphCreate, context_, kGraphName, of_graph.get(), &graph_);
   for (const auto& input : inputs_) {
     create(*input);
   }
   for (const Operation& operation : operations) {
     add(operation);
   }
-  backend.call(abi::kGraphFinalize, graph_, nullptr, nullptr);
+  if (settings.optrace) start_profile(Profiling::kOptrace);
+  backend.call(abi::kGraphFinalize, graph_, profile_, nullptr);
 }
 
-Graph::Graph(const Backend& backend, Bytes binary, Tensors inputs, Tensors outputs)
+Graph::Graph(const Backend& backend, Bytes binary, Tensors inputs, Tensors outputs,
+             const GraphSettings& settings, uint64_t spill_fill_bytes, const Graph* leader)
     : Graph(backend, std::move(inputs), std::move(outputs)) {
+  SettingList of_context;
+  if (settings.priority) of_context.add({abi::Setting::kContextPriority, *settings.priority});
+  if (spill_fill_bytes != 0) {
+    of_context.add_htp({.option = abi::HtpRecord::kContextGroup,
+                        .value = reinterpret_cast<uintptr_t>(leader ? leader->context_ : nullptr),
+                        .second_value = spill_fill_bytes});
+  }
+
   std::lock_guard lock(backend.compiler_mutex());
   abi::Handle context = nullptr;
-  backend.call(abi::kContextRestore, backend.handle(), backend.device(), nullptr, binary.data(),
-               binary.size(), &context, nullptr);
+  backend.call(abi::kContextRestore, backend.handle(), backend.device(), of_context.get(),
+               binary.data(), binary.size(), &context, nullptr);
   context_ = context;
   backend.call(abi::kGraphRetrieve, context_, kGraphName, &graph_);
 }
@@ -157,17 +196,22 @@ void Graph::add(const Operation& operation) {
 }
 
 void Graph::create(Tensor& tensor) {
-  if (tensor.id != 0) return;
+  if (!created_.insert(&tensor).second) return;
+  tensor.id = 0;  // It has one if an earlier attempt to compile it failed.
   abi::Tensor described = tensor.describe();
   backend_.call(abi::kTensorCreate, graph_, &described);
   tensor.id = described.id;
 }
 
 std::vector<Event> Graph::execute(const std::vector<Bytes>& inputs,
-                                  const std::vector<Bytes>& outputs, uint32_t profile_level) {
+                                  const std::vector<Bytes>& outputs, Profiling profiling) {
   std::vector<abi::Tensor> sources = bind(inputs_, inputs);
   std::vector<abi::Tensor> targets = bind(outputs_, outputs);
-  abi::Handle profile = profile_at(profile_level);
+  if (profiling != Profiling::kOff && profiling != profiling_) {
+    std::lock_guard lock(backend_.compiler_mutex());
+    start_profile(profiling);
+  }
+  abi::Handle profile = profiling == Profiling::kOff ? nullptr : profile_;
   backend_.call(abi::kGraphExecute, graph_, sources.data(), sources.size(), targets.data(),
                 targets.size(), profile, nullptr);
   std::vector<Event> events;
@@ -179,17 +223,18 @@ std::vector<Event> Graph::execute(const std::vector<Bytes>& inputs,
   return events;
 }
 
-abi::Handle Graph::profile_at(uint32_t level) {
-  if (level == 0) return nullptr;
-  if (level != profile_level_) {
-    std::lock_guard lock(backend_.compiler_mutex());
-    abi::Handle profile = nullptr;
-    backend_.call(abi::kProfileCreate, backend_.handle(), level, &profile);
-    if (profile_) backend_.attempt(abi::kProfileFree, profile_);
-    profile_ = profile;
-    profile_level_ = level;
+void Graph::start_profile(Profiling profiling) {
+  abi::Handle profile = nullptr;
+  const uint32_t level = profiling == Profiling::kGraph ? 1 : 2;
+  backend_.call(abi::kProfileCreate, backend_.handle(), level, &profile);
+  if (profile_) backend_.attempt(abi::kProfileFree, profile_);
+  profile_ = profile;
+  profiling_ = profiling;
+  if (profiling == Profiling::kOptrace) {
+    SettingList settings;
+    settings.add({abi::Setting::kProfileOptrace, 1});
+    backend_.call(abi::kProfileSetConfig, profile_, settings.get());
   }
-  return profile_;
 }
 
 void Graph::collect(std::span<const uint64_t> ids, std::vector<Event>& events) const {
@@ -215,6 +260,13 @@ std::string Graph::binary() const {
   backend_.call(abi::kContextGetBinary, context_, binary.data(), size, &size);
   binary.resize(size);
   return binary;
+}
+
+uint64_t Graph::spill_fill_bytes() const {
+  SettingList properties;
+  const abi::HtpRecord& answer = properties.add_htp({.option = abi::HtpRecord::kPropertySpillFill});
+  std::lock_guard lock(backend_.compiler_mutex());
+  return backend_.attempt(abi::kContextGetProperty, context_, properties.get()) ? 0 : answer.value;
 }
 
 }  // namespace epkit_qnn

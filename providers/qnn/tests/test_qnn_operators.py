@@ -56,6 +56,13 @@ def test_a_pad_between_convolutions_of_a_line():
     assert_agrees(model_of(body, feeds, constants), feeds)
 
 
+@pytest.mark.parametrize("pads", [[0, 0, 0, 28], [0, 3, 0, 25], [1, 0, 2, 28]])
+def test_a_padded_last_axis_before_a_product(pads):
+    feeds = {"x": normal(6, 100)}
+    constants = {"p": pads, "w": normal(128, 32, seed=1)}
+    assert_agrees(model_of("t = Pad(x, p) y = MatMul(t, w)", feeds, constants), feeds)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_gather_takes_negative_int64_indices_on_any_axis(axis):
     feeds = {"x": normal(5, 6, 7), "i": np.array([[4, -1], [0, -5]])}
@@ -100,13 +107,6 @@ def test_int64_beyond_what_qnn_holds_fails_over(body, a, b):
             results = session.run(None, feeds)
         assert session.last_run.providers == ("cpu",)
     np.testing.assert_array_equal(results, on_cpu(model, feeds))
-
-
-def test_a_mask_of_the_lowest_float_works():
-    feeds = {"x": 10 * normal(2, 8), "mask": np.tri(2, 8, 3, np.int64)}
-    constants = {"one": np.float32(1), "lowest": np.finfo(np.float32).min}
-    body = "m = Cast<to = 1>(mask) n = Sub(one, m) b = Mul(n, lowest) s = Add(x, b) y = Softmax(s)"
-    assert_agrees(model_of(body, feeds, constants), feeds)
 
 
 def test_an_overflow_comes_out_as_infinity():

@@ -82,6 +82,27 @@ def test_scales_that_htp_would_misplace_are_applied_in_floats(body, shape, weigh
     assert_within(model_of(wrapped(body, axis), feeds, constants), feeds, 2)
 
 
+@pytest.mark.parametrize("is_one_scale", [False, True])
+@pytest.mark.parametrize(
+    ("body", "shape", "weight", "axis"),
+    [
+        ("r = Conv(x, w, b)", (1, 8, 9, 9), (16, 8, 3, 3), 0),
+        ("r = ConvTranspose(x, w, b)", (1, 8, 9, 9), (8, 16, 3, 3), 1),
+        ("r = Gemm<transB = 1>(x, w, b)", (4, 64), (32, 64), 0),
+        ("r = Gemm(x, w, b)", (4, 64), (64, 32), 1),
+    ],
+)
+def test_a_bias_with_scales_of_its_own_is_requantized(body, shape, weight, axis, is_one_scale):
+    constants = activation("x", np.uint8, -3, 4) | activation("y", np.uint8, -6, 6)
+    constants |= weights(weight, axis, constants["xs"])
+    constants["bs"] = np.float32(0.002) if is_one_scale else 16 * constants["bs"]
+    constants["bq"] = np.rint(normal(weight[axis]) / constants["bs"]).astype(np.int32)
+    feeds = {"input": normal(*shape)}
+    model = model_of(wrapped(body, axis), feeds, constants)
+    assert_within(model, feeds, 2)
+    assert "Dequantize" not in operations_of(model)
+
+
 @pytest.mark.parametrize(("low", "in_floats"), [(0, False), (-2, True)])
 def test_a_relu_is_dropped_only_where_quantizing_does_its_work(low, in_floats):
     constants = activation("x", np.uint8, -3, 4) | activation("y", np.uint8, low, 4)

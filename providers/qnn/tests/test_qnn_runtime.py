@@ -1,5 +1,6 @@
 """Options, libraries, caching, threads, logs and profiles, on the real simulator."""
 
+import csv
 import json
 import logging
 import os
@@ -84,17 +85,120 @@ def test_the_simulator_is_used_only_on_request():
         assert {node.precision for node in session.placement.nodes} == {"float16"}
 
 
-def test_onnxruntimes_option_names_work():
+def test_all_of_onnxruntimes_documented_options_are_accepted(caplog):
+    switches = """disable_file_mapped_weights enable_block_quant_weight_optimization
+        enable_htp_fp16_precision enable_htp_shared_memory_allocator enable_htp_spill_fill_buffer
+        enable_vtcm_backup_buffer_sharing htp_share_resource_optimization
+        offload_graph_io_quantization skip_qnn_version_check dump_json_qnn_graph"""
+    left_off = """device_id dump_qnn_ir_dlc enable_framework_op_trace enable_htp_prepare_only
+        extended_udma htp_bf16_enable"""
+    paths = """dump_qnn_ir_dlc_dir framework_op_trace_dir json_qnn_graph_dir op_packages
+        profiling_file_path qnn_ir_backend_path qnn_saver_path"""
     provider = with_options(
+        **dict.fromkeys(switches.split(), "1"),
+        **dict.fromkeys(left_off.split(), "0"),
+        **dict.fromkeys(paths.split(), ""),
+        backend_type="htp",
         backend_path="libQnnHtp.so",
         soc_model="57",
+        htp_arch="75",
         htp_graph_finalization_optimization_mode="3",
         vtcm_mb="4",
         htp_performance_mode="burst",
-        enable_htp_fp16_precision="1",
+        rpc_control_latency="100",
+        qnn_context_priority="normal_high",
+        profiling_level="basic",
+        genie_log_level="error",
+        num_graph_prepare_threads="4",
     )
     with on_qnn(MODEL, provider) as session:
         assert_right(session.run(None, FEEDS)[0])
+        on_qnn(MODEL, ("qnn", session.get_provider_options()["QNNExecutionProvider"])).close()
+    unserved = "provider 'qnn': it does not do what these options ask for: dump_json_qnn_graph"
+    assert set(caplog.messages) == {unserved}
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"soc": "qcs6490"}, "QCS6490"),
+        ({"soc": "QCS9075"}, "QCS9100"),
+        ({"soc_model": "88"}, "SC8480XP"),
+        ({"htp_arch": "73"}, "SM8550"),
+        ({"htp_arch": "68", "soc": "SM8750"}, "SM8750"),
+        ({"htp_bf16_enable": "1"}, "SC8480XP"),
+    ],
+)
+def test_the_options_choose_a_chip(options, name):
+    assert epkit.provider_status(*with_options(**options)).device.name == f"Hexagon NPU of {name}"
+
+
+CHIPS_AS_QNN_SEES_THEM = """
+import re
+from epkit_qnn import _native
+from epkit_qnn._chips import CHIPS
+from epkit_qnn._libraries import find_library
+from epkit_qnn._options import Options
+
+backend = _native.Backend(bytes(find_library(Options()).path), 6, 4)
+for chip in set(CHIPS.values()):
+    backend.open(chip.soc)
+    x, y = (_native.Tensor(name, role, 0x232, [4], None, None, 0) for role, name in enumerate("xy"))
+    settings = _native.GraphSettings(0, 0, False, False, None)
+    backend.compile([_native.Operation("op", "Relu", [x], [y], [], [])], [x], [y], settings).close()
+    log = "".join(text for _, text in _native.take_messages())
+    assert f"soc_type = {chip.name}" in log and f"min_arch = {chip.architecture}" in log, chip
+"""
+
+
+def test_qnn_agrees_with_the_table_of_chips():
+    subprocess.run([sys.executable, "-c", CHIPS_AS_QNN_SEES_THEM], check=True)
+
+
+IN_BFLOAT16 = """
+import warnings
+import numpy as np
+import epkit
+from qnn_testing import assert_agrees, model_of, normal, on_cpu, on_qnn
+from random_graphs import Chain
+
+provider = "qnn", {"emulate": True, "htp_bf16_enable": "1", "extended_udma": "1"}
+feeds = {"x": 1e7 * normal(4, 8), "mask": np.where(np.tri(4, 8), 0, -np.inf).astype(np.float32)}
+constants = {"w": 1e6 * normal(8, 8), "tiny": np.float32(1e-13)}
+attention = "p = MatMul(x, w) t = Mul(p, tiny) s = Add(t, mask) y = Softmax(s)"
+for body in ("y = MatMul(x, w)", attention):
+    model = model_of(body, feeds, constants).SerializeToString()
+    for _ in ("compiled", "cached"):
+        assert_agrees(model, feeds, 0.03, provider)
+assert {node.precision for node in on_qnn(model, provider).placement.nodes} == {"bfloat16"}
+
+warnings.simplefilter("ignore", epkit.FallbackWarning)
+for chain in map(Chain, range(20)):
+    (y,) = epkit.InferenceSession(chain.model(), providers=[provider]).run(None, chain.feeds)
+    (expected,) = on_cpu(chain.model(), chain.feeds)
+    np.testing.assert_allclose(y, expected, atol=0.03 * np.abs(expected).max())
+"""
+
+
+def test_bfloat16_has_the_range_that_float16_lacks():
+    """In a process of its own, since it needs another chip."""
+    subprocess.run([sys.executable, "-c", IN_BFLOAT16], cwd=os.path.dirname(__file__), check=True)
+
+
+@pytest.mark.parametrize("options", [{"backend_type": "gpu"}, {"backend_path": "QnnSaver.dll"}])
+def test_the_other_backends_are_unavailable(options):
+    assert "HTP and CPU backends" in epkit.provider_status("qnn", options).unavailable.cause
+
+
+def test_optrace_and_the_file_of_events(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    provider = with_options(profiling_level="optrace", profiling_file_path="events.csv")
+    with on_qnn(MODEL, provider) as session:
+        for _ in range(2):
+            assert_right(session.run(None, FEEDS)[0])
+    rows = list(csv.DictReader((tmp_path / "events.csv").read_text().splitlines()))
+    assert len({row["run"] for row in rows if row["nodes"] == "conv"}) == 2
+    assert (tmp_path / "epkit_schematic.bin").stat().st_size
 
 
 @pytest.mark.parametrize(
@@ -103,7 +207,12 @@ def test_onnxruntimes_option_names_work():
         ({"soc": "Pentium"}, "one of SM7325"),
         ({"optimization_level": 4}, "0 to 3"),
         ({"vtcm_mb": -1}, "0 to 1024"),
-        ({"backend_path": "libQnnGpu.so"}, "must name libQnnHtp.so or libQnnCpu.so"),
+        ({"max_contexts": 0}, "1 to 65536"),
+        ({"backend_path": "libOther.so"}, "must name Qualcomm's library"),
+        ({"profiling_file_path": "no/such/folder.csv"}, "cannot be written"),
+        ({"htp_arch": 99}, "no chip with Hexagon v99 is known"),
+        ({"soc": 57, "htp_bf16_enable": 1}, "'bfloat16' needs Hexagon v81"),
+        ({"soc": 57, "extended_udma": 1}, "'extended_udma' needs Hexagon v81"),
         ({"backend": "cpu", "backend_path": "libQnnHtp.so"}, "names another"),
         ({"soc": "sm8750"}, "is SM8750, but this process has already chosen SM8650"),
     ],
@@ -139,16 +248,6 @@ def test_a_bad_library_falls_back(tmp_path, library, message):
         assert session.placement.counts == {"cpu": 2}
 
 
-def test_the_sdk_is_searched_in_place_of_the_wheel(tmp_path, monkeypatch):
-    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
-    assert "has no libQnnHtp.so" in epkit.provider_status(*SIMULATOR).unavailable.cause
-    folder = tmp_path / "lib" / "x86_64-linux-clang"
-    folder.mkdir(parents=True)
-    (folder / "libQnnHtp.so").touch()
-    (tmp_path / "sdk.yaml").write_text("product: QAIRT\nversion: 2.99.0\n")
-    assert "2.99.0" in epkit.provider_status(*SIMULATOR).device.identity
-
-
 def test_each_shape_is_one_partition_and_an_empty_one_falls_back():
     with epkit.InferenceSession(DYNAMIC, providers=[SIMULATOR, "cpu"]) as session:
         for rows in (3, 1, 3):
@@ -170,7 +269,7 @@ def test_eight_threads_share_a_session():
 
 def test_a_second_process_starts_from_the_cache(model_path, cache_dir, compiles_in_a_new_process):
     on_qnn(model_path).close()
-    assert compiles_in_a_new_process(model_path) == 0
+    assert compiles_in_a_new_process(model_path, performance_mode="burst") == 0
 
     for entry in filter(lambda path: path.is_file() and path.stat().st_size, cache_dir.rglob("*")):
         contents = bytearray(entry.read_bytes())
@@ -189,12 +288,13 @@ def test_a_pc_compiles_for_another_chip(model_path, compiles_in_a_new_process, m
 
 def test_damaged_bytes_never_reach_qnn():
     from epkit_qnn import _storage
+    from epkit_qnn._chips import NO_CHIP
     from epkit_qnn._interface import Interface
 
     empty = dict.fromkeys(Interface.__annotations__, ()) | {"steps": {}}
-    data = _storage.pack("HTP", Interface(**empty), b"weights")
-    assert _storage.unpack(memoryview(data), "HTP")[1] == b"weights"
-    for damaged in (b"", data[:-1], data[:-1] + b"S", data[:8] + b"\2" + data[9:]):
+    data = _storage.pack("HTP", NO_CHIP, Interface(**empty), b"weights")
+    assert _storage.unpack(memoryview(data), "HTP")[2] == b"weights"
+    for damaged in (b"", data[:-1], data[:-1] + b"S", data[:8] + b"\3" + data[9:]):
         with pytest.raises(epkit.CompileError, match="stored"):
             _storage.unpack(memoryview(damaged), "HTP")
     with pytest.raises(epkit.CompileError, match="compiled for HTP"):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import epkit_toolkit
 from epkit.sdk import (
     Claim,
+    CompileError,
     Description,
     Device,
     DeviceError,
     Executable,
     Graph,
+    InvalidOption,
     Node,
     Partition,
     Refusal,
@@ -20,15 +23,14 @@ from epkit.sdk import (
     hookimpl,
 )
 from epkit_qnn import _backend, _libraries, _storage
+from epkit_qnn._chips import CHIPS, Chip
 from epkit_qnn._decomposed import DECOMPOSED
 from epkit_qnn._executable import QnnExecutable
-from epkit_qnn._options import IGNORED, SOCS, Options, soc_name
+from epkit_qnn._libraries import Library
+from epkit_qnn._options import IGNORED, Options
 from epkit_qnn._session import Session
 
 __all__: list[str] = []
-
-# Left to itself, the simulator models a chip that cannot compile most float operators.
-_SIMULATED_SOC = SOCS["SM8650"]
 
 
 @hookimpl
@@ -43,31 +45,37 @@ def epkit_describe() -> Description:
     )
 
 
-def _soc_for(options: Options) -> int:
-    return options.soc_number or (_SIMULATED_SOC if _libraries.has_simulator() else 0)
+def _chip_for(options: Options, library: Library) -> Chip:
+    if any(options.chip) or library.drives_npu:
+        return options.chip
+    # Left to itself, the simulator models a chip that cannot compile most float operators.
+    return CHIPS["SC8480XP" if options.bfloat16 or options.extended_udma else "SM8650"]
 
 
 @hookimpl
 def epkit_devices(options: Options) -> Sequence[Device] | Unavailable:
+    """The chip is asked what it is only when it is opened, after which a fork is not safe."""
     library = _libraries.find_library(options)
     if isinstance(library, Unavailable):
         return library
     if not library.is_htp:
-        return [Device("QNN CPU backend", identity=f"CPU {library.release}", precision="model")]
-    soc = _soc_for(options)
-    name = f"Hexagon NPU of {soc_name(soc)}" if soc else "Hexagon NPU"
-    identity = f"HTP {library.release} soc {soc}"
-    if _libraries.has_npu():
-        return [Device(name, identity=identity, kind="npu")]
-    if _libraries.has_simulator():
+        identity = f"CPU {library.release}"
         return [
-            Device(name, identity=identity, kind="npu", emulated=True),
-            Device(name, identity=identity, kind="npu", present=False),
+            Device("QNN CPU backend", identity=identity, precision="model", caveat=options.caveat)
         ]
-    return Unavailable(
-        "this machine has no Hexagon NPU, and Qualcomm's simulator is only for x86-64",
-        "on a Snapdragon, load the fastrpc driver",
+    chip = _chip_for(options, library)
+    npu = Device(
+        f"Hexagon NPU of {chip.name}" if chip.soc else "Hexagon NPU",
+        identity=f"HTP {library.release} soc {chip.soc}",
+        kind="npu",
+        precision="bfloat16" if options.bfloat16 else None,
+        caveat=options.caveat,
     )
+    if library.host.obstacle is not None:
+        return library.host.obstacle() or [npu]
+    if not chip.soc:
+        raise InvalidOption(f"no chip with {chip} is known by name, so give the option `soc`")
+    return [replace(npu, emulated=True), replace(npu, present=False)]
 
 
 @hookimpl
@@ -75,8 +83,7 @@ def epkit_open(options: Options, settings: Settings) -> Session:
     library = _libraries.find_library(options)
     if isinstance(library, Unavailable):
         raise DeviceError(library.cause)
-    soc = _soc_for(options) if library.is_htp else 0
-    return Session(_backend.open_backend(library, soc), options, settings)
+    return Session(_backend.open_backend(library, _chip_for(options, library)), options, settings)
 
 
 @hookimpl
@@ -85,7 +92,7 @@ def epkit_capability(
 ) -> Iterator[Claim | Refusal]:
     from epkit_qnn._capability import judge  # A start from the cache needs no lowering.
 
-    return judge(state.backend, graph, nodes, fuse=state.fuse)
+    return judge(state, graph, nodes)
 
 
 @hookimpl
@@ -102,7 +109,9 @@ def epkit_compile(partition: Partition, state: Session) -> Executable:
 
 @hookimpl
 def epkit_load(data: memoryview, state: Session) -> Executable:
-    interface, binary = _storage.unpack(data, state.backend.target)
+    chip, interface, binary = _storage.unpack(data, state.backend.target)
+    if state.backend.drives_npu and not state.chip.runs_code_of(chip):
+        raise CompileError(f"it was compiled for {chip}, and this is {state.chip}")
     return QnnExecutable(state, state.restore(binary, interface) if binary else None, interface)
 
 

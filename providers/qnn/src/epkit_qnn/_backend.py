@@ -1,6 +1,7 @@
-"""Qualcomm's libraries as this process has them open, and their logs.
+"""Qualcomm's libraries as this process has them open.
 
-Each is opened once and never closed, because its SoC and its log level are process-wide.
+Each is loaded once and has one device at a time, because its SoC and its log level are
+process-wide.
 """
 
 from __future__ import annotations
@@ -8,110 +9,118 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from epkit.sdk import DeviceError, InvalidOption, get_logger
+from epkit.sdk import DeviceError, DeviceRestarted, InvalidOption
 from epkit_qnn import _native
-from epkit_qnn._encoding import Encoder
+from epkit_qnn._chips import NO_CHIP, Chip
+from epkit_qnn._contexts import RESTARTED, Contexts
 from epkit_qnn._libraries import Library
-from epkit_qnn._options import soc_name
-from epkit_qnn._program import Operation, Unsupported
+from epkit_qnn._log import explain, forward_messages, logger, qnn_level_for
+from epkit_qnn._power import Ballot
 
 _CPU_ID, _HTP_ID = 3, 6
-_QNN_ERROR, _QNN_WARNING, _QNN_VERBOSE = 1, 2, 4
-# QNN reports errors and warnings for graphs that work, so they are logged as information. What
-# really fails becomes an exception or a refusal.
-_LEVELS = {_QNN_ERROR: logging.INFO, _QNN_WARNING: logging.INFO}
-_DECORATION = re.compile(r"^\s*(<[A-Z]>|\[ *[A-Z]+ *\])?\s*")
-_HARMLESS = "GraphHtpSettings option"
 
-_logger = get_logger("qnn")
 _lock = threading.Lock()
+_loaded: dict[Path, _native.Backend] = {}
 _opened: dict[Path, Backend] = {}
 _opened_in: int | None = None
-_log_level = _QNN_ERROR
+_log_level = qnn_level_for(logging.WARNING)
 
 
 class Backend:
-    def __init__(self, library: Library, soc: int) -> None:
+    """A library's device, from when it is opened until the NPU restarts.
+
+    Attributes:
+        restart: What showed that the NPU has restarted, if it has. All handles are then dead.
+    """
+
+    def __init__(self, library: Library, native: _native.Backend, simulated: Chip) -> None:
+        self.native = native
         self.is_htp = library.is_htp
-        self.soc = soc
+        self.drives_npu = library.drives_npu
+        self.simulated = simulated
         self.name = "HTP" if library.is_htp else "QNN's CPU backend"
-        with qnn_call(lambda cause: DeviceError(f"{library.path}: {cause}")), _stdout_to_stderr():
-            backend_id = _HTP_ID if library.is_htp else _CPU_ID
-            self.native = _native.Backend(os.fsencode(library.path), backend_id, soc, _log_level)
-            _logger.debug("opened %s, build %s", library.path, self.native.build_id())
+        self.restart: str | None = None
+        self.contexts = Contexts(has_little_room=library.drives_npu)
+        with self.call(lambda cause: DeviceError(f"{library.path}: {cause}")):
+            native.open(simulated.soc)
+            logger.debug("opened %s, build %s", library.path, native.build_id())
+            found = native.chips() if library.drives_npu else {0: simulated}
+        self.chips = {index: Chip(*pair) for index, pair in found.items()}
+        self.ballots = {index: Ballot(native, index, chip) for index, chip in self.chips.items()}
 
     @property
     def target(self) -> str:
         """What a context binary is good for. QNN itself refuses one from a newer release."""
         return "HTP" if self.is_htp else "CPU"
 
-    def validate(self, operation: Operation) -> None:
-        def refusal(cause: str) -> Unsupported:
-            inputs = ", ".join(map(str, operation.inputs))
-            return Unsupported(f"{self.name} refuses {operation.type}({inputs}): {cause}")
+    @contextlib.contextmanager
+    def call(self, error: Callable[[str], Exception]) -> Iterator[None]:
+        """Pass on what QNN logs meanwhile, and raise its failure as `error`, or as a restart."""
+        if self.restart is not None:
+            raise DeviceRestarted(self.restart)
+        try:
+            yield
+        except _native.Failure as failure:
+            cause = explain(failure)
+            if failure.args[1] in RESTARTED and self.restart is None:
+                self.restart = f"the NPU has restarted: {cause}"
+            raise (DeviceRestarted(self.restart) if self.restart else error(cause)) from None
+        forward_messages()
 
-        encoder = Encoder()
-        with qnn_call(refusal):
-            if status := self.native.validate(encoder.operation(operation, "op")):
-                raise _native.Failure(f"validation returned {status}")
+    def abandon(self) -> None:
+        """QNN frees a device only once its contexts are gone, though idle sessions hold some."""
+        self.contexts.close()
+        for ballot in self.ballots.values():
+            ballot.abandon()
 
 
-def open_backend(library: Library, soc: int) -> Backend:
+def open_backend(library: Library, chip: Chip) -> Backend:
+    """`chip` is for the simulator. A real NPU says what it is."""
     global _opened_in
     if _opened_in not in (None, os.getpid()):
         raise DeviceError("QNN was opened before this process was forked; start it with `spawn`")
     _opened_in = os.getpid()
+    simulated = chip if library.is_htp and not library.drives_npu else NO_CHIP
     with _lock:
-        if library.path not in _opened:
-            _opened[library.path] = Backend(library, soc)
-            _opened[library.path].native.set_log_level(_log_level)
-    backend = _opened[library.path]
-    if backend.soc != soc:
-        wanted, current = (soc_name(each) if each else "none" for each in (soc, backend.soc))
+        backend = _opened.get(library.path)
+        if backend is None or backend.restart is not None:
+            if backend is not None:
+                backend.abandon()
+            if library.drives_npu:
+                library.expose_skels()
+            with _stdout_to_stderr():
+                backend = _opened[library.path] = Backend(library, _load(library), simulated)
+    if backend.simulated != simulated:
         raise InvalidOption(
-            f"option 'soc' is {wanted}, but this process has already chosen {current}, and QNN "
-            "allows one choice for each process; use the same, or another process"
+            f"option 'soc' is {simulated.name}, but this process has already chosen "
+            f"{backend.simulated.name}, and QNN allows one choice for each process; use the same, "
+            "or another process"
         )
     return backend
 
 
 def set_log_level(level: int) -> None:
-    """QNN's errors are always taken, to explain failures with."""
     global _log_level
-    if level > logging.INFO:
-        _log_level = _QNN_ERROR
-    else:
-        _log_level = _QNN_WARNING if level > logging.DEBUG else _QNN_VERBOSE
+    _log_level = qnn_level_for(level)
     if _opened_in == os.getpid():
-        for backend in list(_opened.values()):
-            backend.native.set_log_level(_log_level)
+        for native in list(_loaded.values()):
+            native.set_log_level(_log_level)
 
 
-@contextlib.contextmanager
-def qnn_call(error: Callable[[str], Exception]) -> Iterator[None]:
-    """Pass on what QNN logs meanwhile, and raise its failure as `error`, in QNN's own words."""
-    try:
-        yield
-    except _native.Failure as failure:
-        complaints = list(dict.fromkeys(_forward_messages()))[:2]
-        raise error("; ".join([str(failure), *complaints])) from None
-    _forward_messages()
-
-
-def _forward_messages() -> list[str]:
-    """Returns the errors among them."""
-    errors = []
-    for level, message in _native.take_messages():
-        text = _DECORATION.sub("", message).rstrip()
-        _logger.log(_LEVELS.get(level, logging.DEBUG), "%s", text)
-        if level == _QNN_ERROR and _HARMLESS not in text:
-            errors.append(" ".join(text.split())[:200])
-    return errors
+def _load(library: Library) -> _native.Backend:
+    if library.path not in _loaded:
+        backend_id = _HTP_ID if library.is_htp else _CPU_ID
+        try:
+            native = _native.Backend(os.fsencode(library.path), backend_id, _log_level)
+        except _native.Failure as failure:
+            raise DeviceError(f"{library.path}: {explain(failure)}") from None
+        _loaded[library.path] = native
+        native.set_log_level(_log_level)  # It may have changed meanwhile.
+    return _loaded[library.path]
 
 
 @contextlib.contextmanager

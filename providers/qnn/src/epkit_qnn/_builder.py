@@ -16,6 +16,7 @@ import numpy as np
 
 from epkit.sdk import Array
 from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, simplify_transpose
+from epkit_qnn._floats import Floats
 from epkit_qnn._program import (
     BOOL,
     FLOAT,
@@ -76,13 +77,17 @@ class Builder:
     """Collects operations. Those whose results nothing reads are dropped later.
 
     Attributes:
-        on_htp: The backend computes floats in float16, and has exact saturating int32 arithmetic.
+        floats: What HTP computes in. `None` on the CPU backend.
+        largest: The largest float that the backend holds.
+        on_htp: The backend has narrow floats, and exact saturating int32 arithmetic.
         nodes: The model's nodes that are being lowered.
         quantized_result: While set, the type of the one operation that may compute on codes.
     """
 
-    def __init__(self, *, on_htp: bool) -> None:
-        self.on_htp = on_htp
+    def __init__(self, floats: Floats | None) -> None:
+        self.floats = floats
+        self.largest = floats.largest if floats else float(np.finfo(FLOAT).max)
+        self.on_htp = floats is not None
         self.operations: list[Operation] = []
         self.guards: list[tuple[Tensor, Guard]] = []
         self.nodes: tuple[str, ...] = ()
@@ -128,12 +133,20 @@ class Builder:
         array = np.asarray(contents, dtype)
         return Tensor(array.shape, array.dtype, contents=array)
 
-    def guard(self, x: Tensor, low: int, high: int, *, of_indices: bool = False) -> Tensor:
-        source = origin(x)
+    def guard(
+        self,
+        x: Tensor,
+        low: float,
+        high: float,
+        *,
+        of_indices: bool = False,
+        of_magnitudes: bool = False,
+    ) -> Tensor:
+        source, guard = origin(x), Guard(low, high, self.nodes[0], of_indices, of_magnitudes)
         if source.contents is None:
-            self.guards.append((source, Guard(low, high, self.nodes[0], of_indices)))
-        elif source.size and not low <= source.contents.min() <= source.contents.max() <= high:
-            raise Unsupported(f"a constant lies outside the range from {low} to {high}")
+            self.guards.append((source, guard))
+        elif guard.breach(source.contents) is not None:
+            raise Unsupported(f"a constant lies outside {guard}")
         return x
 
     def reshape(self, x: Tensor, sizes: Iterable[int]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 
 from epkit.sdk import CompileError, Partition, Value
 from epkit_qnn._axes import MAX_RANK
@@ -11,7 +12,8 @@ from epkit_qnn._encoding import Encoder
 from epkit_qnn._executable import QnnExecutable
 from epkit_qnn._fusions import find_groups
 from epkit_qnn._interface import Check, Interface, Port, Result
-from epkit_qnn._program import Operation, Tensor, Unsupported, needed_for
+from epkit_qnn._masks import Masks
+from epkit_qnn._program import FLOAT, Operation, Tensor, Unsupported, needed_for
 from epkit_qnn._session import Session
 from epkit_qnn._translation import Translation
 
@@ -34,9 +36,9 @@ def compile_partition(partition: Partition, session: Session) -> QnnExecutable:
     for tensor in inputs:
         _flatten_if_only_reshaped(tensor, operations)
 
-    encoder = Encoder(outputs)
+    encoder = Encoder(session.floats, outputs)
     steps = {f"op{index}_": operation for index, operation in enumerate(operations)}
-    graph = session.compile(encoder, steps, inputs, outputs) if steps else None
+    context = session.compile(encoder, steps, inputs, outputs) if steps else None
 
     def port(tensor: Tensor) -> Port:
         tensor_id = encoder.tensor(tensor).id
@@ -50,12 +52,15 @@ def compile_partition(partition: Partition, session: Session) -> QnnExecutable:
         return Result(value.dtype.numpy.name, computed[value].shape, source)
 
     position = {value: index for index, value in enumerate(partition.inputs)}
+    masks, switches = _masks_and_switches(partition, session, feeds)
     interface = Interface(
         inputs=tuple(map(port, inputs)),
         sources=tuple(position[feeds[tensor]] for tensor in inputs),
         outputs=tuple(map(port, outputs)),
         results=tuple(map(result, partition.outputs)),
         constants=tuple(constants.values()),
+        masks=tuple(sorted(map(position.__getitem__, masks))),
+        switches=tuple(sorted(map(position.__getitem__, switches))),
         input_checks=tuple(
             Check(position[feeds[x]], guard) for x, guard in builder.guards if x in feeds
         ),
@@ -64,12 +69,12 @@ def compile_partition(partition: Partition, session: Session) -> QnnExecutable:
         ),
         steps={name: (operation.type, operation.nodes) for name, operation in steps.items()},
     )
-    return QnnExecutable(session, graph, interface)
+    return QnnExecutable(session, context, interface)
 
 
 def _translate(partition: Partition, session: Session) -> Translation:
     """Fusions are looked for again, since the partition's edge may cut one off from an input."""
-    translation = Translation(session.backend)
+    translation = Translation(session)
     fusions = find_groups(partition, quantized=session.backend.is_htp) if session.fuse else ()
     fusion_of = {node: match for match in fusions for node in match.nodes}
     order = {node: index for index, node in enumerate(partition.nodes)}
@@ -87,6 +92,16 @@ def _translate(partition: Partition, session: Session) -> Translation:
             except Unsupported as reason:
                 raise CompileError(str(reason), node=member.name) from None
     return translation
+
+
+def _masks_and_switches(
+    partition: Partition, session: Session, feeds: Mapping[Tensor, Value]
+) -> tuple[set[Value], set[Value]]:
+    if session.floats is None:
+        return set(), set()
+    found = Masks(partition, session.floats)
+    floats = {value for tensor, value in feeds.items() if tensor.dtype == FLOAT}
+    return set(filter(found.may_be_mask, floats)), found.switches
 
 
 def _as_output(builder: Builder, tensor: Tensor) -> Tensor:

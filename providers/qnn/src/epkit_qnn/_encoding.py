@@ -7,12 +7,15 @@ from collections.abc import Collection
 
 import numpy as np
 
+from epkit.sdk import Array
 from epkit_qnn import _native
-from epkit_qnn._program import Operation, Parameter, Tensor, Type
+from epkit_qnn._floats import BFLOAT16, Floats
+from epkit_qnn._program import FLOAT, Operation, Parameter, Tensor, Type
 
 _PLAIN_KINDS = {"i": 0x000, "u": 0x100, "f": 0x200, "b": 0x500}
 _QUANTIZED_KINDS = {"i": 0x300, "u": 0x400}
 _WIDTHS = {1: 0x08, 2: 0x16, 4: 0x32, 8: 0x64}
+_BFLOAT16 = 0x226
 
 
 class Role(enum.IntEnum):
@@ -22,25 +25,43 @@ class Role(enum.IntEnum):
     CONSTANT = 4
 
 
-def encode_tensor(tensor: Tensor, name: str, role: Role, known_id: int = 0) -> _native.Tensor:
-    quantization = tensor.quantization
-    pairs = zip(quantization.scales, quantization.zero_points, strict=True) if quantization else ()
+def encode_tensor(
+    tensor: Tensor, floats: Floats | None, name: str, role: Role, known_id: int = 0
+) -> _native.Tensor:
+    quantization = _encode_quantization(tensor)
+    is_bfloat16 = floats is BFLOAT16 and tensor.dtype == FLOAT
     return _native.Tensor(
         name,
         role,
-        _type_code(tensor.dtype, quantized=quantization is not None),
+        _BFLOAT16 if is_bfloat16 else _type_code(tensor.dtype, quantized=quantization is not None),
         tensor.shape or (1,),  # QNN has no scalars.
-        [(scale, -zero_point) for scale, zero_point in pairs],
-        quantization.axis if quantization else None,
-        None if tensor.contents is None else np.ascontiguousarray(tensor.contents),
+        quantization,
+        None if tensor.contents is None else as_buffer(tensor.contents, floats),
         known_id,
     )
+
+
+def as_buffer(array: Array, floats: Floats | None) -> Array:
+    """The array as QNN reads it. HTP itself converts float32 to float16, but not to bfloat16."""
+    if floats is BFLOAT16 and array.dtype == FLOAT:
+        array = array.astype(BFLOAT16.dtype.numpy).view(np.uint16)
+    return np.ascontiguousarray(array)
+
+
+def _encode_quantization(tensor: Tensor) -> _native.Quantization | None:
+    if blocks := tensor.blocks:
+        return _native.Quantization.of_blocks(blocks.shape, blocks.scales_and_offsets, blocks.bits)
+    if given := tensor.quantization:
+        offsets = [-zero_point for zero_point in given.zero_points]
+        return _native.Quantization(given.scales, offsets, given.axis, given.bits)
+    return None
 
 
 class Encoder:
     """Encodes one graph, and keeps its constants alive. QNN never sees the model's own names."""
 
-    def __init__(self, outputs: Collection[Tensor] = ()) -> None:
+    def __init__(self, floats: Floats | None, outputs: Collection[Tensor] = ()) -> None:
+        self._floats = floats
         self._outputs = set(outputs)
         self._tensors: dict[Tensor, _native.Tensor] = {}
         self.names: dict[Tensor, str] = {}
@@ -48,7 +69,7 @@ class Encoder:
     def tensor(self, tensor: Tensor) -> _native.Tensor:
         if tensor not in self._tensors:
             name = self.names[tensor] = f"t{len(self._tensors)}"
-            self._tensors[tensor] = encode_tensor(tensor, name, self._role(tensor))
+            self._tensors[tensor] = encode_tensor(tensor, self._floats, name, self._role(tensor))
         return self._tensors[tensor]
 
     def operation(self, operation: Operation, name: str) -> _native.Operation:

@@ -41,6 +41,8 @@ class Interface:
 
     Attributes:
         sources: For each input of the graph, the partition's input that it is made from.
+        masks: The partition's inputs whose most negative numbers may be saturated.
+        switches: Those that must hold only 0 and 1.
         input_checks: On the partition's inputs, before a run.
         output_checks: On the graph's outputs, after it.
         steps: By an operation's name, its type and the model's nodes that it helps to compute.
@@ -51,6 +53,8 @@ class Interface:
     outputs: tuple[Port, ...]
     results: tuple[Result, ...]
     constants: tuple[Array, ...]
+    masks: tuple[int, ...]
+    switches: tuple[int, ...]
     input_checks: tuple[Check, ...]
     output_checks: tuple[Check, ...]
     steps: Mapping[str, tuple[str, tuple[str, ...]]]

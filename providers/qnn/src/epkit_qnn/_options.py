@@ -6,23 +6,41 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from epkit.sdk import InvalidOption
-
-SOCS = {"SM7325": 35, "SM8550": 43, "SM8650": 57, "SC8380XP": 60, "SM8750": 69, "SM8850": 87}
-"""QNN's number for each chip that may be given by name."""
+from epkit_qnn._chips import Chip, chip_for
 
 IGNORED = frozenset(
     {
-        "device_id",
+        "disable_file_mapped_weights",
+        "enable_block_quant_weight_optimization",
         "enable_htp_fp16_precision",
         "enable_htp_shared_memory_allocator",
-        "htp_arch",
+        "enable_vtcm_backup_buffer_sharing",
+        "genie_log_level",
+        "htp_share_resource_optimization",
+        "num_graph_prepare_threads",
         "offload_graph_io_quantization",
-        "profiling_file_path",
-        "qnn_context_priority",
-        "rpc_control_latency",
         "skip_qnn_version_check",
     }
 )
+"""onnxruntime's options that tune its own workings."""
+
+_UNSERVED = frozenset(
+    {
+        "dump_json_qnn_graph",
+        "dump_qnn_ir_dlc",
+        "dump_qnn_ir_dlc_dir",
+        "enable_framework_op_trace",
+        "enable_htp_prepare_only",
+        "framework_op_trace_dir",
+        "json_qnn_graph_dir",
+        "op_packages",
+        "qnn_ir_backend_path",
+        "qnn_saver_path",
+    }
+)
+"""Those that ask for something which this provider does not do, so that the user is told."""
+
+MAX_LATENCY_US = 2**32 - 1
 
 PerformanceMode: TypeAlias = Literal[
     "default",
@@ -38,53 +56,68 @@ PerformanceMode: TypeAlias = Literal[
 ]
 
 
-def _also(name: str) -> dict[str, Any]:
-    return {"aliases": (name,)}
+def _run_time(*aliases: str) -> dict[str, Any]:
+    return {"aliases": aliases, "run_time": True}
 
 
 @dataclass(frozen=True)
 class Options:
-    """README.md explains each."""
+    """README.md explains each. The first four reach cache keys through the device's identity."""
 
-    backend: Literal["htp", "cpu"] | None = field(default=None, metadata=_also("backend_type"))
-    backend_path: str | None = None
-    soc: str | None = field(default=None, metadata=_also("soc_model"))
+    backend: Literal["htp", "cpu", "gpu", "ir", "saver"] | None = field(
+        default=None, metadata=_run_time("backend_type")
+    )
+    backend_path: str | None = field(default=None, metadata=_run_time("ep_select_backend_path"))
+    soc: str | None = field(default=None, metadata=_run_time("soc_model"))
+    architecture: int = field(default=0, metadata=_run_time("htp_arch"))
+
     optimization_level: int = field(
-        default=0, metadata=_also("htp_graph_finalization_optimization_mode")
+        default=0, metadata={"aliases": ("htp_graph_finalization_optimization_mode",)}
     )
     vtcm_mb: int = 0
+    bfloat16: bool = field(default=False, metadata={"aliases": ("htp_bf16_enable",)})
+    extended_udma: bool = False
+
+    device_id: int = field(default=0, metadata=_run_time())
     performance_mode: PerformanceMode = field(
-        default="default", metadata=_also("htp_performance_mode")
+        default="default", metadata=_run_time("htp_performance_mode")
     )
-    profiling_level: Literal["off", "basic", "detailed"] = "detailed"
+    rpc_control_latency: int = field(default=0, metadata=_run_time())
+    priority: Literal["low", "normal", "normal_high", "high"] = field(
+        default="normal", metadata=_run_time("qnn_context_priority")
+    )
+    max_contexts: int = field(default=64, metadata=_run_time())
+    share_spill_fill: bool = field(
+        default=False, metadata=_run_time("enable_htp_spill_fill_buffer")
+    )
+    profiling_level: Literal["off", "basic", "detailed", "optrace"] = field(
+        default="detailed", metadata=_run_time()
+    )
+    profiling_file_path: str | None = field(default=None, metadata=_run_time())
+    unserved: dict[str, str] = field(
+        default_factory=dict, metadata={"others": _UNSERVED, "run_time": True}
+    )
 
     def __post_init__(self) -> None:
-        if not 0 <= self.optimization_level <= 3:
-            raise InvalidOption(
-                f"option 'optimization_level' is 0 to 3, not {self.optimization_level}"
-            )
-        if not 0 <= self.vtcm_mb <= 1024:
-            raise InvalidOption(f"option 'vtcm_mb' is 0 to 1024, not {self.vtcm_mb}")
-        if self.backend_path is not None and "\0" in self.backend_path:
-            raise InvalidOption("option 'backend_path' contains a null character")
-        # One spelling for each chip, since options are part of cache keys.
-        number = _soc_number(self.soc)
-        object.__setattr__(self, "soc", soc_name(number) if number else None)
+        for name, low, high in (
+            ("optimization_level", 0, 3),
+            ("vtcm_mb", 0, 1024),
+            ("device_id", 0, 1024),
+            ("rpc_control_latency", 0, MAX_LATENCY_US),
+            ("max_contexts", 1, 65536),
+        ):
+            if not low <= (value := getattr(self, name)) <= high:
+                raise InvalidOption(f"option {name!r} is {low} to {high}, not {value}")
+        for name in ("backend_path", "profiling_file_path"):
+            if "\0" in (getattr(self, name) or ""):
+                raise InvalidOption(f"option {name!r} contains a null character")
+        chip_for(self.soc, self.architecture)
 
     @property
-    def soc_number(self) -> int:
-        """0 if no chip is chosen."""
-        return _soc_number(self.soc)
+    def chip(self) -> Chip:
+        return chip_for(self.soc, self.architecture)
 
-
-def soc_name(number: int) -> str:
-    return next((name for name, known in SOCS.items() if known == number), str(number))
-
-
-def _soc_number(soc: str | None) -> int:
-    text = (soc or "0").strip().upper()
-    if text in SOCS:
-        return SOCS[text]
-    if text.isascii() and text.isdigit() and len(text) <= 6:
-        return int(text)
-    raise InvalidOption(f"option 'soc' is QNN's number or one of {', '.join(SOCS)}, not {soc!r}")
+    @property
+    def caveat(self) -> str:
+        asked = [name for name, value in self.unserved.items() if value not in ("", "0", "False")]
+        return f"it does not do what these options ask for: {', '.join(asked)}" if asked else ""

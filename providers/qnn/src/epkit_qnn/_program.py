@@ -18,6 +18,7 @@ Parameter: TypeAlias = bool | int | float | np.int32 | Sequence[Any] | Array
 """An `int` is a uint32 to QNN, and a sequence is a tensor of them."""
 
 FLOAT: Type = np.dtype(np.float32)
+HALF: Type = np.dtype(np.float16)
 INT: Type = np.dtype(np.int32)
 BOOL: Type = np.dtype(np.bool_)
 
@@ -33,11 +34,25 @@ def require(condition: object, reason: str) -> None:
 
 @dataclass(frozen=True)
 class Quantization:
-    """A tensor's codes stand for `(code - zero_point) * scale`, with one pair or one per index."""
+    """A tensor's codes stand for `(code - zero_point) * scale`, with one pair or one per index.
+
+    Attributes:
+        bits: If not 0, the codes are this narrow, and HTP packs them.
+    """
 
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     axis: int | None = None
+    bits: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A weight's narrow codes stand for `(code + offset) * scale`, with a pair for each block."""
+
+    bits: int
+    shape: Sizes
+    scales_and_offsets: Array
 
 
 @dataclass(eq=False)
@@ -49,6 +64,7 @@ class Tensor:
     quantization: Quantization | None = None
     contents: Array | None = field(default=None, repr=False)
     producer: Operation | None = field(default=None, repr=False)
+    blocks: Blocks | None = field(default=None, repr=False)
 
     @property
     def rank(self) -> int:
@@ -79,16 +95,27 @@ class Operation:
 
 @dataclass(frozen=True)
 class Guard:
-    """A range that the host checks an integer tensor against, in each run.
+    """A range that the host checks a tensor against, in each run.
 
     Attributes:
         of_indices: Leaving it is the caller's mistake, rather than a limit of the device.
+        of_magnitudes: Signs do not count.
     """
 
-    low: int
-    high: int
+    low: float
+    high: float
     node: str
     of_indices: bool
+    of_magnitudes: bool = False
+
+    def breach(self, array: Array) -> float | None:
+        """An element that lies outside the range, if there is one."""
+        numbers = np.abs(array) if self.of_magnitudes else array
+        extremes = (numbers.min().item(), numbers.max().item()) if array.size else ()
+        return next((each for each in extremes if not self.low <= each <= self.high), None)
+
+    def __str__(self) -> str:
+        return f"the range from {self.low} to {self.high}"
 
 
 def needed_for(results: Iterable[Tensor], operations: Sequence[Operation]) -> list[Operation]:

@@ -15,31 +15,33 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import CompileError
+from epkit_qnn._chips import NO_CHIP, Chip
 from epkit_qnn._interface import Check, Interface, Port, Result
 from epkit_qnn._program import Guard, Quantization
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 does not say which chip it is for, nor which inputs are masks."""
 
 _MAGIC = b"epkitqnn"
 _HEADER = struct.Struct("<8sIIQ")  # Magic, version, checksum, and the description's length.
 _ALIGNMENT = 64
 
 
-def pack(target: str, interface: Interface, binary: bytes) -> bytes:
+def pack(target: str, chip: Chip, interface: Interface, binary: memoryview) -> bytes:
     description = dataclasses.asdict(dataclasses.replace(interface, constants=()))
     description["constants"] = [(array.dtype.name, array.shape) for array in interface.constants]
-    text = json.dumps({"target": target, **description}).encode()
+    text = json.dumps({"target": target, "chip": chip, **description}).encode()
     body = text + b"".join(array.tobytes() for array in interface.constants)
     body += bytes(-(_HEADER.size + len(body)) % _ALIGNMENT)
     checksum = zlib.crc32(binary, zlib.crc32(body))
     return b"".join([_HEADER.pack(_MAGIC, FORMAT_VERSION, checksum, len(text)), body, binary])
 
 
-def unpack(data: memoryview, target: str) -> tuple[Interface, memoryview]:
+def unpack(data: memoryview, target: str) -> tuple[Chip, Interface, memoryview]:
     if len(data) < _HEADER.size or data[: len(_MAGIC)] != _MAGIC:
         raise CompileError("the stored bytes are not a QNN executable")
     _, version, checksum, length = _HEADER.unpack_from(data)
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise CompileError(f"the stored executable has format {version}, not {FORMAT_VERSION}")
     if zlib.crc32(data[_HEADER.size :]) != checksum:
         raise CompileError("the stored executable is damaged")
@@ -58,16 +60,18 @@ def unpack(data: memoryview, target: str) -> tuple[Interface, memoryview]:
                 Result(r["dtype"], tuple(r["shape"]), r["source"]) for r in fields["results"]
             ),
             constants=tuple(constants),
+            masks=tuple(fields.get("masks", ())),
+            switches=tuple(fields.get("switches", ())),
             input_checks=tuple(map(_check, fields["input_checks"])),
             output_checks=tuple(map(_check, fields["output_checks"])),
             steps={name: (kind, tuple(nodes)) for name, (kind, nodes) in fields["steps"].items()},
         )
-        compiled_for = fields["target"]
+        compiled_for, chip = fields["target"], Chip(*fields.get("chip", NO_CHIP))
     except (ValueError, KeyError, TypeError) as error:
         raise CompileError(f"the stored executable is damaged: {error}") from error
     if compiled_for != target:
         raise CompileError(f"it was compiled for {compiled_for}, and this session has {target}")
-    return interface, data[offset + -offset % _ALIGNMENT :]
+    return chip, interface, data[offset + -offset % _ALIGNMENT :]
 
 
 def _port(fields: dict[str, Any]) -> Port:

@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from epkit.sdk import DataType, InvalidInput, Node, Value
+from epkit_qnn import _masks
 from epkit_qnn._axes import MAX_RANK
-from epkit_qnn._backend import Backend
 from epkit_qnn._builder import Builder
-from epkit_qnn._fusions import Group, lower_quantized
+from epkit_qnn._constants import fit_constants, too_large
+from epkit_qnn._fusions import Group, NarrowProduct, lower_narrow, lower_quantized
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import FLOAT, Tensor, Unsupported, needed_for, require
 from epkit_qnn._registry import Lowering, lowerings
-from epkit_qnn._values import Values, for_float16, storage_of
+from epkit_qnn._session import Session
+from epkit_qnn._values import Values, storage_of
 from epkit_toolkit import Fusion, operands, unknown_features
 
 # These only name a type, or read a shape.
 _IGNORED_INPUTS = {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}
 _MOVE_CODES = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+# `Masks` has judged the constants of the first, and a MaxPool pads with minus infinity.
+_SATURATING = _masks.OPERATORS | {"MaxPool"}
 
 
 def lowering_of(node: Node) -> Lowering:
@@ -47,9 +51,9 @@ def needed_constants(node: Node) -> list[Value]:
 class Translation:
     """A QNN graph under construction. A step that raises `Unsupported` leaves no trace in it."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.builder = Builder(on_htp=backend.is_htp)
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.builder = Builder(session.floats)
         self.values = Values(self.builder)
 
     def add_node(self, node: Node) -> None:
@@ -59,6 +63,8 @@ class Translation:
         def lower() -> Sequence[Tensor | None]:
             if isinstance(group, Fusion):
                 return self._lower(group.replacement)
+            if isinstance(group, NarrowProduct):
+                return [lower_narrow(self.builder, self.values, group)]
             return [lower_quantized(self.builder, self.values, group)]
 
         self._add(group.nodes, [group.output], lower)
@@ -84,23 +90,21 @@ class Translation:
                 tensor for value, tensor in zip(outputs, results, strict=False) if value and tensor
             ]
             wanted += (tensor for tensor, _ in builder.guards[known_guards:])
-            self._approve(wanted, known_operations)
+            self._approve(wanted, known_operations, nodes[0].op if len(nodes) == 1 else "")
             self.values.define(outputs, results)
         except (Unsupported, InvalidInput) as reason:  # The second is the toolkit's.
             del builder.guards[known_guards:]
             raise Unsupported(str(reason)) from None
 
-    def _approve(self, results: Sequence[Tensor], start: int) -> None:
+    def _approve(self, results: Sequence[Tensor], start: int, op: str) -> None:
+        floats, are_masks = self._session.floats, op in _SATURATING
+        if floats and not are_masks:
+            folded = (x.contents for x in results if x.contents is not None and x.dtype == FLOAT)
+            require(all(map(floats.holds, folded)), too_large(floats))
         for operation in needed_for(results, self.builder.operations[start:]):
-            if self._backend.is_htp:
-                operation.inputs = tuple(map(_in_float16_range, operation.inputs))
+            if floats:
+                fit_constants(self.builder, operation, floats, are_masks=are_masks)
             # Reshapes to and from high ranks vanish between neighbours and at a graph's edges.
             ranks = (tensor.rank for tensor in (*operation.inputs, *operation.outputs))
             if operation.type != "Reshape" or max(ranks) <= MAX_RANK:
-                self._backend.validate(operation)
-
-
-def _in_float16_range(tensor: Tensor) -> Tensor:
-    if tensor.contents is None or tensor.dtype != FLOAT:
-        return tensor
-    return Tensor(tensor.shape, FLOAT, contents=for_float16(tensor.contents))
+                self._session.validate(operation)

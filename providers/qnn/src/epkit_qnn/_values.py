@@ -15,10 +15,8 @@ from epkit.sdk import Array, DataType, Value
 from epkit_qnn._builder import Builder
 from epkit_qnn._program import BOOL, FLOAT, INT, Quantization, Sizes, Tensor, Type, Unsupported
 
-FLOAT16_MAX = 65504.0
-
-# Models write "minus infinity" as anything from here down. Saturating it does no harm.
-_AS_GOOD_AS_INFINITE = 1e9
+NIBBLES = {DataType.INT4: 0, DataType.UINT4: 8}
+"""The types of 4 bits, and the code in the middle of each."""
 
 _FLOATS = (DataType.FLOAT, DataType.FLOAT16)
 _SIGNED = (DataType.INT8, DataType.INT16, DataType.INT32, DataType.INT64)
@@ -109,6 +107,8 @@ class Values:
 
     def codes(self, value: Value, quantization: Quantization) -> Tensor:
         """The value as a quantized tensor. Only weights and biases stay signed."""
+        if value.dtype in NIBBLES and value.constant is not None:
+            return _nibbles(value.constant, NIBBLES[value.dtype], quantization)
         dtype = _numpy_type(value)
         if value.is_constant and (quantization.axis is not None or dtype == INT):
             return self._from_outside(value, dtype, quantization)
@@ -145,14 +145,14 @@ class Values:
         return self._given[value, quantization]
 
 
-def for_float16(contents: Array) -> Array:
-    """A constant that HTP can hold, with its infinities saturated."""
-    if contents.min() >= -FLOAT16_MAX and contents.max() <= FLOAT16_MAX:
-        return contents
-    magnitudes = np.abs(contents)
-    if not np.all((magnitudes <= FLOAT16_MAX) | (magnitudes >= _AS_GOOD_AS_INFINITE)):
-        raise Unsupported("a constant is NaN or beyond 65504, which HTP's float16 cannot hold")
-    return np.asarray(np.clip(contents, -FLOAT16_MAX, FLOAT16_MAX))
+def _nibbles(codes: Array, middle: int, quantization: Quantization) -> Tensor:
+    zero_points = tuple(point - middle for point in quantization.zero_points)
+    if quantization.axis is None or any(zero_points):
+        raise Unsupported(
+            "HTP takes 4-bit codes only as symmetric weights with a scale per channel"
+        )
+    narrow = replace(quantization, zero_points=zero_points, bits=4)
+    return Tensor(codes.shape, np.dtype(np.int8), narrow, codes.astype(np.int8) - np.int8(middle))
 
 
 def _narrowed(contents: Array, dtype: Type) -> Array:

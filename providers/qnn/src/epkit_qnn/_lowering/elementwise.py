@@ -13,16 +13,15 @@ import numpy as np
 
 from epkit.sdk import DataType
 from epkit_qnn._builder import Builder, Operand, origin
+from epkit_qnn._floats import FLOAT16
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import expand
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 from epkit_qnn._registry import lowers
-from epkit_qnn._values import FLOAT16_MAX, storage_of
+from epkit_qnn._values import storage_of
 
 # HTP saturates, so a result strictly between int32's limits is exact.
 _LOWEST, _HIGHEST = -(2**31) + 1, 2**31 - 2
-# Outside these HTP's Exp gives garbage, where it should saturate.
-_EXPONENTS = {"min_value": -20.0, "max_value": 11.79}
 _LARGE_DIVISOR = 8192
 
 _BINARY = {"Add": "Add", "Sub": "Subtract", "Mul": "Multiply"}
@@ -38,7 +37,6 @@ _UNARY = {
     "Ceil": "Ceil",
     "Cos": "Cos",
     "Floor": "Floor",
-    "Log": "Log",
     "Round": "Round",
     "Sin": "Sin",
     "Sqrt": "SquareRoot",
@@ -49,11 +47,18 @@ _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254
 
 
 def exp(b: Builder, x: Tensor) -> Tensor:
-    return b.elementwise("Exp", b.map("ReluMinMax", x, **_EXPONENTS) if b.on_htp else x)
+    if b.floats:
+        x = b.map("ReluMinMax", x, min_value=b.floats.exponents[0], max_value=b.floats.exponents[1])
+    return b.elementwise("Exp", x)
 
 
 def log(b: Builder, x: Tensor) -> Tensor:
     return b.elementwise("Log", x)
+
+
+def checked_log(b: Builder, x: Tensor) -> Tensor:
+    """For numbers that may not be positive. HTP's logarithm of 0 is -7.6."""
+    return log(b, b.guard(x, b.floats.smallest, math.inf) if b.floats else x)
 
 
 def sqrt(b: Builder, x: Tensor) -> Tensor:
@@ -67,7 +72,7 @@ def absolute(b: Builder, x: Tensor) -> Tensor:
 def divide(b: Builder, x: Operand, divisor: Tensor) -> Tensor:
     """Division by large numbers. HTP multiplies by a reciprocal, which would underflow to 0."""
     is_small = divisor.contents is not None and np.all(np.abs(divisor.contents) < _LARGE_DIVISOR)
-    if not b.on_htp or divisor.dtype != FLOAT or is_small:
+    if b.floats is not FLOAT16 or divisor.dtype != FLOAT or is_small:
         return b.div(x, divisor)
     factor = b.select(b.elementwise("Less", absolute(b, divisor), _LARGE_DIVISOR), 1, 1 / 16)
     return b.mul(b.div(x, b.mul(divisor, factor)), factor)
@@ -102,9 +107,11 @@ def _modulo(b: Builder, x: Tensor, divisor: Operand) -> Tensor:
 
 
 def _divisor(b: Builder, x: Tensor) -> Tensor:
-    """Guards an integer divisor, so that a run with a zero goes to the next provider."""
+    """Guards a divisor, so that a run with a zero goes to the next provider."""
     if x.dtype == INT:
         b.guard(absolute(b, x) if x.contents is None else b.constant(abs(x.contents)), 1, _HIGHEST)
+    elif b.floats and not (x.quantization or origin(x).producer):  # The host has it anyway.
+        b.guard(x, b.floats.smallest_divisor, math.inf, of_magnitudes=True)
     return x
 
 
@@ -156,9 +163,10 @@ def _sum(b: Builder, call: Call) -> Tensor:
 @lowers("Clip", since=6)
 def _clip(b: Builder, call: Call) -> Tensor:
     x, low, high = call[0], call.get(1), call.get(2)
-    limit = FLOAT16_MAX if b.on_htp else float(np.finfo(FLOAT).max)
+    limit, smallest = b.largest, b.floats.smallest if b.floats else 0
     bounds = [-limit if low is None else _number(low), limit if high is None else _number(high)]
-    if x.dtype == FLOAT and bounds[0] < bounds[1] and (b.on_htp or (low and high)):
+    are_plain = bounds[0] < bounds[1] and not any(0 < abs(each) < smallest for each in bounds)
+    if x.dtype == FLOAT and are_plain and (b.on_htp or (low and high)):
         lowest, highest = max(bounds[0], -limit), min(bounds[1], limit)
         if lowest < highest:
             return b.map("ReluMinMax", x, min_value=lowest, max_value=highest)
@@ -173,6 +181,11 @@ def _number(x: Tensor) -> float:
 @lowers(*_UNARY, floats_only=True)
 def _unary(b: Builder, call: Call) -> Tensor:
     return b.elementwise(_UNARY[call.node.op], call[0])
+
+
+@lowers("Log", floats_only=True)
+def _log(b: Builder, call: Call) -> Tensor:
+    return checked_log(b, call[0])
 
 
 @lowers("Abs")
@@ -194,7 +207,7 @@ def _sign(b: Builder, call: Call) -> Tensor:
 
 @lowers("Reciprocal", floats_only=True)
 def _reciprocal(b: Builder, call: Call) -> Tensor:
-    return divide(b, 1, call[0])
+    return divide(b, 1, _divisor(b, call[0]))
 
 
 @lowers("Exp", floats_only=True)
@@ -279,7 +292,7 @@ def _cast(b: Builder, call: Call) -> Tensor:
     source, target = call.value(0).dtype, call.dtype
     assert source is not None
     rounds = target is DataType.FLOAT16 and source is not target
-    require(b.on_htp or not rounds, "QNN's CPU backend cannot round to float16")
+    require(b.floats is FLOAT16 or not rounds, "only HTP's float16 rounds to float16")
     result = b.cast(call[0], storage_of(target))
     return result if np.can_cast(source.numpy, target.numpy) else as_type(b, result, target)
 

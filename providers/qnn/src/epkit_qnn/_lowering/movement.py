@@ -13,7 +13,7 @@ from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._program import BOOL, FLOAT, INT, Sizes, Tensor, require
 from epkit_qnn._registry import lowers
-from epkit_qnn._values import FLOAT16_MAX, fixed_shape
+from epkit_qnn._values import fixed_shape
 from epkit_toolkit import inverse_order, pad_margins, reshaped, sliced
 
 
@@ -86,19 +86,25 @@ def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[int, int]], value: float)
     """Pad with a constant. The amounts must not be negative."""
     if not any(itertools.chain(*amounts)):
         return x
-    # The CPU backend validates its Pad, and then fails to compile it.
-    if b.on_htp and x.dtype == FLOAT and x.rank <= MAX_RANK and abs(value) <= FLOAT16_MAX:
-        order = b.layout(x)
+    order = b.layout(x)
+    # The CPU backend validates its Pad, and then fails to compile it. Before a product, HTP
+    # leaves what was in memory at the end of the last axis.
+    is_safe = b.on_htp and not amounts[order[-1]][1]
+    if is_safe and x.dtype == FLOAT and x.rank <= MAX_RANK and abs(value) <= b.largest:
         x, amounts = b.transpose(x, order), [amounts[axis] for axis in order]
         shape = [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)]
         padded = b.op(
             "Pad", [x], shape, scheme=0, pad_amount=amounts, pad_constant_value=float(value)
         )
         return b.transpose(padded, inverse_order(order))
+    return _extend(b, x, amounts, b.constant(value, x.dtype))
+
+
+def _extend(b: Builder, x: Tensor, amounts: Sequence[tuple[int, int]], value: Tensor) -> Tensor:
     for axis, pair in enumerate(amounts):
         shapes = (with_size(x.shape, axis, amount) for amount in pair)
-        before, after = (b.constant(np.full(shape, value, x.dtype)) for shape in shapes)
-        x = concat(b, [before, x, after], axis)
+        before, after = ([expand(b, value, shape)] if shape[axis] else [] for shape in shapes)
+        x = concat(b, [*before, x, *after], axis)
     return x
 
 
@@ -154,7 +160,7 @@ def _tile(b: Builder, call: Call) -> Tensor:
     return b.op("Tile", [call[0]], call.shape, multiples=call.numbers(1) or [1])
 
 
-@lowers("Pad", constants=(1, 2, 3), since=2)
+@lowers("Pad", constants=(1, 3), since=2)
 def _pad(b: Builder, call: Call) -> Tensor:
     x, pads, mode = call[0], call.numbers(1), call.attribute("mode")
     require(mode in ("constant", "edge", "reflect", "wrap", "symmetric"), f"unknown mode {mode!r}")
@@ -168,8 +174,13 @@ def _pad(b: Builder, call: Call) -> Tensor:
         else:
             require(size, "QNN cannot handle a tensor with no elements")
             x = take(b, x, axis, np.pad(np.arange(size), (before, after), mode).tolist())
-    value = call[2].contents if call.numbers(2) else None
-    return pad(b, x, amounts, 0 if value is None else value.item())
+    value = call.get(2)
+    if value is None or not value.size:
+        return pad(b, x, amounts, 0)
+    require(value.size == 1, "it pads with several values")
+    if value.contents is None:
+        return _extend(b, x, amounts, b.reshape(value, ()))
+    return pad(b, x, amounts, value.contents.item())
 
 
 @lowers("DepthToSpace", floats_only=True)

@@ -135,6 +135,18 @@ def _group_normalization(b: Builder, call: Call) -> Tensor:
     return b.add(b.mul(y, _per_channel(b, call[1], x)), _per_channel(b, call[2], x))
 
 
+@lowers("MeanVarianceNormalization", floats_only=True, since=9)
+def _mean_variance_normalization(b: Builder, call: Call) -> Tensor:
+    """Its function body adds 1e-9 to the deviation, which float16 would lose."""
+    x = call[0]
+    given = call.attribute("axes")
+    require(given and -x.rank <= min(given) <= max(given) < x.rank, "its axes do not fit its input")
+    axes = sorted({axis % x.rank for axis in given})
+    order = (*(axis for axis in range(x.rank) if axis not in axes), *axes)
+    y = layer_norm(b, b.transpose(x, order), x.rank - len(axes), 1e-18)
+    return b.transpose(y, inverse_order(order))
+
+
 @lowers("LpNormalization", floats_only=True)
 def _lp_normalization(b: Builder, call: Call) -> Tensor:
     x = call[0]

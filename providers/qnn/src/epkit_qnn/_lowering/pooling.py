@@ -11,6 +11,7 @@ import numpy as np
 from epkit.sdk import Array
 from epkit_qnn._axes import around, with_size
 from epkit_qnn._builder import Builder
+from epkit_qnn._floats import BFLOAT16
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.elementwise import absolute
 from epkit_qnn._lowering.movement import pad, take
@@ -78,8 +79,10 @@ def _counts(windows: Sequence[Window], *, with_pads: bool) -> Array:
 def _max_pool(b: Builder, call: Call) -> Tensor:
     require(call.node.output(1) is None, "QNN's MaxPool gives no indices")
     windows = pool_windows_of(call)
-    # On an axis that is shorter than the window, HTP's own operator can give zeros.
-    if _is_native(windows) and all(window.size >= window.width for window in windows):
+    # HTP's own operator is wrong in bfloat16, and can give zeros on an axis that is shorter than
+    # the window.
+    is_right = b.floats is not BFLOAT16 and all(window.size >= window.width for window in windows)
+    if is_right and _is_native(windows):
         return _native(b, "PoolMax2d", call[0], windows)
     return _slide_all(b, "Maximum", call[0], windows)
 

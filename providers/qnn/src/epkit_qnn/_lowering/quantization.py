@@ -13,7 +13,7 @@ from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import take
 from epkit_qnn._program import FLOAT, INT, Quantization, Tensor, Type, Unsupported, require
 from epkit_qnn._registry import lowers
-from epkit_qnn._values import FLOAT16_MAX, unsigned_codes
+from epkit_qnn._values import unsigned_codes
 from epkit_toolkit import inverse_order
 
 _CODE_TYPES = (DataType.UINT8, DataType.INT8, DataType.UINT16, DataType.INT16)
@@ -63,7 +63,7 @@ def _saturated(b: Builder, x: Tensor, dtype: Type, quantization: Quantization) -
     """HTP drops a Quantize between float work and a Dequantize, and its clipping with it."""
     (scale,), (zero_point,) = quantization.scales, quantization.zero_points
     ends = (np.array([np.iinfo(dtype).min, np.iinfo(dtype).max]) - zero_point) * scale
-    return b.clip(x, *ends.clip(-FLOAT16_MAX, FLOAT16_MAX).tolist())
+    return b.clip(x, *ends.clip(-b.largest, b.largest).tolist())
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", floats_only=True)

@@ -10,7 +10,7 @@ import numpy as np
 from epkit_qnn._axes import MAX_RANK, around, merge, runs_of, to_end, with_size
 from epkit_qnn._builder import Builder
 from epkit_qnn._lowering.call import Call
-from epkit_qnn._lowering.elementwise import absolute, as_type, divide, exp, log, sqrt
+from epkit_qnn._lowering.elementwise import absolute, as_type, checked_log, divide, exp, log, sqrt
 from epkit_qnn._lowering.movement import as_matrix, pad, take
 from epkit_qnn._program import BOOL, FLOAT, INT, Tensor, require
 from epkit_qnn._registry import lowers
@@ -117,7 +117,7 @@ def _sum_square(b: Builder, call: Call) -> Tensor:
 
 @lowers("ReduceLogSum", constants=(1,), floats_only=True)
 def _log_sum(b: Builder, call: Call) -> Tensor:
-    return _shaped(b, call, log(b, reduce(b, "Sum", call[0], _axes(call))), _axes(call))
+    return _shaped(b, call, checked_log(b, reduce(b, "Sum", call[0], _axes(call))), _axes(call))
 
 
 def log_sum_exp(b: Builder, shifted: Tensor, axes: Collection[int]) -> Tensor:
