@@ -28,7 +28,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients models minilm fuzz fuzz-parsers planted-bugs soak cluster
 .PHONY: language-models bench-llm bench-placement bench-primitives bench-static
-.PHONY: operators wheels install-check clean
+.PHONY: operators install-check clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -132,11 +132,6 @@ operators: build ## Write docs/operators.md
 	$(BIN)/epkit test cpu --table docs/operators.md
 	$(BIN)/python providers/cpu/scripts/microsoft_operators.py >> docs/operators.md
 
-wheels: $(VENV)/.pip ## Build every distribution into dist/
-	EPKIT_RELEASE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
-		. $(addprefix ./,$(PURE_PACKAGES)) ./libraries/onnxruntime \
-		./providers/cpu ./providers/cuda ./providers/qnn ./providers/vitisai
-
 install-check: $(VENV)/.group-test ## Install the last commit with each extra, from wheels and from a git URL
 	$(BIN)/pytest tests/installs $(ARGS)
 
@@ -196,4 +191,4 @@ $(PEERS)/.llama.cpp: | $(PEERS)/.ready
 		$(PEERS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@touch $@
 
-include $(sort $(wildcard libraries/*/*.mk providers/*/*.mk))
+include native/native.mk $(sort $(wildcard libraries/*/*.mk providers/*/*.mk))

@@ -21,7 +21,9 @@ endif()
 if(WIN32)
   # Python's headers see a 64-bit system only in Microsoft's compiler.
   add_compile_definitions(MS_WIN64=)
-  add_link_options(-static)  # Windows has no library of our compiler's.
+endif()
+if(CMAKE_HOST_WIN32)
+  add_link_options(-static)  # Windows lacks the compiler's libraries. Zig links them so unasked.
 endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -157,7 +157,8 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
     clone = clone_into(tmp_path_factory.mktemp("wheels"))
-    run("make", "wheels", f"PYTHON={sys.executable}", "VENV=.venv", cwd=clone)
+    chosen = ["WHEEL_TARGETS=linux", "WHEEL_PYTHONS={}.{}".format(*sys.version_info)]
+    run("make", "wheels", f"PYTHON={sys.executable}", "VENV=.venv", *chosen, cwd=clone)
     built = shutil.move(clone / "dist", clone.parent)
     shutil.rmtree(clone)
     return built
@@ -194,12 +195,20 @@ def test_a_new_native_provider_builds_in_isolation(environment, install, wheels)
     assert environment.diagnose("-p", "chip")["chip"]["computes"]
 
 
-@pytest.mark.parametrize("name", ["cpu", "qnn", "vitisai"])
-def test_a_source_distribution_has_the_toolkits_header(uv, tmp_path, name):
-    folder = clone_into(tmp_path) / "providers" / name
+@pytest.mark.parametrize(
+    ("project", "shared"),
+    [
+        ("providers/cpu", {"epkit/gil.h", "platform/platform.cmake"}),
+        ("providers/qnn", {"epkit/gil.h", "platform/platform.cmake"}),
+        ("providers/vitisai", {"epkit/gil.h"}),
+        ("libraries/onnxruntime", {"platform/platform.cmake"}),
+    ],
+)
+def test_a_source_distribution_has_the_native_code_that_is_shared(uv, tmp_path, project, shared):
+    folder = clone_into(tmp_path) / project
     run(uv, "build", "--sdist", "--out-dir", tmp_path, folder, cwd=tmp_path)
     with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
-        assert any(path.endswith("/native/epkit/gil.h") for path in archive.getnames())
+        assert shared <= {path.partition("/native/")[2] for path in archive.getnames()}
 
 
 def test_removing_one_provider_leaves_the_rest_working(environment, wheels):

@@ -4,7 +4,7 @@
 #   tests/windows/set_up.sh [FOLDER]...
 #
 # Each FOLDER is one of our projects, with extras if it has any. All goes under EPKIT_WINDOWS.
-# The `python` on the path must have the dependency group `windows-build`.
+# The `python` on the path must have the dependency group `wheels`.
 set -euo pipefail
 here=$(realpath "$(dirname "$0")")
 export EPKIT_WINDOWS=${EPKIT_WINDOWS:-$here/../../build/windows}

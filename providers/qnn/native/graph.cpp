@@ -23,7 +23,7 @@ std::vector<abi::Tensor> describe_all(const Tensors& tensors) {
   return described;
 }
 
-std::vector<abi::Tensor> bind(const Tensors& tensors, const std::vector<Bytes>& buffers) {
+std::vector<abi::Tensor> over(const Tensors& tensors, const std::vector<Bytes>& buffers) {
   if (buffers.size() != tensors.size()) throw Failure("the number of buffers is wrong");
   std::vector<abi::Tensor> bound;
   for (size_t index = 0; index < tensors.size(); ++index) {
@@ -205,8 +205,8 @@ void Graph::create(Tensor& tensor) {
 
 std::vector<Event> Graph::execute(const std::vector<Bytes>& inputs,
                                   const std::vector<Bytes>& outputs, Profiling profiling) {
-  std::vector<abi::Tensor> sources = bind(inputs_, inputs);
-  std::vector<abi::Tensor> targets = bind(outputs_, outputs);
+  std::vector<abi::Tensor> sources = over(inputs_, inputs);
+  std::vector<abi::Tensor> targets = over(outputs_, outputs);
   if (profiling != Profiling::kOff && profiling != profiling_) {
     std::lock_guard lock(backend_.compiler_mutex());
     start_profile(profiling);

@@ -7,6 +7,8 @@ target_compile_definitions(onnxruntime PRIVATE EPKIT_VERSION="${SKBUILD_PROJECT_
 
 if(WIN32)
   target_sources(onnxruntime PRIVATE native/c_api/onnxruntime.def)
+  # epkit.h is written for programs, so it does not export its functions.
+  target_compile_options(onnxruntime PRIVATE -Wno-dll-attribute-on-redeclaration)
   install(FILES $<TARGET_LINKER_FILE:onnxruntime> DESTINATION ${library_folder} RENAME onnxruntime.lib)
   set(as_programs_name_it onnxruntime)
 else()

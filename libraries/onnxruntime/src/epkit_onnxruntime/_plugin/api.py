@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, TypeAlias
@@ -15,6 +16,9 @@ from epkit.sdk import Array, DataType, TensorType
 from epkit_graph.ir.protos import text
 
 Address: TypeAlias = int
+
+_PATH: Any = ctypes.c_wchar_p if sys.platform == "win32" else c_char_p
+"""What onnxruntime takes and gives the names of files as."""
 
 _TENSOR = 1
 """Of `ONNXType`."""
@@ -70,6 +74,10 @@ class Api:
     def text(self, name: str, owner: Address) -> str:
         return text(self.get(name, owner, kind=c_char_p) or b"")
 
+    def path(self, name: str, owner: Address) -> str:
+        path = self.get(name, owner, kind=_PATH) or ""
+        return path if isinstance(path, str) else text(path)
+
     def members(self, kind: str, what: str, owner: Address) -> list[Any]:
         """The addresses that a pair such as `Node_GetNumInputs` and `Node_GetInputs` gives."""
         members = (c_void_p * self.count(f"{kind}_GetNum{what}", owner))()
@@ -91,10 +99,11 @@ class Api:
 
     def log(self, logger: Address, severity: int, message: str) -> None:
         """This gives up the GIL, since the host's logging function may wait for another thread."""
-        kind = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_int, c_char_p, c_char_p, c_int, c_char_p)
+        kind = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_int, c_char_p, _PATH, c_int, c_char_p)
         data = message.replace("\0", "\\0").encode(errors="backslashreplace")
         log = kind(self._addresses["Logger_LogMessage"])
-        if status := log(logger, severity, data, b"epkit", 0, b"plugin"):
+        file = b"epkit" if _PATH is c_char_p else "epkit"
+        if status := log(logger, severity, data, file, 0, b"plugin"):
             self.invoke("ReleaseStatus", status)
 
     def type_of(self, value_info: Address) -> TensorType | None:

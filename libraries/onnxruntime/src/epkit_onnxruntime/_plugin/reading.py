@@ -52,7 +52,7 @@ class HostGraph:
         parent = api.get("Graph_GetParentNode", graph)
         self.is_body = bool(parent)
         self.will_be_inlined = self.is_body and not _has_kernel(api, parent)
-        self.name = api.text("Graph_GetModelPath", graph) or api.text("Graph_GetName", graph)
+        self.name = api.path("Graph_GetModelPath", graph) or api.text("Graph_GetName", graph)
         self.addresses: dict[str, Address] = {}
         self.taken: set[str] = set()
         self.withheld: dict[str, str] = {}

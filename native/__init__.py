@@ -1,0 +1,1 @@
+"""What the native code of several packages shares: the platform layer, and building wheels."""
