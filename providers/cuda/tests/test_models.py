@@ -1,5 +1,6 @@
 """Whole models run as one partition, agree with the CPU provider, and launch and copy little."""
 
+import functools
 import logging
 
 import cuda_decoders
@@ -7,7 +8,7 @@ import cuda_models
 import numpy as np
 import pytest
 from cpu_testing import cpu_session
-from cuda_testing import FLOATS, cuda_session, launches
+from cuda_testing import FLOATS, cuda_session, launched_blocks, launches
 from ml_dtypes import bfloat16
 
 import epkit
@@ -118,22 +119,23 @@ def test_slices_and_masks_need_no_trace_for_each_length(stand_in, plan_for, capl
     stand_in.skip_kernels()
     plan_for(132)
 
-    def traces(run, lengths):
+    def traces(run, feeds):
         caplog.clear()
-        for length in lengths:
-            run(length)
+        for each in feeds:
+            run(each)
         return sum(message.startswith("tracing") for message in caplog.messages)
 
     caplog.set_level(logging.INFO, "epkit.provider.cuda")
+    sentences = [cuda_models.sentences(1, length) for length in range(9, 64)]
     with cuda_session(cuda_models.optimised_encoder(np.float32)) as session:
-        encode = lambda length: session.run(None, cuda_models.sentences(1, length))  # noqa: E731
-        traces(encode, range(9, 17))
-        assert traces(encode, range(17, 64)) == 0
+        encode = functools.partial(session.run, None)
+        traces(encode, sentences[:8])
+        assert traces(encode, sentences[8:]) == 0
+    token = np.ones((1, 1), np.int64)
     with cuda_session(cuda_models.in_4_bits(cuda_decoders.llama(1))) as session:
-        decoder = cuda_decoders.GrowingCache(session, 1)
-        decode = lambda count: decoder.feed(np.ones((1, count), np.int64))  # noqa: E731
-        traces(decode, [1000, 1, 1])
-        assert traces(decode, [1] * 60) == 1  # At 1,024 keys, the slices double.
+        decode = cuda_decoders.GrowingCache(session, 1).feed
+        traces(decode, [token.repeat(1000, 1), token, token])
+        assert traces(decode, [token] * 60) == 1  # At 1,024 keys, the slices double.
 
 
 def test_small_models_copy_only_feeds_and_outputs(stand_in):
@@ -159,13 +161,23 @@ def test_without_optimisation_nothing_is_fused():
     assert kernels["softmax"] == cuda_models.LAYERS
 
 
+@pytest.mark.skipif(not MODELS["resnet50"].path.exists(), reason="`make models` makes ResNet-50")
+def test_one_image_of_resnet50_fills_an_h100(stand_in, plan_for):
+    stand_in.skip_kernels()
+    plan_for(132)
+    with cuda_session(MODELS["resnet50"].path) as session, session.profile() as profile:
+        session.run(None, MODELS["resnet50"].feeds(1))
+    tiled = [count for name, count in launched_blocks(profile) if name in ("gemm", "convolution")]
+    assert (len(tiled), sum(count < 132 for count in tiled)) == (53, 1)
+
+
 @minilm
 def test_minilm():
     path, feeds = prepare(MODELS["minilm"]), generators.sentences(1, 8)
     with cuda_session(path) as session:
         outputs, kernels = run_as_one_partition(session, feeds)
     assert error_of(outputs, cpu_session(path).run(None, feeds)) <= TOLERANCES[np.float32]
-    assert kernels.total() <= 4 + 9 * 6
+    assert kernels.total() <= 4 + 7 * 6
 
 
 @minilm

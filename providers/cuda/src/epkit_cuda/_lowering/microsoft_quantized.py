@@ -70,7 +70,7 @@ def _low_bit_matmul(
 
 
 def _unusual_table(node: Node) -> str | None:
-    attributes, (data, _, scales, *zero_points) = attributes_of(node), node.reads()
+    attributes, (data, indices, scales, *zero_points) = attributes_of(node), node.reads()
     rank = data.rank or 0
     if not (
         rank >= 2
@@ -81,6 +81,7 @@ def _unusual_table(node: Node) -> str | None:
     is_known = (
         attributes["bits"] in (_BITS if data.dtype is DataType.UINT8 else (4,))
         and 0 < attributes["block_size"] < 2**31
+        and indices.dtype in (DataType.INT32, DataType.INT64)
         and scales.dtype in FLOATS
         and all(each.dtype is data.dtype for each in zero_points)
     )
