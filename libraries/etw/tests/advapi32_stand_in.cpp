@@ -8,6 +8,12 @@
 #include <string>
 #include <thread>
 
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED
+#endif
+
 struct Guid {
   uint32_t data1;
   uint16_t data2, data3;
@@ -61,8 +67,8 @@ std::mutex mutex;
 
 extern "C" {
 
-uint32_t EventRegister(const Guid* provider, EnableCallback callback, void* context,
-                       uint64_t* handle) {
+EXPORTED uint32_t EventRegister(const Guid* provider, EnableCallback callback, void* context,
+                                uint64_t* handle) {
   state.provider = *provider;
   state.callback = callback;
   state.context = context;
@@ -71,7 +77,8 @@ uint32_t EventRegister(const Guid* provider, EnableCallback callback, void* cont
   return 0;
 }
 
-uint32_t EventSetInformation(uint64_t handle, int information_class, void* data, uint32_t size) {
+EXPORTED uint32_t EventSetInformation(uint64_t handle, int information_class, void* data,
+                                      uint32_t size) {
   if (handle != kHandle) return kInvalidHandle;
   uint16_t stated_size;
   std::memcpy(&stated_size, data, sizeof stated_size);
@@ -80,8 +87,9 @@ uint32_t EventSetInformation(uint64_t handle, int information_class, void* data,
   return 0;
 }
 
-uint32_t EventWriteTransfer(uint64_t handle, const EventDescriptor* descriptor, const Guid*,
-                            const Guid*, uint32_t count, EventDataDescriptor* data) {
+EXPORTED uint32_t EventWriteTransfer(uint64_t handle, const EventDescriptor* descriptor,
+                                     const Guid*, const Guid*, uint32_t count,
+                                     EventDataDescriptor* data) {
   const std::lock_guard lock(mutex);
   if (handle != kHandle || !state.callback) return kInvalidHandle;
   if (state.full) return kNoMemory;
@@ -98,34 +106,34 @@ uint32_t EventWriteTransfer(uint64_t handle, const EventDescriptor* descriptor, 
   return 0;
 }
 
-uint32_t EventUnregister(uint64_t handle) {
+EXPORTED uint32_t EventUnregister(uint64_t handle) {
   if (handle != kHandle) return kInvalidHandle;
   state.callback = nullptr;
   return 0;
 }
 
-void StandInReset(uint8_t running_level) {
+EXPORTED void StandInReset(uint8_t running_level) {
   state = State{};
   state.running_level = running_level;
 }
 
-void StandInSetFull(int full) {
+EXPORTED void StandInSetFull(int full) {
   const std::lock_guard lock(mutex);
   state.full = full;
 }
 
-void StandInControl(uint32_t code, uint8_t level, uint64_t match_any, uint64_t match_all) {
+EXPORTED void StandInControl(uint32_t code, uint8_t level, uint64_t match_any, uint64_t match_all) {
   // As in Windows, on a thread that Python has never seen.
   std::thread(state.callback, nullptr, code, level, match_any, match_all, nullptr, state.context)
       .join();
 }
 
-const Guid* StandInProvider() {
+EXPORTED const Guid* StandInProvider() {
   return state.callback ? &state.provider : nullptr;
 }
 
 // Gives the oldest event as its level, its keyword, and the address and size of its two parts.
-int StandInRead(uint64_t* out) {
+EXPORTED int StandInRead(uint64_t* out) {
   const std::lock_guard lock(mutex);
   if (state.events.empty()) return 0;
   const Written& event = state.last_read = state.events.front();
