@@ -13,6 +13,7 @@ import pytest
 from core.tests.support import model
 from epkit.diagnostics import read_trace
 from epkit_onnxruntime._libraries import installed
+from tests.systems import HAS_SYMLINKS, needs_symlinks
 
 needs_the_real_one = pytest.mark.skipif(not find_spec("onnxruntime"), reason="needs onnxruntime")
 
@@ -110,7 +111,8 @@ ENDINGS = [
     [
         *(["app/__main__.py", ending] for ending in ENDINGS),
         *(["-m", "app", ending] for ending in ENDINGS[::3]),
-        *([name, "pass"] for name in ("./link", "app", "app.pyz", "faulty.py")),
+        *([name, "pass"] for name in ("app", "app.pyz", "faulty.py")),
+        pytest.param(["./link", "pass"], marks=needs_symlinks),
         ["-m", "absent"],
         ["-m"],
     ],
@@ -119,7 +121,8 @@ ENDINGS = [
 def test_a_program_sees_and_ends_what_it_would_under_python(program, safe_path, monkeypatch):
     Path("app").mkdir()
     Path("app/__main__.py").write_text(SELF_PORTRAIT)
-    Path("link").symlink_to("app/__main__.py")
+    if HAS_SYMLINKS:
+        Path("link").symlink_to("app/__main__.py")
     Path("faulty.py").write_text("def (")
     zipapp.create_archive("app", interpreter="python3")
     monkeypatch.delenv("PYTHONPATH", raising=False)

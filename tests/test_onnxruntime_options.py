@@ -11,6 +11,7 @@ from onnx.numpy_helper import from_array
 
 import epkit
 from core.tests.support import floats, model
+from tests.systems import ON_WINDOWS
 
 DATA_NAME = "session.optimized_model_external_initializers_file_name"
 
@@ -168,6 +169,10 @@ def test_only_options_that_would_change_results_are_refused():
 @pytest.mark.parametrize("how", ["keep", "no arena", "shrink"])
 def test_working_memory_is_really_given_back(how):
     def resident():
+        if ON_WINDOWS:
+            import win32process
+
+            return win32process.GetProcessMemoryInfo(-1)["WorkingSetSize"]
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     wide = model("""g (float[1] x, int64[1] n) => (float[1] y) {

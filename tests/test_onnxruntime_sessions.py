@@ -19,6 +19,7 @@ from epkit._api import edits
 from epkit._runtime import feeds
 from epkit.sdk import Claim, Description, Device, Unavailable, hookimpl
 from epkit_onnxruntime import _edits
+from tests.systems import not_on_windows
 from tests.test_onnxruntime_options import save_weighty, weighty
 
 NEGATE = model("g (float[n] x) => (float[n] y) { [minus] y = Neg (x) }").SerializeToString()
@@ -318,6 +319,7 @@ def test_denormals_are_zero_on_every_thread_and_only_in_that_session():
         assert np.float32(x) * np.float32(k) > 0
 
 
+@not_on_windows("Windows has no timer signals")
 def test_a_signal_handler_and_the_caller_of_a_failed_run_keep_their_denormals():
     endless = flushing("""g (float[1] x, int64 n, bool go) => (float[1] y) {
         y = Loop (n, go, x) <body = b (int64 i, bool c, float[1] s) => (bool d, float[1] t) {

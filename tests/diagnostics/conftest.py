@@ -10,6 +10,7 @@ import pytest
 
 import epkit
 from tests.diagnostics import support
+from tests.systems import ON_WINDOWS
 
 
 @pytest.fixture(autouse=True)
@@ -49,17 +50,16 @@ class Service:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                process_group=0,
+                process_group=None if ON_WINDOWS else 0,
             )
-        self.pid = self.process.pid
-        self._answer()
+        self.pid = self._answer()  # On Windows, a virtual environment's Python starts another.
 
     def __call__(self, *call):
         print(json.dumps(call), file=self.process.stdin, flush=True)
         return self._answer()
 
     def errors(self):
-        return self._log.read_text()
+        return self._log.read_text("utf-8", "replace")
 
     def exit(self):
         self.process.stdin.close()
@@ -83,7 +83,9 @@ def start_service(request, tmp_path, socket_directory):
     yield start
     for service in started:
         with service.process, contextlib.suppress(ProcessLookupError):
-            if service.process.returncode is None:
+            if ON_WINDOWS:
+                service.process.kill()
+            elif service.process.returncode is None:
                 os.killpg(service.pid, signal.SIGKILL)
 
 

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import resource
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ import warnings
 import numpy as np
 
 import epkit
+from epkit_platform import count_descriptors, thread_ids
 from tests.diagnostics import support
 
 chip = support.register()
@@ -56,7 +56,7 @@ def levels():
 
 def resources():
     # A finished vendor thread can linger in /proc for a moment, so callers poll.
-    return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
+    return [len(thread_ids()), count_descriptors()]
 
 
 def fail_over():
@@ -73,6 +73,8 @@ def enable_profiling(prefix):
 
 
 def limit_file_size(size):
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
@@ -121,7 +123,7 @@ def close():
     session.close()
 
 
-print("null", flush=True)
+print(os.getpid(), flush=True)
 for line in sys.stdin:
     name, *arguments = json.loads(line)
     print(json.dumps(globals()[name](*arguments)), flush=True)

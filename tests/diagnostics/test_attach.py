@@ -13,8 +13,10 @@ import pytest
 
 from epkit.diagnostics import AttachError, Attachment, ProfileLevel, attach, processes
 from epkit_diagnostics import _addresses as addresses
+from epkit_diagnostics._channel import MAX_CLIENTS
 from epkit_tools.cli import main
 from tests.diagnostics.support import named, wait_until
+from tests.systems import ON_WINDOWS, needs_fork, needs_modes, not_on_windows
 
 UNTOUCHED = {"log": logging.WARNING, "profile": ProfileLevel.OFF}
 EVERYTHING = {"log_level": logging.DEBUG, "profile": ProfileLevel.KERNELS}
@@ -25,8 +27,20 @@ def pids():
 
 
 def start_trace(*arguments):
-    command = [sys.executable, "-m", "epkit_tools", "trace", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    """A tracer that gets Ctrl-C when its input ends. Windows cannot send that to one process."""
+    program = """if True:
+        import os, signal, sys, threading
+        from epkit_tools.cli import main
+
+        def interrupt():
+            os.read(0, 1)
+            signal.raise_signal(signal.SIGINT)
+
+        import epkit.diagnostics  # On Windows, numpy cannot load while the input is being read.
+        threading.Thread(target=interrupt, daemon=True).start()
+        sys.exit(main())"""
+    command = [sys.executable, "-c", program, "trace", *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 @pytest.fixture
@@ -48,7 +62,7 @@ def test_story_a_live_process_is_traced_without_a_restart(service, tmp_path):
             assert service("levels") == {"log": logging.DEBUG, "profile": ProfileLevel.KERNELS}
             service("run", 2)
         finally:
-            tracer.send_signal(signal.SIGINT)
+            tracer.stdin.close()
         output = rundown + tracer.stdout.read()
     assert tracer.returncode == 0
     assert "nodes: 2 on chip, 2 on plain" in output
@@ -106,8 +120,7 @@ def test_a_stopped_and_then_killed_tracer_stops_nothing(service):
     with start_trace(service.pid, "--profile") as tracer:
         try:
             tracer.stdout.readline()
-            tracer.send_signal(signal.SIGSTOP)
-            # Far more than the socket's buffer holds.
+            # The tracer stops once its output is full. This is far more than the buffers hold.
             assert service("run", 2000) == {"right": 2000, "wrong": 0}
             assert pids() == [service.pid]
         finally:
@@ -116,6 +129,7 @@ def test_a_stopped_and_then_killed_tracer_stops_nothing(service):
     assert service.errors() == ""
 
 
+@needs_fork
 def test_a_forked_child_has_a_socket_of_its_own(service, socket_directory):
     (parents,) = socket_directory.iterdir()
     with attach(service.pid, **EVERYTHING) as attachment:
@@ -129,6 +143,7 @@ def test_a_forked_child_has_a_socket_of_its_own(service, socket_directory):
     assert len(list(socket_directory.iterdir())) == 2
 
 
+@needs_fork
 def test_no_thread_of_ours_is_alive_during_a_fork():
     """What Python 3.12 warns about, checked on every version."""
     program = """
@@ -148,7 +163,7 @@ with support.open_session() as session, session.profile():
 
 
 def test_the_socket_is_private_and_lives_as_long_as_the_sessions(service, socket_directory):
-    assert stat.S_IMODE(socket_directory.stat().st_mode) == 0o700
+    assert ON_WINDOWS or stat.S_IMODE(socket_directory.stat().st_mode) == 0o700
     with attach(service.pid) as attachment:
         service("close")
         assert [event["name"] for event in attachment.events()][-1] == "session_ended"
@@ -161,6 +176,7 @@ def test_the_socket_is_private_and_lives_as_long_as_the_sessions(service, socket
     assert list(socket_directory.iterdir()) == []
 
 
+@not_on_windows("Windows itself removes the file of a pipe, as the next test shows")
 def test_stale_sockets_are_cleared_by_the_next_process_and_by_ps(start_service, socket_directory):
     for _ in range(2):
         service = start_service()
@@ -171,6 +187,29 @@ def test_stale_sockets_are_cleared_by_the_next_process_and_by_ps(start_service, 
     assert list(socket_directory.iterdir()) == []
 
 
+def test_a_killed_process_is_not_listed(service, socket_directory):
+    service.process.kill()
+    wait_until(lambda: pids() == [])
+    assert list(socket_directory.iterdir()) == []
+
+
+def test_a_listener_that_never_answers_is_listed_with_its_problem(socket_directory):
+    with closing(addresses.listen_in(str(socket_directory))) as listener:
+        problems = [process.problem for _ in range(2) for process in processes(timeout=0.1)]
+        listener.withdraw()
+    assert "did not answer" in problems[0]
+    assert problems[1]
+
+
+def test_one_client_too_many_is_turned_away_until_another_leaves(service):
+    attachments = [attach(service.pid) for _ in range(MAX_CLIENTS)]
+    with pytest.raises(AttachError, match="too many clients"):
+        attach(service.pid)
+    for attachment in attachments:
+        attachment.detach()
+    assert pids() == [service.pid]
+
+
 def test_the_channel_can_be_switched_off(start_service, socket_directory, capsys):
     service = start_service(EPKIT_DIAGNOSTICS="0")
     assert not socket_directory.exists()
@@ -178,6 +217,7 @@ def test_the_channel_can_be_switched_off(start_service, socket_directory, capsys
     assert "EPKIT_DIAGNOSTICS=0" in capsys.readouterr().err
 
 
+@needs_modes
 def test_a_directory_open_to_others_is_not_used(start_service, socket_directory):
     socket_directory.mkdir()
     socket_directory.chmod(0o755)
@@ -187,6 +227,7 @@ def test_a_directory_open_to_others_is_not_used(start_service, socket_directory)
     assert "is open to other users" in service.errors()
 
 
+@needs_modes
 def test_a_link_is_not_a_private_directory(tmp_path):
     (tmp_path / "real").mkdir(0o700)
     (tmp_path / "link").symlink_to("real")
@@ -194,6 +235,7 @@ def test_a_link_is_not_a_private_directory(tmp_path):
         addresses.listen_in(str(tmp_path / "link"))
 
 
+@not_on_windows("test_pipes.py has this for pipes")
 def test_both_ends_refuse_another_user(service, socket_directory, monkeypatch):
     (path,) = socket_directory.iterdir()
     service("pretend_to_be_another_user")
@@ -248,6 +290,7 @@ def test_a_message_with_a_bad_field_is_an_error_that_names_it(greeting, event, f
         Attachment(os.getpid(), ours, {}, timeout=30)
 
 
+@not_on_windows("Windows has no SIGSTOP")
 def test_a_stopped_process_is_listed_with_its_problem(service):
     service.process.send_signal(signal.SIGSTOP)
     os.waitpid(service.pid, os.WUNTRACED)

@@ -8,6 +8,7 @@ from epkit._events.bus import QUEUE_CAPACITY
 from epkit.diagnostics import listen
 from epkit.sdk import events, get_logger, hookimpl
 from tests.diagnostics.support import FEEDS, Recorder, open_session, wait_until
+from tests.systems import ON_WINDOWS
 
 
 def test_a_listener_follows_a_session_from_another_thread(chip):
@@ -118,9 +119,9 @@ def test_an_installed_listener_runs_only_when_named_and_follows_a_fork(start_ser
     assert unasked.errors() == ""
 
     asked = start_service(PYTHONPATH=str(tmp_path), EPKIT_LISTENERS="broken,counting")
-    assert asked("fork_and_exit", 2) == 0
+    assert ON_WINDOWS or asked("fork_and_exit", 2) == 0
     asked.exit()
     complaint, *lines = asked.errors().splitlines()
     assert "'broken' cannot be loaded: ImportError('no vendor library')" in complaint
     in_parent = [json.loads(line)["run in"] == asked.pid for line in lines]
-    assert sorted(in_parent) == [False, False, True]
+    assert sorted(in_parent) == ([True] if ON_WINDOWS else [False, False, True])

@@ -13,6 +13,7 @@ import epkit
 from epkit.diagnostics import ProfileError, ProfileLevel, TraceFile, read_trace, summarize
 from epkit_diagnostics import _profile as profile_module
 from tests.diagnostics.support import FEEDS, KERNELS, chain, named, open_session, wait_until
+from tests.systems import needs_fork, not_on_windows
 
 
 def profiled_options(prefix):
@@ -142,6 +143,7 @@ def test_story_nobody_ends_the_profile_and_the_process_is_killed(service, tmp_pa
     assert len(named(json.loads(path.read_text()), "model_run")) == 7
 
 
+@needs_fork
 def test_forked_children_leave_the_file_alone_and_can_write_their_own(service, tmp_path):
     service("enable_profiling", str(tmp_path / "trace"))
     service("run", 1)
@@ -155,7 +157,11 @@ def test_forked_children_leave_the_file_alone_and_can_write_their_own(service, t
 
 @pytest.mark.parametrize("ending", ["end_profiling", "close"])
 @pytest.mark.parametrize(
-    ("path", "number"), [("/dev/full", errno.ENOSPC), ("missing/trace.json", errno.ENOENT)]
+    ("path", "number"),
+    [
+        pytest.param("/dev/full", errno.ENOSPC, marks=not_on_windows("Windows has no /dev/full")),
+        ("missing/trace.json", errno.ENOENT),
+    ],
 )
 def test_an_unwritable_trace_is_raised_at_the_end(session, tmp_path, caplog, ending, path, number):
     session.start_profiling(tmp_path / path)
@@ -166,6 +172,7 @@ def test_an_unwritable_trace_is_raised_at_the_end(session, tmp_path, caplog, end
     assert raised.value.errno == number
 
 
+@not_on_windows("Windows cannot limit the size of a process's files")
 def test_a_disk_that_fills_up_fails_no_run_and_keeps_what_fitted(service, tmp_path):
     service("enable_profiling", str(tmp_path / "trace"))
     service("run", 1)

@@ -8,7 +8,6 @@ from core.tests.support import model
 from tests.processes.children import check_exit, check_exit_under_runs, python
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs the attach channel")
 def test_a_process_ends_cleanly_while_daemon_threads_use_its_sessions(tmp_path):
     check_exit(0, tmp_path)
 

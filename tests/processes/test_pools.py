@@ -1,13 +1,11 @@
 import json
-import sys
 
 import onnx
 import pytest
 
 from tests.processes.children import python
 from tests.processes.forking import MODEL
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork")
+from tests.systems import needs_fork
 
 
 @pytest.fixture
@@ -21,11 +19,12 @@ def serve_from_a_pool(tmp_path):
     return serve
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=needs_fork)])
 def test_fresh_workers_open_the_device_for_themselves(serve_from_a_pool, method):
     assert serve_from_a_pool(method) == [["gpu+cpu", "gpu+cpu"], [[], []]]
 
 
+@needs_fork
 def test_forked_workers_say_that_they_lost_the_device_and_serve_without_it(serve_from_a_pool):
     providers, warned = serve_from_a_pool("fork")
     assert providers == ["cpu", "cpu"]

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import os
 import pickle
-import signal
 import threading
 import time
 from dataclasses import dataclass
@@ -106,7 +105,7 @@ class Program:
     def misbehave(self, op, inputs):
         match self.flaw, op:
             case "segfaults", "Relu":
-                os.kill(os.getpid(), signal.SIGSEGV)
+                bytes(ctypes.c_char.from_address(8))
             case "hangs", "Relu":
                 time.sleep(600)
             case "loses_device", "Relu":

@@ -4,9 +4,9 @@ A fault is a function that says what a node is taken for, or gives `None` to lea
 that look at a node's neighbours show only when these are compiled with it, as in a fusion.
 """
 
+import ctypes
 import dataclasses
 import os
-import signal
 import time
 from dataclasses import dataclass
 
@@ -81,7 +81,7 @@ def aborts_compiling(graph, node):
 
 
 def _segfaults():
-    os.kill(os.getpid(), signal.SIGSEGV)
+    bytes(ctypes.c_char.from_address(8))
 
 
 def _raises():

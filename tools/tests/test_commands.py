@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from epkit_tools._timing import measure_in_turns
+from tests.systems import CRASH
 
 ADD = "g (float[n, 2] a, float[n, 2] b) => (float[n, 2] y) { y = Add (a, b) }"
 
@@ -160,7 +161,7 @@ def test_each_turn_of_a_bench_waits_for_the_threads_of_the_last(monkeypatch):
         ("no_device", [True, None, None], "plug one in"),
         ("probe_aborts", [False, None, None], "Abort"),
         ("off_by_one", [True, "test card", False], "values are wrong"),
-        ("segfaults", [True, "test card", False], "Segmentation fault"),
+        ("segfaults", [True, "test card", False], CRASH),
     ],
 )
 def test_doctor_says_how_far_a_provider_gets(cli, flaw, steps, words):

@@ -9,6 +9,7 @@ import pytest
 from epkit_tools._errors import UsageError
 from epkit_tools.conformance import Outcome, Result, Runner, _node_cases, cases
 from epkit_tools.conformance._known_failures import KnownFailures
+from tests.systems import CRASH
 
 FLAWED = Path(__file__).with_name("flawed_provider.py")
 
@@ -48,7 +49,7 @@ def test_too_few_passes_are_a_failure(cli, arguments, words):
 
 @pytest.mark.parametrize(
     ("flaw", "words"),
-    [("segfaults", "Segmentation fault"), ("hangs", "no answer"), ("loses_device", "off the bus")],
+    [("segfaults", CRASH), ("hangs", "no answer"), ("loses_device", "off the bus")],
 )
 def test_a_crash_costs_one_case(flaw, words):
     add, relu = cases(names=["test_ad[d]", "test_rel[u]"])
@@ -135,7 +136,8 @@ def test_conformance(conformance):
 
 def test_a_damaged_cache_of_cases_is_made_again(tmp_path, monkeypatch):
     sound = _node_cases._open_cache().fp.getvalue()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for variable in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
     monkeypatch.setattr(_node_cases, "_pack_cases", lambda: sound)
     path = _node_cases.cache_path()
     path.parent.mkdir()

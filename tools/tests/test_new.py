@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.systems import not_on_windows, only_on_windows
+
 # The threads spend nearly all their time in the kernel. Python is made slow to exit, so that each
 # comes back from it, and asks for the GIL, in the meantime.
 EXIT_UNDER_DAEMON_THREADS = """
@@ -45,7 +47,11 @@ def python_with_the_package(*arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("flags", [[], ["--native"]], ids=["python", "native"])
+@pytest.mark.parametrize(
+    "flags",
+    [[], pytest.param(["--native"], marks=not_on_windows("Wine has no C++ compiler"))],
+    ids=["python", "native"],
+)
 def test_the_package_installs_passes_its_tests_and_exits_cleanly(cli, flags):
     assert cli("new", "my-chip", *flags).status == 0
     install = [
@@ -81,6 +87,7 @@ def test_the_package_installs_passes_its_tests_and_exits_cleanly(cli, flags):
         ("tools", "taken"),
         ("chipexecutionprovider", "leave out"),
         ("mine", "already exists"),
+        pytest.param("aux", "cannot name a folder", marks=only_on_windows),
     ],
 )
 def test_bad_name_writes_nothing(cli, name, words):

@@ -10,6 +10,7 @@ import epkit
 from epkit_tools._verify import rounding
 from epkit_tools._verify.differences import Limit, difference
 from epkit_tools._verify.pieces import narrowed
+from tests.systems import CRASH
 
 CHAIN = """g (float[4, 8] x) => (float[4, 8] y) {
     [a] first = Tanh (x)
@@ -244,7 +245,7 @@ def test_a_provider_that_ran_nothing_is_not_verified(verify):
 def test_a_segfault_is_reported_with_its_node(verify):
     done = verify("fusing:fault=segfaults", WARM)
     assert done.status == 1
-    assert "fusing crashed or hung while running: the process ended (Segmentation" in done.out
+    assert f"fusing crashed or hung while running: the process ended ({CRASH}" in done.out
     assert "It does so on: c (Tanh) on fusing, in partition fusing#0" in done.out
 
 

@@ -12,7 +12,9 @@ import onnx
 import pytest
 
 import epkit
+from epkit_platform import programs
 from epkit_toolkit import whole_file
+from tests.systems import HAS_SYMLINKS, needs_modes
 
 FEEDS = ["--inputs", "feeds.npz", "-i", "x=x.npy"]
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs O_TMPFILE and /proc")
@@ -34,8 +36,10 @@ def contents():
 
 def names_of(path):
     """The path, and a link of each kind to it."""
-    os.symlink(path, "soft")
     os.link(path, "hard")
+    if not HAS_SYMLINKS:
+        return [path, "hard"]
+    os.symlink(path, "soft")
     return [path, "soft", "hard"]
 
 
@@ -55,8 +59,6 @@ def names_of(path):
     ids=lambda value: value if isinstance(value, str) else value[0],
 )
 def test_an_input_is_refused_as_the_output(cli, command, target):
-    if command[0] == "trace" and sys.platform != "linux":
-        pytest.skip("it needs the attach channel")
     names, before = names_of(target), contents()
     arguments = [each() if callable(each) else each for each in command]
     with epkit.InferenceSession("model.onnx"):
@@ -67,7 +69,7 @@ def test_an_input_is_refused_as_the_output(cli, command, target):
 
 @pytest.mark.parametrize("target", ["app.py", "model.onnx", "trace.json"])
 def test_exec_spares_what_the_program_may_read(cli, target, monkeypatch):
-    monkeypatch.setattr(os, "execv", lambda *_: pytest.fail("the program was started"))
+    monkeypatch.setattr(programs, "become", lambda *_: pytest.fail("the program was started"))
     monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)  # Other tests import it.
     Path("app.py").write_text("print('hello')")
     Path("trace.json").write_text("[]")
@@ -108,6 +110,7 @@ def test_profiles_and_the_optimized_model_spare_the_model(target):
     assert contents() == before
 
 
+@needs_modes
 def test_an_earlier_output_is_replaced_through_its_link_and_stays_private(cli):
     Path("old.npz").touch(0o600)
     os.symlink("old.npz", "link.npz")

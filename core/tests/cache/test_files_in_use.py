@@ -14,6 +14,7 @@ from core.tests.support import floats, model
 from epkit._artifacts import container
 from epkit._planning import compilation
 from epkit_graph.load import storage
+from tests.systems import ON_WINDOWS
 
 WIDTH = 800  # The weights take over 1 MiB even in 16 bits, so they are mapped.
 X = {"x": np.ones((1, WIDTH), np.float32)}
@@ -105,7 +106,7 @@ def test_touching_a_file_without_writing_into_it_harms_no_session(opened, build,
         lambda: file.chmod(0o400),
         lambda: os.link(file, link),
         lambda: link.rename(file.with_name("moved")),
-        lambda: other.replace(file),
+        lambda: file.rename(link) if ON_WINDOWS else other.replace(file),  # It refuses the latter.
     ):
         touch()
         assert session.run(None, X)[0][0, 0] == -WIDTH

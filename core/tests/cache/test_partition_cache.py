@@ -14,6 +14,7 @@ import epkit.cache
 from core.tests.cache.providers import Program, Storing, affine, overwrite
 from core.tests.support import floats, model, registered
 from epkit._artifacts import cache_folder, container
+from tests.systems import needs_modes, only_on_windows
 
 
 def answer(text=None, providers=("chip",), options=None, x=(1, 2)):
@@ -134,6 +135,7 @@ def test_a_failing_serialize_costs_only_the_caching(chip, monkeypatch, caplog):
     assert "not cached" in caplog.text
 
 
+@needs_modes
 def test_only_the_owner_can_reach_the_entries(chip):
     epkit.cache.folder().mkdir(mode=0o755, parents=True)
     answer()
@@ -144,12 +146,30 @@ def test_only_the_owner_can_reach_the_entries(chip):
     assert (chip.compiles, chip.loads) == (2, 0)
 
 
+@needs_modes
 def test_another_users_folder_is_neither_read_nor_written(chip, monkeypatch):
     answer()
     before = only_entry().stat().st_ino
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     answer()
     assert (chip.loads, only_entry().stat().st_ino) == (0, before)
+
+
+@only_on_windows
+def test_an_entry_that_others_may_write_is_not_read_on_windows(chip):
+    import ntsecuritycon
+    import win32security
+
+    answer()
+    part = win32security.DACL_SECURITY_INFORMATION
+    security = win32security.GetFileSecurity(str(only_entry()), part)
+    entries = security.GetSecurityDescriptorDacl()
+    everyone = win32security.CreateWellKnownSid(win32security.WinWorldSid)
+    entries.AddAccessAllowedAce(win32security.ACL_REVISION, ntsecuritycon.FILE_ALL_ACCESS, everyone)
+    security.SetSecurityDescriptorDacl(True, entries, False)
+    win32security.SetFileSecurity(str(only_entry()), part, security)
+    answer()
+    assert (chip.compiles, chip.loads) == (2, 0)
 
 
 def test_a_folder_that_cannot_be_made_costs_only_the_caching(chip, tmp_path, monkeypatch):

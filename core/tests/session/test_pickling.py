@@ -9,6 +9,7 @@ import pytest
 import epkit
 from core.tests.cache.providers import Storing, affine
 from core.tests.support import floats, model
+from tests.systems import needs_fork
 
 X = {"x": floats(1, 2)}
 
@@ -48,7 +49,7 @@ def test_later_changes_to_a_model_in_memory_do_not_reach_the_copy():
         assert copy.deepcopy(session).run(None, X)[0].tolist() == [3, 5]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_sessions_work_in_process_pools(method):
     session = epkit.InferenceSession(model(affine()).SerializeToString())

@@ -1,5 +1,4 @@
 import queue
-import sys
 import threading
 
 import pytest
@@ -8,6 +7,7 @@ import epkit
 from core.tests.support import Host, floats, model
 from epkit._api import async_runs
 from tests.processes.children import python
+from tests.systems import needs_fork
 
 NEG = model("g (float[1] x) => (float[1] y) { y = Neg(x) }")
 X = {"x": floats(1)}
@@ -132,7 +132,7 @@ def test_a_callback_that_raises_is_reported_and_costs_no_thread(
     assert [reports.get(timeout=PATIENCE) for _ in range(THREADS)] == [ZeroDivisionError] * THREADS
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs fork")
+@needs_fork
 def test_queued_runs_end_before_the_exit_and_in_the_parent_alone():
     script = """if True:
         import os, threading, warnings

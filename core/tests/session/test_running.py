@@ -15,6 +15,7 @@ import pytest
 import epkit
 from core.tests.support import Accelerator, GeneralPath, Host, floats, model
 from epkit import sdk
+from tests.systems import needs_fork
 
 PAIR = model(
     "g (float[N, 2] x) => (float[N, 2] y, float[N, 2] z) { a = Neg(x) y = Abs(a) z = Add(a, a) }"
@@ -345,6 +346,7 @@ def in_child(check):
     return os.waitpid(pid, 0)[1] == 0
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_runs_though_another_thread_held_the_lock_at_the_fork(session, host):
     entered, forked, parent = threading.Event(), threading.Event(), os.getpid()
@@ -357,6 +359,7 @@ def test_a_child_runs_though_another_thread_held_the_lock_at_the_fork(session, h
     assert passed
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_compiles_though_another_thread_was_indexing_a_graph_at_the_fork():
     entered, forked = threading.Event(), threading.Event()
@@ -376,6 +379,7 @@ def test_a_child_compiles_though_another_thread_was_indexing_a_graph_at_the_fork
     assert passed
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_device_that_does_not_survive_fork_is_lost_in_the_child_alone(register, host):
     gpu = register("gpu", Accelerator(survives_fork=False))

@@ -14,15 +14,13 @@ from epkit import sdk
 from epkit._artifacts import container
 from epkit.diagnostics import listen
 
-pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="it needs POSIX's signals")
-
 NEG = model("g (float[1] x) => (float[1] y) { y = Neg(x) }")
 FOLDED = model("g (float[1] x) => (float[1] y) <float[1] c = {1}> { n = Neg(c)  y = Add(x, n) }")
 X = {"x": floats(1)}
 
 
 def interrupt(*_, **__):
-    signal.raise_signal(signal.SIGUSR1)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def plain(error):
@@ -61,15 +59,15 @@ def reaches():
 
     def check(call, kind=TimeoutError, style=plain):
         error = kind("the deadline has passed")
-        signal.signal(signal.SIGUSR1, style(error))
+        signal.signal(signal.SIGTERM, style(error))
         with pytest.raises(kind) as raised:
             call()
         assert raised.value is error
         assert (error.__context__, getattr(error, "provider", None)) == (None, None)
 
-    previous = signal.getsignal(signal.SIGUSR1)
+    previous = signal.getsignal(signal.SIGTERM)
     yield check
-    signal.signal(signal.SIGUSR1, previous)
+    signal.signal(signal.SIGTERM, previous)
 
 
 @pytest.fixture

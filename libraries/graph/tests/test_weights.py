@@ -16,9 +16,19 @@ from epkit_graph.ir.types import DataType
 from epkit_graph.load import wire
 from epkit_graph.load.model import load_model
 from epkit_graph.load.storage import MemoryStorage
+from epkit_platform import absolute, count_descriptors
 from libraries.graph.tests.models import holding, parse
+from tests.systems import (
+    HAS_SYMLINKS,
+    ON_WINDOWS,
+    needs_symlinks,
+    not_on_windows,
+    not_on_wine,
+    only_on_windows,
+)
 
 LARGE = np.arange(wire.LARGE_BYTES, dtype=np.float32)
+_NEEDS_FIFOS = not_on_windows("Windows has no pipes among its files")
 
 
 def constant_of(source):
@@ -181,16 +191,26 @@ def test_external_data_at_any_offset(tmp_path, entries):
     assert found.ctypes.data % 64 == 0
 
 
+@not_on_wine("Wine cannot resolve the links in a path of over 260 characters")
+def test_external_data_whose_path_is_long_although_the_models_is_not(tmp_path):
+    location = "/".join(["данные" * 10] * 5)
+    os.makedirs(absolute((tmp_path / location).parent))
+    with open(absolute(tmp_path / location), "wb") as file:
+        file.write(LARGE.tobytes())
+    np.testing.assert_array_equal(constant_of(save(external(location), tmp_path / "m.onnx")), LARGE)
+
+
 def test_a_file_for_each_tensor_does_not_exhaust_descriptors(tmp_path):
     weights = {f"w{index}": LARGE + index for index in range(100)}
     proto = parse(f"g () => ({', '.join(f'float[n] {name}' for name in weights)}) {{}}", **weights)
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
-    before = len(os.listdir("/proc/self/fd"))
+    before = count_descriptors()
     model = load_model(tmp_path / "m.onnx")
-    assert len(os.listdir("/proc/self/fd")) - before < 50
+    assert count_descriptors() - before < 50
     assert [value.constant[0] for value in model.graph.outputs] == list(range(100))
 
 
+@needs_symlinks
 @pytest.mark.parametrize("shared", [False, True])
 def test_external_data_in_a_hub_cache(tmp_path, shared):
     blobs, snapshot = tmp_path / "repo/blobs", tmp_path / "repo/snapshots/0a1b/onnx"
@@ -207,14 +227,23 @@ def test_external_data_in_a_hub_cache(tmp_path, shared):
 
 
 @pytest.mark.parametrize(
-    "location", ["../w.bin", "sub/../../w.bin", "{tmp}/w.bin", "link", "up/w.bin"]
+    "location",
+    [
+        *("../w.bin", "sub/../../w.bin", "{tmp}/w.bin"),
+        *(pytest.param(each, marks=needs_symlinks) for each in ("link", "up/w.bin")),
+        *(
+            pytest.param(each, marks=only_on_windows)
+            for each in (r"..\w.bin", "{tmp.drive}w.bin", r"\w.bin", r"\\?\{tmp}\w.bin")
+        ),
+    ],
 )
 def test_external_data_outside_the_folder_is_refused(tmp_path, location):
     (tmp_path / "w.bin").write_bytes(LARGE.tobytes())
     path = save(external(location.format(tmp=tmp_path)), tmp_path / "model/m.onnx")
     (path.parent / "sub").mkdir()
-    (path.parent / "link").symlink_to(tmp_path / "w.bin")
-    (path.parent / "up").symlink_to(tmp_path)
+    if HAS_SYMLINKS:
+        (path.parent / "link").symlink_to(tmp_path / "w.bin")
+        (path.parent / "up").symlink_to(tmp_path)
     with pytest.raises(InvalidModel, match="outside the model's folder"):
         load_model(path)
 
@@ -231,12 +260,15 @@ def test_external_data_outside_the_folder_is_refused(tmp_path, location):
         (external("absent.bin"), ModelNotFound, "absent.bin does not exist"),
         (external(""), InvalidModel, "names no file"),
         (external("."), InvalidModel, "a folder"),
-        (external("pipe"), InvalidModel, "not a regular file"),
+        pytest.param(external("pipe"), InvalidModel, "not a regular file", marks=_NEEDS_FIFOS),
+        pytest.param(external("NUL"), InvalidModel, "names no file", marks=only_on_windows),
+        pytest.param(external("w.bin:more"), InvalidModel, "names no file", marks=only_on_windows),
     ],
 )
 def test_bad_external_data(tmp_path, model, error, message):
     (tmp_path / "w.bin").write_bytes(LARGE.tobytes())
-    os.mkfifo(tmp_path / "pipe")
+    if not ON_WINDOWS:
+        os.mkfifo(tmp_path / "pipe")
     with pytest.raises(error, match=f"tensor 'w'.*{message}") as caught:
         load_model(save(model, tmp_path / "m.onnx"))
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -63,7 +63,7 @@ def read_at(descriptor: int, offset: int, buffer: memoryview) -> int:
 
 
 def change_time(descriptor: int, status: os.stat_result) -> int:
-    """When the file or its attributes last changed. Copying tools do not put this time back."""
+    """When the file or its attributes last changed, in any unit. Copying does not put it back."""
     return status.st_ctime_ns
 
 

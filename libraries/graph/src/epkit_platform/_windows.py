@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import msvcrt
 import os
@@ -43,6 +44,7 @@ _WRITING = (
 )
 _SUPERUSERS = (win32security.WinLocalSystemSid, win32security.WinBuiltinAdministratorsSid)
 
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _seek_lock = threading.Lock()
 
 
@@ -73,11 +75,13 @@ def read_at(descriptor: int, offset: int, buffer: memoryview) -> int:
 
 
 def change_time(descriptor: int, status: os.stat_result) -> int:
-    """Python's `st_ctime` is the time of creation here."""
-    with os_errors():
-        handle = msvcrt.get_osfhandle(descriptor)
-        times = win32file.GetFileInformationByHandleEx(handle, win32file.FileBasicInfo)
-    return round(float(times["ChangeTime"].timestamp()) * 1e9)
+    """Python's `st_ctime` is the time of creation here, and pywin32 gives only milliseconds."""
+    handle, basic_info = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), (ctypes.c_int64 * 5)()
+    kind, size = win32file.FileBasicInfo, ctypes.sizeof(basic_info)
+    if not _kernel32.GetFileInformationByHandleEx(handle, kind, basic_info, size):
+        raise ctypes.WinError(ctypes.get_last_error())
+    _created, _read, _written, changed, _attributes = basic_info
+    return int(changed)
 
 
 def open_nameless(folder: str, mode: int) -> tuple[int, Callable[[str], None]]:
@@ -168,9 +172,7 @@ def thread_ids() -> list[int | None]:
 
 
 def count_descriptors() -> int:
-    import ctypes  # pywin32 lacks this call.
-
     count, this_process = ctypes.c_ulong(), ctypes.c_void_p(-1)
-    if not ctypes.WinDLL("kernel32").GetProcessHandleCount(this_process, ctypes.byref(count)):
-        raise ctypes.WinError()
+    if not _kernel32.GetProcessHandleCount(this_process, ctypes.byref(count)):  # Not in pywin32.
+        raise ctypes.WinError(ctypes.get_last_error())
     return count.value

@@ -193,7 +193,10 @@ class ExternalFiles:
         relative = os.path.normpath(location)
         # Even to resolve a path on another computer would send the user's credentials there.
         if not is_anchored and relative.split(os.sep)[0] != os.pardir:
-            path = platform.real_path(os.path.join(self._folder, relative))
+            try:
+                path = platform.real_path(os.path.join(self._folder, relative))
+            except OSError as error:
+                raise InvalidModel(f"cannot open {location!r}: {error.strerror}") from error
             if any(platform.is_within(path, root) for root in self._roots()):
                 return path
         raise InvalidModel(
