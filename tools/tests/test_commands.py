@@ -1,6 +1,7 @@
 """`epkit demo`, `doctor`, `run` and `bench`, and what all commands share."""
 
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -31,6 +32,16 @@ def test_help_imports_nothing_slow():
     assert "'epkit_tools.cli'" in modules
     assert "'onnx'" not in modules
     assert "'epkit_cpu'" not in modules
+
+
+def test_names_that_the_consoles_encoding_lacks_are_escaped(cli, model_file):
+    model = onnx.load(model_file(ADD))
+    model.graph.output[0].name = model.graph.node[0].output[0] = "жé"
+    Path("模型").mkdir()
+    onnx.save(model, "模型/m.onnx")
+    command = [sys.executable, "-m", "epkit_tools", "run", "模型/m.onnx", "-p", "reference"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp437"})
+    assert "\\u0436é" in printed.decode("cp437")
 
 
 def test_run_takes_feeds_from_both_kinds_of_file(cli, model_file):

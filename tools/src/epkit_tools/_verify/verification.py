@@ -49,7 +49,9 @@ class Request:
 
 def verify(request: Request) -> Report:
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="epkit-verify-")))
+        # On Windows, a killed worker may hold its files for a moment longer.
+        scratch = tempfile.TemporaryDirectory(prefix="epkit-verify-", ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(scratch))
         tested = Tested(request.providers, folder, request.timeout)
         stack.callback(tested.close)
         death = None

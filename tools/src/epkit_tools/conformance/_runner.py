@@ -112,7 +112,8 @@ class Runner:
 
     def _start(self) -> Any:
         # The suite `graphs` fills and empties the compile cache, which must not be the user's.
-        self._cache = tempfile.TemporaryDirectory(prefix="epkit-test-")
+        # On Windows, a killed worker may hold its files for a moment longer.
+        self._cache = tempfile.TemporaryDirectory(prefix="epkit-test-", ignore_cleanup_errors=True)
         variables = {
             "EPKIT_CACHE_DIR": self._cache.name,
             "EPKIT_CACHE_SIZE": "4G",
