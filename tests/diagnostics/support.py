@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import sys
 import time
 
 import numpy as np
@@ -70,6 +71,19 @@ class Memory(sdk.DeviceMemory):
         target[...] = source.array
 
 
+def on_a_native_thread(function):
+    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: function())
+    if sys.platform == "win32":
+        kernel32 = ctypes.WinDLL("kernel32")
+        thread = kernel32.CreateThread(None, None, start, None, 0, None)
+        assert kernel32.WaitForSingleObject(thread, -1) == 0
+        kernel32.CloseHandle(thread)
+    else:
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+        assert libc.pthread_create(ctypes.byref(thread), None, start, None) == 0
+        libc.pthread_join(thread, None)
+
+
 class Chip:
     """Has device memory, fuses each partition into one kernel, and wraps a vendor's library."""
 
@@ -83,12 +97,7 @@ class Chip:
         """Like a vendor's library: filter by the level it was last given, on a native thread."""
         if level < self.log_levels[-1]:
             return
-        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
-        start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-            lambda _: sdk.get_logger("chip").log(level, message)
-        )
-        assert libc.pthread_create(ctypes.byref(thread), None, start, None) == 0
-        libc.pthread_join(thread, None)
+        on_a_native_thread(lambda: sdk.get_logger("chip").log(level, message))
 
     @sdk.hookimpl
     def epkit_describe(self):
