@@ -12,7 +12,7 @@ import numpy as np
 from epkit.sdk import Array
 from epkit_cuda._device.launching import Call, Calls
 from epkit_cuda._tracing.launches import Argument, Launch, Special
-from epkit_cuda._tracing.symbols import Tape, simplest, varies
+from epkit_cuda._tracing.symbols import Tape, is_symbol, simplest
 from epkit_cuda._tracing.tensors import Buffer, Tensor
 
 
@@ -39,32 +39,25 @@ class Arguments:
                 arguments.append(len(members))
                 members += flattened(argument)
             calls.append(Call(function, launch.kernel.shared_bytes, start, arguments))
-        self.calls = Calls(calls, len(members))
 
-        self._words = np.zeros(len(members), np.int64)
-        sized: dict[int, int] = {}
-        pointing: dict[int, int] = {}
+        fixed = np.zeros(len(members), np.int64)
+        terms = np.zeros((2, len(members)), np.intp)
+        slots: dict[int, int] = {}
+        first_slot = 2 + max(entries.values())
         for at, member in enumerate(members):
             place = member.buffer if isinstance(member, Tensor) else member
             if isinstance(place, Buffer | Special) and place in entries:
-                pointing[at] = entries[place]
-            if varies([word := _word(member)]):
-                sized[at] = tape.slot(word)
+                terms[0, at] = 1 + entries[place]
+            if is_symbol(word := simplest(_word(member))):
+                terms[1, at] = slots.setdefault(tape.slot(word), first_slot + len(slots))
             else:
-                self._words[at] = simplest(word)
-        slots, self._which_slot = np.unique(np.fromiter(sized.values(), int), return_inverse=True)
-        self._slots = slots.tolist()
-        self._sized = np.fromiter(sized, np.intp)
-        self._pointing = np.fromiter(pointing, np.intp)
-        self._entries = np.fromiter(pointing.values(), np.intp)
+                fixed[at] = word
+        self.calls = Calls(calls, fixed, terms)
+        self._slots = list(slots)
 
-    def words(self, numbers: Sequence[int], addresses: Sequence[int]) -> Array:
-        words = self._words.copy()
-        if self._slots:
-            sizes = np.array([numbers[slot] for slot in self._slots], np.int64)
-            words[self._sized] = sizes[self._which_slot]
-        words[self._pointing] += np.array(addresses, np.uint64).view(np.int64)[self._entries]
-        return words
+    def table(self, numbers: Sequence[int], addresses: Sequence[int]) -> Array:
+        """What `calls` need for a run: a zero, its addresses, and some of its numbers."""
+        return np.array([0, *addresses, *[numbers[slot] for slot in self._slots]], np.int64)
 
 
 def flattened(argument: Argument) -> Iterator[Argument]:

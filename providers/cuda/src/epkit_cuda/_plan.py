@@ -59,8 +59,8 @@ class Plan:
         self._host_outputs: dict[int, tuple[DataType, Array]] = {}
         self._device_outputs: dict[_Form, list[int]] = {}
         for position, tensor in enumerate(outputs):
-            if (entries := tensor.entries) is not None:
-                self._host_outputs[position] = tensor.dtype, entries
+            if tensor.entries is not None:
+                self._host_outputs[position] = tensor.dtype, tensor.entries
             else:
                 shape, nbytes = map(tape.slot, tensor.shape), tape.slot(tensor.buffer.nbytes)
                 form = _Form(tensor.dtype, tuple(shape), nbytes)
@@ -74,17 +74,17 @@ class Plan:
         given = [each.buffer for each in inputs if each.buffer.contents is None]
         returned = [outputs[at].buffer for group in self._device_outputs.values() for at in group]
         fixed = [Special.FAULT_ADDRESS, *given, *returned]
-        table: dict[object, int] = {each: entry for entry, each in enumerate(fixed)}
+        entries: dict[object, int] = {each: entry for entry, each in enumerate(fixed)}
         buffers = ([each.buffer for each in used] for used in uses)
         scratch_sizes, places = share_scratch(
             [
-                [each for each in used if each.contents is None and each not in table]
+                [each for each in used if each.contents is None and each not in entries]
                 for used in buffers
             ]
         )
-        table.update((buffer, len(fixed) + place) for buffer, place in places.items())
+        entries.update((buffer, len(fixed) + place) for buffer, place in places.items())
         self._scratch = [tape.slot(size) for size in scratch_sizes]
-        self._arguments = Arguments(self._launches, functions, table, tape)
+        self._arguments = Arguments(self._launches, functions, entries, tape)
 
     def run(
         self,
@@ -132,8 +132,8 @@ class Plan:
             lane.fault.value = 0
             for each in unsent:
                 each.send(lane)
-            words = self._arguments.words(numbers, [lane.fault_address, *addresses])
-            self._enqueue(words, numbers, lane, context)
+            table = self._arguments.table(numbers, [lane.fault_address, *addresses])
+            self._enqueue(table, numbers, lane, context)
             lane.finish()
             site = lane.fault.value
         for each in unsent:
@@ -143,22 +143,22 @@ class Plan:
             raise index_error(_number(size, numbers), node)
 
     def _enqueue(
-        self, words: Array, numbers: Sequence[int], lane: Lane, context: RunContext
+        self, table: Array, numbers: Sequence[int], lane: Lane, context: RunContext
     ) -> None:
         calls = self._arguments.calls
         if context.profiling >= ProfileLevel.KERNELS:
             with Stopwatch(lane) as stopwatch:
-                for _ in calls.launch_singly(words, lane.stream):
+                for _ in calls.launch_singly(table, lane.stream):
                     stopwatch.lap()
                     _check_cancelled(context)
                 for launch, lap in zip(self._launches, stopwatch.laps(), strict=True):
                     context.record(_span(launch, lap, numbers))
         elif self._use_graphs and self._has_run:
-            graph = self._graphs.pop(lane, None) or Graph(self._workspace.gpu, calls, words)
-            graph.launch(words, lane.stream)
+            graph = self._graphs.pop(lane, None) or Graph(self._workspace.gpu, calls, table)
+            graph.launch(table, lane.stream)
             self._graphs[lane] = graph
         else:
-            for _ in calls.launch_singly(words, lane.stream):
+            for _ in calls.launch_singly(table, lane.stream):
                 _check_cancelled(context)
         self._has_run = True
 
@@ -173,7 +173,7 @@ class Plan:
         blocks = [self._workspace.pool.allocate_lasting(buffer.nbytes) for buffer in new]
         with self._workspace.lane() as lane:
             for source, block in zip(new.values(), blocks, strict=True):
-                lane.upload(source, block.address)
+                lane.upload(source.view(np.uint8).data, block.address)
         for buffer, block in zip(new, blocks, strict=True):
             buffer.storage = block
 

@@ -27,7 +27,7 @@ class CudaTensor(DeviceTensor):
     """
 
     is_blank = False
-    unsent: Array | None = None
+    unsent: bytes | None = None
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class CudaMemory(DeviceMemory):
     def upload(self, source: Array, target: DeviceTensor) -> None:
         assert isinstance(target, CudaTensor)
         if target.is_blank and 0 < source.nbytes <= _MAX_UNSENT_BYTES:
-            target.is_blank, target.unsent = False, source.copy()
+            target.is_blank, target.unsent = False, source.tobytes()
         else:
             self._move(
                 driver.cuMemcpyHtoDAsync, _address(target), source.ctypes.data, source.nbytes
@@ -124,6 +124,8 @@ class CudaMemory(DeviceMemory):
         return CudaTensor(self._workspace, dtype, shape, address, owner)
 
     def from_pointer(self, address: int, dtype: DataType, shape: tuple[int, ...]) -> CudaTensor:
+        if address >= 2**63:
+            raise InvalidInput(f"{address:#x} is not an address on the GPU")
         return CudaTensor(self._workspace, dtype, shape, address, None)
 
     def _move(self, memcpy: Any, target: int, source: int, size: int) -> None:

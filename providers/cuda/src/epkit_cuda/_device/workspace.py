@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from cuda.bindings import driver
 
-from epkit.sdk import Array
 from epkit_cuda._device.gpu import Gpu, call, open_gpu
 from epkit_cuda._device.pool import Pool
 from epkit_cuda._options import Options
@@ -39,12 +38,12 @@ class Lane:
         self.fault = ctypes.c_int32.from_address(word)
         self.fault_address = int(call(driver.cuMemHostGetDevicePointer, word, 0))
         self.is_finished = False
-        self._sources: list[Array] = []
+        self._sources: list[bytes | memoryview] = []
 
-    def upload(self, source: Array, address: int) -> None:
-        """Queue a copy of an array, which is kept alive until the next wait."""
+    def upload(self, source: bytes | memoryview, address: int) -> None:
+        """Queue a copy of some bytes, which are kept alive until the next wait."""
         self._sources.append(source)
-        call(driver.cuMemcpyHtoDAsync, address, source.ctypes.data, source.nbytes, self.stream)
+        call(driver.cuMemcpyHtoDAsync, address, source, len(source), self.stream)
 
     def wait(self) -> None:
         call(driver.cuStreamSynchronize, self.stream)
