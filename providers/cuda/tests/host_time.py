@@ -12,13 +12,13 @@ import sys
 import time
 
 import numpy as np
-from conftest import ON_STAND_IN, StandIn
 from cuda_decoders import GrowingCache, SharedCache, llama
 
 import epkit
 from benchmarks import feeds
 from benchmarks.catalog import MODELS
 from benchmarks.prepare import prepare
+from conftest import ON_STAND_IN, StandIn
 from epkit.sdk import get_logger
 from epkit_cuda._device.gpu import open_gpu
 

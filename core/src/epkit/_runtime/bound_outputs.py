@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from epkit._runtime.memory import OnDevice, Resident, type_and_shape
+from epkit._runtime.memory import OnDevice, type_and_shape
 from epkit.sdk import Array
 
 _MAX_NAMED = 3
@@ -93,8 +93,7 @@ class BoundOutputs:
             return NO_TARGETS
         shared: dict[int, int] = {}
         blocked: set[int] = set()
-        for index, value in enumerate(inputs):
-            tensor = value.origin if type(value) is Resident else value
+        for index, tensor in enumerate(inputs):
             if (position := self._by_identity.get(id(tensor))) is None:
                 position = self._find(tensor, blocked)
             if position is not None and shared.setdefault(position, index) != index:

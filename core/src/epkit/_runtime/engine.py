@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from time import perf_counter_ns
 from typing import Any
@@ -28,7 +28,7 @@ from epkit._runtime.context import SessionContext
 from epkit._runtime.execution import Run, next_run_id
 from epkit._runtime.fallback_warnings import FallbackWarnings
 from epkit._runtime.fast_path import FastPath, make_fast_path, no_fast_path
-from epkit._runtime.memory import OnDevice, Resident, adopt, copy_value
+from epkit._runtime.memory import OnDevice, adopt, copy_value
 from epkit._runtime.model import Model
 from epkit._runtime.padding import padded_inputs, run_padded
 from epkit._runtime.plans import Plans
@@ -445,23 +445,14 @@ class Engine:
 
 def _copy(request: Request) -> Request:
     """The request for use in a trial, after the caller has reused its feeds and buffers."""
-    inputs = list(_host_copies(request.inputs))
+    # A feed on a device is not copied, since that would delay the user's run.
+    inputs = [each if isinstance(each, OnDevice) else copy_value(each) for each in request.inputs]
     return request._replace(inputs=inputs, may_stay=(), targets=NO_TARGETS)
-
-
-def _host_copies(inputs: Iterable[Any]) -> Iterable[Any]:
-    """A feed that is only on a device is not copied, since that would delay the user's run."""
-    for value in inputs:
-        if isinstance(value, Resident) and value.host is None:
-            yield value
-        else:
-            yield copy_value(value.host if isinstance(value, Resident) else value)
 
 
 def _lost_a_feed(error: DeviceError, request: Request) -> bool:
     """A tensor from before a restart is no reason to leave a device that may work again."""
-    origins = (value.origin for value in request.inputs if isinstance(value, Resident))
-    locations = (origin.location for origin in origins if origin is not None)
+    locations = (value.location for value in request.inputs if isinstance(value, OnDevice))
     return isinstance(error, DeviceRestarted) and any(each.has_restarted for each in locations)
 
 

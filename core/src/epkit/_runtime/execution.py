@@ -49,8 +49,8 @@ next_run_id = itertools.count(1).__next__
 class Run:
     """One attempt at a run.
 
-    Its values are host arrays, lists, dicts and `None`, and a `Resident` for each tensor that has
-    been on a device.
+    Its values are host arrays, tensors `OnDevice`, lists, dicts and `None`. A tensor that has to
+    be copied to another place becomes a `Resident`.
 
     Attributes:
         served: The providers that have been called.
@@ -63,7 +63,6 @@ class Run:
     """
 
     __slots__ = (
-        "_awaited",
         "_diagnostics",
         "_overwritten",
         "_statistics",
@@ -84,7 +83,6 @@ class Run:
         self.served: set[str] = set()
         self.specializations: dict[Plan, Placement] = {}
         self.new_plans: list[NewPlan] = []
-        self._awaited: set[Provider] = set()
         self._overwritten = overwritten
         self._diagnostics = diagnostics
         self._statistics = statistics
@@ -115,6 +113,8 @@ class Run:
             raise Cancelled("the run was stopped, because RunOptions.terminate is set")
 
     def to_host(self, value: Any, name: str) -> Any:
+        if isinstance(value, OnDevice):
+            value = Resident(value)
         if not isinstance(value, Resident):
             return value
         if value.host is None:
@@ -130,26 +130,25 @@ class Run:
         Each is in its bound buffer, or else is no feed, constant or other result. Executables
         give new memory, so only what core has passed through needs a copy.
         """
-        targets = request.targets
+        targets, may_stay = request.targets, request.may_stay
         taken: set[int] = set()
         delivered = []
         for position, name in zip(request.positions, request.names, strict=True):
             result = outputs[position]
-            if isinstance(result, Resident):
-                stays = name in request.may_stay and result.origin is not None
-                result = result.origin if stays else self.to_host(result, name)
+            if name not in may_stay:
+                result = self.to_host(result, name)
+            elif type(result) is Resident:
+                result = result.origin or result.host
             if position in targets and result is targets[position].buffer:
                 delivered.append(result)
                 continue
             if not taken:  # A decoder with every output bound never needs it.
-                taken = {
-                    id(each.origin if type(each) is Resident else each) for each in request.inputs
-                }
-                taken.update([id(target.buffer) for target in targets.values()])
-            shared = id(result) in taken or (
+                taken = {*map(id, request.inputs), *[id(each.buffer) for each in targets.values()]}
+            identity = id(result)
+            shared = identity in taken or (
                 isinstance(result, np.ndarray) and not result.flags.writeable
             )
-            taken.add(id(result))
+            taken.add(identity)
             delivered.append(copy_value(result) if shared else result)
         return delivered
 
@@ -164,20 +163,24 @@ class Run:
         provider = compiled.provider
         provider.check_device()
         inputs = []
+        usable = {provider}  # And other sessions' on this device, once they have been waited for.
         for slot, on_device in zip(step.inputs, compiled.device_inputs, strict=True):
             value = values[slot]
-            if type(value) is not Resident and on_device and can_upload(value):
-                value = values[slot] = Resident(value)
-            if type(value) is Resident:
-                there = value.origin
-                if not on_device:
-                    value = self.to_host(value, plan.slots[slot].name)
-                elif there is None or there.provider.device_state is not provider.device_state:
-                    value = self._to_device(value, provider, plan.slots[slot].name)
-                else:
-                    if there.provider is not provider and there.provider not in self._awaited:
-                        self._await(there)
-                    value = there.tensor
+            if type(value) is OnDevice and on_device and value.provider in usable:
+                value = value.tensor
+            elif type(value) is OnDevice and on_device and value.location is provider.device_state:
+                usable.add(value.provider)
+                value = value.for_use_by(provider)
+            else:
+                if type(value) is OnDevice or (on_device and can_upload(value)):
+                    value = values[slot] = Resident(value)
+                if type(value) is Resident:
+                    name = plan.slots[slot].name
+                    value = (
+                        self._to_device(value, provider, name)
+                        if on_device
+                        else self.to_host(value, name)
+                    )
             inputs.append(value)
         if targets is None:
             return check_outputs(compiled, self._invoke(compiled, inputs))
@@ -190,7 +193,7 @@ class Run:
         buffers = targets.buffers.copy()
         foreign = [each for each in targets.owners if each.provider is not provider]
         for each in foreign:
-            self._await(each)
+            each.synchronize()
         for output, source in targets.shared:
             inputs[source] = buffers[output]
         self._overwritten.update(targets.overwritten)
@@ -250,19 +253,13 @@ class Run:
             return self.execute(specialized, [inputs[position] for position in rest], targets)
 
     def _to_device(self, value: Resident, provider: Provider, name: str) -> DeviceTensor:
-        there = value.copies.get(provider.device_state)
+        there = value.devices.get(provider.device_state)
         if there is None:
             array = self.to_host(value, name)
             start = perf_counter_ns()
-            there = value.copies[provider.device_state] = OnDevice.upload(provider, array)
+            there = value.devices[provider.device_state] = OnDevice.upload(provider, array)
             self._note_copy(start, name, HOST, provider.name, array)
-        return there.tensor
-
-    def _await(self, foreign: OnDevice) -> None:
-        """Wait for another session's queue. Once is enough, since it gets no work of this run."""
-        if foreign.provider not in self._awaited:
-            foreign.synchronize()
-            self._awaited.add(foreign.provider)
+        return there.for_use_by(provider)
 
     def _note_copy(self, start: int, name: str, source: str, target: str, array: Array) -> None:
         if self.context.profiling:
@@ -270,9 +267,9 @@ class Run:
 
 
 def _share(step: Step, values: list[Any]) -> list[Any]:
-    """The inputs of a step that runs plans of its own, wrapped to keep any copies to a device."""
+    """The inputs of a step that runs plans of its own, wrapped to keep any copies of them."""
     for slot in step.inputs:
-        if can_upload(values[slot]):
+        if isinstance(values[slot], OnDevice) or can_upload(values[slot]):
             values[slot] = Resident(values[slot])
     return [values[slot] for slot in step.inputs]
 

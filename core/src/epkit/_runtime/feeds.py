@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from epkit._runtime.arrays import is_foreign_device_tensor, to_array
-from epkit._runtime.memory import OnDevice, Resident, ValueHolder
+from epkit._runtime.memory import OnDevice, ValueHolder
 from epkit._runtime.results import fits
 from epkit.errors import InvalidInput
 from epkit.sdk import Array, DataType, MapType, OptionalType, SequenceType, TensorType, ValueType
@@ -50,7 +50,7 @@ class InputCheck:
                 and (shape == self.last_shape or self.shape is None or fits(shape, self.shape))
             ):
                 self.last_shape = shape
-                return Resident(feed)
+                return feed
         elif (
             type(feed) is np.ndarray
             and feed.dtype is self.dtype
@@ -70,7 +70,7 @@ class InputCheck:
             raise InvalidInput(f"input {self.name!r}: {error.cause}") from None
         if isinstance(value, np.ndarray):
             self.last_shape = value.shape
-        return Resident(value) if isinstance(value, OnDevice) else value
+        return value
 
 
 def _accept(feed: Any, declared: ValueType | None, adopt: Adopt | None) -> Any:

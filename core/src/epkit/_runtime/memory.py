@@ -92,19 +92,14 @@ class Resident:
 
     Attributes:
         origin: The tensor as it began, if that was on a device.
-        copies: Those on other devices.
     """
 
-    __slots__ = ("copies", "host", "origin")
+    __slots__ = ("devices", "host", "origin")
 
     def __init__(self, original: Array | OnDevice) -> None:
-        self.host: Array | None = None
-        self.origin: OnDevice | None = None
-        self.copies: dict[DeviceState, OnDevice] = {}
-        if isinstance(original, OnDevice):
-            self.origin = original
-        else:
-            self.host = original
+        self.host = None if isinstance(original, OnDevice) else original
+        self.origin = original if isinstance(original, OnDevice) else None
+        self.devices = {self.origin.location: self.origin} if self.origin else {}
 
 
 class ValueHolder:

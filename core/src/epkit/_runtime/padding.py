@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from epkit._runtime.memory import Resident, type_and_shape
+from epkit._runtime.memory import OnDevice, type_and_shape
 from epkit._runtime.signature import Request, Signature
 from epkit.errors import InvalidInput, InvalidOption, OutOfMemory
 from epkit.sdk import Array
@@ -185,10 +185,5 @@ def _shape(value: Any) -> Sequence[int]:
     return found[1] if found else ()
 
 
-def _on_host(feed: Array | Resident) -> Array:
-    if not isinstance(feed, Resident):
-        return feed
-    if feed.host is None:
-        assert feed.origin is not None
-        feed.host = feed.origin.download()
-    return feed.host
+def _on_host(feed: Array | OnDevice) -> Array:
+    return feed.download() if isinstance(feed, OnDevice) else feed

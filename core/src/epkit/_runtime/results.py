@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from epkit._planning.compilation import Compiled
-from epkit._runtime.memory import OnDevice, Resident
+from epkit._runtime.memory import OnDevice
 from epkit.errors import ProviderError
-from epkit.sdk import DeviceTensor, Shape, TensorType
+from epkit.sdk import DeviceTensor, Shape
 
 _NO_BUFFERS: Mapping[int, OnDevice] = MappingProxyType({})
 
@@ -36,14 +36,14 @@ def _check_output(
         if output.shape != compiled.checked_shapes[index]:
             _check_shape(compiled, index, output.shape)
         return output
-    expected = compiled.output_types[index]
-    wanted = expected.dtype if isinstance(expected, TensorType) else None
+    wanted = compiled.output_element_types[index]
     if isinstance(output, DeviceTensor) and compiled.provider.memory is not None:
         if wanted is None or wanted == output.dtype:
             if output.shape != compiled.checked_shapes[index]:
                 _check_shape(compiled, index, tuple(output.shape))
-            is_bound = index in bound and bound[index].tensor is output
-            return Resident(bound[index] if is_bound else OnDevice(compiled.provider, output))
+            if index in bound and bound[index].tensor is output:
+                return bound[index]
+            return OnDevice(compiled.provider, output)
     elif isinstance(output, np.ndarray | np.generic):
         output = np.asarray(output, object if output.dtype.kind in "UT" else None, order="C")
         if dtype is None or output.dtype == dtype:
@@ -56,13 +56,13 @@ def _check_output(
         if hasattr(output, "dtype")
         else type(output).__name__
     )
-    raise _broken(compiled, f"gave {got} as output {index}, which is a {expected or 'value'}")
+    expected = compiled.output_types[index] or "value"
+    raise _broken(compiled, f"gave {got} as output {index}, which is a {expected}")
 
 
 def _check_shape(compiled: Compiled, index: int, shape: tuple[int, ...]) -> None:
     """An inferred shape holds in every run that succeeds, so a result that differs is wrong."""
-    expected = compiled.output_types[index]
-    inferred = expected.shape if isinstance(expected, TensorType) else None
+    inferred = compiled.output_shapes[index]
     if inferred is not None and not fits(shape, inferred):
         name = compiled.output_names[index]
         raise _broken(compiled, f"gave {name!r} the shape {list(shape)}, not {list(inferred)}")

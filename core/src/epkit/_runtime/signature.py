@@ -73,7 +73,7 @@ class Signature:
 
     def read_names(self, output_names: Iterable[str] | None) -> list[str]:
         """As in onnxruntime, anything empty or false asks for all the outputs."""
-        if output_names is None:
+        if output_names is None or output_names is self.output_names:
             return self.output_names
         if isinstance(output_names, Iterable) and not isinstance(output_names, str):
             names = list(output_names)

@@ -63,9 +63,7 @@ class Stopwatch:
 
 
 def _without_copies(value: Any) -> Any:
-    if not isinstance(value, Resident):
-        return value
-    return Resident(value.origin) if value.origin else value.host
+    return (value.origin or value.host) if isinstance(value, Resident) else value
 
 
 class _Piece(NamedTuple):

@@ -72,7 +72,8 @@ class Plan:
         ]
         self._upload([each for used in uses for each in used if each.buffer.contents is not None])
         given = [each.buffer for each in inputs if each.buffer.contents is None]
-        returned = [outputs[at].buffer for group in self._device_outputs.values() for at in group]
+        self._returned = [at for at in range(len(outputs)) if at not in self._host_outputs]
+        returned = [outputs[at].buffer for at in self._returned]
         fixed = [Special.FAULT_ADDRESS, *given, *returned]
         entries: dict[object, int] = {each: entry for entry, each in enumerate(fixed)}
         buffers = ([each.buffer for each in used] for used in uses)
@@ -95,26 +96,28 @@ class Plan:
     ) -> list[Any]:
         """`inputs` are those on the device. An output goes into its buffer, if it has that form."""
         workspace, pool = self._workspace, self._workspace.pool
-        results: list[Any] = [None] * self._output_count
-        addresses = [each.address for each in inputs]
+        results: list[Any] = list(map(buffers.get, range(self._output_count)))
         for (dtype, slots, nbytes), positions in self._device_outputs.items():
             shape = tuple([numbers[slot] for slot in slots])
-            new = []
-            for position in positions:
-                buffer = results[position] = buffers.get(position)
-                if buffer is None or buffer.shape != shape or buffer.dtype is not dtype:
-                    new.append(position)
+            new = [
+                position
+                for position in positions
+                if not (buffer := results[position])
+                or buffer.shape != shape
+                or buffer.dtype is not dtype
+            ]
             for position, block in zip(
                 new, pool.allocate_many(numbers[nbytes], len(new)), strict=True
             ):
                 results[position] = CudaTensor(workspace, dtype, shape, block.address, block)
-            addresses += [results[position].address for position in positions]
         for position, (dtype, entries) in self._host_outputs.items():
             results[position] = _evaluated(entries, dtype, numbers)
 
         if self._launches:
             _blocks, scratch = pool.allocate_scratch([numbers[slot] for slot in self._scratch])
-            self._execute(numbers, addresses + scratch, inputs, context)
+            tensors = [*inputs, *map(results.__getitem__, self._returned)]
+            addresses = [each.address for each in tensors] + scratch
+            self._execute(numbers, addresses, inputs, context)
         return results
 
     def _execute(

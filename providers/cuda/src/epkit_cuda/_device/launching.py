@@ -68,7 +68,9 @@ class Calls:
         (words,) = (entries[self._terms[0]] | entries[self._terms[1]]).nonzero()
         calls = np.searchsorted(self._starts, words, side="right") - 1
         resized = calls[words - self._starts[calls] < _GEOMETRY_WORDS]
-        return Change(words, self._terms[:, words], *(np.unique(x).tolist() for x in (calls, resized)))
+        return Change(
+            words, self._terms[:, words], *(np.unique(x).tolist() for x in (calls, resized))
+        )
 
     def point_into(self, words: Array) -> tuple[Array, list[int]]:
         """A pointer to each argument, and the address at which those of each call begin."""

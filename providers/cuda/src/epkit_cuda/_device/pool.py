@@ -37,17 +37,23 @@ class Loan(enum.Enum):
 class Block:
     """Device memory that returns to the pool when its last reference is dropped."""
 
-    __slots__ = ("_pool", "address", "loan", "reusable", "size")
+    loan: Loan | None = None
 
-    def __init__(self, pool: Pool, address: int, size: int, reusable: bool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, address: int, size: int) -> None:
+        self.pool = pool
         self.address = address
         self.size = size
-        self.reusable = reusable
-        self.loan: Loan | None = None
 
     def __del__(self) -> None:
-        self._pool.take_back(self)
+        if self.pool.keeps:
+            self.pool.returned.append((self.size, self.address, self.loan))
+        else:
+            self.pool.free(self)
+
+
+class _LastingBlock(Block):
+    def __del__(self) -> None:
+        self.pool.free(self)
 
 
 class Pool:
@@ -62,7 +68,7 @@ class Pool:
     def __init__(self, gpu: Gpu, limit: int | None, keeps: bool) -> None:
         self._gpu = gpu
         self._limit = limit
-        self._keeps = keeps
+        self.keeps = keeps
         self._held = 0
         self._reusable_bytes = 0
         self._most_in_use = 0
@@ -71,14 +77,14 @@ class Pool:
         # address is taken first, so that equal runs get equal blocks.
         self._free: OrderedDict[int, list[int]] = OrderedDict()
         # A finaliser may run while the lock is held, so it only appends its block to this queue.
-        self._returned: deque[tuple[int, int | None, Loan | None]] = deque()
+        self.returned: deque[tuple[int, int | None, Loan | None]] = deque()
 
     def allocate(self, size: int) -> Block:
         return self.allocate_many(size, 1)[0]
 
     def allocate_scratch(self, sizes: Sequence[int]) -> tuple[list[Block], list[int]]:
         """What to hold during a run, and an address for each size."""
-        if not self._keeps:
+        if not self.keeps:
             blocks = list(map(self.allocate_lasting, sizes))
             return blocks, [block.address for block in blocks]
         *offsets, total = itertools.accumulate(
@@ -89,7 +95,7 @@ class Pool:
 
     def allocate_many(self, size: int, count: int, *, briefly: bool = False) -> list[Block]:
         """They may be twice as large as asked for, or of any size if they are needed `briefly`."""
-        if not (self._keeps and size and count):
+        if not (self.keeps and size and count):
             return [self.allocate_lasting(size) for _ in range(count)]
         wanted = _size_class(size)
         with self._lock:
@@ -97,31 +103,31 @@ class Pool:
             blocks = self._take(wanted, count)
             if len(blocks) < count:
                 largest = math.inf if briefly else 2 * wanted
-                for other in sorted(each for each in self._free if wanted < each <= largest):
-                    blocks += self._take(other, count - len(blocks))
-            while len(blocks) < count:
-                blocks.append(self._grow(size, wanted))
+                for other in sorted(self._free):
+                    if wanted < other <= largest and self._free[other]:
+                        blocks += self._take(other, count - len(blocks))
+                        if len(blocks) == count:
+                            break
+                blocks += [self._grow(size, wanted) for _ in range(count - len(blocks))]
         return blocks
 
     def allocate_lasting(self, size: int) -> Block:
         """A block, such as a weight's, that is neither rounded up nor kept for reuse."""
         if size == 0:
-            return Block(self, 0, 0, reusable=False)
+            return _LastingBlock(self, 0, 0)
         with self._lock:
             self._settle()
             try:
-                return Block(self, self._from_driver(size), size, reusable=False)
+                return _LastingBlock(self, self._from_driver(size), size)
             except DeviceFull as full:
                 return self._after_trimming(size, full)
 
-    def take_back(self, block: Block) -> None:
-        if block.reusable and self._keeps:
-            self._returned.append((block.size, block.address, block.loan))
-        elif block.size:
+    def free(self, block: Block) -> None:
+        if block.size:
             if block.loan:
                 self._gpu.release(_await_borrower, block.loan)
             self._gpu.release(driver.cuMemFree, block.address)
-            self._returned.append((block.size, None, None))
+            self.returned.append((block.size, None, None))
 
     def trim(self) -> None:
         """Give the free blocks back to the driver."""
@@ -130,21 +136,21 @@ class Pool:
             self._shrink_to(0)
 
     def close(self) -> None:
-        self._keeps = False
+        self.keeps = False
         self.trim()
 
     def _take(self, size: int, count: int) -> list[Block]:
         free = self._free.get(size, [])
         free.sort()
         addresses, free[:count] = free[:count], []
-        return [Block(self, address, size, True) for address in addresses]
+        return [Block(self, address, size) for address in addresses]
 
     def _grow(self, size: int, wanted: int) -> Block:
         in_use = self._reusable_bytes - self._free_bytes() + wanted
         self._most_in_use = max(self._most_in_use, in_use)
         self._shrink_to(max(self._most_in_use, _ALWAYS_KEPT), below=wanted)
         try:
-            block = Block(self, self._from_driver(wanted), wanted, reusable=True)
+            block = Block(self, self._from_driver(wanted), wanted)
         except DeviceFull as full:
             return self._after_trimming(size, full)
         self._reusable_bytes += wanted
@@ -153,7 +159,7 @@ class Pool:
     def _after_trimming(self, size: int, full: DeviceFull) -> Block:
         logger.info("%s; giving back the pool's free blocks, and trying again", full.cause)
         self._shrink_to(0)
-        return Block(self, self._from_driver(size), size, reusable=False)
+        return _LastingBlock(self, self._from_driver(size), size)
 
     def _from_driver(self, size: int) -> int:
         if self._limit is not None and self._held + size > self._limit:
@@ -174,8 +180,8 @@ class Pool:
     def _settle(self) -> None:
         """Take in the blocks that have been returned."""
         last_size, free = 0, []
-        while self._returned:
-            size, address, loan = self._returned.popleft()
+        while self.returned:
+            size, address, loan = self.returned.popleft()
             if loan:
                 self._gpu.release(_await_borrower, loan)
             if address is None:

@@ -95,20 +95,24 @@ def attend(tracer: Tracer, attention: Attention) -> Term:
     slices = count_slices(tracer, blocks, keys, _FEWEST_KEYS_IN_A_SLICE)
     partial_shape = (batch, heads, queries, slices, value_depth + 2)
     partials = Tensor.new(DataType.FLOAT, partial_shape) if slices > 1 else None
+    results: Argument = (
+        (result, *result.strides[:3]),
+        (heads, queries, value_depth, attention.empty_rows, slices, partials),
+    )
     problem: Argument = (
-        [(each, *each.strides[:3]) for each in (query, key, value, result)],
+        results,
+        [(each, *each.strides[:3]) for each in (query, key, value)],
         _mask_argument(tracer, attention),
         lengths,
-        (heads, heads // key.shape[1], queries, keys, depth, value_depth),
+        (heads // key.shape[1], keys, depth),
         (attention.first_position, min(attention.left, UNBOUNDED), min(attention.right, UNBOUNDED)),
-        (attention.factor, float(attention.softcap), attention.empty_rows),
-        (slices, partials),
+        (attention.factor, float(attention.softcap)),
     )
     tracer.launch(kernel, blocks * slices, [problem], partials or result)
     if partials:
         merge = kernels.attention_merge(query.dtype)
         blocks = count_pieces(result.size, merge.threads)
-        tracer.launch(merge, blocks, [problem, result.size], result)
+        tracer.launch(merge, blocks, [results, result.size], result)
     return result.along(3, range(depths[1]))
 
 

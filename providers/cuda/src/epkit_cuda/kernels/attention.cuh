@@ -26,19 +26,11 @@ struct Heads {
 // Numbered as EmptyRows in _lowering/attend.py.
 enum class EmptyRows : i64 { kNan, kZero, kZeroEvenIfNan };
 
+// All that attention_merge.cu needs, none of which changes as the keys grow in number.
 template <typename T>
-struct Attention {
-  Heads<const T> query, key, value;
+struct Results {
   Heads<T> output;
-  const void* mask;  // Null, or of T and added to the scores, or of bool and true where visible.
-  i64 mask_strides[4];
-  i64 mask_is_boolean;
-  // Null, or each batch's number of valid keys. The queries are the last of those.
-  const i64* lengths;
-  i64 heads, heads_per_key_head, queries, keys, depth, value_depth;
-  i64 first_position;  // The first query's position among the keys, if `lengths` is null.
-  i64 left, right;     // How far from its position a query can see.
-  Real scale, softcap;
+  i64 heads, queries, value_depth;
   EmptyRows empty_rows;
   i64 slices;
   f32* partials;  // Null if there is one slice.
@@ -53,6 +45,20 @@ struct Attention {
                          (total != total && empty_rows == EmptyRows::kZeroEvenIfNan);
     return narrow<T>(is_zero ? 0.0f : sum * (1.0f / total));
   }
+};
+
+template <typename T>
+struct Attention : Results<T> {
+  Heads<const T> query, key, value;
+  const void* mask;  // Null, or of T and added to the scores, or of bool and true where visible.
+  i64 mask_strides[4];
+  i64 mask_is_boolean;
+  // Null, or each batch's number of valid keys. The queries are the last of those.
+  const i64* lengths;
+  i64 heads_per_key_head, keys, depth;
+  i64 first_position;  // The first query's position among the keys, if `lengths` is null.
+  i64 left, right;     // How far from its position a query can see.
+  Real scale, softcap;
 };
 
 // The queries of one block, and what they can see.
