@@ -1,8 +1,8 @@
 """Times what the host does for a decoder's token and for a new length, and fails above the goals.
 
 It runs on the stand-in with kernels skipped, planning for as many multiprocessors as an H100 has.
-A time is that of a whole run as a user calls it: core, the provider, and the stand-in's own checks,
-which stand for what a real driver would charge.
+A time is that of a whole run as a user calls it, with the logits on the host. A real driver charges
+more for each call than the stand-in does, so the calls are counted too.
 """
 
 import functools

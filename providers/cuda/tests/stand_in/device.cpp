@@ -111,7 +111,7 @@ void stand_in_run_backwards(int backwards) {
   Device::instance().runs_backwards = backwards;
 }
 
-// Kernels are then checked and queued, but not executed or counted.
+// A kernel that is launched or put in a graph from now on has its geometry checked, and no more.
 void stand_in_skip_kernels(int skips) {
   Device::instance().skips_kernels = skips;
 }

@@ -33,8 +33,8 @@ int architecture() {
   return setting("STAND_IN_ARCHITECTURE", 80);
 }
 
-int in_context(const char* name, const Work& body) {
-  return device.call(name, true, body);
+int in_context(const char* name, const auto& body) {
+  return device.call(name, true, std::cref(body));
 }
 
 int anywhere(const char* name, const Work& body) {
@@ -80,13 +80,13 @@ Work prepare(const KernelCall& call) {
   Launch launch{
       {call.grid_x, call.grid_y, call.grid_z}, {call.x, call.y, call.z}, call.shared_bytes, {}};
   check_launch(*function, launch);
+  if (device.skips_kernels) return [] {};
   launch.parameters.resize(function->kernel.parameter_bytes);
   void** argument = call.arguments;
   for (const auto [offset, size] : function->kernel.parameters) {
     std::memcpy(launch.parameters.data() + offset, *argument++, size);
   }
   return [function = std::move(function), launch = std::move(launch)] {
-    if (device.skips_kernels) return;
     ++device.count("kernels");
     ++device.count("kernels:" + function->kernel.name);
     run(function->kernel, launch, device.memory, device.runs_backwards);
