@@ -16,6 +16,16 @@ EPKIT_INLINE Bfloat16Vec round_two(Vec first, Vec second) {
   return vreinterpretq_u16_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
 }
 
+// With the intrinsic, Clang moves loads up until it spills the sums. With assembly, GCC spills
+// them.
+EPKIT_INLINE void add_products(Vec& sum, bfloat16x8_t two_rows, bfloat16x8_t two_columns) {
+#ifdef __clang__
+  asm volatile("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(two_rows), "w"(two_columns));
+#else
+  sum = vbfmmlaq_f32(sum, two_rows, two_columns);
+#endif
+}
+
 // BFMMLA multiplies two rows by two columns, four deep: twice what BFDOT does in the same time.
 // Until they are arranged, sums[row][v] has the left half of the vector for two rows, and
 // sums[row + 1][v] the right half.
@@ -38,8 +48,7 @@ struct Bfloat16Terms {
       const bfloat16x8_t two_columns = vreinterpretq_bf16_f32(load(b + half * kLanes));
       EPKIT_UNROLL
       for (int row = 0; row < Rows; row += 2) {
-        Vec& sum = sums[row + half % 2][half / 2];
-        sum = vbfmmlaq_f32(sum, two_rows[row / 2], two_columns);
+        add_products(sums[row + half % 2][half / 2], two_rows[row / 2], two_columns);
       }
     }
   }
