@@ -194,6 +194,22 @@ def test_functions_have_a_small_relative_error(op, dtype, tolerance):
     np.testing.assert_allclose(y, expected, rtol=tolerance, atol=1e-35, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("op", "attributes", "logit"),
+    [
+        ("Swish", {}, lambda x: x),
+        ("Swish", {"alpha": -1.702}, lambda x: -1.702 * x),
+        ("Gelu", {"approximate": "tanh"}, lambda x: (8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    ],
+)
+def test_gated_functions_have_a_small_error_at_every_size(op, attributes, logit):
+    x = samples(np.float32)
+    (y,) = run_node(op, x, opset=28, **attributes)
+    expected = x / (1 + np.exp(-logit(x.astype(np.float64))))
+    np.testing.assert_allclose(y, expected, rtol=5e-7, atol=1e-7)
+    np.testing.assert_allclose(y, expected, rtol=2e-5, atol=1e-35)
+
+
 @pytest.mark.parametrize("op", ["Floor", "Ceil", "Round", "Sin"])
 def test_the_sign_of_zero(op):
     x = np.float32([0.0, -0.0, 0.3, -0.3, 0.7, -0.7])

@@ -103,7 +103,10 @@ void matrix_times_vectors(const FewVectors& given) {
   const FewVectors job = given;  // A copy, which the stores cannot alias.
   int64_t row = 0;
   for (; row + kSumsPerVector <= job.rows; row += kSumsPerVector) {
-    prefetch_rows(job, row, kSumsPerVector);
+    // A single vector reads dense rows in order, which the processor follows better by itself.
+    if (job.count > 1 || job.stride != job.columns) {
+      prefetch_rows(job, row, kSumsPerVector);
+    }
     for_each_share(0, job.count, [&]<int Count>(int64_t first) EPKIT_INLINE_LAMBDA {
       dot_four_rows<Count>(job, first, row);
     });

@@ -20,6 +20,7 @@ EPKIT_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
 
 // Adding this leaves a small number rounded to an integer, in the low bits of the sum.
 constexpr float kRoundingShift = 0x1.8p23f;
+constexpr float kLog2OfE = 1.44269504f;
 
 // x = exponent * ln 2 + ln(mantissa)
 struct ExpParts {
@@ -28,7 +29,7 @@ struct ExpParts {
 };
 
 EPKIT_INLINE ExpParts exp_parts(Vec x) {
-  const Vec shifted = x * 1.44269504f + kRoundingShift;
+  const Vec shifted = x * kLog2OfE + kRoundingShift;
   const Vec n = shifted - kRoundingShift;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two pieces
   const Vec mantissa = polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.166665211f, 0.0416683964f,
@@ -51,6 +52,27 @@ EPKIT_INLINE Vec exp(Vec x) {
 EPKIT_INLINE Vec exp_of_negative(Vec x) {
   const auto [mantissa, exponent] = exp_parts(x);
   return x < -87.0f ? Vec{} : mantissa * power_of_two(exponent);
+}
+
+struct Exp2Parts {
+  Vec mantissa, power;
+};
+
+// 2^(x * factor) = mantissa * power, in few operations. The exponent must round to between -127,
+// where the power is zero, and 128, where it is infinite. The mantissa is within 3e-7.
+EPKIT_INLINE Exp2Parts exp2_parts(Vec x, float factor = 1) {
+  const Vec shifted = x * factor + (kRoundingShift + 127);
+  const Vec fraction = x * factor - (shifted - (kRoundingShift + 127));
+  return {polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151392f,
+                     0.00132647716f),
+          from_bits(bits(shifted) << 23)};
+}
+
+// x * sigmoid(u), given -u * log2(e). The rounding of that exponent matters only far out in the
+// negative tail, so the absolute error is below 3e-7 * |x|.
+EPKIT_INLINE Vec gated(Vec x, Vec exponent) {
+  const auto [mantissa, power] = exp2_parts(clip(exponent, -127, 128));
+  return x / (mantissa * power + 1);
 }
 
 EPKIT_INLINE Vec sigmoid(Vec x) {
@@ -82,16 +104,13 @@ EPKIT_INLINE Vec gelu(Vec x) {
   const Vec log2_tail =
       polynomial(a, -0.999999464f, -1.1511333f, -0.458985299f, -0.0531312339f, 0.00790583249f,
                  -0.000716052251f, 2.55519117e-05f, 4.32542578e-07f);
-  const Vec shifted = log2_tail + (kRoundingShift + 127);
-  const Vec fraction = log2_tail - (shifted - (kRoundingShift + 127));
-  const Vec mantissa = polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f,
-                                  0.00967151392f, 0.00132647716f);
-  return at_least(x, Vec{}) - a * from_bits(bits(shifted) << 23) * mantissa;
+  const auto [mantissa, power] = exp2_parts(log2_tail);
+  return at_least(x, Vec{}) - a * power * mantissa;
 }
 
 // 1 + tanh(u) is 2 * sigmoid(2 * u).
 EPKIT_INLINE Vec gelu_tanh(Vec x) {
-  return x * sigmoid(x * polynomial(x * x, 1.59576912f, 0.0713548163f));
+  return gated(x, x * polynomial(x * x, -1.59576912f * kLog2OfE, -0.0713548163f * kLog2OfE));
 }
 
 EPKIT_INLINE Vec sqrt(Vec x) {
@@ -121,7 +140,7 @@ EPKIT_INLINE void with_function(const Activation& activation, Body body) {
     case Activation::Kind::kSigmoid:
       return body([](Vec x) { return sigmoid(x); });
     case Activation::Kind::kSwish:
-      return body([=](Vec x) { return x * sigmoid(alpha * x); });
+      return body([=](Vec x) { return gated(x, -kLog2OfE * alpha * x); });
     case Activation::Kind::kTanh:
       return body([](Vec x) { return tanh(x); });
     case Activation::Kind::kGelu:

@@ -65,8 +65,8 @@ struct ByRows : Lane {
 };
 
 // `Ragged` says that the last vector of each row is only partly there.
-template <class Terms, int Rows, int Vectors, bool Ragged>
-EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetcher& prefetcher) {
+template <int Rows, int Vectors, bool Ragged>
+EPKIT_INLINE void store_tile(const GemmBlock& block, int64_t first_row, Vec (*sums)[Vectors]) {
   const int64_t stride = block.c_stride;
   float* const c = block.c + first_row * stride;
   const float* const residual = block.residual ? block.residual + first_row * stride : nullptr;
@@ -80,6 +80,36 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
       }
     }
   };
+  if (const float* const scale = block.scale) {
+    for_each_sum([&](int row, int v, int64_t, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] *= load(scale + v * kLanes, n); });
+  }
+  if (block.accumulate) {
+    for_each_sum([&](int row, int v, int64_t at, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(c + at, n); });
+  } else if (const float* const bias = block.bias) {
+    // Added last, since a sum that began with a large bias would round each small product.
+    for_each_sum([&](int row, int v, int64_t, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(bias + v * kLanes, n); });
+  }
+  if (residual) {
+    for_each_sum([&](int row, int v, int64_t at, int64_t n)
+                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(residual + at, n); });
+  }
+  if (const Finish finish(block.activation); finish.clips) {
+    for_each_sum([&](int row, int v, int64_t, int64_t) EPKIT_INLINE_LAMBDA {
+      sums[row][v] = clip(sums[row][v], finish.low, finish.high);
+    });
+  }
+  for_each_sum([&](int row, int v, int64_t at, int64_t n)
+                   EPKIT_INLINE_LAMBDA { store(c + at, sums[row][v], n); });
+}
+
+template <class Terms, int Rows, int Vectors, bool Ragged>
+EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetcher& prefetcher) {
+  const int64_t stride = block.c_stride;
+  float* const c = block.c + first_row * stride;
+  const float* const residual = block.residual ? block.residual + first_row * stride : nullptr;
 
   constexpr int kSumRows = Rows + Rows % Terms::kRowsAtOnce;
   Vec sums[kSumRows][Vectors] = {};
@@ -124,32 +154,12 @@ EPKIT_INLINE void gemm_tile(const GemmBlock& block, int64_t first_row, Prefetche
   Terms::arrange(sums);
   if constexpr (kTwoSets) {
     Terms::arrange(other_sums);
-    for_each_sum([&](int row, int v, int64_t, int64_t)
-                     EPKIT_INLINE_LAMBDA { sums[row][v] += other_sums[row][v]; });
+    EPKIT_UNROLL
+    for (int sum = 0; sum < Rows * Vectors; ++sum) {
+      sums[sum / Vectors][sum % Vectors] += other_sums[sum / Vectors][sum % Vectors];
+    }
   }
-  if (const float* const scale = block.scale) {
-    for_each_sum([&](int row, int v, int64_t, int64_t n)
-                     EPKIT_INLINE_LAMBDA { sums[row][v] *= load(scale + v * kLanes, n); });
-  }
-  if (block.accumulate) {
-    for_each_sum([&](int row, int v, int64_t at, int64_t n)
-                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(c + at, n); });
-  } else if (const float* const bias = block.bias) {
-    // Added last, since a sum that began with a large bias would round each small product.
-    for_each_sum([&](int row, int v, int64_t, int64_t n)
-                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(bias + v * kLanes, n); });
-  }
-  if (residual) {
-    for_each_sum([&](int row, int v, int64_t at, int64_t n)
-                     EPKIT_INLINE_LAMBDA { sums[row][v] += load(residual + at, n); });
-  }
-  if (const Finish finish(block.activation); finish.clips) {
-    for_each_sum([&](int row, int v, int64_t, int64_t) EPKIT_INLINE_LAMBDA {
-      sums[row][v] = clip(sums[row][v], finish.low, finish.high);
-    });
-  }
-  for_each_sum([&](int row, int v, int64_t at, int64_t n)
-                   EPKIT_INLINE_LAMBDA { store(c + at, sums[row][v], n); });
+  store_tile<Rows, Vectors, Ragged>(block, first_row, sums);
 }
 
 // Covers `count` tiles of the same height, and gives the row after them.
@@ -233,6 +243,43 @@ inline void gemm_narrow(const GemmBlock& block, StoredFormat format) {
     gemm_panel<ByRows<WidenedFloats<kBfloat16>>, kTileVectors, false>(block);
   }
   finish_activation(block);
+}
+
+template <class Lane, int Panels = kPanelsAtOnce>
+void row_by_panels(const GemmBlock* blocks, int64_t count) {
+  if constexpr (Panels > 1) {
+    if (count < Panels) {
+      return row_by_panels<Lane, Panels - 1>(blocks, count);
+    }
+  }
+  Vec sums[Panels][kTileVectors] = {};
+  const float* const a = blocks->a;
+  for (int64_t k = 0; k < blocks->depth; ++k) {
+    const Vec a_element = Lane::load_a(a + k);
+    EPKIT_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) {
+      auto* const b = static_cast<const typename Lane::Element*>(blocks[panel].b);
+      EPKIT_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        Lane::add(sums[panel][v], a_element, Lane::load_b(b + (k * kTileVectors + v) * kLanes));
+      }
+    }
+  }
+  EPKIT_UNROLL
+  for (int panel = 0; panel < Panels; ++panel) {
+    store_tile<1, kTileVectors, false>(blocks[panel], 0, &sums[panel]);
+  }
+  for (int panel = 0; panel < Panels; ++panel) {
+    finish_activation(blocks[panel]);
+  }
+}
+
+inline void gemm_row(const GemmBlock* blocks, int64_t count, StoredFormat format) {
+  using enum StoredFormat;
+  const auto loop = format == kFloat32   ? row_by_panels<Floats>
+                    : format == kFloat16 ? row_by_panels<WidenedFloats<kFloat16>>
+                                         : row_by_panels<WidenedFloats<kBfloat16>>;
+  loop(blocks, count);
 }
 
 }  // namespace

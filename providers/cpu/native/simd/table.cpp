@@ -1,6 +1,8 @@
 // Compiled once per instruction set, which EPKIT_ISA names.
 #include "simd/table.h"
 
+#include "simd/column_softmax.h"
+#include "simd/depthwise.h"
 #include "simd/elementary.h"
 #include "simd/elementwise.h"
 #include "simd/few_vectors.h"
@@ -55,6 +57,10 @@ extern constinit const Table EPKIT_TABLE(EPKIT_ISA) = {
     .max_pool = window_row<MaxPool>,
     .winograd2 = kWinograd<2>,
     .winograd4 = kWinograd<4>,
+    .winograd_line = kWinograd<4, 1>,
+    .depthwise_row = depthwise_row,
+    .softmax_columns = softmax_columns,
+    .gemm_row = gemm_row,
 };
 
 }  // namespace epkit::simd

@@ -73,6 +73,9 @@ struct GemmBlock {
   const float* scale = nullptr;  // One per column.
 };
 
+// A core reads memory faster in this many streams than in one.
+constexpr int kPanelsAtOnce = 4;
+
 // A matrix, and `count` vectors that it takes from x to y.
 struct FewVectors {
   const float* matrix;
@@ -95,6 +98,34 @@ struct WindowRow {
   const float* residual = nullptr;  // Laid out like the output.
   Activation activation = {};
   float* output;
+};
+
+// Neighbouring output pixels of a channels-last depthwise convolution. Their windows may reach past
+// the ends of the input's rows, by up to half their width.
+struct DepthwiseRow {
+  int64_t pixels, channels;
+  int64_t lines;                // The rows of the kernel that lie inside the image.
+  const float* const* inputs;   // Per line, the start of its row of the image.
+  const float* const* weights;  // Per line, as [tap, channel].
+  int64_t input_pixels;         // In a row of the image.
+  int64_t origin;               // Where in that row the first window begins.
+  const float* bias;
+  const float* residual;
+  Activation activation;
+  float* output;
+};
+
+using DepthwiseLoop = void (*)(const DepthwiseRow& row);
+
+// The next rows of scores, for a softmax down each column. The matrices are dense, and `columns` is
+// a whole number of vectors.
+struct ColumnSoftmax {
+  float* scores;  // Become e^(score - peak).
+  int64_t rows, columns;
+  float* peaks;   // Each column's largest score so far. They start as the lowest finite float.
+  float* totals;  // Each column's sum of terms so far.
+  float* sums;    // Weighted by the earlier terms, and so rescaled when a peak rises.
+  int64_t sum_rows;
 };
 
 struct QuantizedTable;
@@ -168,6 +199,13 @@ struct Table {
   void (*depthwise)(const WindowRow& row);
   void (*max_pool)(const WindowRow& row);
   WinogradTransforms winograd2, winograd4;  // By the side of an output tile.
+  WinogradTransforms winograd_line;         // For tiles of 4 outputs in a line, from 6 places.
+  // Null unless there is a loop for a kernel of this width and stride.
+  DepthwiseLoop (*depthwise_row)(int64_t width, int64_t stride);
+  void (*softmax_columns)(const ColumnSoftmax& job);
+  // Up to kPanelsAtOnce blocks, each of a whole `panel_width`. They share a single row of A, which
+  // has no gaps. A result does not depend on how many others there are.
+  void (*gemm_row)(const GemmBlock* blocks, int64_t count, StoredFormat format);
 };
 
 // The name of the table that a build for an instruction set defines.

@@ -45,8 +45,32 @@ EPKIT_INLINE void transpose_tile(const float* x, int64_t x_stride, float* y, int
   }
 }
 
+// The planes of a colour image become its pixels. Gives how many columns it has done.
+EPKIT_INLINE int64_t interleave_three(const float* x, int64_t x_stride, float* y, int64_t columns) {
+  int64_t column = 0;
+  for (; column + 4 <= columns; column += 4) {
+    Quad r, g, b;
+    __builtin_memcpy(&r, x + column, sizeof r);
+    __builtin_memcpy(&g, x + x_stride + column, sizeof g);
+    __builtin_memcpy(&b, x + 2 * x_stride + column, sizeof b);
+    const Quad pixels[] = {
+        {r[0], g[0], b[0], r[1]}, {g[1], b[1], r[2], g[2]}, {b[2], r[3], g[3], b[3]}};
+    EPKIT_UNROLL
+    for (int part = 0; part < 3; ++part) {
+      __builtin_memcpy(y + 3 * column + 4 * part, &pixels[part], sizeof(Quad));
+    }
+  }
+  return column;
+}
+
 void transpose(const float* x, int64_t x_stride, float* y, int64_t y_stride, int64_t rows,
                int64_t columns) {
+  if (rows == 3 && y_stride == 3) {
+    const int64_t done = interleave_three(x, x_stride, y, columns);
+    x += done;
+    y += 3 * done;
+    columns -= done;
+  }
   // A band of rows fills whole cache lines of the output.
   constexpr int64_t kBand = 16;
   const int64_t tiled_rows = rows / 4 * 4;

@@ -154,13 +154,25 @@ EPKIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
-// These two keep a NaN in `x`.
+// These two keep a NaN in `x`. For a constant bound, GCC would compare and blend.
 EPKIT_INLINE Vec at_least(Vec x, Vec bound) {
+#ifdef __FMA__
+  Vec result;
+  asm("vmaxps %2, %1, %0" : "=v"(result) : "v"(bound), "v"(x));
+  return result;
+#else
   return bound > x ? bound : x;
+#endif
 }
 
 EPKIT_INLINE Vec at_most(Vec x, Vec bound) {
+#ifdef __FMA__
+  Vec result;
+  asm("vminps %2, %1, %0" : "=v"(result) : "v"(bound), "v"(x));
+  return result;
+#else
   return bound < x ? bound : x;
+#endif
 }
 
 EPKIT_INLINE Vec clip(Vec x, float low, float high) {

@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(m x m, 3 x 3) convolution, vectorised across channels.
+// The transforms of Winograd's F(m, 3) and F(m x m, 3 x 3),  vectorised across channels.
 //
 // F(2, 3) interpolates at 0, 1, -1 and infinity. F(4, 3) uses 0, +-a, +-b and infinity, with a and
 // b closer together than the usual 1 and 2, which rounds less.
@@ -72,34 +72,44 @@ struct Winograd<4> {
   }
 };
 
-// Applies `transform` down the columns of a square, then along its rows. Places count row by row.
+template <int In, int Out>
+using Transform = void (*)(const Vec (&)[In], Vec (&)[Out]);
+
 template <int In, int Out, class Read, class Write>
-EPKIT_INLINE void transform_square(void (*transform)(const Vec (&)[In], Vec (&)[Out]), Read read,
-                                   Write write) {
-  Vec halfway[In][Out];
-  for (int column = 0; column < In; ++column) {
-    Vec line[In];
-    EPKIT_UNROLL
-    for (int row = 0; row < In; ++row) {
-      line[row] = read(row * In + column);
-    }
-    transform(line, halfway[column]);
+EPKIT_INLINE void transform_line(Transform<In, Out> transform, Read read, Write write) {
+  Vec line[In], result[Out];
+  EPKIT_UNROLL
+  for (int place = 0; place < In; ++place) {
+    line[place] = read(place);
   }
-  for (int row = 0; row < Out; ++row) {
-    Vec line[In], result[Out];
-    EPKIT_UNROLL
-    for (int column = 0; column < In; ++column) {
-      line[column] = halfway[column][row];
-    }
-    transform(line, result);
-    EPKIT_UNROLL
-    for (int column = 0; column < Out; ++column) {
-      write(row * Out + column, result[column]);
-    }
+  transform(line, result);
+  EPKIT_UNROLL
+  for (int place = 0; place < Out; ++place) {
+    write(place, result[place]);
   }
 }
 
-template <int In, int Out, void (*transform)(const Vec (&)[In], Vec (&)[Out])>
+// Applies `transform` to a line, or down the columns of a square and then along its rows. Places
+// count row by row.
+template <int Axes, int In, int Out, class Read, class Write>
+EPKIT_INLINE void transform_tile(Transform<In, Out> transform, Read read, Write write) {
+  if constexpr (Axes == 1) {
+    return transform_line(transform, read, write);
+  }
+  Vec halfway[In][Out];
+  for (int column = 0; column < In; ++column) {
+    transform_line(
+        transform, [&](int row) EPKIT_INLINE_LAMBDA { return read(row * In + column); },
+        [&](int row, Vec value) EPKIT_INLINE_LAMBDA { halfway[column][row] = value; });
+  }
+  for (int row = 0; row < Out; ++row) {
+    transform_line(
+        transform, [&](int column) EPKIT_INLINE_LAMBDA { return halfway[column][row]; },
+        [&](int column, Vec value) EPKIT_INLINE_LAMBDA { write(row * Out + column, value); });
+  }
+}
+
+template <int Axes, int In, int Out, Transform<In, Out> transform>
 float winograd_forward(const float* const* places, int64_t channels, float* points,
                        int64_t stride) {
   Vec largest = {};
@@ -112,12 +122,12 @@ float winograd_forward(const float* const* places, int64_t channels, float* poin
     const auto write = [=](int point, Vec value) {
       store(points + point * stride + at, value, lanes);
     };
-    transform_square<In, Out>(transform, read, write);
+    transform_tile<Axes, In, Out>(transform, read, write);
   });
   return fold_lanes(largest, larger_magnitude);
 }
 
-template <int M>
+template <int Axes, int M>
 void winograd_output(const WinogradOutput& tile) {
   const Finish finish(tile.activation);
   const WinogradOutput t = tile;
@@ -131,20 +141,20 @@ void winograd_output(const WinogradOutput& tile) {
               lanes);
       }
     };
-    transform_square<M + 2, M>(Winograd<M>::output, read, write);
+    transform_tile<Axes, M + 2, M>(Winograd<M>::output, read, write);
   });
-  for (int place = 0; finish.needs_pass && place < M * M; ++place) {
+  for (int place = 0; finish.needs_pass && place < (Axes == 1 ? M : M * M); ++place) {
     if (const int64_t offset = t.offsets[place]; offset >= 0) {
       activate(t.activation, t.y + offset, t.y + offset, t.channels);
     }
   }
 }
 
-template <int M>
+template <int M, int Axes = 2>
 constexpr WinogradTransforms kWinograd = {
-    .weights = winograd_forward<3, M + 2, Winograd<M>::weights>,
-    .input = winograd_forward<M + 2, M + 2, Winograd<M>::input>,
-    .output = winograd_output<M>,
+    .weights = winograd_forward<Axes, 3, M + 2, Winograd<M>::weights>,
+    .input = winograd_forward<Axes, M + 2, M + 2, Winograd<M>::input>,
+    .output = winograd_output<Axes, M>,
 };
 
 }  // namespace
