@@ -9,8 +9,10 @@ from onnx import helper
 SIZES = [(16, 37), (64, 9), (260, 10)]
 
 
-def convolve(x, w, pad, residual=None, **settings):
-    nodes = [helper.make_node("Conv", ["x", "w"], ["y"], pads=[pad] * 4)]
+def convolve(x, w, pad, residual=None, dilation=1, **settings):
+    axes = x.ndim - 2
+    window = {"pads": [pad] * 2 * axes, "dilations": [dilation] * axes}
+    nodes = [helper.make_node("Conv", ["x", "w"], ["y"], **window)]
     if residual is None:
         return run_cpu(graph_model(nodes, {"x": x}, {"w": w}), {"x": x}, **settings)[0]
     # Relu's result is a temporary, which the convolution may write over.
@@ -19,13 +21,13 @@ def convolve(x, w, pad, residual=None, **settings):
     return run_cpu(graph_model(nodes, feeds, {"w": w}, outputs=["sum"]), feeds, **settings)[0]
 
 
-def assert_as_direct(x, w, pad, residual=None):
+def assert_as_direct(x, w, pad, residual=None, dilation=1):
     """Each result is held to the magnitudes in its own window."""
-    actual = convolve(x, w, pad, residual)
-    expected = convolve(x, w, pad, residual, optimize=False)
+    actual = convolve(x, w, pad, residual, dilation)
+    expected = convolve(x, w, pad, residual, dilation, optimize=False)
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])
-    room = 1e-4 * convolve(abs(x.astype(float)), abs(w.astype(float)), pad)
+    room = 1e-4 * convolve(abs(x.astype(float)), abs(w.astype(float)), pad, dilation=dilation)
     assert np.all(abs(actual[finite] - expected[finite]) <= room[finite])
 
 
@@ -63,3 +65,36 @@ def test_an_infinite_weight_gives_infinities_and_no_nan():
 def test_even_images_keep_the_faster_method():
     x, w = normal(1, 16, 8, 8), normal(16, 16, 3, 3)
     assert not np.array_equal(convolve(x, w, 1), convolve(x, w, 1, optimize=False))
+
+
+@pytest.mark.parametrize("outlier", [1e4, -3.4e38, np.inf, np.nan])
+@pytest.mark.parametrize(("taps", "dilation"), [(3, 1), (5, 1), (7, 3), (11, 5)])
+def test_an_outlier_in_a_line_changes_only_the_windows_that_hold_it(taps, dilation, outlier):
+    x, w = normal(2, 32, 301), normal(32, 32, taps) / 100
+    x[1, 3, [0, 77, 150, 151, 300]] = outlier
+    assert_as_direct(x, w, taps // 2 * dilation, normal(*x.shape, seed=1), dilation)
+
+
+@pytest.mark.parametrize("pad", [0, 2, 9])
+@pytest.mark.parametrize("fill", [0, 1e-9, 1e20])
+@pytest.mark.parametrize("kernel", [(1, 3), (4, 4), (5, 5), (2, 11)])
+def test_a_region_without_data_keeps_to_itself_along_lines(kernel, fill, pad):
+    x, w = normal(1, 32, 13, 50), normal(32, 32, *kernel)
+    x[:, :, 6:, 9:31] = fill
+    assert_as_direct(x, w, pad)
+
+
+def test_the_transforms_of_lines_overflow_nothing_that_is_finite():
+    x, w = normal(1, 32, 200) * np.float32(1e3), normal(32, 32, 5) * np.float32(1e33)
+    assert np.isfinite(convolve(x, w, 2)).all()
+    assert_as_direct(x, w, 2)
+
+
+@pytest.mark.parametrize("dilation", [1, 2, 7])
+@pytest.mark.parametrize("taps", [3, 4, 5, 9])
+def test_even_lines_keep_the_faster_method(taps, dilation):
+    x, w = normal(2, 32, 333), normal(48, 32, taps) / 10
+    y = convolve(x, w, 3, dilation=dilation)
+    assert np.mean(y != convolve(x, w, 3, dilation=dilation, optimize=False)) > 0.5
+    np.testing.assert_array_equal(y, convolve(x, w, 3, dilation=dilation, threads=1))
+    assert_as_direct(x, w, 3, dilation=dilation)

@@ -1,6 +1,7 @@
 // Pooling of channels-last tensors.
 #include <cmath>
 
+#include "kernels/primitives/column_sums.h"
 #include "kernels/primitives/scalar.h"
 #include "kernels/primitives/window.h"
 #include "runtime/kernel.h"
@@ -14,6 +15,8 @@ class Pool : public Kernel {
  protected:
   explicit Pool(const Setup& setup)
       : options_(setup), global_(setup.kernel().starts_with("Global")) {}
+
+  bool is_global() const { return global_; }
 
   Window window_over(const Tensor& x) const {
     require(x.rank() >= 3, "pooling needs at least 3 axes, but the input has ", x.rank());
@@ -140,6 +143,12 @@ class SumPool final : public Pool {
     const Tensor& x = call.input(0);
     const Window window = window_over(x);
     const int64_t channels = x.dim(-1);
+    if (averages_ && is_global() && x.dtype() == DType::kFloat && !x.empty()) {
+      const Tensor& y = call.output(0, x.dtype(), window.output_shape(x.dim(0), channels));
+      const int64_t area = window.input.count();
+      return sum_columns(call.run, x.data<float>(), {x.dim(0), area, channels}, area,
+                         y.data<float>());
+    }
     dispatch(Floats{}, x.dtype(), [&]<class T>() {
       fill(call, window, [&](const Stretch& stretch, const Tensor& y) {
         const T divisor = counted_taps(window, stretch);

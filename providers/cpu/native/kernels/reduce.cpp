@@ -1,5 +1,6 @@
 // Reductions over any set of axes, as one pass for each run of neighbouring axes.
 #include "kernels/primitives/axis.h"
+#include "kernels/primitives/column_sums.h"
 #include "kernels/primitives/convert.h"
 #include "kernels/primitives/scalar.h"
 #include "runtime/kernel.h"
@@ -155,6 +156,11 @@ void fold_axis(Run& run, Reduction kind, const T* x, const AroundAxis& sizes, in
   switch (kind) {
     case Reduction::kSum:
     case Reduction::kMean:
+      if constexpr (std::is_same_v<T, float>) {
+        if (sizes.inner >= kShortRow && sizes.length >= kRowsPerBlock) {
+          return sum_columns(run, x, sizes, divisor, y);
+        }
+      }
       return apply(Fold<T, Reduction::kSum>{});
     case Reduction::kSumOfMagnitudes:
       return apply(Fold<T, Reduction::kSumOfMagnitudes>{});

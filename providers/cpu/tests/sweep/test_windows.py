@@ -55,6 +55,19 @@ def test_convolution_along_one_axis(trial, inputs, outputs, length):
     )
 
 
+@sweeps(2 * PRODUCTS)
+def test_convolution_with_long_lines(trial, channels, length):
+    """With constant weights of a moderate size, this is Winograd's method along the last axis."""
+    lines, taps, gap = trial.pick((1, 5, 1), (1, 7, 3), (1, 11, 5), (5, 5, 1))
+    inputs, outputs, pad = 32 + channels // 32, trial.pick(32, 48), taps // 2 * gap
+    trial.check(
+        f"y = Conv <strides = [2, 1], dilations = [1, {gap}], pads = {[2, pad] * 2}> (x, w, b)",
+        {"x": trial.floats(trial.pick(1, 2), inputs, 2, length)},
+        w=trial.floats(outputs, inputs, lines, taps),
+        b=trial.floats(outputs),
+    )
+
+
 @sweeps(PRODUCTS // 16)
 def test_convolution_in_groups(trial, inputs, outputs, pixels):
     groups, side = trial.pick(2, 8), trial.pick(1, 3)
@@ -67,7 +80,7 @@ def test_convolution_in_groups(trial, inputs, outputs, pixels):
 
 @sweeps(ELEMENTS)
 def test_depthwise_convolution(trial, channels, pixels):
-    side = trial.pick(3, 5)
+    side = trial.pick(3, 5, 7)
     trial.check(
         f"y = Conv <group = {channels}, {window(side, trial.pick(1, 2))}> (x, w)",
         {"x": image(trial, channels, pixels)},
@@ -84,6 +97,22 @@ def test_separable_block(trial, narrow, wide, pixels):
         expand=trial.floats(wide, narrow, 1, 1),
         w=trial.floats(wide, 1, 3, 3),
         project=trial.floats(narrow, wide, 1, 1),
+    )
+
+
+@sweeps(PRODUCTS // 4)
+def test_block_with_a_gate(trial, wide, pixels):
+    """As in EfficientNet."""
+    side = trial.pick(3, 5)
+    place = window(side, trial.pick(1, 2))
+    trial.check(
+        f"e = Conv (x, expand); d = Conv <group = {wide}, {place}> (e, w); s = Sigmoid (d);"
+        "a = Mul (d, s); m = GlobalAveragePool (a); g = Sigmoid (m); y = Mul (g, a);"
+        "y1 = ReduceMean (a, axes)",
+        {"x": trial.floats(1, 16, 24, -(-pixels // 24))},
+        expand=trial.floats(wide, 16, 1, 1),
+        w=trial.floats(wide, 1, side, side),
+        axes=np.int64([2, 3]),
     )
 
 

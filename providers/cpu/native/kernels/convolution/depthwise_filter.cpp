@@ -1,5 +1,6 @@
 // Convolution in which each channel has a kernel of its own, vectorised across channels.
 #include "kernels/convolution/filter.h"
+#include "kernels/convolution/window_lines.h"
 
 namespace epkit {
 namespace {
@@ -27,7 +28,59 @@ class DepthwiseFilter final : public Filter {
   }
 
  private:
+  static constexpr int64_t kMaxLines = 16;
+
+  // Null unless the image has at most two axes, and its rows suit such a loop.
+  static simd::DepthwiseLoop row_loop(const Window& window) {
+    const int64_t width = window.kernel.back();
+    const bool suits = window.rank() <= 2 && window.kernel[0] <= kMaxLines &&
+                       window.dilations.back() == 1 && window.pads_before.back() <= width / 2 &&
+                       window.pads_after.back() <= width / 2;
+    return suits ? simd::table().depthwise_row(width, window.strides.back()) : nullptr;
+  }
+
   void convolve_pixels(const Convolution& c, int64_t first, int64_t count) const {
+    if (const simd::DepthwiseLoop loop = row_loop(c.window)) {
+      convolve_rows(loop, c, first, count);
+    } else {
+      convolve_stretches(c, first, count);
+    }
+  }
+
+  void convolve_rows(simd::DepthwiseLoop loop, const Convolution& c, int64_t first,
+                     int64_t count) const {
+    const Window& window = c.window;
+    const WindowLines lines(window);
+    const int64_t width = window.output.back();
+    for (int64_t pixel = first; pixel < first + count;) {
+      const int64_t column = pixel % width;
+      const int64_t pixels = std::min(width - column, first + count - pixel);
+      const float *inputs[kMaxLines], *weights[kMaxLines];
+      int64_t inside = 0;
+      const WindowLines::Place place = lines.place(pixel / width);
+      for (int64_t line = 0; line < lines.count; ++line) {
+        if (const int64_t start = lines.first_pixel(place, line); start >= 0) {
+          inputs[inside] = c.x + start % c.ring_pixels * channels_;
+          weights[inside++] = weights_.data() + line * window.kernel.back() * channels_;
+        }
+      }
+      const GemmOutput out = c.out.at(pixel - first, 0);
+      loop({.pixels = pixels,
+            .channels = channels_,
+            .lines = inside,
+            .inputs = inputs,
+            .weights = weights,
+            .input_pixels = window.input.back(),
+            .origin = column * window.strides.back() - window.pads_before.back(),
+            .bias = out.bias,
+            .residual = out.residual,
+            .activation = out.activation,
+            .output = out.c});
+      pixel += pixels;
+    }
+  }
+
+  void convolve_stretches(const Convolution& c, int64_t first, int64_t count) const {
     std::vector<const float*> pointers;
     for_each_stretch(c.window, first, first + count, [&](const Stretch& stretch) {
       const int64_t taps = std::ssize(stretch.taps);

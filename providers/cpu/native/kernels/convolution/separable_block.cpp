@@ -1,6 +1,6 @@
-// A depthwise convolution together with the dense one before it and the pointwise one after it, as
-// in MobileNet's blocks. The wide tensors between them are made and used a few rows at a time, and
-// never leave the cache of the core that made them.
+// A depthwise convolution together with the dense one before it, the pointwise one after it, or
+// both, as in MobileNet's blocks. The wide tensors between them are made and used a few rows at a
+// time, and never leave the cache of the core that made them.
 #include "kernels/convolution/conv.h"
 #include "runtime/program.h"
 
@@ -13,11 +13,15 @@ enum Input { kX, kResidual };
 constexpr int64_t kMinBandPixels = 48;
 // Neighbouring tasks both compute the rows that their windows share, so each needs enough rows.
 constexpr int64_t kMinTaskRows = 6;
+// Without a pointwise stage, a wide tensor that fits a core's cache is not worth those shared rows.
+constexpr int64_t kCachedFloats = 96 << 10;
 
 struct Stages {
   const Conv* expand;  // Optional.
   const Conv* depthwise;
-  const Conv* project;
+  const Conv* project;  // Optional.
+
+  const Conv& last() const { return project ? *project : *depthwise; }
 };
 
 // The block laid over one input. A row is one position along the first spatial axis, and rows are
@@ -32,31 +36,44 @@ class Bands {
       shape = expand_.output_shape(batch_, channels());
     }
     window_ = stages.depthwise->window(shape);
-    project_ = stages.project->window(window_.output_shape(batch_, channels()));
+    if (stages.project) {
+      project_ = stages.project->window(window_.output_shape(batch_, channels()));
+    }
     wide_row_ = window_.input.count(1, window_.rank());
     row_ = window_.output.count(1, window_.rank());
   }
 
-  Shape output_shape() const { return project_.output_shape(batch_, outputs()); }
+  Shape output_shape() const {
+    return (stages_.project ? project_ : window_).output_shape(batch_, outputs());
+  }
   int64_t rows() const { return batch_ * window_.output[0]; }
   bool suits(int threads) const {
-    return window_.rank() > 1 && project_.is_pointwise() && row_ > 0 && wide_row_ > 0 &&
+    const double wide_floats = 1.0 * batch_ * window_.input.count() * channels();
+    const bool pays =
+        stages_.project ? project_.is_pointwise() : wide_floats > threads * kCachedFloats;
+    return pays && window_.rank() > 1 && row_ > 0 && wide_row_ > 0 &&
            rows() >= threads * kMinTaskRows;
   }
 
-  double work() const { return 1.0 * rows() * row_ * channels() * (outputs() / 8.0 + 2); }
+  double work() const {
+    const int64_t narrow = stages_.project ? outputs() : stages_.expand->shape().inputs();
+    return 1.0 * rows() * row_ * channels() * (narrow / 8.0 + 2);
+  }
 
   void compute(Worker& worker, int64_t first, int64_t end, const GemmOutput& out) const {
     const Scratch<float> ring =
         worker.scratch<float>(stages_.expand ? ring_rows() * wide_row_ * channels() : 0);
-    const Scratch<float> band = worker.scratch<float>(band_rows() * row_ * channels());
+    const Scratch<float> band =
+        worker.scratch<float>(stages_.project ? band_rows() * row_ * channels() : 0);
     const int64_t height = window_.output[0];
     int64_t expanded = 0;  // The wide rows before this one are in the ring, or no longer needed.
     while (first < end) {
       // Bands are evened out, and none crosses into the next image.
       const int64_t left = std::min(end - first, height - first % height);
       const int64_t rows = ceil_div(left, ceil_div(left, band_rows()));
-      Convolution depthwise{window_, batch_, x_, output_of(*stages_.depthwise, band.span())};
+      const GemmOutput result = out.at(first * row_, 0);
+      Convolution depthwise{window_, batch_, x_,
+                            stages_.project ? output_of(*stages_.depthwise, band.span()) : result};
       if (stages_.expand) {
         const int64_t needed = wide_row_at(first + rows - 1, reach());
         expand(worker, std::max(expanded, wide_row_at(first, 0)), needed, ring.span());
@@ -65,15 +82,17 @@ class Bands {
         depthwise.ring_pixels = ring_rows() * wide_row_;
       }
       stages_.depthwise->filter().convolve_part(worker, depthwise, first * row_, rows * row_);
-      stages_.project->filter().convolve_part(
-          worker, {project_, batch_, band.data(), out.at(first * row_, 0)}, 0, rows * row_);
+      if (stages_.project) {
+        stages_.project->filter().convolve_part(worker, {project_, batch_, band.data(), result}, 0,
+                                                rows * row_);
+      }
       first += rows;
     }
   }
 
  private:
   int64_t channels() const { return stages_.depthwise->shape().outputs(); }
-  int64_t outputs() const { return stages_.project->shape().outputs(); }
+  int64_t outputs() const { return stages_.last().shape().outputs(); }
   int64_t reach() const { return (window_.kernel[0] - 1) * window_.dilations[0] + 1; }
   int64_t band_rows() const { return ceil_div(kMinBandPixels, row_); }
   int64_t ring_rows() const {
@@ -117,8 +136,10 @@ class SeparableBlock final : public Kernel {
     const auto stage = [&](int index) {
       return &dynamic_cast<const Conv&>(program_->kernel(index));
     };
-    const int last = program_->step_count() - 1;
-    stages_ = {last == 2 ? stage(0) : nullptr, stage(last - 1), stage(last)};
+    const int depthwise = setup.flag("expands") ? 1 : 0;
+    const bool projects = depthwise + 1 < program_->step_count();
+    stages_ = {depthwise ? stage(0) : nullptr, stage(depthwise),
+               projects ? stage(depthwise + 1) : nullptr};
   }
 
   void run(Call& call) const override {
@@ -127,17 +148,16 @@ class SeparableBlock final : public Kernel {
     if (!bands.suits(threads)) {
       return run_stages(call);
     }
-    const Conv& project = *stages_.project;
+    const Conv& last = stages_.last();
     const auto compute = [&](float* y, const float* residual, const simd::Activation& activation) {
-      const GemmOutput out{y, project.shape().outputs(), project.bias(), residual, activation};
+      const GemmOutput out{y, last.shape().outputs(), last.bias(), residual, activation};
       const int64_t rows = bands.rows();
       const int64_t tasks = threads * std::max<int64_t>(rows / (threads * 4 * kMinTaskRows), 1);
       call.run.parallel(tasks, threads, [&](int64_t task, Worker& worker) {
         bands.compute(worker, rows * task / tasks, rows * (task + 1) / tasks, out);
       });
     };
-    Epilogue(project.epilogue().activation(), kResidual)
-        .produce(call, bands.output_shape(), compute);
+    Epilogue(last.epilogue().activation(), kResidual).produce(call, bands.output_shape(), compute);
   }
 
  private:

@@ -3,41 +3,17 @@
 //
 // The method mixes all pixels of a tile and relies on them to cancel again. The rounding error of a
 // pixel far larger than its neighbours does not, so such a tile uses the direct method instead.
-#include <cfloat>
-
-#include "kernels/convolution/filter.h"
+#include "kernels/convolution/winograd.h"
 #include "kernels/primitives/scalar.h"
 
 namespace epkit {
 namespace {
 
+using namespace winograd;
+
 constexpr int kMaxPoints = 36;
-// With this many rows, a product's arithmetic outweighs the time to read its weights.
-constexpr int64_t kMinBlockTiles = 24;
-// A block's transformed inputs and outputs should stay in the second-level cache.
-constexpr int64_t kBlockFloats = 96 << 10;
-// Keeps the points of a tile from competing for one cache set.
-constexpr int64_t kSkew = 16;
-// Rounding errors scale with a tile's largest pixel. It may be up to this many times the largest
-// pixel of any one window, which leaves each result about four correct digits.
-constexpr float kMaxContrast = 64;
-// The transforms make no sum larger than this many times the products that it is made of.
-constexpr float kMaxGrowth = 1 << 14;
 // With more padding, some windows hold no pixel at all.
 constexpr int64_t kMaxPadding = 2;
-
-// The transformed tiles of a block: for each point, a matrix with a row per tile.
-struct Points {
-  Points(Worker& worker, int64_t points, int64_t tiles, int64_t channels)
-      : channels(channels),
-        stride(round_up(tiles * channels, 2 * kSkew) + kSkew),
-        floats(worker.scratch<float>(points * stride)) {}
-
-  float* at(int64_t point, int64_t tile) const { return &floats[point * stride + tile * channels]; }
-
-  int64_t channels, stride;
-  Scratch<float> floats;
-};
 
 // The tiles of one convolution, numbered along the rows of each image.
 struct Tiles {
@@ -208,9 +184,8 @@ class WinogradFilter final : public Filter {
                      places[place] = pixel < 0 ? zeros_.data() : c.x + pixel * inputs_;
                    });
     const float largest = transforms_.input(places, inputs_, points, stride);
-    const bool stays_finite =
-        largest * greater_of(largest_weight_ * inputs_, 1.0f) < FLT_MAX / kMaxGrowth;
-    tiles.uneven[tile] = !stays_finite || largest > kMaxContrast * least_of_centre(c, tiles, tile);
+    tiles.uneven[tile] =
+        is_uneven(largest, least_of_centre(c, tiles, tile), largest_weight_ * inputs_);
   }
 
   // A lower bound on the largest magnitude in each window of a tile. Every window holds one of the
@@ -270,6 +245,9 @@ class WinogradFilter final : public Filter {
 
 std::unique_ptr<Filter> make_winograd_filter(const FilterShape& shape, const float* weights,
                                              const float* scale, int size) {
+  if (shape.kernel != Shape{3, 3} && size == 4) {
+    return make_line_winograd_filter(shape, weights, scale);
+  }
   if (shape.groups != 1 || shape.kernel != Shape{3, 3} || (size != 2 && size != 4)) {
     throw std::logic_error("Winograd's method was chosen for a filter that it does not fit");
   }

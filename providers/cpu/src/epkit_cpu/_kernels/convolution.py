@@ -28,6 +28,7 @@ class Conv(Unary, Windowed, Activated, Reducible):
     Attributes:
         scale: A factor for each output channel. It needs constant float weights.
         winograd: The size of the output tiles of Winograd's method, or 0 for the direct method.
+            They are squares for a kernel of 3 by 3, and lines of 4 for any other.
     """
 
     weights: Value
@@ -49,8 +50,12 @@ class ConvTranspose(Unary, Windowed, Reducible):
 
 
 class SeparableBlock(Unary):
-    """Two or three `Conv` steps, one of them depthwise, that are computed together."""
+    """Two or three `Conv` steps that are computed together.
+
+    The first is depthwise, or with `expands` the second.
+    """
 
     residual: Value | None = None
     _: KW_ONLY
     stages: Routine
+    expands: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from epkit.sdk import DataType
@@ -15,40 +16,64 @@ _MIN_WINOGRAD_CHANNELS = 16
 # Tiles of 4 make the weights 4 times as large, and tiles of 2 nearly twice. Wide layers come with
 # small images, where reading weights is what takes the time.
 _MAX_CHANNEL_PAIRS = {4: 256 * 256, 2: 512 * 512}
+# Along one axis, narrow results leave too little to save, and the weights take twice the memory.
+_MIN_LINE_CHANNELS = 32
+_MAX_LINE_WEIGHTS = 256 << 10
 
 
 def fuse_separable_blocks(routine: Routine) -> None:
-    """Join a depthwise convolution with the pointwise one after it, and any dense one before it."""
+    """Join a depthwise convolution with a dense one before it and a pointwise one after it."""
     flow = Dataflow(routine)
     for depthwise in routine.steps_of(Conv):
         if not _is_depthwise(depthwise.kernel) or depthwise.kernel.residual:
             continue
         project = _next_conv(flow, depthwise)
-        if project is None or not _is_pointwise(project.kernel):
+        if project and not _is_pointwise(project.kernel):
+            project = None
+        expand = _expansion(flow, depthwise)
+        if not project and (not expand or _winograd_size(expand.kernel)):
             continue
-        stages = [depthwise, Step(project.kernel, project.outputs, project.nodes)]
-        expand = flow.producer(depthwise.kernel.x, Conv)
-        can_join = expand and _is_dense(expand.kernel) and not expand.kernel.residual
-        if expand and can_join and _next_conv(flow, expand):
-            stages.insert(0, expand)
-        x, residual, y = stages[0].kernel.x, project.kernel.residual, project.output
+        last = project or depthwise
+        stages = [
+            Step(step.kernel, step.outputs, step.nodes)
+            for step in (expand, depthwise, project)
+            if step
+        ]
+        x, residual, y = stages[0].kernel.x, last.kernel.residual, last.output
         if y is None or x.is_constant or (residual and residual.is_constant):
             continue
         inputs = (x, residual) if residual else (x,)
-        block: Step[Kernel] = project
-        block.kernel = SeparableBlock.from_inputs(inputs, stages=Routine(inputs, (y,), [*stages]))
+        block: Step[Kernel] = last
+        block.kernel = SeparableBlock.from_inputs(
+            inputs, stages=Routine(inputs, (y,), [*stages]), expands=expand is not None
+        )
         block.nodes = tuple(node for stage in stages for node in stage.nodes)
+
+
+def _expansion(flow: Dataflow, depthwise: Step[Conv]) -> Step[Conv] | None:
+    step = flow.producer(depthwise.kernel.x, Conv)
+    can_join = step and _is_dense(step.kernel) and not step.kernel.residual
+    return step if step and can_join and _next_conv(flow, step) else None
 
 
 def choose_winograd(routine: Routine) -> None:
     for step in routine.steps_of(Conv):
-        conv = step.kernel
-        if _is_dense(conv) and conv.bfloat16 is None:
-            conv.winograd = winograd_tile(_weight_shape(conv), conv.strides, conv.dilations)
+        step.kernel.winograd = _winograd_size(step.kernel)
+
+
+def _winograd_size(conv: Conv) -> int:
+    if not _is_dense(conv) or conv.bfloat16 is not None:
+        return 0
+    weights = _weight_shape(conv)
+    if weights[2:] == [3, 3]:
+        return winograd_tile(weights, conv.strides, conv.dilations)
+    fits = len(weights) <= 4 and weights[-1] >= 3 and set(conv.strides[-1:]) <= {1}
+    pays = min(weights[:2]) >= _MIN_LINE_CHANNELS and math.prod(weights) <= _MAX_LINE_WEIGHTS
+    return 4 if fits and pays else 0
 
 
 def winograd_tile(weights: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
-    """The size that is best for dense weights of this shape, or 0 if the direct method is."""
+    """The side of the best square tile for dense weights of this shape, or 0 if there is none."""
     if list(weights[2:]) != [3, 3] or not {*strides, *dilations} <= {1}:
         return 0
     outputs, inputs = weights[:2]
