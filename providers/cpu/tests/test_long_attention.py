@@ -46,7 +46,7 @@ def test_one_head_of_a_group_may_be_masked_from_every_key():
     assert_same(run_node("Attention", q, k, v, mask, opset=23)[0], attention(q, k, v, mask))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 9), (1, 700), (30, 9)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 9), (1, 700), (30, 9), (70, 400)])
 def test_a_nan_in_a_query_or_a_key_is_passed_on(queries, keys):
     q, k, v = operands(4, 2, queries, keys)
     q[0, 1, 0, 0] = k[1, 0, -1, 0] = np.nan
@@ -56,8 +56,39 @@ def test_a_nan_in_a_query_or_a_key_is_passed_on(queries, keys):
         assert_same(y, attention(q, k, v, 0))
 
 
-def test_the_number_of_threads_changes_no_bit():
-    model, feeds = node_model("Attention", *operands(6, 2, 1, 3000), opset=23)
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e9])
+@pytest.mark.parametrize("mask_rows", [1, 70])
+def test_a_prompt_with_padding_at_either_end(mask_rows, hidden):
+    q, k, v = operands(4, 2, 70, 500)
+    mask = np.zeros((2, 1, mask_rows, 500), np.float32)
+    mask[0, ..., :400] = mask[1, ..., 100:] = hidden
+    assert_same(run_node("Attention", q, k, v, mask, opset=23)[0], attention(q, k, v, mask))
+
+
+def test_one_query_of_a_prompt_may_be_masked_from_every_key():
+    q, k, v = operands(2, 2, 130, 300)
+    mask = normal(130, 300)
+    mask[[0, 77, 129]] = -np.inf
+    assert_same(run_node("Attention", q, k, v, mask, opset=23)[0], attention(q, k, v, mask))
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_the_largest_score_may_come_in_any_block_of_keys(direction):
+    q, k, v = operands(1, 1, 70, 1000)
+    mask = np.float32(direction * np.arange(1000) / 4 - 120)[None]
+    assert_same(run_node("Attention", q, k, v, mask, opset=23)[0], attention(q, k, v, mask), 1e-4)
+
+
+def test_values_whose_sum_would_overflow():
+    q, k, v = operands(1, 1, 70, 300)
+    (y,) = run_node("Attention", 0 * q, k, np.full_like(v, 1e38), opset=23)
+    assert_same(y, np.full_like(y, 1e38))
+
+
+@pytest.mark.parametrize(("heads", "queries", "causal"), [(6, 1, 0), (2, 600, 1)])
+def test_the_number_of_threads_changes_no_bit(heads, queries, causal):
+    q, k, v = (each[:1] for each in operands(heads, 2, queries, 3000))
+    model, feeds = node_model("Attention", q, k, v, opset=23, is_causal=causal)
     np.testing.assert_equal(run_cpu(model, feeds, threads=1), run_cpu(model, feeds, threads=2))
 
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/primitives/gemm.h"
+#include "kernels/primitives/query_panels.h"
 
 namespace epkit {
 namespace {
@@ -10,12 +11,6 @@ namespace {
 // With fewer queries than this, packing keys and values costs more than it saves.
 constexpr int64_t kMinQueriesToPack = 4;
 constexpr int64_t kFloatsPerLine = kAlignment / sizeof(float);
-
-KeyRange visible_keys(const AttentionProblem& p, int64_t batch, int64_t query) {
-  const KeyRange range = p.visible ? (*p.visible)(batch, query) : KeyRange{0, p.keys};
-  const int64_t begin = std::clamp<int64_t>(range.begin, 0, p.keys);
-  return {begin, std::clamp(range.end, begin, p.keys)};
-}
 
 struct Query {
   int64_t batch, head, row;
@@ -59,7 +54,8 @@ double work_of(const AttentionProblem& p) {
   return 1.0 * p.batch * p.heads * p.queries * p.keys * (4 + (p.head_size + p.value_size) / 8.0);
 }
 
-// For prompts. Keys and values are packed, and meet a block of one head's queries at a time.
+// For prompts. Most go in panels of queries. For the rest, keys and values are packed, and meet a
+// block of one head's queries at a time.
 class ManyQueries {
  public:
   explicit ManyQueries(const AttentionProblem& problem)
@@ -73,34 +69,39 @@ class ManyQueries {
   void run(Run& run) const {
     const int64_t heads = p_.batch * p_.heads;
     const int threads = run.threads_for(work_of(p_));
+    const int64_t width = simd::table().panel_width;
+    const bool in_panels =
+        p_.queries >= width && p_.softcap <= 0 && !p_.sinks && !p_.precision.loops;
+    const int64_t unit = in_panels ? width : block_rows_;
     // Each part packs the keys again, so heads are only cut up to keep all threads busy, or to keep
-    // tasks short.
-    constexpr int64_t kMaxBlocksPerPart = 16;
-    const int64_t blocks = ceil_div(p_.queries, block_rows_);
+    // tasks short and their queries in the cache.
+    const int64_t units = ceil_div(p_.queries, unit);
     const int64_t for_balance = threads > 1 ? ceil_div(2 * threads, heads) : 1;
-    const int64_t parts = std::clamp(for_balance, ceil_div(blocks, kMaxBlocksPerPart), blocks);
+    const int64_t parts = std::clamp(for_balance, ceil_div(units, kMaxPartQueries / unit), units);
+    const auto first_query = [&](int64_t part) {
+      return std::min(round_up(p_.queries * part / parts, in_panels ? width : 1), p_.queries);
+    };
     run.parallel(heads * parts, threads, [&](int64_t task, Worker& worker) {
       // Later queries see more keys. They go first, so that the short tasks even out the end.
       const int64_t head = task / parts, part = parts - 1 - task % parts;
-      attend_rows(worker, head / p_.heads, head % p_.heads, p_.queries * part / parts,
-                  p_.queries * (part + 1) / parts);
+      const QueryRange queries = {head / p_.heads, head % p_.heads, first_query(part),
+                                  first_query(part + 1)};
+      const auto in_rows = [&](const QueryRange& range) { attend_rows(worker, range); };
+      if (in_panels) {
+        attend_in_panels(worker, p_, queries, in_rows);
+      } else {
+        in_rows(queries);
+      }
     });
   }
 
  private:
-  // The least range that holds every key that these queries see.
-  KeyRange seen_by(int64_t batch, int64_t first, int64_t end) const {
-    KeyRange seen = visible_keys(p_, batch, first);
-    for (int64_t query = first + 1; query < end && p_.visible; ++query) {
-      const KeyRange range = visible_keys(p_, batch, query);
-      seen = {std::min(seen.begin, range.begin), std::max(seen.end, range.end)};
-    }
-    return seen;
-  }
+  static constexpr int64_t kMaxPartQueries = 512;
 
-  void attend_rows(Worker& worker, int64_t batch, int64_t head, int64_t first, int64_t end) const {
+  void attend_rows(Worker& worker, const QueryRange& queries) const {
+    const int64_t batch = queries.batch, head = queries.head, end = queries.end;
     // Keys that none of these queries sees may be a cache's unwritten rows, so they are not read.
-    const KeyRange packed = seen_by(batch, first, end);
+    const KeyRange packed = keys_seen_by(p_, queries);
     const auto part_of = [&](const Heads& all, int64_t size) {
       const float* const data = all.row(batch, head / (p_.heads / p_.kv_heads), packed.begin);
       return Matrix<float>{data, packed.size(), size, all.row_stride};
@@ -108,9 +109,9 @@ class ManyQueries {
     const PackedOperand k(worker, part_of(p_.k, p_.head_size).transposed(), p_.precision);
     const PackedOperand v(worker, part_of(p_.v, p_.value_size), p_.precision);
     const Scratch<float> scores = worker.scratch<float>(checked_mul(block_rows_, score_stride_));
-    for (int64_t block = first; block < end; block += block_rows_) {
+    for (int64_t block = queries.first; block < end; block += block_rows_) {
       const int64_t rows = std::min(block_rows_, end - block);
-      const int64_t keys = seen_by(batch, block, block + rows).end - packed.begin;
+      const int64_t keys = keys_seen_by(p_, {batch, head, block, block + rows}).end - packed.begin;
       const MatrixRows q({p_.q.row(batch, head, block), rows, p_.head_size, p_.q.row_stride});
       gemm(worker, q, rows, k.first_columns(keys), {scores.data(), score_stride_});
       for (int64_t row = 0; row < rows; ++row) {
