@@ -19,6 +19,9 @@ void free_aligned(void* block);
 void* map_pages(size_t bytes);
 void unmap_pages(void* pages, size_t bytes);
 
+// Only a range that is aligned to this size can be one huge page.
+constexpr int64_t kHugePage = 2 << 20;
+
 // Asks for fewer page faults and TLB misses in these whole pages. It is only advice.
 void prefer_huge_pages(void* pages, size_t bytes);
 

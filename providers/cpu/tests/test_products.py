@@ -190,3 +190,9 @@ def test_bad_operands_name_the_cause(op, shapes, attributes, cause):
     model, feeds = node_model(op, *(normal(*shape) for shape in shapes), **attributes)
     with pytest.raises(epkit.Error, match=cause):
         run_cpu(model, feeds)
+
+
+@pytest.mark.parametrize("columns", [80, 200, 1000])
+def test_the_number_of_threads_changes_no_bit_of_one_row(columns):
+    model, feeds = node_model("MatMul", normal(1, 700), normal(700, columns), constant=[1])
+    np.testing.assert_equal(run_cpu(model, feeds, threads=1), run_cpu(model, feeds, threads=2))

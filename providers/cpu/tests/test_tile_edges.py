@@ -127,6 +127,22 @@ def test_gemm_with_its_epilogue(columns, depth):
     )
 
 
+@pytest.mark.parametrize("finest", [1, 2**-8, 2**-12], ids=["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("depth", "columns"), [(40, 1663), (385, 321), (769, 130), (1100, 64)])
+def test_one_row_reads_several_panels_at_once(depth, columns, finest):
+    """`finest` decides in how few bits the weights are exact, and so how they are stored."""
+    w = whole(depth, columns, seed=1) + np.float32(finest) * whole(depth, columns, seed=2)
+    bias = whole(columns, seed=3)
+    sweep(
+        ["p = MatMul (x, w)", "b = Add (p, bias)", "r = Add (b, z)", "y = LeakyRelu (r)"],
+        [{"x": whole(1, depth).clip(-1, 1), "z": whole(1, columns, seed=4)}],
+        lambda x, z: np.maximum(r := x @ w + bias + z, np.float32(0.01) * r),
+        kernel="MatMul",
+        w=w,
+        bias=bias,
+    )
+
+
 @pytest.mark.parametrize(("side", "stride", "pad"), [(1, 1, 0), (2, 1, 1), (3, 2, 1)])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 65), (3, 16), (15, 7), (17, 33), (43, 64)])
 def test_convolution(inputs, outputs, side, stride, pad):
@@ -161,6 +177,23 @@ def test_winograd(inputs, outputs, sides):
         lambda x, z: (dense(x, w, pad=1) + bias + z).clip(0),
         kernel="Conv",
         tolerance=5e-5,
+        w=w,
+        bias=bias,
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "kernel"),
+    [(32, 32, (1, 3)), (33, 47, (1, 4)), (47, 33, (2, 5)), (65, 40, (3, 7)), (400, 65, (1, 8))],
+)
+def test_winograd_along_lines(inputs, outputs, kernel):
+    w, bias = normal(outputs, inputs, *kernel) / (4 * inputs**0.5), normal(outputs)
+    sweep(
+        channels_last(f"c = Conv <{window_attributes(1, 1)}> (t, w, bias)", "u = Tanh (c)"),
+        ({"x": normal(2, 3, width, inputs)} for width in (*range(20, 25), 131)),
+        lambda x: np.tanh(dense(x, w, pad=1) + bias),
+        kernel="Conv",
+        tolerance=2e-5,
         w=w,
         bias=bias,
     )
@@ -206,7 +239,7 @@ def test_transposed_convolution(outputs):
     )
 
 
-@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (7, 1)])
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (9, 1)])
 @pytest.mark.parametrize("channels", [3, 4, 9, 16, 31, 32, 49, 64, 85])
 def test_depthwise_convolution(channels, side, stride):
     w, bias = whole(channels, 1, side, side, seed=1), whole(channels, seed=2)
@@ -218,6 +251,28 @@ def test_depthwise_convolution(channels, side, stride):
         kernel="Conv",
         w=w,
         bias=bias,
+    )
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("pads", [(0, 0), (0, 2), (2, 1), (3, 4)])
+@pytest.mark.parametrize("height", [1, 2, 5, 17])
+def test_depthwise_convolution_with_uneven_padding(height, pads, stride):
+    w, window = whole(37, 1, height, 5, seed=1), f"strides = [{stride}, {stride}]"
+    before, after = pads
+
+    def expected(x):
+        padded = np.pad(x, [(0, 0), (after, before), pads, (0, 0)])
+        return depthwise(padded, w, stride=stride)
+
+    sweep(
+        channels_last(
+            f"u = Conv <group = 37, {window}, pads = {[after, before, before, after]}> (t, w)"
+        ),
+        ({"x": whole(2, 18, width, 37)} for width in (5, 6, 11, 30)),
+        expected,
+        kernel="Conv",
+        w=w,
     )
 
 
@@ -237,6 +292,37 @@ def test_separable_block(channels):
     )
 
 
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (5, 2)])
+def test_separable_block_without_a_pointwise_stage(side, stride):
+    """Only a wide tensor that is too large for the caches is made in bands."""
+    expand, w = whole(85, 5, 1, 1, seed=1), whole(85, 1, side, side, seed=3)
+    window = {"stride": stride, "pad": side // 2}
+    last = f"u = Conv <group = 85, {window_attributes(**window)}> (r, w)"
+    sweep(
+        channels_last("e = Conv (t, expand)", "r = Relu (e)", last),
+        ({"x": whole(*image, 5)} for image in [(1, 7, 7), (1, 99, 25), (3, 37, 49)]),
+        lambda x: depthwise(dense(x, expand).clip(0), w, **window),
+        kernel="SeparableBlock",
+        expand=expand,
+        w=w,
+    )
+
+
+@pytest.mark.parametrize(
+    ("node", "kernel"),
+    [("GlobalAveragePool (t)", "GlobalAveragePool"), ("ReduceMean (x, axes)", "ReduceMean")],
+)
+def test_means_of_images(node, kernel):
+    sizes = [*product([17], WIDTHS + around(256)), *product(around(32, 256, 512), [19])]
+    sweep(
+        channels_last(f"u = {node}") if "(t)" in node else [f"y = {node}"],
+        ({"x": whole(2, 1, *size)} for size in sizes),
+        lambda x: x.mean((1, 2), np.float64, keepdims=True),
+        kernel=kernel,
+        axes=np.int64([1, 2]),
+    )
+
+
 def test_max_pool():
     sweep(
         channels_last(f"u = MaxPool <kernel_shape = [3, 3], {window_attributes(1, 1)}> (t)"),
@@ -246,10 +332,10 @@ def test_max_pool():
     )
 
 
-@pytest.mark.parametrize("queries", [1, 3, 4, 7, 145])
+@pytest.mark.parametrize("queries", [1, 3, 4, 7, 64, 145])
 def test_attention(queries):
-    """Fewer than four queries read the keys and values unpacked."""
-    sizes = [*product(WIDTHS, [5]), *product([6], WIDTHS)] if queries < 10 else [(65, 17), (385, 4)]
+    """Fewer than four queries read the keys and values unpacked, and many go in panels."""
+    sizes = [*product(WIDTHS, [5]), *product([6], WIDTHS), *product(around(96, 192, 384), [17])]
     sweep(
         [
             "t = Transpose <perm = [0, 1, 3, 2]> (k)",

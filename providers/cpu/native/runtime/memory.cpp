@@ -17,7 +17,7 @@ constexpr int64_t kGuardBytes = kAddressSanitizer ? 4 * kAlignment : 0;
 constexpr int64_t kFirstChunk = 256 << 10;
 // Poisoning takes time even where pages are never touched.
 constexpr int64_t kLargeChunk = kAddressSanitizer ? 2 << 20 : 64 << 20;
-constexpr int64_t kHugePage = 2 << 20;
+using platform::kHugePage;
 
 [[noreturn]] void out_of_memory(int64_t bytes) {
   throw_fault(Fault::Kind::kOutOfMemory, message("cannot allocate ", bytes, " bytes"));

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "platform/platform.h"
+#include "runtime/shape.h"
 
 namespace epkit::packing {
 namespace {
@@ -50,10 +51,15 @@ const Bytes& Tape::take() {
 Bytes allocate(int64_t size) {
   check_allocation(size);
   if (size >= kMinMappedBytes) {
-    if (void* pages = platform::map_pages(size)) {
-      platform::prefer_huge_pages(pages, size);
-      const auto unmap = [size](void* block) { platform::unmap_pages(block, size); };
-      return {std::shared_ptr<void>(pages, unmap), size};
+    // Weights are read faster from huge pages. The pages skipped to align them are never touched.
+    const int64_t alignment = size >= platform::kHugePage ? platform::kHugePage : 1;
+    const int64_t mapped = size + alignment - 1;
+    if (void* pages = platform::map_pages(mapped)) {
+      auto* const block =
+          reinterpret_cast<void*>(round_up(reinterpret_cast<intptr_t>(pages), alignment));
+      platform::prefer_huge_pages(block, size);
+      const auto unmap = [pages, mapped](void*) { platform::unmap_pages(pages, mapped); };
+      return {std::shared_ptr<void>(block, unmap), size};
     }
   }
   return {std::shared_ptr<void>(heap_allocate(size), heap_free), size};

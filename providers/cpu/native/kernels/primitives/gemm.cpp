@@ -20,6 +20,8 @@ constexpr double kWorkPerProduct = 1.0 / 8;
 constexpr double kMaxProductsPerTask = 1 << 30;
 // Fewer may well stay in the cache, where widening them for each product would only cost time.
 constexpr int64_t kMinWeightsToNarrow = 64 << 10;
+// Fewer are close at hand, however they are read.
+constexpr int64_t kMinWeightsToStream = 16 << 10;
 
 int64_t padded(int64_t columns) {
   return round_up(columns, simd::table().lanes);
@@ -61,7 +63,7 @@ struct Region {
 // copy pays if they are read for many panels.
 bool crowds_the_cache(const RowSource::Block& rows, const Region& region, int64_t depth) {
   return rows.stride % 512 == 0 && rows.gaps.first >= depth && region.rows >= kMinBandRows &&
-         region.end_column - region.column >= 64;
+         region.end_column - region.column >= 512;
 }
 
 RowSource::Block fetch_rows(Worker& worker, const RowSource& a, const Region& region, int64_t k,
@@ -75,54 +77,91 @@ RowSource::Block fetch_rows(Worker& worker, const RowSource& a, const Region& re
   return compact;
 }
 
+// One block of the depth, for the rows of a region.
+struct Slab {
+  const RowSource::Block& rows;
+  const PackedMatrix& b;
+  const GemmOutput& out;
+  const Region& region;
+  int64_t k, depth;
+
+  bool is_last() const { return k + depth == b.words(); }
+
+  simd::GemmBlock block_at(int64_t column) const {
+    const GemmOutput part = out.at(region.row, column);
+    return {
+        .rows = region.rows,
+        .columns = std::min(simd::table().panel_width, region.end_column - column),
+        .depth = depth,
+        .a = rows.data,
+        .a_stride = rows.stride,
+        .a_gaps = rows.gaps,
+        .b = b.panel(k, column).data,
+        .c = part.c,
+        .c_stride = out.stride,
+        .accumulate = k > 0 || out.accumulate,
+        .bias = part.bias,
+        .residual = k == 0 ? part.residual : nullptr,
+        .activation = is_last() ? out.activation : simd::Activation{},
+        .upcoming = nullptr,
+        .upcoming_bytes = 0,
+        .scale = b.scale() ? b.scale() + column : nullptr,
+    };
+  }
+
+  // The panel at a column. Past the region, it is the weights that are likely to be used next.
+  simd::StoredView upcoming(int64_t column) const {
+    return column < region.end_column ? b.panel(k, column)
+           : !is_last()               ? b.panel(k + depth, region.column)
+           : column < b.columns()     ? b.panel(0, column)
+                                      : b.end();
+  }
+};
+
+// A single row spends its time reading B, which is faster in several long streams than in one.
+// Covers the region's whole panels, and gives the column after them.
+int64_t multiply_in_streams(const Slab& slab) {
+  const simd::Table& table = simd::table();
+  const int64_t panels = (slab.region.end_column - slab.region.column) / table.panel_width;
+  const int64_t turns = ceil_div(panels, simd::kPanelsAtOnce);
+  simd::GemmBlock blocks[simd::kPanelsAtOnce];
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    int64_t count = 0;
+    for (int64_t panel = turn; panel < panels; panel += turns) {
+      blocks[count++] = slab.block_at(slab.region.column + panel * table.panel_width);
+    }
+    table.gemm_row(blocks, count, slab.b.end().format);
+  }
+  return slab.region.column + panels * table.panel_width;
+}
+
 void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
                      const GemmOutput& out, const Region& region) {
   const simd::Table& table = simd::table();
   const auto multiply_block = b.bfloat16() ? b.bfloat16()->gemm : table.gemm;
-  const bool is_narrow = b.end().format != simd::StoredFormat::kFloat32;
+  const simd::StoredFormat format = b.end().format;
+  const bool is_narrow = format != simd::StoredFormat::kFloat32;
   const Scratch<float> widened =
       is_narrow ? worker.scratch<float>(b.block_depth() * table.panel_width) : Scratch<float>();
   int64_t k = 0;
   do {
     const int64_t depth = std::min(b.block_depth(), b.words() - k);
-    const bool last = k + depth == b.words();
     const RowSource::Block rows = fetch_rows(worker, a, region, k, depth);
-    for (int64_t column = region.column; column < region.end_column; column += table.panel_width) {
-      const GemmOutput part = out.at(region.row, column);
-      const int64_t next_column = column + table.panel_width;
-      // The last panel prefetches what follows it: the weights that the caller is likely to use
-      // next.
-      const simd::StoredView upcoming = next_column < region.end_column ? b.panel(k, next_column)
-                                        : !last ? b.panel(k + depth, region.column)
-                                        : next_column < b.columns() ? b.panel(0, next_column)
-                                                                    : b.end();
-      const int64_t columns = std::min(table.panel_width, region.end_column - column);
-      const simd::StoredView panel = b.panel(k, column);
-      simd::GemmBlock block = {
-          .rows = region.rows,
-          .columns = columns,
-          .depth = depth,
-          .a = rows.data,
-          .a_stride = rows.stride,
-          .a_gaps = rows.gaps,
-          .b = panel.data,
-          .c = part.c,
-          .c_stride = out.stride,
-          .accumulate = k > 0 || out.accumulate,
-          .bias = part.bias,
-          .residual = k == 0 ? part.residual : nullptr,
-          .activation = last ? out.activation : simd::Activation{},
-          .upcoming = upcoming.data,
-          .upcoming_bytes = depth * table.panel_width * (is_narrow ? 2 : 4),
-          .scale = b.scale() ? b.scale() + column : nullptr,
-      };
+    const Slab slab{rows, b, out, region, k, depth};
+    const bool in_streams = region.rows == 1 && !b.bfloat16() && rows.gaps.first >= depth &&
+                            b.words() * b.columns() >= kMinWeightsToStream;
+    int64_t column = in_streams ? multiply_in_streams(slab) : region.column;
+    for (; column < region.end_column; column += table.panel_width) {
+      simd::GemmBlock block = slab.block_at(column);
+      block.upcoming = slab.upcoming(column + table.panel_width).data;
+      block.upcoming_bytes = depth * table.panel_width * (is_narrow ? 2 : 4);
       // A single tile of rows, as in decoding, reads each weight once, so it widens them itself.
-      if (is_narrow && region.rows <= table.tile_rows && columns == table.panel_width) {
-        table.gemm_narrow(block, panel.format);
+      if (is_narrow && region.rows <= table.tile_rows && block.columns == table.panel_width) {
+        table.gemm_narrow(block, format);
         continue;
       }
       if (is_narrow) {
-        table.read_stored(panel, widened.data(), depth * padded(columns));
+        table.read_stored({block.b, format}, widened.data(), depth * padded(block.columns));
         block.b = widened.data();
       }
       multiply_block(block);
@@ -145,7 +184,9 @@ class Grid {
     const double products = 1.0 * rows / row_blocks_ * columns_ * b.words();
     column_blocks_ =
         std::max<int64_t>(ceil_div(wanted, row_blocks_), products / kMaxProductsPerTask);
-    column_blocks_ = std::min(column_blocks_, panels_);
+    // A single row needs a panel for each of its streams.
+    const int64_t most = rows > 1 ? panels_ : panels_ / simd::kPanelsAtOnce / threads * threads;
+    column_blocks_ = std::min({column_blocks_, std::max<int64_t>(most, threads), panels_});
   }
 
   int64_t count() const { return row_blocks_ * column_blocks_; }

@@ -31,7 +31,8 @@ class StripedProjection final : public Projection<float> {
  public:
   StripedProjection(const float* weights, int64_t outputs, int64_t inputs)
       : inputs_(inputs),
-        width_(round_up(ceil_div(kStripFloats, inputs), simd::table().panel_width)) {
+        width_(round_up(ceil_div(kStripFloats, inputs),
+                        simd::kPanelsAtOnce * simd::table().panel_width)) {
     for (int64_t first = 0; first < outputs; first += width_) {
       strips_.emplace_back(Matrix<float>{weights + first * inputs, inputs,
                                          std::min(width_, outputs - first), 1, inputs});
@@ -53,7 +54,7 @@ class StripedProjection final : public Projection<float> {
   }
 
  private:
-  static constexpr int64_t kStripFloats = 16 << 10;
+  static constexpr int64_t kStripFloats = 32 << 10;
 
   int64_t inputs_, width_;
   std::vector<PackedWeights> strips_;
