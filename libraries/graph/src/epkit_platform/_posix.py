@@ -30,6 +30,11 @@ def real_path(path: str | os.PathLike[str]) -> str:
     return os.path.realpath(path)
 
 
+def narrow_path(path: str | os.PathLike[str]) -> bytes:
+    """An existing path as a `char*` that `fopen` takes. Raises `OSError` if it has no such form."""
+    return os.fsencode(path)
+
+
 def is_within(path: str, folder: str) -> bool:
     """Whether one real path is another, or lies below it."""
     return os.path.join(path, "").startswith(os.path.join(folder, ""))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import msvcrt
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ntsecuritycon
+import win32api
 import win32file
 import win32security
 
@@ -46,6 +48,16 @@ _SUPERUSERS = (win32security.WinLocalSystemSid, win32security.WinBuiltinAdminist
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _seek_lock = threading.Lock()
+
+
+def narrow_path(path: str | os.PathLike[str]) -> bytes:
+    """In the system's code page, not in UTF-8. Where that lacks a letter, the 8.3 name serves."""
+    text = os.fsdecode(path)
+    with contextlib.suppress(UnicodeEncodeError):
+        return text.encode("mbcs")
+    with contextlib.suppress(UnicodeEncodeError), os_errors(text):
+        return str(win32api.GetShortPathName(text)).encode("mbcs")
+    raise OSError(errno.EILSEQ, "the system's code page cannot spell this path", text)
 
 
 def open_for_reading(path: str | os.PathLike[str]) -> int:

@@ -51,6 +51,7 @@ from ._platform import (
     after_fork as after_fork,
     architecture as architecture,
     library_name as library_name,
+    narrow_path as narrow_path,
     usable_processors as usable_processors,
     user_cache_folder as user_cache_folder,
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 import re
 import time
 from collections.abc import Iterable
@@ -18,7 +17,7 @@ from epkit_cuda._compiler import cache
 from epkit_cuda._compiler.cache import Cubin
 from epkit_cuda._compiler.toolchain import KERNELS, Toolchain, find_toolchain
 from epkit_cuda._log import logger
-from epkit_toolkit import usable_processors
+from epkit_toolkit import narrow_path, usable_processors
 
 # Line information changes no instruction, and lets profilers and debuggers show the source.
 _OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-lineinfo", "--ptxas-options=-v")
@@ -94,8 +93,11 @@ def _fingerprint_of_file(name: str) -> str:
 
 
 def _compile(source: str, architecture: int) -> Cubin:
-    includes = (f"-I{folder}" for folder in _toolchain().include_folders)
-    options = [os.fsencode(each) for each in (f"-arch=sm_{architecture}", *_OPTIONS, *includes)]
+    options = [each.encode() for each in (f"-arch=sm_{architecture}", *_OPTIONS)]
+    try:
+        options += [b"-I" + narrow_path(folder) for folder in _toolchain().include_folders]
+    except OSError as error:
+        raise DeviceError(f"NVRTC cannot be given its headers: {error}") from error
     if _call(nvrtc.nvrtcVersion) >= [12, 9]:
         options.append(b"--no-cache")  # Else it starts the driver, for a cache that we do not need.
     (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
