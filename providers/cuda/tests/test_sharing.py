@@ -139,7 +139,10 @@ def test_the_pool_serves_sizes_that_come_and_go_without_the_driver(gpu, stand_in
 
     def serve(sizes):
         for size in sizes.tolist():
-            blocks = pool.allocate(size // 4), pool.allocate_scratch([size, size // 2])
+            blocks = (
+                pool.allocate(size // 4),
+                pool.allocate_together([size, size // 2], briefly=True),
+            )
             del blocks
 
     serve(sizes[:200])

@@ -97,8 +97,8 @@ class CudaExecutable:
         ]
         tracer = Tracer(self._workspace.gpu.multiprocessors, self._options.use_tf32)
         outputs = self._program.trace(tracer, inputs, kind.in_place)
-        use_graphs = self._options.enable_cuda_graph
-        return functools.partial(Plan, self._workspace, tape, tracer, inputs, outputs, use_graphs)
+        rest = (self.in_place_outputs, self._options.enable_cuda_graph)
+        return functools.partial(Plan, self._workspace, tape, tracer, inputs, outputs, *rest)
 
     def _plan_ahead(self, partition: Partition) -> None:
         """With fixed shapes, kernels are compiled and weights uploaded before the first run."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +25,16 @@ _FEWEST_LAUNCHES_IN_A_GRAPH = 2
 
 
 class _Form(NamedTuple):
-    """What outputs on the device are like. `shape` and `nbytes` are slots of the tape."""
+    """What outputs on the device are like. `shape` and `nbytes` are slots of the tape.
+
+    Attributes:
+        is_cache: A decoder's caches are kept and dropped together, so they share one block.
+    """
 
     dtype: DataType
     shape: tuple[int, ...]
     nbytes: int
+    is_cache: bool
 
 
 class Plan:
@@ -45,6 +50,7 @@ class Plan:
         tracer: Tracer,
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
+        caches: Container[int],
         use_graphs: bool,
     ) -> None:
         self._workspace = workspace
@@ -63,7 +69,7 @@ class Plan:
                 self._host_outputs[position] = tensor.dtype, tensor.entries
             else:
                 shape, nbytes = map(tape.slot, tensor.shape), tape.slot(tensor.buffer.nbytes)
-                form = _Form(tensor.dtype, tuple(shape), nbytes)
+                form = _Form(tensor.dtype, tuple(shape), nbytes, position in caches)
                 self._device_outputs.setdefault(form, []).append(position)
 
         uses = [
@@ -97,7 +103,7 @@ class Plan:
         """`inputs` are those on the device. An output goes into its buffer, if it has that form."""
         workspace, pool = self._workspace, self._workspace.pool
         results: list[Any] = list(map(buffers.get, range(self._output_count)))
-        for (dtype, slots, nbytes), positions in self._device_outputs.items():
+        for (dtype, slots, nbytes, is_cache), positions in self._device_outputs.items():
             shape = tuple([numbers[slot] for slot in slots])
             new = [
                 position
@@ -106,17 +112,21 @@ class Plan:
                 or buffer.shape != shape
                 or buffer.dtype is not dtype
             ]
-            for position, block in zip(
-                new, pool.allocate_many(numbers[nbytes], len(new)), strict=True
-            ):
-                results[position] = CudaTensor(workspace, dtype, shape, block.address, block)
+            if is_cache:
+                places = pool.allocate_together([numbers[nbytes]] * len(new))
+            else:
+                places = [
+                    (each.address, each) for each in pool.allocate_many(numbers[nbytes], len(new))
+                ]
+            for position, (address, block) in zip(new, places, strict=True):
+                results[position] = CudaTensor(workspace, dtype, shape, address, block)
         for position, (dtype, entries) in self._host_outputs.items():
             results[position] = _evaluated(entries, dtype, numbers)
 
         if self._launches:
-            _blocks, scratch = pool.allocate_scratch([numbers[slot] for slot in self._scratch])
+            scratch = pool.allocate_together([numbers[at] for at in self._scratch], briefly=True)
             tensors = [*inputs, *map(results.__getitem__, self._returned)]
-            addresses = [each.address for each in tensors] + scratch
+            addresses = [each.address for each in tensors] + [address for address, _ in scratch]
             self._execute(numbers, addresses, inputs, context)
         return results
 

@@ -82,16 +82,16 @@ class Pool:
     def allocate(self, size: int) -> Block:
         return self.allocate_many(size, 1)[0]
 
-    def allocate_scratch(self, sizes: Sequence[int]) -> tuple[list[Block], list[int]]:
-        """What to hold during a run, and an address for each size."""
+    def allocate_together(
+        self, sizes: Sequence[int], *, briefly: bool = False
+    ) -> list[tuple[int, Block]]:
+        """An address for each size, with the block that has it. That is one block for them all."""
         if not self.keeps:
-            blocks = list(map(self.allocate_lasting, sizes))
-            return blocks, [block.address for block in blocks]
-        *offsets, total = itertools.accumulate(
-            [size + -size % _SMALLEST_BLOCK for size in sizes], initial=0
-        )
-        (block,) = self.allocate_many(total, 1, briefly=True)
-        return [block], [block.address + offset for offset in offsets]
+            return [(block.address, block) for block in map(self.allocate_lasting, sizes)]
+        rounded = [size + -size % _SMALLEST_BLOCK for size in sizes]
+        (block,) = self.allocate_many(sum(rounded), 1, briefly=briefly)
+        addresses = itertools.accumulate(rounded, initial=block.address)
+        return list(zip(addresses, [block] * len(sizes), strict=False))
 
     def allocate_many(self, size: int, count: int, *, briefly: bool = False) -> list[Block]:
         """They may be twice as large as asked for, or of any size if they are needed `briefly`."""
