@@ -114,6 +114,26 @@ def test_work_is_not_done_before_it_is_waited_for(gpu):
     assert not launch(gpu, "y[i] = x[i];", bug=0, wait=False).any()
 
 
+def test_a_wait_covers_only_the_streams_that_it_should(gpu):
+    address, targets = call(driver.cuMemAlloc, 4), np.zeros((2, 4), np.uint8)
+    blocking, non_blocking = (call(driver.cuStreamCreate, flags) for flags in (0, 1))
+    for stream, target in zip((blocking, non_blocking), targets, strict=True):
+        call(driver.cuMemcpyDtoHAsync, target, address, 4, stream)
+    call(driver.cuStreamSynchronize, 0)
+    assert targets.any(axis=1).tolist() == [True, False]
+    call(driver.cuCtxSynchronize)
+    assert targets.all()
+
+
+def test_waiting_for_the_device_breaks_a_capture(gpu):
+    stream, modes = call(driver.cuStreamCreate, 1), driver.CUstreamCaptureMode
+    call(driver.cuStreamBeginCapture, stream, modes.CU_STREAM_CAPTURE_MODE_RELAXED)
+    with pytest.raises(DeviceError, match="CAPTURE_UNSUPPORTED"):
+        call(driver.cuCtxSynchronize)
+    with pytest.raises(DeviceError, match="CAPTURE_INVALIDATED"):
+        call(driver.cuStreamEndCapture, stream)
+
+
 def test_an_unknown_instruction_is_refused_when_it_is_loaded(gpu, stand_in):
     with pytest.raises(DeviceError, match="INVALID_PTX"):
         launch(gpu, 'if (bug) asm volatile("nanosleep.u32 1;");', bug=0)

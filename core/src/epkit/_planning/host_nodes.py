@@ -7,9 +7,8 @@ from collections.abc import Collection
 
 from epkit.sdk import DataType, Graph, Node, Value
 from epkit_graph.ops.facts import MAX_ENTRIES
-from epkit_graph.ops.table import is_shape_arithmetic
+from epkit_graph.ops.table import is_shape_arithmetic, reads_only_a_shape
 
-_READ_ONLY_A_SHAPE = frozenset({"Shape", "Size"})
 _FILLING = frozenset({"ConstantOfShape", "Expand"})
 _FLOATS = frozenset({DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE})
 _INTEGERS = [DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)]
@@ -26,7 +25,7 @@ class ShapeArithmetic:
         """The nodes that compute sizes, indices or a few numbers from shapes and constants."""
         found = set()
         for node in graph.nodes:
-            if node.op in _READ_ONLY_A_SHAPE or self._continues(node):
+            if reads_only_a_shape(node) or self._continues(node):
                 found.add(node)
                 self._values.update(node.writes())
         return found

@@ -1,4 +1,4 @@
-"""epkit's CUDA provider: Python traces a partition into kernel launches, once for each shape.
+"""epkit's CUDA provider: Python traces a partition into kernel launches, which serve many sizes.
 
 Listing providers imports this module, so slow imports are put off until a session opens.
 """

@@ -34,7 +34,7 @@ class Options:
         gpu_mem_limit: The most bytes that the session may hold, its weights included.
         use_tf32: Lets float32 products and convolutions round their inputs to 10 bits of mantissa.
         user_compute_stream: The address of a stream, on which all of the session's work is queued.
-        enable_cuda_graph: Replay runs that repeat as CUDA graphs.
+        enable_cuda_graph: Launch a plan as one CUDA graph, from its second run on.
     """
 
     device_id: int = 0

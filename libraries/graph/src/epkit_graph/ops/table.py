@@ -54,6 +54,11 @@ def is_shape_arithmetic(node: Node) -> bool:
     return rule_of(node).compute is not None
 
 
+def reads_only_a_shape(node: Node) -> bool:
+    """Whether it is Shape or Size, which need none of their input's elements."""
+    return node.op in ("Shape", "Size")
+
+
 def compute_shape_arithmetic(node: Node, inputs: Sequence[Array | None]) -> Array:
     """The node's one output, from the contents of its `operands`. It may be a view of an input.
 

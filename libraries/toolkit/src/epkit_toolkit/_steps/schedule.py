@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from epkit.sdk import Array, CompileError, DataType, DeviceMemory, DeviceTensor, Node, Value
-from epkit_graph.ops.table import compute_shape_arithmetic, is_shape_arithmetic
+from epkit_graph.ops.table import compute_shape_arithmetic, is_shape_arithmetic, reads_only_a_shape
 from epkit_graph.support.frozen import frozen
 from epkit_graph.support.sharing import once_per_weight
 from epkit_toolkit._steps.listing import Listing, Operation, entry_for
 from epkit_toolkit._support.entry import Entry
-
-_READ_ONLY_A_SHAPE = frozenset({"Shape", "Size"})
 
 
 @frozen(slots=True, eq=False)
@@ -96,7 +94,7 @@ class Schedule:
         node = operation.node
         for at, value in enumerate(operation.operands):
             if operation.on_host:
-                yield value, None if node.op in _READ_ONLY_A_SHAPE else False
+                yield value, None if reads_only_a_shape(node) else False
             else:
                 wants_array = at in entry_for(node, self._entries).host_inputs
                 yield value, self._fits_device(value) and not wants_array
