@@ -72,7 +72,9 @@ def image_feeds(random):
     ],
     ids=["llama", "gpt", "resnet"],
 )
-def test_a_reused_plan_launches_what_a_new_trace_would(model, feeds_for, monkeypatch, traces):
+def test_a_reused_plan_launches_what_a_new_trace_would(
+    model, feeds_for, monkeypatch, traces, small_gpu
+):
     runs, random, find = [], np.random.default_rng(0), _plan_cache.PlanCache.fit
 
     def fit_and_trace_anew(cache, signature, trace):

@@ -76,9 +76,9 @@ class Compiled:
         self.output_types = output_types = tuple(declared for _, declared in outputs)
         self.checked_shapes: list[tuple[int, ...] | None] = [None] * len(outputs)
         tensors = [each if isinstance(each, TensorType) else None for each in output_types]
-        self.output_element_types = tuple(each and each.dtype for each in tensors)
-        self.output_dtypes = tuple(each and each.dtype.numpy for each in tensors)
-        self.output_shapes = tuple(each and each.shape for each in tensors)
+        self.output_element_types = tuple(each.dtype if each else None for each in tensors)
+        self.output_dtypes = tuple(each.dtype.numpy if each else None for each in tensors)
+        self.output_shapes = tuple(each.shape if each else None for each in tensors)
         self.call = _direct(loaded.executable)
         if loaded.require_intact is not None:
             self.call = _checked(self.call, loaded.require_intact)

@@ -157,7 +157,7 @@ def _lower_node(
     node: Node, is_needed: bool, tracer: Tracer, *inputs: Term | None
 ) -> Term | Sequence[Term | None]:
     if is_shape_arithmetic(node) and (is_needed or _is_small_and_known(node, inputs)):
-        known = [term and _on_host(term) for term in inputs]
+        known = [_on_host(term) if term else None for term in inputs]
         if result := compute_for_any_sizes(node, known):
             return result
         if is_needed:

@@ -61,7 +61,8 @@ class Calls:
         self._lists = _WORD * np.cumsum([0, *(len(call.arguments) for call in calls)])[:-1]
 
     def words(self, table: Array) -> Array:
-        return self.fixed + table[self._terms[0]] + table[self._terms[1]]
+        words: Array = self.fixed + table[self._terms].sum(axis=0)
+        return words
 
     def change(self, entries: Array) -> Change:
         """`entries` is true for those of the table that have changed."""

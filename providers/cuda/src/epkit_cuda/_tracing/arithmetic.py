@@ -24,7 +24,7 @@ _ON_FIRST = frozenset(
 
 def compute_known(node: Node, inputs: Sequence[Tensor | None]) -> Tensor:
     """The result for these very inputs. Any symbol among them is fixed."""
-    return Tensor.of(compute_shape_arithmetic(node, [each and each.known for each in inputs]))
+    return Tensor.of(compute_shape_arithmetic(node, _known(inputs)))
 
 
 def compute_for_any_sizes(node: Node, inputs: Sequence[Tensor | None]) -> Tensor | None:
@@ -35,7 +35,7 @@ def compute_for_any_sizes(node: Node, inputs: Sequence[Tensor | None]) -> Tensor
     if not any(map(_has_symbols, given)):
         return compute_known(node, inputs)
     if node.op in _ON_FIRST and not any(map(_has_symbols, given[1:])):
-        others = [each and each.known for each in inputs[1:]]
+        others = _known(inputs[1:])
         result: Array | None = compute_shape_arithmetic(node, [given[0].entries, *others])
     else:
         result = _on_objects(node, [np.asarray(each.entries, object) for each in given])
@@ -44,6 +44,10 @@ def compute_for_any_sizes(node: Node, inputs: Sequence[Tensor | None]) -> Tensor
     if result is None or not (result.dtype == bool or are_sizes(result, output.dtype)):
         return None  # A Python integer does not wrap around, as the node's type would.
     return Tensor.of(result, output.dtype)
+
+
+def _known(inputs: Sequence[Tensor | None]) -> list[Array | None]:
+    return [each.known if each else None for each in inputs]
 
 
 def _has_symbols(tensor: Tensor) -> bool:

@@ -139,7 +139,7 @@ class Symbol:
         self.equal: int | Symbol | None = None
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """Passes `isinstance(size, int)`, by which the shape rules tell a size that is known."""
         return int
 
@@ -151,7 +151,7 @@ class Symbol:
     __lshift__, __rlshift__ = _methods(operator.lshift)
     __rshift__, __rrshift__ = _methods(operator.rshift)
     __and__, __rand__ = _methods(operator.and_)
-    __eq__, __lt__, __le__, __gt__, __ge__ = (  # type: ignore[assignment]
+    __eq__, __lt__, __le__, __gt__, __ge__ = (
         _method(each) for each in (operator.eq, operator.lt, operator.le, operator.gt, operator.ge)
     )
 
