@@ -123,7 +123,25 @@ def test_a_residual_block_stays_in_bytes_and_channels_last():
     body = f"""{INPUT} {FILTER} {CONV} d = QuantizeLinear (c, t, q)  e = DequantizeLinear (d, t, q)
         g = Add (e, a)  h = Relu (g)  i = QuantizeLinear (h, t, q)  j = DequantizeLinear (i, t, q)
         k = MaxPool <kernel_shape = [2, 2]> (j)  y = QuantizeLinear (k, t, q)"""
-    assert kernels_for(body) == ["Transpose", "IntegerConv", "QuantizedAdd", "MaxPool", "Transpose"]
+    assert kernels_for(body) == ["Transpose", "IntegerConv", "MaxPool", "Transpose"]
+
+
+@pytest.mark.parametrize(
+    ("product", "terms", "sums_left"),
+    [
+        ("d = QuantizeLinear (c, t, q)  e = DequantizeLinear (d, t, q)", "a, e", 0),
+        ("d = QuantizeLinear (c, t, signed)  e = DequantizeLinear (d, t, signed)", "e, a", 0),
+        ("d = QuantizeLinear (c, t, q)  e = DequantizeLinear (d, t, q)", "e, e", 1),
+        ("d = QuantizeLinear (c, t, q)  e = DequantizeLinear (d, s, q)", "e, a", 1),
+        ("d = QuantizeLinear (c, t, q)  e = DequantizeLinear (d, t, p)", "e, a", 1),
+        ("r = Relu (c)  d = QuantizeLinear (r, t, q)  e = DequantizeLinear (d, t, q)", "e, a", 1),
+    ],
+)
+def test_a_product_takes_one_sum_of_its_bytes_as_they_were_meant(product, terms, sums_left):
+    body = f"""{INPUT} {FILTER} {CONV} {product}
+        g = Add ({terms})  h = QuantizeLinear (g, t, p)  i = DequantizeLinear (h, t, p)
+        j = Add (i, a)  y = QuantizeLinear (j, t, q)"""
+    assert kernels_for(body).count("QuantizedAdd") == sums_left + 1
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,14 @@ namespace epkit::simd {
 namespace {
 
 #if !EPKIT_DOTS
-// The first tile widens the weights, and leaves them in `widened` for the others.
-template <int Rows, bool First>
+// Where a tile gets its weights as words.
+enum class Widening {
+  kFirst,  // It widens them, and leaves them in `widened` for the others.
+  kLater,
+  kAlone,  // It is the only tile, and the weights have no zero points.
+};
+
+template <int Rows, Widening kWidening>
 [[gnu::noinline]] void word_tile(const IntegerBlock& block, Slab& slab, int64_t first_row,
                                  WordVec* widened) {
   IntegerTile<Rows> tile(block, slab, first_row);
@@ -21,19 +27,17 @@ template <int Rows, bool First>
       WordVec weights[kIntegerVectors];
       EPKIT_UNROLL
       for (int v = 0; v < kIntegerVectors; ++v) {
-        if constexpr (First) {
-          const WordVec bytes = load_as<WordVec>(b + v * kVectorBytes);
-          const WordVec zero = load_as<WordVec>(zeros + v * 2 * kLanes);
-          widened[v] = ((pair == 0 ? bytes << 8 : bytes) >> 8) - zero;
+        if constexpr (kWidening == Widening::kLater) {
+          weights[v] = widened[v];
+        } else {
+          weights[v] = widen_bytes(load_as<WordVec>(b + v * kVectorBytes), pair);
         }
-        weights[v] = widened[v];
+        if constexpr (kWidening == Widening::kFirst) {
+          weights[v] -= load_as<WordVec>(zeros + v * 2 * kLanes);
+          widened[v] = weights[v];
+        }
       }
-      EPKIT_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const IntVec inputs = splat_bytes(tile.a[row] + at + 4 * pair);
-        add_in_place(tile.sums[row][0], dot_words(inputs, weights[0]));
-        add_in_place(tile.sums[row][1], dot_words(inputs, weights[1]));
-      }
+      add_word_step(tile.sums, [&](int row) { return tile.a[row] + at + 4 * pair; }, weights);
     }
     b += kGroupBytes;
   });
@@ -41,9 +45,15 @@ template <int Rows, bool First>
 }
 
 void word_tiles(const IntegerBlock& block, Slab& slab) {
-  WordVec widened[kMaxStretchDepth / 2 * kIntegerVectors];
-  for_each_tile(block.rows, [&]<int Rows, bool First>(int64_t first_row) {
-    word_tile<Rows, First>(block, slab, first_row, widened);
+  WordVec widened[kSlabBytes / kVectorBytes];
+  for_each_tile(block.rows, [&]<int Rows>(int64_t first_row) {
+    if (first_row > 0) {
+      word_tile<Rows, Widening::kLater>(block, slab, first_row, widened);
+    } else if (block.rows == Rows && block.symmetric) {
+      word_tile<Rows, Widening::kAlone>(block, slab, 0, widened);
+    } else {
+      word_tile<Rows, Widening::kFirst>(block, slab, 0, widened);
+    }
   });
 }
 #endif
@@ -51,45 +61,55 @@ void word_tiles(const IntegerBlock& block, Slab& slab) {
 #if EPKIT_BYTE_FORMS
 constexpr int kByteTileRows = 3;
 
-// sums += factor * a * b, for a step of bytes.
-template <int Groups, int Rows>
+// sums += Factor * a * b, for a step of bytes.
+template <int Groups, int16_t Factor, int Rows>
 EPKIT_INLINE void byte_step(IntVec (&sums)[Rows][kIntegerVectors], const uint8_t* const (&a)[Rows],
-                            int64_t at, const int8_t* b, int16_t factor) {
+                            int64_t at, const int8_t* b) {
   WordVec partial[Rows][kIntegerVectors];
   EPKIT_UNROLL
   for (int group = 0; group < Groups; ++group, b += kGroupBytes) {
-    const IntVec weights[] = {load_as(b), load_as(b + kVectorBytes)};
+    IntVec weights[] = {load_as(b), load_as(b + kVectorBytes)};
+    side_by_side(weights[0], weights[1]);
     EPKIT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const IntVec inputs = splat_bytes(a[row] + at + group * kGroupDepth);
-      EPKIT_UNROLL
-      for (int v = 0; v < kIntegerVectors; ++v) {
-        if (group == 0) {
-          partial[row][v] = dot_bytes(inputs, weights[v]);
-        } else {
-          add_in_place(partial[row][v], dot_bytes(inputs, weights[v]));
-        }
-        if (group == Groups - 1) {
-          add_in_place(sums[row][v], dot_words(IntVec(partial[row][v]), WordVec{} + factor));
-        }
+      WordVec first = dot_bytes(inputs, weights[0]), second = dot_bytes(inputs, weights[1]);
+      side_by_side(first, second);
+      if (group == 0) {
+        partial[row][0] = first;
+        partial[row][1] = second;
+      } else {
+        add_in_place(partial[row][0], first);
+        add_in_place(partial[row][1], second);
       }
     }
+  }
+  // The factor is loaded anew in each step, since the weights need the last register.
+  static constexpr WordVec kFactors = WordVec{} + Factor;
+  const WordVec factor = *static_cast<const volatile WordVec*>(&kFactors);
+  const WordVec factors[] = {factor, factor};
+  EPKIT_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const IntVec words[] = {IntVec(partial[row][0]), IntVec(partial[row][1])};
+    add_word_dots(sums[row], words, factors);
   }
 }
 
 template <int Groups, int Rows = kByteTileRows>
-void byte_tiles(const IntegerBlock& block, Slab& slab, int64_t first_row = 0) {
+[[gnu::noinline]] void byte_tiles(const IntegerBlock& block, Slab& slab, int64_t first_row = 0) {
   for (; first_row + Rows <= block.rows; first_row += Rows) {
     IntegerTile<Rows> tile(block, slab, first_row);
     const int8_t* b = slab.b;
     tile.template for_each_step<Groups, 1>(block, slab, [&](int64_t at) EPKIT_INLINE_LAMBDA {
-      byte_step<Groups>(tile.sums, tile.a, at, b, 1);
+      byte_step<Groups, 1>(tile.sums, tile.a, at, b);
       b += Groups * kGroupBytes;
     });
     tile.write();
   }
   if constexpr (Rows > 1) {
-    byte_tiles<Groups, Rows - 1>(block, slab, first_row);
+    if (first_row < block.rows) {
+      byte_tiles<Groups, Rows - 1>(block, slab, first_row);
+    }
   }
 }
 #else
@@ -112,7 +132,7 @@ void multiply_slab(const IntegerBlock& block, Slab& slab) {
 
 void integer_gemm(const IntegerBlock& block) {
   const bool general = block.form == kGeneralForm;
-  const int64_t max_bytes = (general ? 1 : 2) * kMaxStretchDepth * kIntegerPanel;
+  const int64_t max_bytes = block.form == IntegerForm::kWords ? kSlabBytes / 2 : kSlabBytes;
   const int64_t tiles = block.rows / (general ? kGeneralTileRows : kByteTileRows);
   const IntegerStretch* const end = block.stretches + block.stretch_count;
   Slab slab = {};
@@ -131,37 +151,11 @@ void integer_gemm(const IntegerBlock& block) {
     multiply_slab(block, slab);
     slab.accumulates = true;
   } while (slab.end != end);
-}
-
-template <int Vectors>
-EPKIT_INLINE void depthwise_vectors(const IntegerDepthwise& block, const uint8_t* x, int32_t* y,
-                                    int64_t& channel, int64_t end) {
-  for (; channel + Vectors * kLanes <= end; channel += Vectors * kLanes) {
-    IntVec sums[Vectors] = {};
-    for (int64_t tap = 0; tap < block.taps; ++tap) {
-      const uint8_t* const inputs = x + block.tap_offsets[tap] + channel;
-      const int32_t* const weights = block.weights + tap * block.weight_stride + channel;
-      EPKIT_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        sums[v] += short_product(load_bytes(inputs + v * kLanes), load_as(weights + v * kLanes));
-      }
-    }
-    EPKIT_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      store_as(y + channel + v * kLanes, sums[v]);
-    }
+#if EPKIT_DOTS
+  if (block.row_sums) {
+    subtract_zero_points(block);
   }
-}
-
-void integer_depthwise(const IntegerDepthwise& block) {
-  const int64_t end = block.channels + kLanes - 1;
-  for (int64_t pixel = 0; pixel < block.pixels; ++pixel) {
-    const uint8_t* const x = block.x + block.pixel_offsets[pixel];
-    int32_t* const y = block.sums + pixel * block.sums_stride;
-    int64_t channel = 0;
-    depthwise_vectors<4>(block, x, y, channel, end);
-    depthwise_vectors<1>(block, x, y, channel, end);
-  }
+#endif
 }
 
 void integer_operand(IntegerForm form, const uint8_t* __restrict x, uint8_t flip,

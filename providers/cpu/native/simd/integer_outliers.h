@@ -20,7 +20,7 @@ int64_t split_outliers(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t
     return Eights(_mm256_sad_epu8(__m256i(bytes), __m256i{}));
   };
   const auto with_neighbours = [](Eights sums) {
-    return sums + Eights{sums[1], sums[0], sums[3], sums[2]};
+    return sums + Eights(_mm256_shuffle_epi32(__m256i(sums), 0x4e));
   };
   const __m256i order = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15));
@@ -28,7 +28,7 @@ int64_t split_outliers(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t
   const bool tiny = form == IntegerForm::kTinyInputs;
   const auto [flags, high_bits] = outliers;
   int64_t found = 0;
-  for (int64_t at = 0; at < count; at += kInputChunk) {
+  for (uint64_t at = 0; at < static_cast<uint64_t>(count); at += kInputChunk) {
     const Eights given = load_as<Eights>(x + at) ^ repeated(flip);
     Eights inputs = Eights(_mm256_shuffle_epi8(__m256i(given), order));
     Eights firsts = sums_of(inputs & kFirstPairs);
@@ -52,18 +52,55 @@ int64_t split_outliers(IntegerForm form, const uint8_t* x, uint8_t flip, uint8_t
   return found;
 }
 
-// Calls visit(k) with the start of each outlier among `depth` inputs.
-template <class Visit>
-EPKIT_INLINE void for_each_outlier(const uint8_t* flags, int64_t depth, Visit visit) {
-  constexpr int kInputsPerWord = 8 * kInputsPerFlag;
-  for (int64_t start = 0; start < depth; start += kInputsPerWord, flags += 8) {
-    // There are eight bits of flag for eight inputs.
-    uint64_t word = _bzhi_u64(load_as<uint64_t>(flags), least(depth - start, kInputsPerWord));
-    for (; word; word &= word - 1) {
-      visit(start + __builtin_ctzll(word));
+// A bit for each flag of a stretch.
+EPKIT_INLINE uint32_t flags_of(const uint8_t* flags, int64_t depth) {
+  static_assert(kMaxStretchDepth <= sizeof(__m256i) * kInputsPerFlag);
+  const uint32_t all = _mm256_movemask_epi8(__m256i(load_as<ByteVec>(flags) != 0));
+  return _bzhi_u32(all, depth / kInputsPerFlag);
+}
+
+// Outliers are rare and scattered. They are listed first, so that their bytes can be prefetched.
+template <int Groups>
+class OutlierList {
+ public:
+  OutlierList(int64_t panels, int64_t panel_bytes) : panels_(panels), panel_bytes_(panel_bytes) {}
+
+  EPKIT_INLINE void add(const uint8_t* inputs, const int8_t* b, int32_t* sums) {
+    __builtin_prefetch(inputs);
+    items_[count_++] = {inputs, b, sums};
+    if (count_ == kCapacity) {
+      multiply();
     }
   }
-}
+
+  // Empties the list.
+  [[gnu::noinline]] void multiply() {
+    const int64_t panels = panels_, panel_bytes = panel_bytes_;
+    for (const Item *item = items_, *end = items_ + count_; item != end; ++item) {
+      auto [inputs, b, target] = *item;
+      for (int64_t panel = 0; panel < panels; ++panel, b += panel_bytes, target += kIntegerPanel) {
+        IntVec sums[1][kIntegerVectors] = {{load_as(target), load_as(target + kLanes)}};
+        byte_step<Groups, 1 << kLowBits>(sums, {inputs}, 0, b);
+        store_as(target, sums[0][0]);
+        store_as(target + kLanes, sums[0][1]);
+      }
+    }
+    count_ = 0;
+  }
+
+ private:
+  static constexpr int kCapacity = 64;
+
+  struct Item {
+    const uint8_t* inputs;
+    const int8_t* b;
+    int32_t* sums;
+  };
+
+  const int64_t panels_, panel_bytes_;
+  int64_t count_ = 0;
+  Item items_[kCapacity];
+};
 
 template <int Groups>
 void add_outliers(const IntegerBlock& block, const Outliers& outliers, int64_t panels) {
@@ -71,25 +108,22 @@ void add_outliers(const IntegerBlock& block, const Outliers& outliers, int64_t p
   for (int64_t i = 0; i < block.stretch_count; ++i) {
     panel_bytes += block.stretches[i].depth * kIntegerPanel;
   }
-  const uint8_t* const high_bits[] = {outliers.high_bits};
+  OutlierList<Groups> list(panels, panel_bytes);
   const int8_t* b = block.b;
   for (int64_t i = 0; i < block.stretch_count; b += block.stretches[i++].depth * kIntegerPanel) {
     const IntegerStretch stretch = block.stretches[i];
     const int64_t offset = block.segment_offsets[stretch.segment] + stretch.start;
     for (int64_t row = 0; row < block.rows; ++row) {
       const uint64_t at = block.row_offsets[row] + offset;
-      for_each_outlier(outliers.flags + at / kInputsPerFlag, stretch.depth, [&](int64_t k) {
-        for (int64_t panel = 0; panel < panels; ++panel) {
-          int32_t* const target = block.sums + row * block.sums_stride + panel * kIntegerPanel;
-          IntVec sums[1][kIntegerVectors] = {{load_as(target), load_as(target + kLanes)}};
-          byte_step<Groups>(sums, high_bits, at + k, b + panel * panel_bytes + k * kIntegerPanel,
-                            1 << kLowBits);
-          store_as(target, sums[0][0]);
-          store_as(target + kLanes, sums[0][1]);
-        }
-      });
+      uint32_t flags = flags_of(outliers.flags + at / kInputsPerFlag, stretch.depth);
+      for (; flags; flags &= flags - 1) {
+        const int64_t k = __builtin_ctz(flags) * kInputsPerFlag;
+        list.add(outliers.high_bits + at + k, b + k * kIntegerPanel,
+                 block.sums + row * kStripColumns);
+      }
     }
   }
+  list.multiply();
 }
 
 void integer_outliers(const IntegerBlock& block, const Outliers& outliers, int64_t panels) {

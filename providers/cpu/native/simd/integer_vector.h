@@ -4,7 +4,7 @@
 #include "simd/vector.h"
 
 // Whether one instruction adds four products of bytes to a 32-bit sum.
-#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 #define EPKIT_DOTS true
 #else
 #define EPKIT_DOTS false
@@ -22,6 +22,7 @@ namespace {
 
 using WordVec = int16_t __attribute__((vector_size(4 * kLanes)));
 using UintVec = uint32_t __attribute__((vector_size(4 * kLanes)));
+using ByteVec = uint8_t __attribute__((vector_size(4 * kLanes)));
 using BytePerLane = uint8_t __attribute__((vector_size(kLanes)));
 
 template <class Vector = IntVec>
@@ -107,13 +108,72 @@ EPKIT_INLINE IntVec dot_words(IntVec a, WordVec b) {
 #endif
 }
 
-// The product of lanes that hold a uint8 with lanes that are within 16 bits.
-EPKIT_INLINE IntVec short_product(IntVec bytes, IntVec words) {
-#if defined(__x86_64__)
-  // The high words on the left are zero, so those on the right do not count.
-  return dot_words(bytes, WordVec(words));
+// Within each 16 bytes, those of one half of `a` and of the same half of `b`, taken in turns.
+template <bool High>
+EPKIT_INLINE ByteVec interleave(ByteVec a, ByteVec b) {
+#if defined(__AVX512F__)
+  return ByteVec(High ? _mm512_unpackhi_epi8(__m512i(a), __m512i(b))
+                      : _mm512_unpacklo_epi8(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return ByteVec(High ? _mm256_unpackhi_epi8(__m256i(a), __m256i(b))
+                      : _mm256_unpacklo_epi8(__m256i(a), __m256i(b)));
 #else
-  return bytes * words;
+  return High ? __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30,
+                                        15, 31)
+              : __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7,
+                                        23);
+#endif
+}
+
+// A uint8 to each word.
+EPKIT_INLINE WordVec load_words(const uint8_t* source) {
+#if defined(__AVX512F__)
+  return WordVec(_mm512_cvtepu8_epi16(load_as<__m256i>(source)));
+#elif defined(__AVX2__)
+  return WordVec(_mm256_cvtepu8_epi16(load_as<__m128i>(source)));
+#else
+  using Halves = int64_t __attribute__((vector_size(16)));
+  return WordVec(interleave<false>(ByteVec(Halves{load_as<int64_t>(source), 0}), ByteVec{}));
+#endif
+}
+
+// The even or the odd int8 of `bytes`.
+EPKIT_INLINE WordVec widen_bytes(WordVec bytes, bool odd) {
+  return (odd ? bytes : bytes << 8) >> 8;
+}
+
+#if defined(__AVX2__)
+// Four vectors are narrowed at once, by packing. That saturates, and works within each 16 bytes.
+// `round_to_words` rounds ties to even, and takes a NaN to the lowest word.
+#if defined(__AVX512F__)
+EPKIT_INLINE WordVec round_to_words(Vec a, Vec b) {
+  return WordVec(
+      _mm512_packs_epi32(_mm512_maskz_cvtps_epi32(0xffff, a), _mm512_maskz_cvtps_epi32(0xffff, b)));
+}
+
+EPKIT_INLINE ByteVec narrow_in_order(WordVec a, WordVec b) {
+  const IntVec packed = IntVec(_mm512_packus_epi16(__m512i(a), __m512i(b)));
+  return ByteVec(__builtin_shufflevector(packed, packed, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3,
+                                         7, 11, 15));
+}
+#else
+EPKIT_INLINE WordVec round_to_words(Vec a, Vec b) {
+  return WordVec(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)));
+}
+
+EPKIT_INLINE ByteVec narrow_in_order(WordVec a, WordVec b) {
+  const IntVec packed = IntVec(_mm256_packus_epi16(__m256i(a), __m256i(b)));
+  return ByteVec(__builtin_shufflevector(packed, packed, 0, 4, 1, 5, 2, 6, 3, 7));
+}
+#endif
+#endif
+
+// Has both computed by this point. Zen shares a tile's work out among its ports a few percent
+// better when two products come before their two additions.
+template <class Vector>
+EPKIT_INLINE void side_by_side([[maybe_unused]] Vector& a, [[maybe_unused]] Vector& b) {
+#if defined(__AVX2__)
+  asm("" : "+v"(a), "+v"(b));
 #endif
 }
 
@@ -128,7 +188,7 @@ EPKIT_INLINE void add_in_place(WordVec& sum, WordVec term) {
 }
 #endif
 
-#if !EPKIT_DOTS
+#if !EPKIT_DOTS || defined(__aarch64__)
 // sum += term, at exactly this point. Otherwise compilers reorder a tile's sums and spill them.
 EPKIT_INLINE void add_in_place(IntVec& sum, IntVec term) {
 #if defined(__AVX2__)

@@ -20,32 +20,32 @@ class Rounder {
   template <class Real>
   EPKIT_INLINE void store(uint8_t* y, int64_t count, Real real) const {
     int64_t done = 0;
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    // Packing saturates, and narrows four vectors at once. It works on uint8.
-    const uint8_t flip = rounding_.low < 0 ? kSignFlip : 0;
-    const __m256i zero = _mm256_set1_epi16(rounding_.zero + flip);
-    const __m256i low = _mm256_set1_epi8(rounding_.low + flip);
-    const auto rounded = [&](int64_t at) EPKIT_INLINE_LAMBDA {
-      return _mm256_cvtps_epi32(_mm256_min_ps(high_, real(at, kLanes)));
-    };
+#if defined(__AVX2__)
+    const uint8_t flip = rounding_.low < 0 ? kSignFlip : 0;  // Packing gives uint8.
+    const WordVec zero = WordVec{} + static_cast<int16_t>(rounding_.zero + flip);
+    const ByteVec low = ByteVec{} + static_cast<uint8_t>(rounding_.low + flip);
     const auto words = [&](int64_t at) EPKIT_INLINE_LAMBDA {
-      return _mm256_adds_epi16(_mm256_packs_epi32(rounded(at), rounded(at + kLanes)), zero);
+      return zero + round_to_words(at_most(real(at, kLanes), high_),
+                                   at_most(real(at + kLanes, kLanes), high_));
     };
     for (; done + 4 * kLanes <= count; done += 4 * kLanes) {
-      const __m256i bytes =
-          _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words(done), words(done + 2 * kLanes)),
-                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-      store_as(y + done, _mm256_max_epu8(bytes, low) ^ _mm256_set1_epi8(flip));
+      const ByteVec bytes = narrow_in_order(words(done), words(done + 2 * kLanes));
+      store_as(y + done, (bytes > low ? bytes : low) ^ flip);
     }
 #endif
     for_each_vector(count - done, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
-      const Vec x = real(done + at, lanes);
-      const Vec clipped = at_most(x > low_ ? x : low_, high_);
-      store_bytes(y + done + at, bits(clipped + kRoundingShift) + rounding_.zero, lanes);
+      store_bytes(y + done + at, bits(shifted(real(done + at, lanes))) + rounding_.zero, lanes);
     });
   }
 
+  // The byte of `x`, less its zero point.
+  EPKIT_INLINE Vec steps(Vec x) const { return shifted(x) - kRoundingShift; }
+
  private:
+  EPKIT_INLINE Vec shifted(Vec x) const {
+    return at_most(x > low_ ? x : low_, high_) + kRoundingShift;
+  }
+
   ByteRounding rounding_;
   Vec low_, high_;
 };
@@ -98,39 +98,55 @@ void add_bytes(ByteSource a, ByteSource b, ByteRounding rounding, uint8_t* y, in
   });
 }
 
-void integer_finish(const IntegerFinish& given) {
+template <IntegerFinish::Kind kKind>
+[[gnu::noinline]] void finish_rows(const IntegerFinish& given) {
+  using enum IntegerFinish::Kind;
   const IntegerFinish finish = given;  // A copy, which the stores cannot alias.
-  const Rounder rounder(finish.rounding);
+  const Rounder rounder(finish.rounding), sum_rounder(finish.sum_rounding);
   for (int64_t row = 0; row < finish.rows; ++row) {
     const int32_t* const sums = finish.sums + row * finish.sums_stride;
+    const int64_t first = row * finish.y_stride;
     const auto sum = [&](int64_t at) EPKIT_INLINE_LAMBDA {
       return load_as(sums + at) + load_as(finish.offsets + at);
     };
     const auto real = [&](int64_t at, int64_t) EPKIT_INLINE_LAMBDA {
       return to_floats(sum(at)) * load(finish.scales + at) + load(finish.bias + at);
     };
-    const int64_t first = row * finish.y_stride;
-    if (finish.kind == IntegerFinish::Kind::kByte) {
-      uint8_t* const y = static_cast<uint8_t*>(finish.y) + first;
-      rounder.store(y, finish.columns, real);
-      continue;
-    }
-    float* const y = static_cast<float*>(finish.y) + first;
-    const auto fill = [&](auto element) EPKIT_INLINE_LAMBDA {
+    const auto store_floats = [&](auto element) EPKIT_INLINE_LAMBDA {
       for_each_vector(finish.columns, [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
-        store(y + at, element(at, lanes), lanes);
+        store(static_cast<float*>(finish.y) + first + at, element(at, lanes), lanes);
       });
     };
-    if (finish.kind == IntegerFinish::Kind::kInt32) {
-      fill([&](int64_t at, int64_t) { return from_bits(sum(at)); });
+    if constexpr (kKind == kByte) {
+      rounder.store(static_cast<uint8_t*>(finish.y) + first, finish.columns, real);
+    } else if constexpr (kKind == kSumOfBytes) {
+      const auto total = [&](int64_t at, int64_t lanes) EPKIT_INLINE_LAMBDA {
+        return rounder.steps(real(at, lanes)) * finish.byte_scale +
+               load_real(finish.addend, first + at, lanes);
+      };
+      sum_rounder.store(static_cast<uint8_t*>(finish.y) + first, finish.columns, total);
+    } else if constexpr (kKind == kInt32) {
+      store_floats([&](int64_t at, int64_t) { return from_bits(sum(at)); });
     } else if (finish.residual) {
-      fill([&](int64_t at, int64_t lanes) {
+      store_floats([&](int64_t at, int64_t lanes) {
         return real(at, lanes) + load(finish.residual + first + at, lanes);
       });
     } else {
-      fill(real);
+      store_floats(real);
     }
-    if (finish.activation.kind != Activation::Kind::kNone) {
+  }
+}
+
+void integer_finish(const IntegerFinish& finish) {
+  using enum IntegerFinish::Kind;
+  const auto loop = finish.kind == kByte         ? finish_rows<kByte>
+                    : finish.kind == kSumOfBytes ? finish_rows<kSumOfBytes>
+                    : finish.kind == kInt32      ? finish_rows<kInt32>
+                                                 : finish_rows<kFloat>;
+  loop(finish);
+  if (finish.activation.kind != Activation::Kind::kNone) {
+    for (int64_t row = 0; row < finish.rows; ++row) {
+      float* const y = static_cast<float*>(finish.y) + row * finish.y_stride;
       table().activate(finish.activation, y, y, finish.columns);
     }
   }

@@ -36,14 +36,16 @@ enum class IntegerForm {
   // inputs of a 16-bit sum add up to no more than kMaxInputSum.
   kSmallInputs,
   kTinyInputs,
-  // Products of bytes go straight into 32 bits, so nothing need be small. B and the steps are as
-  // for kWords, and A has its bytes in order.
+  // Products of bytes go straight into 32 bits, so nothing need be small. A step is one group, with
+  // its depths in order, and B has the table's `weight_lift` added.
   kDots,
 };
 constexpr int kMaxWeightSum = 128;  // Times 255 is below 2^15.
 constexpr int kMaxInputSum = 256;   // Times -128 is -2^15.
 constexpr int kGroupDepth = 4;
-constexpr int kMaxStretchDepth = 512;
+constexpr int kMaxStretchDepth = 256;
+// Sums are kept in rows of this many, so that their results fill whole cache lines even as bytes.
+constexpr int64_t kStripColumns = 64;
 // Inputs are examined in chunks of kInputChunk, with an outlier flag for every kInputsPerFlag.
 constexpr int kInputChunk = 32;
 constexpr int kInputsPerFlag = 8;
@@ -63,32 +65,62 @@ struct Outliers {
 struct IntegerBlock {
   IntegerForm form;
   int64_t rows;
+  int64_t columns;   // The sums of the rest of the panel may be written too.
   const uint8_t* a;  // A segment of a row starts at a + row_offsets[i] + segment_offsets[j].
   const int64_t* row_offsets;
   const int64_t* segment_offsets;
   const IntegerStretch* stretches;
   int64_t stretch_count;
-  const int8_t* b;         // The groups of the stretches, in turn.
-  const int16_t* b_zeros;  // kWords and kDots: [column][2], to subtract from B.
-  int32_t* sums;
-  int64_t sums_stride;
+  const int8_t* b;          // The groups of the stretches, in turn.
+  const int16_t* b_zeros;   // kWords and kDots: [column][2], to subtract from B.
+  bool symmetric;           // Whether those are all zero.
+  const int32_t* row_sums;  // kDots: what `sum_rows` gives. Null if there is nothing to subtract.
+  int32_t* sums;            // [row][kStripColumns]
 };
 
-// sums[pixel][channel] of a channels-last depthwise convolution over uint8.
+// A 3x3 convolution by Winograd's method, which takes a tile of 6x6 inputs to 36 points and those
+// to 4x4 outputs. In integers it is exact, as long as no sum's magnitude reaches kMaxWinogradSum.
+constexpr int kWinogradInputSide = 6;
+constexpr int kWinogradOutputSide = 4;
+constexpr int kWinogradPoints = kWinogradInputSide * kWinogradInputSide;
+constexpr int kMaxWinogradChunk = 64;
+constexpr int64_t kMaxWinogradSum = 1 << 25;
+
+// The points of some tiles of inputs, as [chunk of channels][point][tile][channel].
+struct WinogradInputs {
+  int16_t* points;
+  int64_t channels;  // Whole groups.
+  int64_t tiles;
+  int64_t pitch;  // How many tiles a point has room for.
+};
+
+// The sums of those tiles, for one panel of columns.
+struct WinogradBlock {
+  WinogradInputs inputs;
+  int64_t columns;
+  const int8_t* b;  // In the general form, with the channels of each of the nine taps in turn.
+  const int16_t* b_zeros;
+  int32_t* products;  // Room for [point][pitch][panel].
+  int32_t* sums;      // [line of a tile][tile][pixel of the line][kStripColumns]
+  int64_t line_stride;
+};
+
+// sums[pixel][channel] of a channels-last depthwise convolution over uint8. It takes the taps in
+// pairs, and the channels in bands of four vectors.
 struct IntegerDepthwise {
-  int64_t pixels, channels, taps;
-  const uint8_t* x;  // Whole vectors are read, so it needs slack at its end.
+  int64_t pixels, channels, pairs;
+  const uint8_t* x;  // Whole bands are read, so it needs slack at its end.
   const int64_t* pixel_offsets;
   const int64_t* tap_offsets;
-  const int32_t* weights;  // [tap][weight_stride], each within 16 bits.
-  int64_t weight_stride;
+  // [band][pair][vector][lane][tap]. Each 16 channels of a band give four to each vector in turn.
+  const int16_t* weights;
   int32_t* sums;
   int64_t sums_stride;
 };
 
 // Turns sums into results: (sum + offset) * scale + bias, for each column's own three.
 struct IntegerFinish {
-  enum class Kind { kInt32, kFloat, kByte };
+  enum class Kind { kInt32, kFloat, kByte, kSumOfBytes };
 
   Kind kind;
   int64_t rows, columns;
@@ -98,7 +130,12 @@ struct IntegerFinish {
   const float* bias;
   const float* residual;  // kFloat: laid out like y, and added. May be null.
   Activation activation;  // kFloat
-  ByteRounding rounding;  // kByte
+  ByteRounding rounding;  // kByte and kSumOfBytes
+  // kSumOfBytes goes on as `add_bytes` would, with that byte and one of `addend`, which is laid out
+  // like y and may be y.
+  float byte_scale;
+  ByteSource addend;
+  ByteRounding sum_rounding;
   int64_t sums_stride;
   void* y;
   int64_t y_stride;
@@ -128,11 +165,19 @@ struct QuantizedTable {
   int64_t integer_tile_rows;  // An IntegerBlock is fastest with a multiple of this many rows.
   IntegerForm general_form;   // The form for any operands: kDots where available, else kWords.
   bool has_byte_forms;        // Whether there are the forms that sum bytes in 16 bits.
+  uint8_t weight_lift;        // 128 where kDots multiplies uint8 by uint8, else 0.
   int64_t low_bit_panel_width;
 
   void (*integer_gemm)(const IntegerBlock& block);
+  // For kDots: the sum of the bytes that a product reads in each row of A.
+  void (*sum_rows)(const IntegerBlock& block, int32_t* row_sums);
   // Adds the outliers' share to the sums of this panel and of those that follow it.
   void (*integer_outliers)(const IntegerBlock& block, const Outliers& outliers, int64_t panels);
+  // Sets one tile's points. Each of its 36 places has the channels of a pixel, which stand for
+  // (byte ^ flip) - zero. These two are null where the method does not pay.
+  void (*winograd_input)(const uint8_t* const* places, uint8_t flip, uint8_t zero,
+                         const WinogradInputs& inputs, int64_t tile);
+  void (*winograd_gemm)(const WinogradBlock& block);
   void (*integer_depthwise)(const IntegerDepthwise& block);
   void (*integer_finish)(const IntegerFinish& finish);
   // y = x ^ flip, as words for kWords and as bytes for kSmallWeights and kDots.

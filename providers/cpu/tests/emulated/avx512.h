@@ -64,6 +64,25 @@ inline __m512i maskz_cvtepu8_epi32(__mmask16 mask, __m128i x) {
   return __m512i(keep_lanes(mask, __builtin_convertvector(__v16qu(x), __v16si)));
 }
 
+inline __m512i cvtepu8_epi16(__m256i x) {
+  return __m512i(__builtin_convertvector(__v32qu(x), __v32hi));
+}
+
+inline __m512i maskz_cvtps_epi32(__mmask16 mask, __m512 x) {
+  const auto [low, high] = std::bit_cast<Halves<__v8sf>>(x);
+  const Halves<__v4di> whole = {_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high)};
+  return __m512i(keep_lanes(mask, std::bit_cast<__v16si>(whole)));
+}
+
+// Two bits of `choice` pick each piece of four lanes: the first two from `a`, the others from `b`.
+inline __m512i maskz_shuffle_i32x4(__mmask16 mask, __m512i a, __m512i b, int choice) {
+  __v16si picked = {};
+  for (int lane = 0; lane < 16; ++lane) {
+    picked[lane] = __v16si(lane < 8 ? a : b)[(choice >> lane / 4 * 2 & 3) * 4 + lane % 4];
+  }
+  return __m512i(keep_lanes(mask, picked));
+}
+
 inline __m512 maskz_cvtph_ps(__mmask16 mask, __m256i x) {
   const auto [low, high] = std::bit_cast<Halves<__v2di>>(x);
   const Halves<__v8sf> wide = {_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)};
@@ -122,10 +141,20 @@ inline __m512bh cvtne2ps_pbh(__m512 high, __m512 low) {
 #define _mm512_maskz_cvtps_ph(mask, x, rounding) emulated::maskz_cvtps_ph<rounding>(mask, x)
 #define _mm512_maskz_cvtph_ps emulated::maskz_cvtph_ps
 #define _mm512_maskz_cvtepu8_epi32 emulated::maskz_cvtepu8_epi32
+#undef _mm512_maskz_shuffle_i32x4
+#define _mm512_maskz_shuffle_i32x4 emulated::maskz_shuffle_i32x4
+#define _mm512_maskz_cvtps_epi32 emulated::maskz_cvtps_epi32
+#define _mm512_cvtepu8_epi16 emulated::cvtepu8_epi16
 #define _mm512_maskz_loadu_ps emulated::maskz_loadu_ps
 #define _mm512_mask_storeu_ps emulated::mask_storeu_ps
 #define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_madd_epi16(a, b) EPKIT_BY_HALVES(_mm256_madd_epi16, a, b)
+#define _mm512_dpwssd_epi32(sum, a, b) __m512i(__v16su(sum) + __v16su(_mm512_madd_epi16(a, b)))
+#define _mm512_maddubs_epi16(a, b) EPKIT_BY_HALVES(_mm256_maddubs_epi16, a, b)
+#define _mm512_packs_epi32(a, b) EPKIT_BY_HALVES(_mm256_packs_epi32, a, b)
+#define _mm512_packus_epi16(a, b) EPKIT_BY_HALVES(_mm256_packus_epi16, a, b)
+#define _mm512_unpacklo_epi8(a, b) EPKIT_BY_HALVES(_mm256_unpacklo_epi8, a, b)
+#define _mm512_unpackhi_epi8(a, b) EPKIT_BY_HALVES(_mm256_unpackhi_epi8, a, b)
 #define _mm512_shuffle_epi8(a, b) EPKIT_BY_HALVES(_mm256_shuffle_epi8, a, b)

@@ -1,6 +1,7 @@
 // IntegerConv: behind ConvInteger, QLinearConv and quantized Conv groups. Channels come last.
 #include "kernels/convolution/filter.h"
 #include "kernels/quantized/bytes.h"
+#include "kernels/quantized/integer_winograd.h"
 #include "kernels/quantized/padded_image.h"
 
 namespace epkit {
@@ -17,6 +18,9 @@ struct GivenWeights {
                               : 0) {
     check_zero_point(weights, zero_points);
   }
+
+  // An output's zero point, moved to uint8 as `flip` moves the weights.
+  int zero(int64_t output) const { return (zeros ? zeros[output * zero_step] : 0) ^ flip; }
 
   FilterShape shape;
   const uint8_t* data;
@@ -35,6 +39,25 @@ void put_taps_first(const uint8_t* weights, int64_t inputs, int64_t taps, uint8_
   }
 }
 
+// No sum of a convolution has a larger magnitude than this, whatever its input.
+int64_t largest_sum(const GivenWeights& given) {
+  const int64_t depth = given.shape.group_inputs * given.shape.kernel.count();
+  int64_t largest = 0;
+  for (int64_t output = 0; output < given.shape.outputs(); ++output) {
+    const uint8_t* const weights = given.data + output * depth;
+    const uint8_t zero = given.zero(output);
+    int32_t sum = -zero * depth, magnitudes = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      const uint8_t weight = weights[k] ^ given.flip;
+      sum += weight;
+      magnitudes += std::abs(weight - zero);
+    }
+    // Either the positive weights meet the largest inputs, or the negative ones.
+    largest = std::max(largest, (magnitudes + std::abs(int64_t{sum})) / 2);
+  }
+  return largest * UINT8_MAX;
+}
+
 class IntegerFilter {
  public:
   virtual ~IntegerFilter() = default;
@@ -44,7 +67,8 @@ class IntegerFilter {
 
 class GemmFilter final : public IntegerFilter {
  public:
-  GemmFilter(const GivenWeights& given, bool undilated, bool reused)
+  // With `unit_steps`, no axis has a stride or a dilation.
+  GemmFilter(const GivenWeights& given, bool undilated, bool unit_steps, bool reused)
       : group_inputs_(given.shape.group_inputs) {
     const FilterShape& shape = given.shape;
     const int64_t taps = shape.kernel.count();
@@ -54,6 +78,10 @@ class GemmFilter final : public IntegerFilter {
       merged_taps_ = shape.kernel.back();
     }
     packing::replaces(given.data);
+    if (unit_steps && suits_winograd(shape)) {
+      packing::pack_or_restore([&] { winograd_ = largest_sum(given) < simd::kMaxWinogradSum; },
+                               winograd_);
+    }
     const bool reorders = taps > 1 && depth > 0 && !packing::replaying();
     const HeapArray<uint8_t> reordered(reorders ? shape.group_outputs * depth : 0);
     for (int64_t group = 0; group < shape.groups; ++group) {
@@ -74,15 +102,22 @@ class GemmFilter final : public IntegerFilter {
           .zeros = given.zeros ? given.zeros + first * given.zero_step : nullptr,
           .zero_step = given.zero_step};
       // The groups read the same padded image, so they must use the same IntegerForm.
-      groups_.emplace_back(matrix, reused && shape.groups == 1);
+      // Winograd's method reads the general form.
+      groups_.emplace_back(matrix, reused && shape.groups == 1 && !winograd_);
     }
   }
 
   void convolve(Run& run, const Tensor& x, uint8_t zero, const Window& window,
                 IntegerResult& result) const override {
-    const bool may_be_small = groups_.size() == 1 && groups_[0].suits_small_inputs() && zero == 0;
-    const simd::IntegerForm form = may_be_small ? form_for_inputs(x) : operand_form(groups_[0]);
-    PaddedImage image(run, x, zero, window, form, merged_taps_ > 1);
+    using enum PaddedImage::Reading;
+    const bool grouped = groups_.size() > 1;
+    const auto [form, cost] =
+        grouped ? FormChoice{groups_[0].form(), 1} : choose_form(groups_[0], x, zero);
+    if (winograd_ && winograd_cost(run, x.dim(0), window, groups_[0]) < cost) {
+      return winograd_convolve(run, x, zero, window, groups_[0], result);
+    }
+    const auto reading = grouped ? kGroups : merged_taps_ > 1 ? kLines : kPixels;
+    PaddedImage image(run, x, zero, window, form, reading);
     image.merge_taps(merged_taps_);
     for (int64_t group = 0; group < std::ssize(groups_); ++group) {
       const IntegerWeights& weights = groups_[group];
@@ -95,6 +130,7 @@ class GemmFilter final : public IntegerFilter {
  private:
   int64_t group_inputs_;
   int64_t merged_taps_ = 1;
+  bool winograd_ = false;
   std::vector<IntegerWeights> groups_;
 };
 
@@ -103,14 +139,18 @@ class DepthwiseFilter final : public IntegerFilter {
   explicit DepthwiseFilter(const GivenWeights& given)
       : channels_(given.shape.groups),
         taps_(given.shape.kernel.count()),
-        stride_(round_up(channels_, simd::table().lanes)),
-        weights_(taps_ * stride_),
+        pairs_(ceil_div(taps_, 2)),
+        stride_(round_up(channels_, band_)),
+        weights_(2 * pairs_ * stride_),
         sums_(channels_) {
+    std::ranges::fill(weights_.span(), 0);
     for (int64_t channel = 0; channel < channels_; ++channel) {
-      const int zero = (given.zeros ? given.zeros[channel * given.zero_step] : 0) ^ given.flip;
+      const int64_t within = channel % band_;
+      const int64_t lane = within % 16 / 4 * (band_ / 4) + within / 16 * 4 + within % 4;
+      int16_t* const first = weights_.data() + 2 * ((channel - within) * pairs_ + lane);
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        const int weight = (given.data[channel * taps_ + tap] ^ given.flip) - zero;
-        weights_[tap * stride_ + channel] = weight;
+        const int weight = (given.data[channel * taps_ + tap] ^ given.flip) - given.zero(channel);
+        first[tap / 2 * 2 * band_ + tap % 2] = weight;
         sums_[channel] += weight;
       }
     }
@@ -118,32 +158,44 @@ class DepthwiseFilter final : public IntegerFilter {
 
   void convolve(Run& run, const Tensor& x, uint8_t zero, const Window& window,
                 IntegerResult& result) const override {
-    constexpr int64_t kSumsPerTask = 4 << 10;
-    const PaddedImage image(run, x, zero, window, simd::IntegerForm::kSmallWeights, true);
+    constexpr int64_t kSumsAtOnce = 2 << 10;
+    const PaddedImage image(run, x, zero, window, simd::IntegerForm::kSmallWeights,
+                            PaddedImage::Reading::kLines);
     const IntegerRows rows = image.rows();
+    // A tap without a partner is paired with the first tap again, under weights of zero.
+    const Scratch<int64_t> tap_offsets = run.scratch<int64_t>(2 * pairs_);
+    std::fill(std::copy_n(rows.segment_offsets, taps_, tap_offsets.data()),
+              tap_offsets.data() + 2 * pairs_, 0);
     result.set_zero_point(zero, sums_.data(), 0, channels_);
-    const int64_t block = ceil_div(kSumsPerTask, stride_);
+    const int64_t block = ceil_div(kSumsAtOnce, stride_);
+    const int64_t tasks = ceil_div(rows.count, kBlocksPerTask * block);
     const int threads = run.threads_for(rows.count * channels_ * (taps_ / 4.0));
-    run.parallel(ceil_div(rows.count, block), threads, [&](int64_t task, Worker& worker) {
-      const int64_t pixels = std::min(block, rows.count - task * block);
-      const Scratch<int32_t> sums = worker.scratch<int32_t>(pixels * stride_);
-      simd::quantized_table().integer_depthwise({.pixels = pixels,
-                                                 .channels = channels_,
-                                                 .taps = taps_,
-                                                 .x = rows.data,
-                                                 .pixel_offsets = rows.row_offsets + task * block,
-                                                 .tap_offsets = rows.segment_offsets,
-                                                 .weights = weights_.data(),
-                                                 .weight_stride = stride_,
-                                                 .sums = sums.data(),
-                                                 .sums_stride = stride_});
-      result.write(sums.data(), stride_, task * block, pixels, 0, channels_);
+    run.parallel(tasks, threads, [&](int64_t task, Worker& worker) {
+      const Scratch<int32_t> sums = worker.scratch<int32_t>(block * stride_);
+      const int64_t end = rows.count * (task + 1) / tasks;
+      for (int64_t first = rows.count * task / tasks; first < end; first += block) {
+        const int64_t pixels = std::min(block, end - first);
+        simd::quantized_table().integer_depthwise({.pixels = pixels,
+                                                   .channels = channels_,
+                                                   .pairs = pairs_,
+                                                   .x = rows.data,
+                                                   .pixel_offsets = rows.row_offsets + first,
+                                                   .tap_offsets = tap_offsets.data(),
+                                                   .weights = weights_.data(),
+                                                   .sums = sums.data(),
+                                                   .sums_stride = stride_});
+        result.write(sums.data(), stride_, first, pixels, 0, channels_);
+      }
     });
   }
 
  private:
-  int64_t channels_, taps_, stride_;
-  std::vector<int32_t> weights_, sums_;
+  static constexpr int64_t kBlocksPerTask = 4;
+
+  const int64_t band_ = 4 * simd::table().lanes;
+  int64_t channels_, taps_, pairs_, stride_;
+  packing::Array<int16_t> weights_;
+  std::vector<int32_t> sums_;
 };
 
 // Constant weights are packed once, unless `variable_zeros` says that their zero point is only
@@ -154,6 +206,9 @@ class IntegerConv final : public Kernel {
       : options_(setup), groups_(setup.integer("group")), epilogue_(setup) {
     const Shape dilations = setup.shape("dilations");
     undilated_ = dilations.rank() == 0 || dilations.back() == 1;
+    const auto is_one = [](int64_t step) { return step == 1; };
+    unit_steps_ = std::ranges::all_of(dilations, is_one) &&
+                  std::ranges::all_of(setup.shape("strides"), is_one);
     const Tensor* weights = setup.constant(kB);
     if (!setup.flag("variable_zeros") && weights && !weights->empty()) {
       const GivenWeights given(*weights, setup.constant(kBZero), groups_);
@@ -184,13 +239,13 @@ class IntegerConv final : public Kernel {
     if (given.shape.group_inputs == 1 && given.shape.group_outputs == 1) {
       return std::make_unique<DepthwiseFilter>(given);
     }
-    return std::make_unique<GemmFilter>(given, undilated_, reused);
+    return std::make_unique<GemmFilter>(given, undilated_, unit_steps_, reused);
   }
 
   WindowOptions options_;
   int64_t groups_;
   IntegerEpilogue epilogue_;
-  bool undilated_;
+  bool undilated_, unit_steps_;
   std::optional<FilterShape> shape_;
   std::unique_ptr<IntegerFilter> filter_;
 };

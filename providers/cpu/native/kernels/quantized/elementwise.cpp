@@ -1,50 +1,28 @@
 // Elementwise operators from bytes to bytes.
 #include "kernels/primitives/activation.h"
-#include "kernels/primitives/walk.h"
-#include "kernels/quantized/bytes.h"
+#include "kernels/quantized/byte_sum.h"
 #include "runtime/kernel.h"
 
 namespace epkit {
 namespace {
 
 // Inputs: a, its scale and its zero point; the same for b; the scale and the zero point of the sum.
-void add(Call& call, const simd::Activation& clip) {
-  const Tensor& a = call.input(0);
-  const Tensor& b = call.input(3);
-  const Tensor& y_zero = call.input(7);
-  const auto scale_at = [&](int input) { return static_cast<float>(call.input(input).to_real()); };
-  const simd::ByteSource left = byte_source(a, scale_at(1) / scale_at(6), call.optional_input(2));
-  const simd::ByteSource right = byte_source(b, scale_at(4) / scale_at(6), call.optional_input(5));
-  const simd::ByteRounding rounding =
-      clipped(byte_rounding(y_zero.dtype(), y_zero.to_integer()), clip, scale_at(6));
-  const Shape shape = broadcast(a.shape(), b.shape());
-  uint8_t* const y = call.output_reusing(0, y_zero.dtype(), shape, {0, 3}).raw<uint8_t>();
-
-  const Walk<3> walk(shape, {broadcast_strides(a.shape(), shape),
-                             broadcast_strides(b.shape(), shape), shape.strides()});
-  walk.visit(call.run, 0.5, [&](const auto& at, int64_t length) {
-    constexpr int64_t kChunk = 1024;
-    uint8_t repeated[2][kChunk];
-    const auto part = [&](simd::ByteSource source, int side, int64_t start) {
-      source.data += at[side] + start * walk.step(side);
-      if (walk.step(side) == 0) {
-        std::fill_n(repeated[side], std::min(kChunk, length), *source.data);
-        source.data = repeated[side];
-      }
-      return source;
-    };
-    for (int64_t start = 0; start < length; start += kChunk) {
-      simd::quantized_table().add_bytes(part(left, 0, start), part(right, 1, start), rounding,
-                                        y + at[2] + start, std::min(kChunk, length - start));
-    }
-  });
-}
-
 class QuantizedAdd final : public Kernel {
  public:
   explicit QuantizedAdd(const Setup& setup) : clip_(read_activation(setup)) {}
 
-  void run(Call& call) const override { add(call, clip_); }
+  void run(Call& call) const override {
+    constexpr int kA = 0, kB = 3;
+    const ByteSum sum(call.input(6), call.input(7), clip_);
+    const auto term = [&](int first) {
+      return sum.term(call.input(first), static_cast<float>(call.input(first + 1).to_real()),
+                      call.optional_input(first + 2));
+    };
+    const simd::ByteSource a = term(kA), b = term(kB);
+    const Shape &a_shape = call.input(kA).shape(), &b_shape = call.input(kB).shape();
+    const Tensor& y = call.output_reusing(0, sum.dtype(), broadcast(a_shape, b_shape), {kA, kB});
+    sum.add(call.run, a, a_shape, b, b_shape, y);
+  }
 
  private:
   simd::Activation clip_;

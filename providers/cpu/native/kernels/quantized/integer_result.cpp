@@ -1,6 +1,7 @@
 #include "kernels/quantized/integer_result.h"
 
 #include "kernels/primitives/activation.h"
+#include "kernels/quantized/byte_sum.h"
 #include "kernels/quantized/bytes.h"
 
 namespace epkit {
@@ -16,6 +17,21 @@ Scratch<T> per_column(Run& run, int64_t columns) {
   return items;
 }
 
+simd::IntegerFinish finish_of(Kind kind) {
+  simd::IntegerFinish finish = {};
+  finish.kind = kind;
+  return finish;
+}
+
+int64_t element_size(Kind kind) {
+  return kind == Kind::kByte || kind == Kind::kSumOfBytes ? 1 : 4;
+}
+
+// 1 if the input is absent.
+float scale_of(const Call& call, int input) {
+  return call.optional_input(input) ? static_cast<float>(call.input(input).to_real()) : 1;
+}
+
 }  // namespace
 
 IntegerEpilogue::IntegerEpilogue(const Setup& setup)
@@ -23,31 +39,53 @@ IntegerEpilogue::IntegerEpilogue(const Setup& setup)
 
 void IntegerEpilogue::produce(Call& call, const Shape& shape, int64_t columns,
                               FunctionRef<void(IntegerResult&)> compute) const {
-  simd::IntegerFinish target = {};
-  target.y_stride = columns;
-  const auto write_to = [&](Kind kind, void* y) {
+  const auto write = [&](simd::IntegerFinish target, void* y) {
     if (shape.count() > 0) {
-      target.kind = kind;
       target.y = y;
+      target.y_stride = columns;
       IntegerResult result(call, target);
       compute(result);
     }
   };
   if (!call.optional_input(kBScale)) {
-    write_to(Kind::kInt32, call.output(0, DType::kInt32, shape).raw());
-  } else if (const Tensor* scale = call.optional_input(kYScale)) {
-    const Tensor* zero = call.optional_input(kYZero);
-    const DType dtype = zero ? zero->dtype() : DType::kUint8;
-    target.rounding = clipped(byte_rounding(dtype, zero ? zero->to_integer() : 0), activation_,
-                              static_cast<float>(scale->to_real()));
-    write_to(Kind::kByte, call.output(0, dtype, shape).raw());
+    write(finish_of(Kind::kInt32), call.output(0, DType::kInt32, shape).raw());
+  } else if (call.optional_input(kYScale)) {
+    produce_bytes(call, shape, write);
   } else {
     floats_.produce(call, shape, [&](float* y, const float* residual, const auto& activation) {
+      simd::IntegerFinish target = finish_of(Kind::kFloat);
       target.residual = residual;
       target.activation = activation;
-      write_to(Kind::kFloat, y);
+      write(target, y);
     });
   }
+}
+
+void IntegerEpilogue::produce_bytes(Call& call, const Shape& shape, Write write) const {
+  const Tensor* zero = call.optional_input(kYZero);
+  const DType dtype = zero ? zero->dtype() : DType::kUint8;
+  const float scale = scale_of(call, kYScale);
+  simd::IntegerFinish target = finish_of(Kind::kByte);
+  target.rounding = byte_rounding(dtype, zero ? zero->to_integer() : 0);
+  const Tensor* residual = call.optional_input(kResidual);
+  if (!residual) {
+    target.rounding = clipped(target.rounding, activation_, scale);
+    return write(target, call.output(0, dtype, shape).raw());
+  }
+  const ByteSum sum(call.input(kSumScale), call.input(kSumZero), activation_);
+  const simd::ByteSource addend =
+      sum.term(*residual, scale_of(call, kResidualScale), call.optional_input(kResidualZero));
+  if (residual->shape() == shape) {
+    target.kind = Kind::kSumOfBytes;
+    target.byte_scale = sum.relative(scale);
+    target.addend = addend;
+    target.sum_rounding = sum.rounding();
+    return write(target, call.output_reusing(0, sum.dtype(), shape, {kResidual}).raw());
+  }
+  const Tensor product = call.run.temporary(dtype, shape);
+  write(target, product.raw());
+  const Tensor& y = call.output(0, sum.dtype(), broadcast(shape, residual->shape()));
+  sum.add(call.run, sum.term(product, scale, zero), shape, addend, residual->shape(), y);
 }
 
 IntegerResult::IntegerResult(Call& call, const simd::IntegerFinish& target)
@@ -61,10 +99,7 @@ IntegerResult::IntegerResult(Call& call, const simd::IntegerFinish& target)
   if (target.kind == Kind::kInt32) {
     return;
   }
-  const auto scale_at = [&](int input) {
-    return call.optional_input(input) ? static_cast<float>(call.input(input).to_real()) : 1;
-  };
-  const float y_scale = scale_at(kYScale);
+  const float y_scale = scale_of(call, kYScale);
   const auto fill = [&](const float* source, int64_t step, float times) {
     Scratch<float> items = per_column<float>(call.run, columns);
     float* const first = items.data();
@@ -77,7 +112,7 @@ IntegerResult::IntegerResult(Call& call, const simd::IntegerFinish& target)
   };
   const Tensor& b_scale = call.input(kBScale);
   scales_ = fill(b_scale.data<float>(), channel_step(b_scale, columns, "weights' scale"),
-                 scale_at(kAScale));
+                 scale_of(call, kAScale));
   finish_.scales = scales_.data();
   constexpr float kNoBias = 0;
   bias_ = bias ? fill(bias->data<float>(), bias_step_, 1) : fill(&kNoBias, 0, 1);
@@ -100,9 +135,24 @@ void IntegerResult::set_zero_point(int32_t a_zero, const int32_t* column_sums, i
   }
 }
 
+void IntegerResult::prefetch(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+  const int64_t size = element_size(finish_.kind);
+  const void* const added =
+      finish_.residual ? static_cast<const void*>(finish_.residual) : finish_.addend.data;
+  for (const void* const tensor : {added, static_cast<const void*>(finish_.y)}) {
+    for (int64_t i = row; tensor && i < row + rows; ++i) {
+      const std::byte* const first =
+          static_cast<const std::byte*>(tensor) + (i * finish_.y_stride + column) * size;
+      for (int64_t at = 0; at < columns * size; at += kAlignment) {
+        __builtin_prefetch(first + at, 0, 2);
+      }
+    }
+  }
+}
+
 void IntegerResult::write(const int32_t* sums, int64_t stride, int64_t row, int64_t rows,
                           int64_t column, int64_t columns) const {
-  const auto moved = [](const float* items, int64_t by) { return items ? items + by : nullptr; };
+  const auto moved = [](const auto* items, int64_t by) { return items ? items + by : nullptr; };
   const int64_t at = row * finish_.y_stride + column;
   simd::IntegerFinish finish = finish_;
   finish.rows = rows;
@@ -113,7 +163,8 @@ void IntegerResult::write(const int32_t* sums, int64_t stride, int64_t row, int6
   finish.scales = moved(finish.scales, column);
   finish.bias = moved(finish.bias, column);
   finish.residual = moved(finish.residual, at);
-  finish.y = static_cast<std::byte*>(finish.y) + at * (finish.kind == Kind::kByte ? 1 : 4);
+  finish.addend.data = moved(finish.addend.data, at);
+  finish.y = static_cast<std::byte*>(finish.y) + at * element_size(finish.kind);
   simd::quantized_table().integer_finish(finish);
 }
 

@@ -12,8 +12,24 @@ namespace epkit {
 //   real = activation(sums * a_scale * b_scale + a float bias + residual)
 //
 // The result is `sums` without a b_scale, `real` without a y_scale, and else `real` quantized to
-// the type of y_zero. Then the activation is at most a clip, and there is no residual.
-enum IntegerInput { kA, kB, kAZero, kBZero, kAScale, kBScale, kBias, kYScale, kYZero, kResidual };
+// the type of y_zero, where the activation is at most a clip. A residual is then bytes too, and
+// joins after that rounding, as in QuantizedAdd; the clip is then that of their sum.
+enum IntegerInput {
+  kA,
+  kB,
+  kAZero,
+  kBZero,
+  kAScale,
+  kBScale,
+  kBias,
+  kYScale,
+  kYZero,
+  kResidual,
+  kResidualScale,
+  kResidualZero,
+  kSumScale,
+  kSumZero,
+};
 
 // The output of such a kernel, as rows with a column for each element of its last axis.
 class IntegerResult {
@@ -27,6 +43,9 @@ class IntegerResult {
   // Accounts for the zero point of A, from `first_column` on. Call it before writing those columns.
   void set_zero_point(int32_t a_zero, const int32_t* column_sums, int64_t first_column,
                       int64_t columns);
+
+  // Fetches what `write` will need for this block, while its sums are being computed.
+  void prefetch(int64_t row, int64_t rows, int64_t column, int64_t columns) const;
 
   // Finishes a block of sums, which may be read in whole vectors. Safe within a parallel task.
   void write(const int32_t* sums, int64_t stride, int64_t row, int64_t rows, int64_t column,
@@ -49,6 +68,11 @@ class IntegerEpilogue {
                FunctionRef<void(IntegerResult&)> compute) const;
 
  private:
+  // Has the product written to `y`, in the way that `target` says.
+  using Write = FunctionRef<void(simd::IntegerFinish target, void* y)>;
+
+  void produce_bytes(Call& call, const Shape& shape, Write write) const;
+
   Epilogue floats_;
   simd::Activation activation_;
 };

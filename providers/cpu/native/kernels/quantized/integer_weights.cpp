@@ -9,7 +9,6 @@ namespace epkit {
 namespace {
 
 constexpr int64_t kWordDepth = simd::kGroupDepth;
-constexpr int kGroupOrder[] = {0, 2, 1, 3};
 constexpr int64_t kByteDepth = 2 * simd::kGroupDepth;
 // The byte form beats the word form only with at most one extra step for this many ordinary ones.
 constexpr int64_t kStepsPerExtraStep = 6;
@@ -23,13 +22,14 @@ uint8_t flip_to_signed(const IntegerMatrix& source) {
   return source.is_signed ? 0 : simd::kSignFlip;
 }
 
-// These two fill a group of kWords, from a matrix whose rows or whose columns are contiguous.
+// These two fill a group with its depths in order, from a matrix whose rows or whose columns are
+// contiguous.
 void interleave_rows(const uint8_t* __restrict rows, int64_t stride, uint8_t flip, int64_t columns,
                      int8_t* __restrict group) {
   for (int64_t column = 0; column < columns; ++column) {
 #pragma GCC unroll 4
-    for (int place = 0; place < kWordDepth; ++place) {
-      group[column * kWordDepth + place] = rows[kGroupOrder[place] * stride + column] ^ flip;
+    for (int k = 0; k < kWordDepth; ++k) {
+      group[column * kWordDepth + k] = rows[k * stride + column] ^ flip;
     }
   }
 }
@@ -37,15 +37,24 @@ void interleave_rows(const uint8_t* __restrict rows, int64_t stride, uint8_t fli
 void gather_columns(const uint8_t* first, int64_t stride, uint8_t flip, int64_t columns,
                     int8_t* __restrict group) {
   for (int64_t column = 0; column < columns; ++column) {
-    std::memcpy(group + column * kWordDepth, first + column * stride, kWordDepth);
-  }
-  // A separate loop, so that it vectorises across columns.
-  for (int64_t column = 0; column < columns; ++column) {
     uint32_t four;
-    std::memcpy(&four, group + column * kWordDepth, sizeof four);
-    const uint32_t middle = (four >> 8 & 0xff00) | (four << 8 & 0xff0000);
-    four = ((four & 0xff0000ff) | middle) ^ flip * 0x01010101u;
+    std::memcpy(&four, first + column * stride, sizeof four);
+    four ^= flip * 0x01010101u;
     std::memcpy(group + column * kWordDepth, &four, sizeof four);
+  }
+}
+
+// From groups with their depths in order to the general form.
+void arrange_groups(int8_t* groups, int64_t bytes) {
+  const simd::QuantizedTable& table = simd::quantized_table();
+  const bool swaps = table.general_form == simd::IntegerForm::kWords;
+  const uint32_t lift = table.weight_lift * 0x01010101u;
+  for (int64_t at = 0; at < bytes / kWordDepth && (swaps || lift); ++at) {
+    uint32_t four;
+    std::memcpy(&four, groups + at * kWordDepth, sizeof four);
+    const uint32_t swapped = (four & 0xff0000ff) | (four >> 8 & 0xff00) | (four << 8 & 0xff0000);
+    four = swaps ? swapped : four ^ lift;
+    std::memcpy(groups + at * kWordDepth, &four, sizeof four);
   }
 }
 
@@ -57,7 +66,7 @@ void add_group(const int8_t* __restrict group, int64_t columns, int32_t* __restr
   }
 }
 
-// Reads a matrix a panel at a time, into the groups of kWords.
+// Reads a matrix a panel at a time, into groups with their depths in order.
 class PanelReader {
  public:
   explicit PanelReader(const IntegerMatrix& source)
@@ -109,7 +118,7 @@ class PanelReader {
     }
     // Past the end of a segment, a weight is set to its zero point, so that it adds nothing.
     for (int64_t column = 0; column < columns; ++column, corner += source_.column_stride) {
-      for (const int k : kGroupOrder) {
+      for (int k = 0; k < kWordDepth; ++k) {
         *group++ = k < depth ? corner[k * source_.depth_stride] ^ flip_ : zeros_[column];
       }
     }
@@ -121,15 +130,14 @@ class PanelReader {
   std::vector<int16_t> zeros_;
 };
 
-// A group of kWords as weights[depth][column], less their zero points.
+// A group as weights[depth][column], less their zero points.
 void widen_group(const int8_t* __restrict group, const int16_t* __restrict zeros, int64_t width,
                  int16_t* __restrict weights) {
 #pragma GCC ivdep
   for (int64_t column = 0; column < width; ++column) {
 #pragma GCC unroll 4
-    for (int place = 0; place < kWordDepth; ++place) {
-      weights[kGroupOrder[place] * width + column] =
-          group[column * kWordDepth + place] - zeros[column];
+    for (int k = 0; k < kWordDepth; ++k) {
+      weights[k * width + column] = group[column * kWordDepth + k] - zeros[column];
     }
   }
 }
@@ -167,10 +175,10 @@ IntegerWeights::IntegerWeights(const IntegerMatrix& source, bool reused) : depth
   const auto pack = [&] {
     column_sums_.resize(source.columns);
     if (!reused || !simd::quantized_table().has_byte_forms || !pack_bytes(source)) {
-      pack_words(source);
+      pack_general(source);
     }
   };
-  packing::pack_or_restore(pack, form_, suits_small_inputs_, bytes_, panels_, stretches_, zeros_,
+  packing::pack_or_restore(pack, form_, symmetric_, bytes_, panels_, stretches_, zeros_,
                            column_sums_);
 }
 
@@ -184,13 +192,12 @@ void IntegerWeights::add_stretches(const IntegerMatrix& source, int64_t step_dep
   }
 }
 
-void IntegerWeights::pack_words(const IntegerMatrix& source) {
+void IntegerWeights::pack_general(const IntegerMatrix& source) {
   const int64_t width = panel_width();
   PanelReader reader(source);
   const int64_t panel_size = reader.panel_size();
   const int64_t panel_count = ceil_div(source.columns, width);
-  form_ = simd::IntegerForm::kWords;
-  suits_small_inputs_ = simd::quantized_table().has_byte_forms;
+  form_ = simd::quantized_table().general_form;
   bytes_ = packing::Array<int8_t>(checked_mul(panel_count, panel_size));
   zeros_.resize(2 * panel_count * width);
   panels_.clear();
@@ -199,11 +206,12 @@ void IntegerWeights::pack_words(const IntegerMatrix& source) {
   for (int64_t panel = 0; panel < panel_count; ++panel) {
     panels_.push_back({panel * panel_size, 0, std::ssize(stretches_)});
     reader.read(panel * width, bytes_.data() + panel * panel_size, &column_sums_[panel * width]);
+    arrange_groups(bytes_.data() + panel * panel_size, panel_size);
     for (int64_t lane = 0; lane < width; ++lane) {
       std::fill_n(&zeros_[2 * (panel * width + lane)], 2, reader.zeros()[lane]);
-      suits_small_inputs_ &= reader.zeros()[lane] == 0;
     }
   }
+  symmetric_ = std::ranges::all_of(zeros_, [](int16_t zero) { return zero == 0; });
 }
 
 // Packs for kSmallWeights. If a step's weights could overflow a 16-bit sum, the excess goes into
@@ -253,14 +261,15 @@ bool IntegerWeights::pack_bytes(const IntegerMatrix& source) {
   return true;
 }
 
-void IntegerWeights::select_panel(int64_t index, simd::IntegerBlock& block) const {
-  const Panel& panel = panels_[index];
-  block.form = form_;
+void IntegerWeights::select_panel(int64_t column, simd::IntegerBlock& block) const {
+  const Panel& panel = panels_[column / panel_width()];
+  block.columns = std::min(panel_width(), columns() - column);
   block.stretches = stretches_.data() + panel.first_stretch;
   block.stretch_count = panel.stretch_count;
   block.b = bytes_.data() + panel.first_byte;
-  if (form_ == simd::IntegerForm::kWords) {
-    block.b_zeros = zeros_.data() + 2 * index * panel_width();
+  if (form_ != simd::IntegerForm::kSmallWeights) {
+    block.b_zeros = zeros_.data() + 2 * column;
+    block.symmetric = symmetric_;
   }
 }
 

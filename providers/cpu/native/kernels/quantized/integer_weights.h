@@ -33,10 +33,18 @@ class IntegerWeights {
   // The sum of each column's weights, after subtracting their zero point.
   const int32_t* column_sums() const { return column_sums_.data(); }
   // Whether the forms for small inputs can stand in for kWords.
-  bool suits_small_inputs() const { return suits_small_inputs_; }
+  bool suits_small_inputs() const {
+    return form_ == simd::IntegerForm::kWords && simd::quantized_table().has_byte_forms &&
+           symmetric_;
+  }
+  // Whether a product needs the sum of each row of A, to account for zero points.
+  bool needs_row_sums() const {
+    return form_ == simd::IntegerForm::kDots &&
+           (simd::quantized_table().weight_lift || !symmetric_);
+  }
 
-  // Fills in the block's side of B.
-  void select_panel(int64_t index, simd::IntegerBlock& block) const;
+  // Fills in the block's side of B, with the panel that starts at `column`.
+  void select_panel(int64_t column, simd::IntegerBlock& block) const;
 
  private:
   struct Panel {
@@ -44,12 +52,12 @@ class IntegerWeights {
   };
 
   void add_stretches(const IntegerMatrix& source, int64_t step_depth);
-  void pack_words(const IntegerMatrix& source);
+  void pack_general(const IntegerMatrix& source);
   bool pack_bytes(const IntegerMatrix& source);
 
   simd::IntegerForm form_ = simd::IntegerForm::kSmallWeights;
   int64_t depth_;
-  bool suits_small_inputs_ = false;
+  bool symmetric_ = false;
   packing::Array<int8_t> bytes_;
   std::vector<Panel> panels_;
   std::vector<simd::IntegerStretch> stretches_;

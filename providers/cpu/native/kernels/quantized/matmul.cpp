@@ -59,7 +59,7 @@ class Operand {
     const uint8_t flip = flip_of(a);
     const uint8_t* const source = a.raw<uint8_t>();
     const int64_t pitch = cache_friendly_pitch(depth * element_bytes(form));
-    if (element_bytes(form) == 1 && !flip && depth % 8 == 0 && depth % 1024 != 0) {
+    if (readable_in_place(depth, flip, form)) {
       data_ = source;
       set_pitch(rows, depth);
       return;
@@ -129,7 +129,7 @@ class IntegerMatMul final : public Kernel {
     const LineZeros a_zeros(a, a_zero, batch, left.rows, true);
     const bool uniform = !a_zero || a_zero->count() == 1;
     const Operand operand(call.run, a, left.batch.count() * left.rows, left.columns,
-                          packed_ ? operand_form(*packed_) : simd::quantized_table().general_form);
+                          packed_ ? packed_->form() : simd::quantized_table().general_form);
     const Shape a_strides = broadcast_strides(left.batch, batch);
     const Shape b_strides = broadcast_strides(right.batch, batch);
     // With a single B, the matrices of A are one tall matrix.

@@ -11,10 +11,10 @@ Scratch<int64_t> all_offsets(Run& run, const Shape& shape, const Shape& strides)
   offsets[0] = 0;
   int64_t done = 1;
   for (int axis = shape.rank() - 1; axis >= 0; done *= shape[axis--]) {
-    for (int64_t index = 1; index < shape[axis]; ++index) {
-      for (int64_t i = 0; i < done; ++i) {
-        offsets[index * done + i] = offsets[i] + index * strides[axis];
-      }
+    const int64_t size = shape[axis], stride = strides[axis];
+    for (int64_t index = 1; index < size; ++index) {
+      std::transform(&offsets[0], &offsets[done], &offsets[index * done],
+                     [=](int64_t offset) { return offset + index * stride; });
     }
   }
   return offsets;
@@ -55,12 +55,15 @@ int64_t source_of_line(const Window& window, const Sampling& sampling, int64_t l
 
 }  // namespace
 
-simd::IntegerForm form_for_inputs(const Tensor& x) {
+FormChoice choose_form(const IntegerWeights& weights, const Tensor& x, uint8_t zero) {
   using enum simd::IntegerForm;
   constexpr int64_t kChunk = simd::kInputChunk;
   constexpr int64_t kSamples = 128;
-  if (x.empty() || x.dim(-1) % kChunk != 0) {
-    return kWords;
+  // kDots is twice as fast as words. It counts as a little faster, so that it wins near a tie.
+  const simd::IntegerForm packed = weights.form();
+  const FormChoice own = {packed, packed == kDots ? 0.45 : packed == kSmallWeights ? 0.72 : 1};
+  if (!weights.suits_small_inputs() || zero != 0 || x.empty() || x.dim(-1) % kChunk != 0) {
+    return own;
   }
   uint8_t sample[kSamples * kChunk], low_bits[sizeof sample], high_bits[sizeof sample];
   uint8_t flags[sizeof sample / simd::kInputsPerFlag];
@@ -69,41 +72,55 @@ simd::IntegerForm form_for_inputs(const Tensor& x) {
   for (int64_t i = 0; i < kSamples; ++i) {
     std::copy_n(x.raw<uint8_t>() + i * stride % chunks * kChunk, kChunk, sample + i * kChunk);
   }
-  // Relative to kWords. An outlier costs about as much as two ordinary steps.
-  const auto cost = [&](simd::IntegerForm form, double without_outliers, int step_depth) {
+  // An outlier costs about as much as two ordinary steps.
+  const auto estimate = [&](simd::IntegerForm form, double without_outliers, int step_depth) {
     const int64_t found = simd::quantized_table().split_outliers(form, sample, flip_of(x), low_bits,
                                                                  {flags, high_bits}, sizeof sample);
-    return without_outliers * (1 + 2.0 * found * step_depth / sizeof sample);
+    return FormChoice{form, without_outliers * (1 + 2.0 * found * step_depth / sizeof sample)};
   };
-  const double small = cost(kSmallInputs, 0.72, 8), tiny = cost(kTinyInputs, 0.62, 16);
-  return std::min(small, tiny) >= 1 ? kWords : small < tiny ? kSmallInputs : kTinyInputs;
+  return std::ranges::min({own, estimate(kTinyInputs, 0.62, 16), estimate(kSmallInputs, 0.72, 8)},
+                          {}, &FormChoice::cost);
 }
 
 PaddedImage::PaddedImage(Run& run, const Tensor& x, uint8_t zero, const Window& window,
-                         simd::IntegerForm form, bool dense)
+                         simd::IntegerForm form, Reading reading)
     : form_(form), pixels_(x.dim(0) * window.output.count()), taps_(window.kernel.count()) {
+  const Shape ones = Shape::filled(window.rank(), 1), zeros = Shape::filled(window.rank(), 0);
+  if (reading == Reading::kPixels && readable_in_place(x.dim(-1), flip_of(x), form) &&
+      window.pads_before == zeros && window.pads_after == zeros) {
+    data_ = x.raw<uint8_t>();
+    set_offsets(run, window, x.shape(), ones);
+    return;
+  }
   const Sampling sampling(window);
   const int64_t pixel_bytes = x.dim(-1) * element_bytes(form);
-  const int64_t pitch = dense ? pixel_bytes : cache_friendly_pitch(pixel_bytes);
+  const int64_t pitch =
+      reading == Reading::kLines ? pixel_bytes : cache_friendly_pitch(pixel_bytes);
   Shape shape = sampling.extent;
   shape.insert(0, x.dim(0));
   shape.push_back(pitch);
   storage_ = run.scratch<uint8_t>(shape.count() + kOperandSlack);
+  data_ = storage_.data();
   if (form == simd::IntegerForm::kSmallInputs || form == simd::IntegerForm::kTinyInputs) {
     flags_ = run.scratch<uint8_t>(shape.count() / simd::kInputsPerFlag + kOperandSlack);
     high_bits_ = run.scratch<uint8_t>(shape.count());
     outliers_ = {flags_.data(), high_bits_.data()};
   }
+  set_offsets(run, window, shape, sampling.step);
+  fill(run, x, zero, window, pitch);
+}
 
+// For an image of `shape`, in bytes, whose pixels are `step` apart in the padded input.
+void PaddedImage::set_offsets(Run& run, const Window& window, const Shape& shape,
+                              const Shape& step) {
   Shape pixel_strides = shape.strides();
   Shape tap_strides = pixel_strides.slice(1, window.rank() + 1);
   for (int axis = 0; axis < window.rank(); ++axis) {
-    pixel_strides[axis + 1] *= window.strides[axis] / sampling.step[axis];
+    pixel_strides[axis + 1] *= window.strides[axis] / step[axis];
     tap_strides[axis] *= window.dilations[axis];
   }
-  pixel_offsets_ = all_offsets(run, window.output_shape(x.dim(0), 1), pixel_strides);
+  pixel_offsets_ = all_offsets(run, window.output_shape(shape[0], 1), pixel_strides);
   tap_offsets_ = all_offsets(run, window.kernel, tap_strides);
-  fill(run, x, zero, window, pitch);
 }
 
 void PaddedImage::fill(Run& run, const Tensor& x, uint8_t zero, const Window& window,

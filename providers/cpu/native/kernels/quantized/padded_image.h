@@ -8,20 +8,29 @@
 
 namespace epkit {
 
-// The fastest of kWords and the forms for small inputs, judging by a sample of `x`. The choice does
-// not affect the result.
-simd::IntegerForm form_for_inputs(const Tensor& x);
+struct FormChoice {
+  simd::IntegerForm form;
+  double cost;  // The time of its products, relative to kWords.
+};
+
+// The fastest form for these weights, judging by a sample of `x`. It does not affect the result.
+FormChoice choose_form(const IntegerWeights& weights, const Tensor& x, uint8_t zero);
 
 // A channels-last input as uint8 in the elements of `form`, with its padding filled in.
 class PaddedImage {
  public:
-  // With `dense`, neighbours along the last axis follow each other without a gap.
+  enum class Reading {
+    kPixels,  // Each segment is all the channels of a pixel, so the input itself may serve.
+    kGroups,  // Each is some of them.
+    kLines,   // Reads run on into the next pixels, which must follow without a gap.
+  };
+
   PaddedImage(Run& run, const Tensor& x, uint8_t zero, const Window& window, simd::IntegerForm form,
-              bool dense);
+              Reading reading);
 
   // A row for each output pixel and a segment for each tap, from `channel` on.
   IntegerRows rows(int64_t channel = 0) const {
-    return {.data = storage_.data() + channel * element_bytes(form_),
+    return {.data = data_ + channel * element_bytes(form_),
             .count = pixels_,
             .row_offsets = pixel_offsets_.data(),
             .segment_offsets = tap_offsets_.data(),
@@ -33,12 +42,14 @@ class PaddedImage {
   void merge_taps(int64_t count);
 
  private:
+  void set_offsets(Run& run, const Window& window, const Shape& shape, const Shape& step);
   void fill(Run& run, const Tensor& x, uint8_t zero, const Window& window, int64_t pitch);
   void write_pixels(const uint8_t* source, uint8_t flip, int64_t at, int64_t count);
   void write_padding(uint8_t zero, int64_t at, int64_t bytes);
 
   simd::IntegerForm form_;
   int64_t pixels_, taps_;
+  const uint8_t* data_;
   Scratch<uint8_t> storage_, flags_, high_bits_;
   simd::Outliers outliers_ = {};
   std::atomic<bool> has_outliers_ = false;

@@ -21,14 +21,23 @@ class IntegerProjection final : public Projection<float> {
   }
 
   void add_to(Worker& worker, const Rows& rows) const override {
-    const simd::QuantizedTable& table = simd::quantized_table();
+    static constexpr int64_t kOneSegment = 0;
     const double work =
         std::max<double>(rows.count, 4) * weights_.columns() * weights_.depth() / 16;
     const Quantized x = quantize(worker, rows);
-    const int64_t panels = ceil_div(weights_.columns(), table.integer_panel_width);
-    const int64_t tasks = ceil_div(rows.count, kBlockRows) * panels;
+    const IntegerRows a = {x.data.data(), rows.count, x.row_offsets.data(), &kOneSegment,
+                           weights_.form()};
+    const Scratch<int32_t> row_sums = row_sums_for(worker, a, weights_);
+    const int64_t strips = ceil_div(weights_.columns(), kStripColumns);
+    const int64_t tasks = ceil_div(rows.count, kBlockRows) * strips;
     worker.parallel(tasks, worker.threads_for(work), [&](int64_t task, Worker& helper) {
-      add_block(helper, rows, x, task / panels * kBlockRows, task % panels);
+      const int64_t row = task / strips * kBlockRows, column = task % strips * kStripColumns;
+      const int64_t count = std::min(kBlockRows, rows.count - row);
+      const Scratch<int32_t> sums = helper.scratch<int32_t>(count * kStripColumns);
+      multiply_strip(a, row_sums, row, count, weights_, column, sums.data());
+      for (int64_t i = 0; i < count; ++i) {
+        add_sums(&sums[i * kStripColumns], x, rows, row + i, column);
+      }
     });
   }
 
@@ -75,7 +84,7 @@ class IntegerProjection final : public Projection<float> {
     const float scale = high == low ? 1 : (high - low) / UINT8_MAX;
     const auto zero =
         static_cast<int32_t>(std::rint(std::fmin(std::fmax(-low / scale, 0), UINT8_MAX)));
-    const simd::IntegerForm form = operand_form(weights_);
+    const simd::IntegerForm form = weights_.form();
     const int64_t pitch = cache_friendly_pitch(depth * element_bytes(form));
     const Quantized x{worker.scratch<uint8_t>(checked_mul(rows.count, pitch) + kOperandSlack),
                       worker.scratch<int64_t>(rows.count), scale, zero};
@@ -89,36 +98,18 @@ class IntegerProjection final : public Projection<float> {
     return x;
   }
 
-  void add_block(Worker& worker, const Rows& rows, const Quantized& x, int64_t first_row,
-                 int64_t panel) const {
-    static constexpr int64_t kOneSegment = 0;
-    const simd::QuantizedTable& table = simd::quantized_table();
-    simd::IntegerBlock block = {};
-    weights_.select_panel(panel, block);
-    block.form = operand_form(weights_);
-    block.rows = std::min(kBlockRows, rows.count - first_row);
-    block.a = x.data.data();
-    block.row_offsets = &x.row_offsets[first_row];
-    block.segment_offsets = &kOneSegment;
-    const Scratch<int32_t> block_sums =
-        worker.scratch<int32_t>(block.rows * table.integer_panel_width);
-    block.sums = block_sums.data();
-    block.sums_stride = table.integer_panel_width;
-    table.integer_gemm(block);
-
-    const int64_t first = panel * table.integer_panel_width;
-    const int64_t columns = std::min(table.integer_panel_width, weights_.columns() - first);
+  // One row's sums, of the strip that starts at the column `first`.
+  void add_sums(const int32_t* sums, const Quantized& x, const Rows& rows, int64_t row,
+                int64_t first) const {
+    const int64_t columns = std::min(kStripColumns, weights_.columns() - first);
     const int32_t* column_sums = weights_.column_sums() + first;
     const float* scales = scales_.data() + first;
-    for (int64_t row = 0; row < block.rows; ++row) {
-      const int32_t* sums = block.sums + row * block.sums_stride;
-      float* __restrict y = rows.y + (first_row + row) * rows.y_stride + first;
-      if (rows.bias) {
-        std::copy_n(rows.bias + first, columns, y);
-      }
-      for (int64_t i = 0; i < columns; ++i) {
-        y[i] += static_cast<float>(sums[i] - x.zero * column_sums[i]) * (x.scale * scales[i]);
-      }
+    float* __restrict y = rows.y + row * rows.y_stride + first;
+    if (rows.bias) {
+      std::copy_n(rows.bias + first, columns, y);
+    }
+    for (int64_t i = 0; i < columns; ++i) {
+      y[i] += static_cast<float>(sums[i] - x.zero * column_sums[i]) * (x.scale * scales[i]);
     }
   }
 

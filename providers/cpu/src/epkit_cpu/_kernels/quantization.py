@@ -43,7 +43,8 @@ class IntegerProduct(Binary, Activated):
         real = activation(sums * a_scale * b_scale + a float bias + residual)
 
     The result is `sums` without a `b_scale`, `real` without a `y_scale`, and otherwise `real`
-    quantized to the type of `y_zero`.
+    quantized to the type of `y_zero`. A residual is then bytes too, and joins after that rounding:
+    the kernel ends as a `QuantizedAdd` to `sum_scale` and `sum_zero`, which has the activation.
 
     Attributes:
         variable_zeros: `b_zero` is known only at run time, so `b` cannot be packed in advance.
@@ -57,6 +58,10 @@ class IntegerProduct(Binary, Activated):
     y_scale: Value | None = None
     y_zero: Value | None = None
     residual: Value | None = None
+    residual_scale: Value | None = None
+    residual_zero: Value | None = None
+    sum_scale: Value | None = None
+    sum_zero: Value | None = None
     _: KW_ONLY
     variable_zeros: bool = False
 

@@ -2,20 +2,29 @@
 
 Dynamic quantization writes a layer as an integer product, a Cast, a Mul by both scales and an Add
 of the bias. The kernels compute `activation(sums * scales + bias + residual)`, so followers are
-absorbed in that order.
+absorbed in that order. A product whose result is bytes can absorb their sum with other bytes.
 """
 
 from __future__ import annotations
 
 from typing import TypeAlias
 
-from epkit.sdk import DataType
+from epkit.sdk import DataType, Value
 from epkit_cpu._builder import constant
 from epkit_cpu._kernel import Kernel
-from epkit_cpu._kernels import Activate, Add, Cast, IntegerConv, IntegerProduct, LowBitMatMul, Mul
+from epkit_cpu._kernels import (
+    Activate,
+    Add,
+    Cast,
+    IntegerConv,
+    IntegerProduct,
+    LowBitMatMul,
+    Mul,
+    QuantizedAdd,
+)
 from epkit_cpu._passes.dataflow import Dataflow, other_operand
 from epkit_cpu._passes.followers import Result, absorb_followers, take_activation
-from epkit_cpu._quantized import is_single
+from epkit_cpu._quantized import Coded, is_single
 from epkit_cpu._steps import Routine, Step
 
 _Product: TypeAlias = IntegerProduct | LowBitMatMul
@@ -31,7 +40,7 @@ def _result_of(step: Step[_Product]) -> Result | None:
     if isinstance(product, LowBitMatMul):
         return Result(product.N, rank)
     shape = product.b.shape or ()
-    if product.y_scale or not is_single(product.a_zero) or len(shape) < 2:
+    if not is_single(product.a_zero) or len(shape) < 2:
         return None
     channels = shape[0 if isinstance(product, IntegerConv) else -1]
     return Result(channels, rank) if isinstance(channels, int) else None
@@ -41,6 +50,8 @@ def _take(
     flow: Dataflow, step: Step[_Product], follower: Step[Kernel], result: Result
 ) -> Step[Kernel] | None:
     product, kernel = step.kernel, follower.kernel
+    if isinstance(product, IntegerProduct) and product.y_scale:
+        return follower if _take_sum(product, step.output, kernel) else None
     if isinstance(product, IntegerProduct) and product.b_scale is None:
         if not isinstance(kernel, Cast) or kernel.to != DataType.FLOAT:
             return None
@@ -58,6 +69,26 @@ def _take(
     else:
         product.residual = addend
     return follower if addend.dtype is DataType.FLOAT else None
+
+
+def _take_sum(product: IntegerProduct, result: Value | None, add: Kernel) -> bool:
+    """Absorb a QuantizedAdd that reads the product's bytes as they were meant."""
+    if not isinstance(add, QuantizedAdd) or product.residual is not None:
+        return False
+    terms = Coded(add.a, add.a_scale, add.a_zero), Coded(add.b, add.b_scale, add.b_zero)
+    own, other = terms if add.a is result else reversed(terms)
+    if not (_same(own.scale, product.y_scale) and _same(own.zero, product.y_zero)):
+        return False
+    product.residual, product.residual_scale, product.residual_zero = other
+    product.sum_scale, product.sum_zero = add.y_scale, add.y_zero
+    take_activation(product, add)
+    return True
+
+
+def _same(a: Value | None, b: Value | None) -> bool:
+    if a is None or b is None or a.constant is None or b.constant is None:
+        return a is b
+    return a.dtype is b.dtype and a.constant.ravel().tolist() == b.constant.ravel().tolist()
 
 
 def _take_scales(
