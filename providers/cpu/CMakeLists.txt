@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(epkit_cpu LANGUAGES CXX)
 
-option(EPKIT_EMULATE_AVX512 "For tests: build the AVX-512 loops to run on AVX2" OFF)
+option(EPKIT_EMULATE_AVX512 "For tests: build the AVX-512 and AVX-VNNI loops to run on AVX2" OFF)
 set(EPKIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 list(APPEND CMAKE_MODULE_PATH
@@ -72,12 +72,15 @@ if(on_x86)
   add_instruction_set(avx2 ${avx2_flags})
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   set(bfloat16_flags ${avx512_flags} -mavx512bf16)
+  set(avxvnni_flags -mavxvnni)
   if(EPKIT_EMULATE_AVX512)
+    set(avxvnni_flags -include ${PROJECT_SOURCE_DIR}/tests/emulated/avxvnni.h)
     set(avx512_flags -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/emulated/avx512.h)
     set(bfloat16_flags ${avx512_flags})
     set_source_files_properties(native/simd/dispatch.cpp
       PROPERTIES COMPILE_DEFINITIONS EPKIT_EMULATE_AVX512)
   endif()
+  add_loops(avxvnni native/simd/quantized_table.cpp ${avx2_flags} ${avxvnni_flags})
   add_instruction_set(avx512 ${avx2_flags} ${avx512_flags})
   add_loops(avx512_bf16 native/simd/bfloat16_table.cpp ${avx2_flags} ${bfloat16_flags})
 elseif(on_arm)

@@ -8,7 +8,7 @@ SWEEP ?= full
 SEEDS ?= 0-19999
 
 NATIVE_INPUTS := providers/cpu/pyproject.toml providers/cpu/CMakeLists.txt $(TOOLKIT_HEADERS) \
-	$(PLATFORM_LAYER) $(shell find providers/cpu/native) $(if $(EMULATE_AVX512),providers/cpu/tests/emulated/avx512.h)
+	$(PLATFORM_LAYER) $(shell find providers/cpu/native) $(if $(EMULATE_AVX512),$(wildcard providers/cpu/tests/emulated/*.h))
 
 # Python is not built with ASan, so GCC's runtime is preloaded, and with it the C++ library whose
 # exceptions it intercepts. ASan needs terabytes of address space, so it caps allocations itself.
@@ -43,10 +43,11 @@ sanitize: sanitized-build ## Run the damaged cases and the kernel tests under AS
 neon: $(VENV)/.group-build ## Build the CPU provider for Arm, and run the kernel tests under qemu-user
 	providers/cpu/tests/emulated/neon.sh $(ARGS)
 
-avx512: ## Run the kernel tests on the AVX-512 loops, with their intrinsics emulated on AVX2
+avx512: ## Run the kernel tests on the AVX-512 and AVX-VNNI loops, with their intrinsics emulated on AVX2
 	$(MAKE) VENV=$(EMULATED) EMULATE_AVX512=ON build $(EMULATED)/.group-test
 	EPKIT_CPU_ISA=avx512 EPKIT_CPU_BFLOAT16=instructions \
 		$(EMULATED)/bin/pytest $(or $(ARGS),@providers/cpu/tests/kernel_tests.txt)
+	EPKIT_CPU_ISA=avxvnni $(EMULATED)/bin/pytest $(or $(ARGS),@providers/cpu/tests/kernel_tests.txt)
 
 races: ## Run the executor and its thread pool under ThreadSanitizer
 	$(MAKE) VENV=$(RACES) SANITIZE=thread build $(RACES)/.group-test

@@ -10,6 +10,9 @@ extern const Table baseline_table;
 extern const Table avx2_table;
 extern const Table avx512_table;
 extern const Bfloat16Table avx512_bf16_table;
+namespace avxvnni {
+extern const QuantizedTable quantized_loops;
+}
 #elif defined(__aarch64__)
 extern const Table neon_table;
 extern const Bfloat16Table neon_bf16_table;
@@ -20,10 +23,20 @@ namespace {
 platform::ProcessorFeatures usable_features() {
   platform::ProcessorFeatures has = platform::processor_features();
 #ifdef EPKIT_EMULATE_AVX512
-  has.avx512 = has.avx512_vnni = has.avx512_bf16 = has.avx2;
+  has.avx_vnni = has.avx512 = has.avx512_vnni = has.avx512_bf16 = has.avx2;
 #endif
   return has;
 }
+
+#ifdef __x86_64__
+// AVX-VNNI adds only products of integers, so its other loops are AVX2's.
+const Table avxvnni_table = [] {
+  Table table = avx2_table;
+  table.name = "avxvnni";
+  table.quantized = &avxvnni::quantized_loops;
+  return table;
+}();
+#endif
 
 std::vector<const Table*> usable_tables() {
   [[maybe_unused]] const platform::ProcessorFeatures has = usable_features();
@@ -31,6 +44,9 @@ std::vector<const Table*> usable_tables() {
 #ifdef __x86_64__
   if (has.avx512_vnni) {
     tables.push_back(&avx512_table);
+  }
+  if (has.avx_vnni) {
+    tables.push_back(&avxvnni_table);
   }
   if (has.avx2) {
     tables.push_back(&avx2_table);
