@@ -2,8 +2,12 @@
 # The root Makefile includes this file, so paths start at the repository's root.
 
 CUDA ?= cuda
+GPU_PYTHON ?= 3.12
+GPU_BUNDLE := build/gpu-bundle
+GPU_MACHINE := build/gpu-machine
 
 .PHONY: cuda test-cuda cuda-conformance cuda-kernels bench-cuda-host cuda-gpu
+.PHONY: gpu-bundle gpu-rehearsal
 
 cuda: $(VENV)/.cuda ## Install the CUDA provider and NVRTC (CUDA=cuda12 for CUDA 12)
 
@@ -27,6 +31,25 @@ cuda-gpu: build cuda ## On a real GPU: run the tests and the kit, then time besi
 	EPKIT_TEST_DRIVER=real $(MAKE) test-cuda cuda-conformance ARGS=
 	$(PIP) --group peers
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+gpu-bundle: $(VENV)/.group-wheels ## Write build/gpu-bundle, which does the same on a machine without a network
+	rm -rf $(GPU_BUNDLE)
+	$(MAKE) wheels WHEEL_TARGETS=linux WHEEL_PYTHONS=$(GPU_PYTHON) WHEELS=$(GPU_BUNDLE)/wheels
+	$(BIN)/python providers/cuda/bundle/write.py $(GPU_BUNDLE) $(GPU_PYTHON)
+
+# On a copy, so that the bundle stays small.
+gpu-rehearsal: gpu-bundle $(GPU_MACHINE)/.ready-$(GPU_PYTHON) ## Run that bundle on the stand-in, cut off from the network
+	rm -rf build/gpu-rehearsal
+	cp -r $(GPU_BUNDLE) build/gpu-rehearsal
+	unshare --net --map-root-user $(GPU_MACHINE)/bin/python build/gpu-rehearsal/run.py --rehearse $(ARGS)
+
+# What such a machine has: torch with its CUDA packages, the test tools, and too old an onnx.
+$(GPU_MACHINE)/.ready-%:
+	rm -rf $(GPU_MACHINE)
+	micromamba create --yes --quiet --prefix $(abspath $(GPU_MACHINE)) --channel conda-forge \
+		python=$* pip 'pytorch-cpu=2.11'
+	$(GPU_MACHINE)/bin/python -m pip install --quiet --group gpu-machine
+	@touch $@
 
 # Only CUTLASS's headers are needed, so it is installed without its dependencies.
 # Set NVRTC to a version, such as 12.4, to pin that release of CUDA.
