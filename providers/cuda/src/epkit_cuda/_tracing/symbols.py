@@ -24,7 +24,7 @@ _Operation: TypeAlias = Callable[[Any, Any], Any]
 MARK = "≈"
 """Precedes a symbol's value in text, which no condition can follow. Such text is not C++."""
 
-_COMPARISONS = {operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge}
+_COMPARISONS = {operator.eq, operator.lt, operator.le, operator.gt, operator.ge}
 _NEUTRAL: dict[_Operation, int] = {
     operator.add: 0,
     operator.sub: 0,
