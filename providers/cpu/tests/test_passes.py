@@ -282,6 +282,18 @@ def test_separable_block_near_misses(project, outputs):
 
 
 @pytest.mark.parametrize(
+    ("side", "outputs", "fuses"), [(1, ["y"], True), (1, ["y", "a"], False), (3, ["y"], False)]
+)
+def test_a_block_may_end_at_its_depthwise_stage(side, outputs, fuses):
+    """Not if that would cost the first stage Winograd's method."""
+    nodes = [make_node("Conv", ["x", "e"], ["a"]), make_node("Conv", ["a", "d"], ["y"], group=16)]
+    feeds = {"x": normal(1, 16, 20, 20)}
+    constants = {"e": normal(16, 16, side, side) / 4, "d": normal(16, 1, 3, 3) / 3}
+    kernels = check_rewrite(graph_model(nodes, feeds, constants, outputs=outputs), feeds)
+    assert ("SeparableBlock" in kernels) == fuses
+
+
+@pytest.mark.parametrize(
     ("source", "index", "target", "folds"),
     [
         ("x", 0, "size, rest", True),

@@ -50,6 +50,7 @@ std::unique_ptr<Filter> make_gemm_filter(const FilterShape& shape, const float* 
 std::unique_ptr<Filter> make_depthwise_filter(const FilterShape& shape, const float* weights,
                                               const float* scale);
 // For one group, 3 x 3 taps and no stride or dilation. `size` is that of an output tile: 2 or 4.
+// Any other kernel gets the filter along lines that winograd.h describes, whose tiles are of 4.
 std::unique_ptr<Filter> make_winograd_filter(const FilterShape& shape, const float* weights,
                                              const float* scale, int size);
 
