@@ -103,7 +103,8 @@ def from_json(result: dict[str, Any]) -> list[Section]:
 def _row_from_json(name: str, row: dict[str, Any]) -> Row:
     def measurement(fields: dict[str, Any]) -> Measurement:
         stored = {field.name: fields[field.name] for field in dataclasses.fields(Measurement)}
-        return Measurement(**stored | {key: math.inf for key in stored if stored[key] == "inf"})
+        stored.update((key, math.inf) for key, figure in fields.items() if figure == "inf")
+        return Measurement(**stored)
 
     return Row(MODELS[name], {key: measurement(each) for key, each in row["runtimes"].items()})
 
