@@ -458,7 +458,7 @@ def test_integer_depthwise_convolution(channels, side, stride):
     sweep_integer_convolution(images, w, group=channels, stride=stride, pad=side // 2, **zeros)
 
 
-# All of these take Winograd's method on AVX2. With VNNI, only those that nearly fill their tiles do.
+# All of these take Winograd's method on AVX2. With VNNI, those that nearly fill their tiles do.
 @pytest.mark.parametrize(("dtype", "pad"), [(np.uint8, 1), (np.int8, 0), (np.uint8, 3)])
 @pytest.mark.parametrize(
     ("inputs", "outputs"), [(16, 64), (28, 63), (36, 32), (64, 25), (68, 96), (132, 160)]

@@ -51,17 +51,20 @@ struct IntegerTile {
   // Calls step(offset) with the place of each step's elements within a row of A.
   template <int Groups, int ElementBytes, class Step>
   EPKIT_INLINE static void for_each_step(const IntegerBlock& block, Slab& slab, Step step) {
-    // A low tile is likely to be the only one, and then has all the prefetching to do.
-    constexpr int kPrefetches = Rows < 3 ? (Groups * kGroupBytes - 1) / kLineBytes + 1 : 1;
+    constexpr int kStepBytes = Groups * kGroupBytes;
     const int8_t* upcoming = slab.upcoming;
     const int64_t upcoming_step = Groups * slab.upcoming_step;
     for (const IntegerStretch* stretch = slab.stretches; stretch != slab.end; ++stretch) {
       int64_t at = block.segment_offsets[stretch->segment] + int64_t{stretch->start} * ElementBytes;
       const int64_t end = at + stretch->depth * ElementBytes;
       do {
-        EPKIT_UNROLL
-        for (int line = 0; line < kPrefetches; ++line) {
-          __builtin_prefetch(upcoming + line * kLineBytes, 0, 2);
+        __builtin_prefetch(upcoming, 0, 2);
+        // With few tiles, each has more than a line to fetch in a step.
+        if (kStepBytes > kLineBytes && upcoming_step > kLineBytes) [[unlikely]] {
+          EPKIT_UNROLL
+          for (int line = kLineBytes; line < kStepBytes; line += kLineBytes) {
+            __builtin_prefetch(upcoming + line, 0, 2);
+          }
         }
         upcoming += upcoming_step;
         step(at);
