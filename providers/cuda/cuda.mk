@@ -47,7 +47,7 @@ gpu-rehearsal: gpu-bundle $(GPU_MACHINE)/.ready-$(GPU_PYTHON) ## Run that bundle
 $(GPU_MACHINE)/.ready-%:
 	rm -rf $(GPU_MACHINE)
 	micromamba create --yes --quiet --prefix $(abspath $(GPU_MACHINE)) --channel conda-forge \
-		python=$* pip 'pytorch-cpu=2.11'
+		python=$* pip 'pytorch=2.10=cpu_generic*'
 	$(GPU_MACHINE)/bin/python -m pip install --quiet --group gpu-machine
 	@touch $@
 
