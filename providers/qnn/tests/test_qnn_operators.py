@@ -49,6 +49,12 @@ def test_a_line_with_wide_padding(node, length, kernel):
     assert_agrees(model_of(body, feeds, {"w": normal(4, 4, kernel, seed=1)}), feeds)
 
 
+def test_a_sigmoid_after_a_convolution_of_several_volumes():
+    feeds = {"x": normal(3, 3, 2, 3, 1)}
+    model = model_of("t = Conv(x, w) y = Sigmoid(t)", feeds, {"w": normal(3, 3, 1, 1, 1)})
+    assert_agrees(model, feeds)
+
+
 def test_a_pad_between_convolutions_of_a_line():
     feeds = {"x": normal(1, 4, 1, 20)}
     constants = {"w": normal(4, 4, 1, 5, seed=1) / 4, "p": np.array([0, 0, 0, 4] * 2)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from epkit_qnn._builder import Builder, origin
+from epkit_qnn._floats import BFLOAT16
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.movement import concat, pad, take
 from epkit_qnn._lowering.windows import as_plane, from_image, to_image, windows_of
@@ -49,6 +50,8 @@ def _conv(b: Builder, call: Call) -> Tensor:
     }
     if x.rank < 5 and 1 < group == x.shape[1] == shape[1]:
         kind = "DepthWiseConv2d"
+        is_packed = b.floats is not BFLOAT16 or kernel.contents is not None
+        require(is_packed, "in bfloat16, HTP's depthwise weights must be constants")
     else:
         kind, parameters["group"] = f"Conv{len(windows)}d", group
     bias, addend = _bias(call)

@@ -9,6 +9,7 @@ import numpy as np
 
 from epkit_qnn._axes import to_end
 from epkit_qnn._builder import Builder
+from epkit_qnn._floats import BFLOAT16
 from epkit_qnn._lowering.call import Call
 from epkit_qnn._lowering.elementwise import divide
 from epkit_qnn._lowering.movement import as_matrix, expand
@@ -139,6 +140,7 @@ def _group_normalization(b: Builder, call: Call) -> Tensor:
 def _mean_variance_normalization(b: Builder, call: Call) -> Tensor:
     """Its function body adds 1e-9 to the deviation, which float16 would lose."""
     x = call[0]
+    require(b.floats is not BFLOAT16, "HTP's LayerNorm needs a larger epsilon in bfloat16")
     given = call.attribute("axes")
     require(given and -x.rank <= min(given) <= max(given) < x.rank, "its axes do not fit its input")
     axes = sorted({axis % x.rank for axis in given})
