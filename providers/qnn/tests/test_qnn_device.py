@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -69,6 +70,8 @@ def _stand_in(_simulator_status, tmp_path_factory):
     """Laid out like the wheel for Arm64."""
     if not _simulator_status.usable:
         return None
+    if sys.platform != "linux":
+        pytest.skip("the stand-in is built only on Linux")
     folder, simulator = tmp_path_factory.mktemp("snapdragon"), _libraries.find_library(Options())
     source, built = Path(__file__).with_name("stand_in.cpp"), folder / "libQnnHtp.so"
     flags = ["-std=c++20", "-shared", "-fPIC", f'-DSIMULATOR="{simulator.path}"']

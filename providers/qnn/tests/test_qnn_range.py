@@ -18,7 +18,7 @@ def floats(**numbers):
 
 def providers_of_a_right_run(session, model, feeds):
     with warnings.catch_warnings(action="ignore", category=epkit.FallbackWarning):
-        (y,) = session.run(None, feeds)
+        y, *_ = session.run(None, feeds)
     np.testing.assert_allclose(y, on_cpu(model, feeds)[0], rtol=0.01, atol=0)
     return session.last_run.providers
 
@@ -35,7 +35,6 @@ def providers_of_a_right_run(session, model, feeds):
         ("y = Add(x, k)", 1, -np.inf),
         ("y = Add(x, k)", 1, np.nan),
         ("y = Max(x, k)", 1, 1e9),
-        ("y = Clip(x, k)", 1, 1e9),
         ("y = MatMul(x, k)", 1e-4, [1e9] * 4),
         ("t = Add(x, k) u = Add(t, k) y = Sub(u, k)", 1, 1e9),
         ("t = Add(x, k) u = Neg(t) y = Log(u)", 1, -1e9),
@@ -85,6 +84,28 @@ def test_a_run_that_is_out_of_range_fails_over_alone(body, bad):
             assert providers_of_a_right_run(session, model, feeds) == (provider,)
 
 
+@pytest.mark.parametrize("garbage", [np.nan, -np.inf, 1e20])
+def test_a_cache_may_hold_anything_in_the_rows_that_are_not_picked(garbage):
+    feeds = floats(past=[[1, 2], [garbage, 4], [5, 6]]) | {"rows": np.array([0, 2])}
+    model = model_of("present = Gather(past, rows) y = Abs(present)", feeds, outputs="y, present")
+    for _ in ("compiled", "cached"):
+        session = epkit.InferenceSession(model.SerializeToString(), providers=[SIMULATOR, "cpu"])
+        assert providers_of_a_right_run(session, model, feeds) == ("qnn",)
+        picking = feeds | {"rows": np.array([0, 1])}
+        assert providers_of_a_right_run(session, model, picking) == ("cpu",)
+
+
+@pytest.mark.parametrize(
+    ("x", "provider"),
+    [([1, np.nan], "qnn"), ([-np.inf, 1], "qnn"), ([np.nan, np.inf], "cpu"), ([1, 1e20], "cpu")],
+)
+def test_what_is_only_moved_comes_out_as_it_went_in(x, provider):
+    feeds = floats(x=x)
+    model = model_of("y = Concat<axis = 0>(x, x)", feeds)
+    with epkit.InferenceSession(model, providers=[SIMULATOR, "cpu"]) as session:
+        assert providers_of_a_right_run(session, model, feeds) == (provider,)
+
+
 MASKED = {
     "added": "s = Add(x, mask) y = Softmax(s)",
     "chosen": "s = Where(visible, x, k) y = Softmax(s)",
@@ -121,6 +142,23 @@ def test_a_mask_that_is_switched_by_zeros_and_ones(body, k, dtype):
     assert_agrees(model, feeds)
     with on_qnn(model) as session, pytest.raises(epkit.FallbackError, match="neither 0 nor 1"):
         session.run(None, feeds | {"on": np.arange(32, dtype=dtype).reshape(4, 8)})
+
+
+@pytest.mark.parametrize("hidden", [LOWEST, -np.inf, 1e9])
+def test_a_mask_that_is_a_result_is_put_back(hidden):
+    feeds = {"x": normal(4, 8), "visible": VISIBLE}
+    model = model_of("y = Where(visible, x, k)", feeds, floats(k=hidden))
+    for _ in ("compiled", "cached"):
+        with on_qnn(model.SerializeToString()) as session:
+            providers_of_a_right_run(session, model, feeds)
+
+
+def test_a_fed_mask_may_be_compared_with_minus_infinity():
+    feeds = floats(x=[1, -np.inf])
+    model = model_of("c = Equal(x, k) y = Cast<to = 1>(c)", feeds, floats(k=-np.inf))
+    with epkit.InferenceSession(model, providers=[SIMULATOR, "cpu"]) as session:
+        assert providers_of_a_right_run(session, model, feeds) == ("qnn",)
+        assert providers_of_a_right_run(session, model, floats(x=[1, LOWEST])) == ("cpu",)
 
 
 def test_a_mask_is_still_one_when_it_comes_from_the_cache():

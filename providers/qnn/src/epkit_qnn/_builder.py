@@ -236,9 +236,7 @@ class Builder:
         order = self.layout(*tensors)
         tensors = [self.transpose(self.with_rank(x, len(order)), order) for x in tensors]
         shape = merged = broadcast_shape(*(x.shape for x in tensors))
-        # HTP cannot compile a reshape between these two.
-        keeps_rank = kind == "Sigmoid" and tensors[0].made_by("Conv3d")
-        if len(shape) > MAX_RANK and not keeps_rank:
+        if len(shape) > MAX_RANK:
             wide = [axis for axis, size in enumerate(shape) if size != 1]
             runs = runs_of(wide, lambda axis: tuple(x.shape[axis] == 1 for x in tensors))
             tensors = [self.reshape(x, merge(x.shape, runs)) for x in tensors]

@@ -16,16 +16,25 @@ from epkit_qnn._values import has_fixed_shape
 
 def judge(session: Session, graph: Graph, nodes: Sequence[Node]) -> Iterator[Claim | Refusal]:
     free = set(nodes)
-    if floats := session.floats:
+    masks = session.floats and Masks(graph, session.floats)
+    if session.floats and masks:
         # Where shapes are still open, the constants that masks are made of are not yet folded.
-        for node in filter(_has_fixed_shapes, Masks(graph, floats).unfit & free):
+        for node in filter(_has_fixed_shapes, masks.unfit & free):
             free.remove(node)
-            yield Refusal(node, f"{too_large(floats)}, and it is not just a mask")
+            yield Refusal(node, f"{too_large(session.floats)}, and it is not just a mask")
     for match in find_groups(graph, quantized=session.backend.is_htp) if session.fuse else ():
         if free.issuperset(match.nodes) and _takes_group(session, match):
             free.difference_update(match.nodes)
             yield Claim(*match.nodes, precision=precision_of(match))
-    yield from (_judge_node(session, node) for node in nodes if node in free)
+    answers = {node: _judge_node(session, node) for node in nodes if node in free}
+    claimed = {node for node, answer in answers.items() if isinstance(answer, Claim)}
+    for path in masks.paths if masks else ():
+        # Core would part the nodes that wait for a run from the others, in the middle of the mask.
+        if path <= claimed and len(set(map(_has_fixed_shapes, path))) > 1:
+            members = [node for node in nodes if node in path]
+            yield Claim(*members, constants=[x for node in members for x in needed_constants(node)])
+            claimed -= path
+    yield from answers.values()
 
 
 def _takes_group(session: Session, group: Group) -> bool:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from dataclasses import replace
 
 from epkit.sdk import CompileError, Partition, Value
 from epkit_qnn._axes import MAX_RANK
 from epkit_qnn._builder import Builder
 from epkit_qnn._encoding import Encoder
 from epkit_qnn._executable import QnnExecutable
+from epkit_qnn._floats import Floats
 from epkit_qnn._fusions import find_groups
 from epkit_qnn._interface import Check, Interface, Port, Result
 from epkit_qnn._masks import Masks
-from epkit_qnn._program import FLOAT, Operation, Tensor, Unsupported, needed_for
+from epkit_qnn._program import Operation, Tensor, Unsupported, needed_for
 from epkit_qnn._session import Session
 from epkit_qnn._translation import Translation
 
@@ -52,15 +53,12 @@ def compile_partition(partition: Partition, session: Session) -> QnnExecutable:
         return Result(value.dtype.numpy.name, computed[value].shape, source)
 
     position = {value: index for index, value in enumerate(partition.inputs)}
-    masks, switches = _masks_and_switches(partition, session, feeds)
     interface = Interface(
         inputs=tuple(map(port, inputs)),
         sources=tuple(position[feeds[tensor]] for tensor in inputs),
         outputs=tuple(map(port, outputs)),
         results=tuple(map(result, partition.outputs)),
         constants=tuple(constants.values()),
-        masks=tuple(sorted(map(position.__getitem__, masks))),
-        switches=tuple(sorted(map(position.__getitem__, switches))),
         input_checks=tuple(
             Check(position[feeds[x]], guard) for x, guard in builder.guards if x in feeds
         ),
@@ -69,6 +67,8 @@ def compile_partition(partition: Partition, session: Session) -> QnnExecutable:
         ),
         steps={name: (operation.type, operation.nodes) for name, operation in steps.items()},
     )
+    if session.floats:
+        interface = _with_exceptions(interface, partition, session.floats)
     return QnnExecutable(session, context, interface)
 
 
@@ -94,14 +94,22 @@ def _translate(partition: Partition, session: Session) -> Translation:
     return translation
 
 
-def _masks_and_switches(
-    partition: Partition, session: Session, feeds: Mapping[Tensor, Value]
-) -> tuple[set[Value], set[Value]]:
-    if session.floats is None:
-        return set(), set()
-    found = Masks(partition, session.floats)
-    floats = {value for tensor, value in feeds.items() if tensor.dtype == FLOAT}
-    return set(filter(found.may_be_mask, floats)), found.switches
+def _with_exceptions(interface: Interface, partition: Partition, floats: Floats) -> Interface:
+    """Add the places where numbers beyond HTP's range may come in and go out."""
+    found = Masks(partition, floats)
+    inputs, outputs = dict(enumerate(partition.inputs)), dict(enumerate(partition.outputs))
+    fed = {at: x for at, x in inputs.items() if x.dtype and x.dtype.numpy.kind == "f"}
+    return replace(
+        interface,
+        masks={at: ceiling for at, x in fed.items() if (ceiling := found.ceiling_as_mask(x))},
+        switches=tuple(at for at, x in inputs.items() if x in found.switches),
+        caches={
+            at: sorted((partition.outputs.index(y), is_used) for y, is_used in results.items())
+            for at, x in fed.items()
+            if (results := found.picked_into(x))
+        },
+        restored={at: found.restored[x] for at, x in outputs.items() if x in found.restored},
+    )
 
 
 def _as_output(builder: Builder, tensor: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from epkit.sdk import Array
 from epkit_qnn._program import Guard, Quantization, Sizes
@@ -41,11 +41,14 @@ class Interface:
 
     Attributes:
         sources: For each input of the graph, the partition's input that it is made from.
-        masks: The partition's inputs whose most negative numbers may be saturated.
-        switches: Those that must hold only 0 and 1.
         input_checks: On the partition's inputs, before a run.
         output_checks: On the graph's outputs, after it.
         steps: By an operation's name, its type and the model's nodes that it helps to compute.
+        masks: The partition's inputs that may be masks, each with the highest number that hides.
+        switches: Those that must hold only 0 and 1.
+        caches: Those that may hold anything where they are not used, each with the results in
+            which the used elements show, and whether the graph computes with those.
+        restored: The results in which a saturated mask stands for a number, and that number.
     """
 
     inputs: tuple[Port, ...]
@@ -53,8 +56,10 @@ class Interface:
     outputs: tuple[Port, ...]
     results: tuple[Result, ...]
     constants: tuple[Array, ...]
-    masks: tuple[int, ...]
-    switches: tuple[int, ...]
     input_checks: tuple[Check, ...]
     output_checks: tuple[Check, ...]
     steps: Mapping[str, tuple[str, tuple[str, ...]]]
+    masks: Mapping[int, float] = field(default_factory=dict)
+    switches: tuple[int, ...] = ()
+    caches: Mapping[int, Sequence[tuple[int, bool]]] = field(default_factory=dict)
+    restored: Mapping[int, float] = field(default_factory=dict)

@@ -20,7 +20,7 @@ from epkit_qnn._interface import Check, Interface, Port, Result
 from epkit_qnn._program import Guard, Quantization
 
 FORMAT_VERSION = 2
-"""Version 1 does not say which chip it is for, nor which inputs are masks."""
+"""Version 1 does not say which chip it is for, nor where masks and caches are."""
 
 _MAGIC = b"epkitqnn"
 _HEADER = struct.Struct("<8sIIQ")  # Magic, version, checksum, and the description's length.
@@ -60,8 +60,10 @@ def unpack(data: memoryview, target: str) -> tuple[Chip, Interface, memoryview]:
                 Result(r["dtype"], tuple(r["shape"]), r["source"]) for r in fields["results"]
             ),
             constants=tuple(constants),
-            masks=tuple(fields.get("masks", ())),
+            masks=_by_position(fields, "masks"),
             switches=tuple(fields.get("switches", ())),
+            caches=_by_position(fields, "caches"),
+            restored=_by_position(fields, "restored"),
             input_checks=tuple(map(_check, fields["input_checks"])),
             output_checks=tuple(map(_check, fields["output_checks"])),
             steps={name: (kind, tuple(nodes)) for name, (kind, nodes) in fields["steps"].items()},
@@ -72,6 +74,10 @@ def unpack(data: memoryview, target: str) -> tuple[Chip, Interface, memoryview]:
     if compiled_for != target:
         raise CompileError(f"it was compiled for {compiled_for}, and this session has {target}")
     return chip, interface, data[offset + -offset % _ALIGNMENT :]
+
+
+def _by_position(fields: dict[str, Any], name: str) -> dict[int, Any]:
+    return {int(position): each for position, each in dict(fields.get(name, ())).items()}
 
 
 def _port(fields: dict[str, Any]) -> Port:

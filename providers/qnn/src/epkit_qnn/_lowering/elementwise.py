@@ -307,7 +307,10 @@ def gelu(b: Builder, x: Tensor, approximate: str) -> Tensor:
 
 @lowers("Sigmoid", "Tanh", "HardSwish", floats_only=True, on_codes=True)
 def _native(b: Builder, call: Call) -> Tensor:
-    return b.map(call.node.op, call[0])
+    x = call[0]
+    if call.node.op == "Sigmoid" and b.on_htp and x.dtype == FLOAT and origin(x).made_by("Conv3d"):
+        return b.add(b.mul(b.map("Tanh", b.mul(x, 0.5)), 0.5), 0.5)  # HTP cannot compile the pair.
+    return b.map(call.node.op, x)
 
 
 @lowers("Relu", on_codes=True)
