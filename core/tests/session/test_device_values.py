@@ -118,6 +118,24 @@ def test_host_values_share_memory():
     assert (value.device_name(), value.is_tensor(), value.has_value()) == ("cpu", True, True)
 
 
+def test_only_the_user_waits_for_the_whole_device(session, npu, monkeypatch):
+    state, binding = OrtValue.ortvalue_from_numpy(floats(0, 10), "npu"), session.io_binding()
+    binding.bind_ortvalue_input("state", state)
+    binding.bind_cpu_input("x", floats(1, 2))
+    binding.bind_ortvalue_output("next", state)
+    npu.log.clear()
+    binding.synchronize_inputs()
+    assert npu.log == ["synchronize"]  # All that a provider of version 1 can do.
+
+    waits = []
+    monkeypatch.setattr(epkit.sdk.DeviceMemory, "synchronize_device", lambda _: waits.append(1))
+    session.run_with_iobinding(binding)
+    assert not waits
+    binding.synchronize_inputs()
+    binding.synchronize_outputs()
+    assert len(waits) == 2
+
+
 def test_binding_to_devices_values_and_addresses(session, npu):
     state = OrtValue.ortvalue_from_numpy(floats(0, 10), "npu")
     x, y = floats(1, 2), floats(0, 0)

@@ -73,8 +73,7 @@ class OnDevice:
 
     def synchronize_device(self) -> None:
         with self.provider.guard("waiting for the device"):
-            memory = memory_of(self.provider)
-            getattr(memory, "synchronize_device", memory.synchronize)()
+            memory_of(self.provider).synchronize_device()
 
     def for_use_by(self, provider: Provider) -> DeviceTensor:
         """The tensor, for a provider on the same device whose queue of work may be another."""

@@ -183,7 +183,11 @@ class DeviceMemory(abc.ABC):
         self.upload(staging, target)
 
     def synchronize(self) -> None:  # noqa: B027 - a synchronous device has nothing to wait for
-        """Wait for all queued work."""
+        """Wait for all the work that this provider has queued. Core calls it often."""
+
+    def synchronize_device(self) -> None:
+        """Wait for other libraries' work on the device too, when the user of a binding asks."""
+        self.synchronize()
 
     def from_dlpack(self, tensor: object) -> DeviceTensor | None:
         """Wrap another library's tensor without a copy, or give `None` if it lives elsewhere."""

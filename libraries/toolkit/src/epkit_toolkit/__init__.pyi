@@ -21,6 +21,7 @@ from ._graph import (
     pad_margins as pad_margins,
     pooling_windows as pooling_windows,
     range_length as range_length,
+    reads_only_a_shape as reads_only_a_shape,
     reduced_axes as reduced_axes,
     reshaped as reshaped,
     resized_axes as resized_axes,

@@ -32,5 +32,6 @@ from epkit_graph.ops.sampling import (
 from epkit_graph.ops.table import (
     compute_shape_arithmetic as compute_shape_arithmetic,
     is_shape_arithmetic as is_shape_arithmetic,
+    reads_only_a_shape as reads_only_a_shape,
 )
 from epkit_graph.ops.windows import Window as Window, sliding_windows as sliding_windows

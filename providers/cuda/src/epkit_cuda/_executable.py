@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -97,8 +96,8 @@ class CudaExecutable:
         ]
         tracer = Tracer(self._workspace.gpu.multiprocessors, self._options.use_tf32)
         outputs = self._program.trace(tracer, inputs, kind.in_place)
-        rest = (self.in_place_outputs, self._options.enable_cuda_graph)
-        return functools.partial(Plan, self._workspace, tape, tracer, inputs, outputs, *rest)
+        caches, use_graphs = self.in_place_outputs, self._options.enable_cuda_graph
+        return lambda: Plan(self._workspace, tape, tracer, inputs, outputs, caches, use_graphs)
 
     def _plan_ahead(self, partition: Partition) -> None:
         """With fixed shapes, kernels are compiled and weights uploaded before the first run."""

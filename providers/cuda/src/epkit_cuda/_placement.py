@@ -11,10 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from epkit.sdk import Claim, DataType, Graph, Node, Refusal, Value
 from epkit_cuda._registry import operators, refusal_of
-from epkit_toolkit import decompose, is_shape_arithmetic, operand
-
-MEASURING = frozenset({"Shape", "Size"})
-"""Operators that read only the shape of their input."""
+from epkit_toolkit import decompose, is_shape_arithmetic, operand, reads_only_a_shape
 
 SMALL = 64
 """Arithmetic on up to this many known elements is cheaper on the host than as a launch."""
@@ -64,7 +61,7 @@ def measurements(nodes: Sequence[Node]) -> set[Value]:
     for node in nodes:
         variables = [value for value in node.reads() if not value.is_constant]
         follows = is_shape_arithmetic(node) and variables and found.issuperset(variables)
-        if node.op in MEASURING or (follows and all(map(_is_few_integers, node.writes()))):
+        if reads_only_a_shape(node) or (follows and all(map(_is_few_integers, node.writes()))):
             found.update(node.writes())
     return found
 
@@ -93,7 +90,7 @@ def _follows_its_inputs(node: Node) -> bool:
 
 
 def _computes_on_host(node: Node) -> bool:
-    return node.op in MEASURING or _follows_its_inputs(node)
+    return reads_only_a_shape(node) or _follows_its_inputs(node)
 
 
 def _may_use_tf32(node: Node) -> bool:

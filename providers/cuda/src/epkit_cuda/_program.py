@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from epkit.sdk import Error, Node, Partition, Value
-from epkit_cuda._placement import MEASURING, SMALL, measurements, needed_on_host
+from epkit_cuda._placement import SMALL, measurements, needed_on_host
 from epkit_cuda._registry import operators, present_operands, refusal_of
 from epkit_cuda._siblings import join_siblings
 from epkit_cuda._tracing.arithmetic import compute_for_any_sizes, compute_known
@@ -16,7 +16,7 @@ from epkit_cuda._tracing.products import Product
 from epkit_cuda._tracing.symbols import varies
 from epkit_cuda._tracing.tensors import Buffer, Tensor
 from epkit_cuda._tracing.tracer import Term, Tracer, check_size
-from epkit_toolkit import find_fusions, is_shape_arithmetic, operand
+from epkit_toolkit import find_fusions, is_shape_arithmetic, operand, reads_only_a_shape
 
 _ENLARGING = frozenset({"ConstantOfShape", "Expand", "Range"})
 
@@ -105,7 +105,7 @@ class Program:
 def _caches(partition: Partition) -> Iterator[tuple[int, int]]:
     """An input may be overwritten only if nothing else in the partition reads its elements."""
     readings = Counter(
-        value for node in partition.nodes if node.op not in MEASURING for value in node.inputs
+        value for node in partition.nodes if not reads_only_a_shape(node) for value in node.inputs
     )
     inputs = {value: at for at, value in enumerate(partition.inputs) if readings[value] == 1}
     outputs = {value: at for at, value in enumerate(partition.outputs)}
@@ -150,7 +150,7 @@ def _step(node: Node, sources: Sequence[Node], needed: set[Value]) -> _Step:
     """`sources` are the model's own nodes, which profiles and errors name."""
     names = tuple(source.name for source in sources)
     lower = functools.partial(_lower_node, node, node.output() in needed)
-    return _Step(names, lower, present_operands(node), node.outputs, node.op not in MEASURING)
+    return _Step(names, lower, present_operands(node), node.outputs, not reads_only_a_shape(node))
 
 
 def _lower_node(
