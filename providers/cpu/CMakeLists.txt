@@ -44,6 +44,10 @@ file(GLOB_RECURSE executor_sources CONFIGURE_DEPENDS native/runtime/*.cpp native
 add_library(executor OBJECT ${executor_sources})
 # No result changes, but GCC may then vectorise loops that choose between floats.
 target_compile_options(executor PRIVATE -fno-trapping-math)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # For most kernels, reading libc++'s headers takes ten times as long as the rest.
+  target_precompile_headers(executor PRIVATE native/runtime/kernel.h <bit> <cmath> <cstring> <numeric>)
+endif()
 if(EPKIT_SANITIZE STREQUAL "thread")
   target_compile_options(executor PRIVATE -O0)  # Few tests run under it, so compiling takes longest.
 endif()
