@@ -4,7 +4,6 @@
 //
 // It reads input N from the file inN, and writes output N to outN. Each holds 64-bit integers for
 // the element type, the rank and the sizes, and then the elements. The tasks are in `main`.
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,12 +12,38 @@
 
 #include "onnxruntime_c_api.h"
 
+#ifdef _WIN32
+#include <windows.h>
+
+static const wchar_t* as_path(const char* text) {
+  wchar_t* path = calloc(strlen(text) + 1, sizeof *path);
+  MultiByteToWideChar(CP_ACP, 0, text, -1, path, strlen(text) + 1);
+  return path;
+}
+
+static void* find_function(const char* library, const char* name) {
+  return GetProcAddress(LoadLibraryExA(library, NULL, LOAD_WITH_ALTERED_SEARCH_PATH), name);
+}
+#else
+#include <dlfcn.h>
+
+static const char* as_path(const char* text) {
+  return text;
+}
+
+static void* find_function(const char* library, const char* name) {
+  void* loaded = dlopen(library, RTLD_NOW);
+  return loaded ? dlsym(loaded, name) : NULL;
+}
+#endif
+
 enum { kMost = 16, kThreads = 8, kRuns = 500, kSessions = 1000, kTurns = 200 };
 
 static const OrtApi* ort;
 static OrtEnv* env;
 static OrtAllocator* allocator;
-static const char *model, *keys[kMost], *values[kMost];
+static const ORTCHAR_T* model;
+static const char *keys[kMost], *values[kMost];
 static char *input_names[kMost], *output_names[kMost];
 static OrtValue *inputs[kMost], *expected[kMost];
 static size_t option_count, input_count, output_count;
@@ -199,19 +224,18 @@ static void on_threads(int count, void* (*work)(void*), OrtSession* session, int
 int main(int count, char** arguments) {
   require(count >= 6 && count - 6 <= kMost, "see the source for the arguments");
   const char *provider = arguments[3], *task = arguments[5];
-  model = arguments[4];
+  model = as_path(arguments[4]);
   for (int i = 6; i < count; ++i, ++option_count) {
     keys[option_count] = strtok(arguments[i], "=");
     values[option_count] = strtok(NULL, "");
   }
-  void* library = dlopen(arguments[1], RTLD_NOW);
-  require(library != NULL, dlerror());
-  const OrtApiBase* (*base)(void) = dlsym(library, "OrtGetApiBase");
+  const OrtApiBase* (*base)(void) = find_function(arguments[1], "OrtGetApiBase");
+  require(base != NULL, "onnxruntime cannot be loaded");
   ort = base()->GetApi(ORT_API_VERSION);
   check(ort->CreateEnvWithCustomLogger(print_log, NULL, ORT_LOGGING_LEVEL_WARNING, "host", &env));
   check(ort->DisableTelemetryEvents(env));
   check(ort->GetAllocatorWithDefaultOptions(&allocator));
-  check(ort->RegisterExecutionProviderLibrary(env, provider, arguments[2]));
+  check(ort->RegisterExecutionProviderLibrary(env, provider, as_path(arguments[2])));
 
   OrtSession* session = open_session(1);
   print_placement(session);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 import epkit_onnxruntime
 from epkit.sdk import Array, DataType
+from epkit_platform import library_name
 
 ONNXRUNTIME_CPP = Path(__file__).parents[1] / "build/onnxruntime-cpp"
 _TIMEOUT = 900
@@ -22,6 +24,13 @@ _TIMEOUT = 900
 def real_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     return importlib.import_module("onnxruntime")
+
+
+def onnxruntime_library() -> Path:
+    """The C library in the wheel of the onnxruntime that Python has."""
+    pattern = f"capi/{library_name('onnxruntime')}*"
+    (library,) = Path(real_onnxruntime().__file__).parent.glob(pattern)
+    return library
 
 
 def open_inside(
@@ -68,12 +77,15 @@ class CHost:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._program = folder / "plugin_host"
-        headers = ONNXRUNTIME_CPP / "include/onnxruntime/core/session"
-        source = Path(__file__).with_name("plugin_host.c")
-        flags = ["-O1", "-Wall", "-Werror", "-pthread", "-ldl"]
-        subprocess.run(["cc", f"-I{headers}", source, "-o", self._program, *flags], check=True)
-        (self.library,) = Path(real_onnxruntime().__file__).parent.glob("capi/libonnxruntime.so*")
+        self.library = onnxruntime_library()
+        if sys.platform == "win32":  # `make test-windows` has cross-compiled it.
+            self._program = Path(os.environ["EPKIT_TEST_PROGRAMS"], "plugin_host.exe")
+        else:
+            self._program = folder / "plugin_host"
+            headers = ONNXRUNTIME_CPP / "include/onnxruntime/core/session"
+            source = Path(__file__).with_name("plugin_host.c")
+            flags = ["-O1", "-Wall", "-Werror", "-pthread", "-ldl"]
+            subprocess.run(["cc", f"-I{headers}", source, "-o", self._program, *flags], check=True)
 
     def run(
         self,

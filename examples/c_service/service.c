@@ -20,7 +20,13 @@ static void on_fallback(void* output, const char* kind, const char* provider, co
   fprintf(output, "%s of %s: %s\n", kind, provider, message);
 }
 
-static OrtSession* open_session(const OrtEnv* env, const char* model, const char* provider) {
+static OrtSession* open_session(const OrtEnv* env, const char* name, const char* provider) {
+#ifdef _WIN32  // onnxruntime's paths are wide characters there.
+  wchar_t model[FILENAME_MAX] = L"";
+  mbstowcs(model, name, FILENAME_MAX - 1);
+#else
+  const char* model = name;
+#endif
   OrtSessionOptions* options;
   OrtSession* session;
   check(ort->CreateSessionOptions(&options));

@@ -11,6 +11,7 @@ from cpu_testing import assert_same, cpu_session, normal, text_model
 from onnx import numpy_helper
 
 import epkit
+from tests.systems import needs_fork
 
 THREADS = 4
 LENGTHS = (1, 17, 96, 200)
@@ -139,6 +140,7 @@ def test_programs_are_built_and_closed_in_the_middle_of_runs(check, session):
     beside_runs(check, session, build)
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_the_pool_stops_for_a_fork_and_starts_again(check, session):
     def fork():

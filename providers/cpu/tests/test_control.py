@@ -15,6 +15,7 @@ from cpu_testing import (
     text_model,
 )
 from hypothesis import given, strategies as st
+from process_memory import resident_bytes
 from tensor_strategies import ints
 
 import epkit
@@ -78,11 +79,6 @@ def test_a_loop_builds_a_sequence():
     check(model, trips=50, go=True, x=normal(2))
 
 
-def resident_megabytes():
-    with open("/proc/self/statm") as status:
-        return int(status.read().split()[1]) / 256
-
-
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="ASan holds on to freed memory")
 def test_memory_stays_flat_in_a_long_loop():
     model = text_model("""g (int64 trips, float[N] x) => (float[N] y) {
@@ -95,9 +91,9 @@ def test_memory_stays_flat_in_a_long_loop():
     }""")
     x = np.ones(4096, np.float32)
     with cpu_session(model) as session:
-        before = resident_megabytes()
+        before = resident_bytes()
         (y,) = session.run(None, {"trips": np.array(30_000), "x": x})
-        assert resident_megabytes() - before < 50  # The rounds write 1,400 MB in all.
+        assert resident_bytes() - before < 50 << 20  # The rounds write 1,400 MB in all.
     assert_same(y, x * 30_001, 0)
 
 

@@ -13,11 +13,14 @@ from cpu_testing import assert_same, cpu_session, normal, run_cpu, text_model
 
 import epkit
 from epkit_cpu import _native
+from tests.systems import needs_fork, not_on_windows
 
 SQUARE = "g (float[N,N] x) => (float y) { y = MatMul (x, x) }"
 PRELUDE = f"""
-import os, resource, time
+import os, sys, time
 import numpy as np, onnx, epkit
+sys.path.append({str(Path(__file__).parent)!r})
+from process_memory import peak_bytes, resident_bytes
 
 def session(graph, threads=0):
     options = epkit.SessionOptions()
@@ -74,6 +77,7 @@ def test_an_unusable_instruction_set_is_named():
     assert "EPKIT_CPU_ISA is 'mmx'" in in_child(script, EPKIT_CPU_ISA="mmx")
 
 
+@needs_fork
 @needs_two_cores
 def test_one_pool_serves_all_sessions_sleeps_when_idle_and_is_rebuilt_after_fork():
     in_child("""
@@ -104,7 +108,13 @@ def test_one_pool_serves_all_sessions_sleeps_when_idle_and_is_rebuilt_after_fork
 
 def test_the_pool_follows_the_affinity_mask():
     script = """
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        if sys.platform == "win32":
+            import win32process
+            process = win32process.GetCurrentProcess()
+            allowed, _ = win32process.GetProcessAffinityMask(process)
+            win32process.SetProcessAffinityMask(process, allowed & -allowed)
+        else:
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         from epkit_cpu._native import pool_size
         print(pool_size())"""
     assert in_child(script) == "1\n"
@@ -141,10 +151,10 @@ def test_memory_follows_what_is_live():
         steps = " ".join(f"v{i + 1} = Concat <axis = 0> (v{i}, pad)" for i in range(100))
         chain = session(f"g (float[N] v0, float[M] pad) => (float v100) {{ {steps} }}")
         feeds = {"v0": np.ones(2 << 20, "f"), "pad": np.ones(100, "f")}
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_bytes()
         for run in range(3):
             chain.run(None, feeds)
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)"""
+        print((peak_bytes() - before) >> 20)"""
     assert int(in_child(script)) < 60  # MB, where each of the 100 values takes 8
 
 
@@ -162,7 +172,7 @@ def test_weights_are_given_back_whichever_thread_packed_them():
         for thread in [ThreadPoolExecutor(1) for _ in range(8)]:
             thread.submit(moving.set_providers, ["cpu"]).result()
             moving.run(None, {"v0": np.zeros((1, 512), "f")})
-            sizes.append(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+            sizes.append(resident_bytes())
         print((sizes[-1] - sizes[1]) >> 20)"""
     assert int(in_child(script)) < 32  # MiB. A copy for each thread would be 96.
 
@@ -171,8 +181,10 @@ NEGATION = "g (float[N] x) => (float y) { y = Neg (x) }"
 
 
 @pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has replaced malloc")
+@not_on_windows("Wine does not count page faults")
 def test_a_growing_result_takes_the_pages_of_one_that_was_let_go():
     script = f"""
+        import resource
         negation, x = session({NEGATION!r}), np.ones(11 << 20, "f")
         def faults(size):
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -188,7 +200,7 @@ def test_the_memory_of_one_runs_results_is_kept_and_no_more():
     script = f"""
         negation, x = session({NEGATION!r}), np.ones(10 << 20, "f")
         def megabytes():
-            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
+            return resident_bytes() >> 20
         before = megabytes()
         results = [negation.run(None, {{"x": x}})[0] for _ in range(6)]
         del results[1:]

@@ -1,7 +1,6 @@
 """Large inputs are not copied into wider types, and long kernels can be stopped."""
 
 import os
-import re
 import signal
 from pathlib import Path
 
@@ -9,8 +8,10 @@ import numpy as np
 import onnx
 import pytest
 from cpu_testing import assert_same, cpu_session, graph_model, node_model, run_node
+from process_memory import peak_bytes
 
 import epkit
+from tests.systems import not_on_windows
 
 BYTE_CONSTANTS = {
     "one": np.int64([1]),
@@ -21,10 +22,7 @@ BYTE_CONSTANTS = {
 }
 
 
-def peak_bytes():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
-
+@not_on_windows("Windows cannot reset a process's peak of memory")
 @pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has replaced malloc")
 @pytest.mark.parametrize(
     ("node", "dtype"),
@@ -64,6 +62,7 @@ def test_a_sum_of_bools_does_not_wrap_around():
     assert y.tolist() == [True, False]
 
 
+@not_on_windows("Windows has no timer of processor time that sends signals")
 @pytest.mark.parametrize("op", ["TopK", "Unique"])
 def test_a_sort_looks_for_the_signal_to_stop(op):
     """Python's handlers run only when the kernel looks, and this one waits for its fourth call."""

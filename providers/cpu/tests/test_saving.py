@@ -153,7 +153,12 @@ session = epkit.InferenceSession({str(tmp_path / "model.onnx")!r})
 print(session.run(None, dict(x0=np.ones((1, 600), "f")))[0].max(), session.last_run.providers)
 slow = ("onnx", "google", "importlib_metadata", "epkit_cpu._compiler", "epkit._planning.planner")
 print([name for name in sys.modules if name.startswith(slow)])
-print({epkit.cache.entries()[0].key!r} in open("/proc/self/maps").read())
+if sys.platform == "win32":
+    import gc, mmap
+    held = gc.get_referents(*gc.get_objects())
+    print(any(type(each) is mmap.mmap and len(each) > 600 * 1200 * 4 for each in held))
+else:
+    print({epkit.cache.entries()[0].key!r} in open("/proc/self/maps").read())
 """)
     assert printed.stdout.splitlines() == ["600.0 ('cpu',)", "[]", "True"]
 
@@ -164,7 +169,7 @@ def test_the_bytes_hold_nothing_of_the_heap_and_suit_one_instruction_set(tmp_pat
         epkit.compile(tmp_path / f"{number}.onnx", tmp_path / f"{number}.here")
     script = f"""
 for n in range({len(PACKING)}):
-    epkit.compile(f"{tmp_path}/{{n}}.onnx", f"{tmp_path}/{{n}}.there")
+    epkit.compile(f"{tmp_path.as_posix()}/{{n}}.onnx", f"{tmp_path.as_posix()}/{{n}}.there")
 """
     in_new_process(script, MALLOC_PERTURB_="165")
     for here in tmp_path.glob("*.here"):
@@ -172,7 +177,7 @@ for n in range({len(PACKING)}):
 
     in_use = epkit_cpu._choose_device().name
     for other in [name for name in _native.instruction_sets() if f"({name})" not in in_use][:1]:
-        script = f"epkit.InferenceSession('{tmp_path}/0.here')"
+        script = f"epkit.InferenceSession('{tmp_path.as_posix()}/0.here')"
         assert "compiled again" in in_new_process(script, EPKIT_CPU_ISA=other).stderr
 
 

@@ -7,6 +7,7 @@ sums. Each fed array ends at a page that cannot be read, so a loop that overruns
 import ctypes
 import functools
 import mmap
+import sys
 from itertools import product
 
 import numpy as np
@@ -38,7 +39,12 @@ def fenced_memory(name):
     """Bytes for the input of this name, with a page behind them that may not be touched."""
     memory = np.frombuffer(mmap.mmap(-1, FENCED_BYTES + mmap.PAGESIZE), np.uint8)
     fence = ctypes.c_void_p(memory.ctypes.data + FENCED_BYTES)
-    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    size = ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(fence, size, no_access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(fence, size, 0) == 0
     return memory[:FENCED_BYTES]
 
 

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import epkit_onnxruntime
+from tests.systems import ON_WINDOWS
 
 MODELS = {
     "relu": "g (float[n] x) => (float[n] y) { y = Relu (x) }",
@@ -60,8 +61,19 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def build(onnxruntime_headers, tmp_path_factory):
+def library_folders():
+    """By program, for Windows, where a program cannot say where its library is."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def build(onnxruntime_headers, library_folders, tmp_path_factory):
     """Compiles a program of this folder on onnxruntime's headers, and links it with a library."""
+
+    def take_cross_compiled(name, library):
+        program = Path(os.environ["EPKIT_TEST_PROGRAMS"], f"{name}.exe")
+        library_folders[program] = Path(library).parent
+        return program
 
     def compile_and_link(name, library):
         folder, ours = tmp_path_factory.mktemp(name), epkit_onnxruntime.get_c_library_path()
@@ -75,22 +87,25 @@ def build(onnxruntime_headers, tmp_path_factory):
         subprocess.run(["c++", "main.o", library, found, "-o", name], cwd=folder, check=True)
         return folder / name
 
-    return compile_and_link
+    return take_cross_compiled if ON_WINDOWS else compile_and_link
 
 
 @pytest.fixture(scope="session")
-def run(models):
+def run(models, library_folders):
     """Runs a command beside the models. `under` has flags for `epkit exec`, to run it so."""
     usual = {"ORT_DISABLE_TELEMETRY": "1", "EPKIT_CACHE_DIR": models / "cache"}
 
     def run_command(*command, under=None, status=0, **variables):
+        if folder := library_folders.get(command[0]):
+            variables["PATH"] = f"{folder};{os.environ['PATH']}"
         if under is not None:
             command = (sys.executable, "-m", "epkit_tools", "exec", *under, "--", *command)
         done = subprocess.run(
             command,
             cwd=models,
-            env=os.environ | usual | variables,
+            env=os.environ | {name: str(value) for name, value in (usual | variables).items()},
             capture_output=True,
+            encoding="utf-8",
             errors="backslashreplace",
             timeout=300,
         )

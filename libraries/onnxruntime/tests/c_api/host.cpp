@@ -3,12 +3,20 @@
 #include <epkit.h>
 #include <onnxruntime_c_api.h>
 #include <signal.h>
-#include <sys/wait.h>
 #include <unistd.h>
+#ifdef _WIN32
+#include <windows.h>
+// This needs it first.
+#include <psapi.h>
+#define main wmain
+#else
+#include <sys/wait.h>
+#endif
 
 #include <atomic>
 #include <clocale>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 #include <map>
 #include <string>
@@ -27,7 +35,8 @@ const char *const kInput = "x", *const kOutput = "y";
 const OrtApi* const ort = OrtGetApiBase()->GetApi(ORT_API_VERSION);
 OrtEnv* env;
 OrtAllocator* allocator;
-const char* argument;
+std::filesystem::path path_argument;
+const char* argument;  // The same, in UTF-8.
 
 OrtErrorCode print(OrtStatus* status) {
   const auto code = ort->GetErrorCode(status);
@@ -47,13 +56,13 @@ OrtSessionOptions* options_for(const char* provider) {
   return options;
 }
 
-OrtSession* open(const char* model = "relu.onnx", const char* provider = "cpu") {
+OrtSession* open(const std::filesystem::path& model = "relu.onnx", const char* provider = "cpu") {
   if (!env) {
     OK(ort->CreateEnv(ORT_LOGGING_LEVEL_ERROR, "host", &env));
   }
   OrtSession* session;
   OrtSessionOptions* options = options_for(provider);
-  OK(ort->CreateSession(env, model, options, &session));
+  OK(ort->CreateSession(env, model.c_str(), options, &session));
   ort->ReleaseSessionOptions(options);
   return session;
 }
@@ -89,11 +98,33 @@ void on_threads(int count, Body body) {
   }
 }
 
+#ifdef _WIN32
+long resident_kilobytes() {
+  PROCESS_MEMORY_COUNTERS counters;
+  EXPECT(GetProcessMemoryInfo(GetCurrentProcess(), &counters, sizeof counters));
+  return counters.WorkingSetSize / 1024;
+}
+
+std::vector<void (*)(int)> signal_handlers() {
+  return {signal(SIGINT, SIG_GET), signal(SIGTERM, SIG_GET), signal(SIGBREAK, SIG_GET)};
+}
+#else
 long resident_kilobytes() {
   long total, pages;
   std::ifstream("/proc/self/statm") >> total >> pages;
   return pages * getpagesize() / 1024;
 }
+
+std::vector<void (*)(int)> signal_handlers() {
+  std::vector<void (*)(int)> handlers;
+  for (int number = 1; number < 32; ++number) {
+    struct sigaction action{};
+    sigaction(number, nullptr, &action);
+    handlers.push_back(action.sa_handler);
+  }
+  return handlers;
+}
+#endif
 
 void once() {
   EXPECT(rectify(open(), 2));
@@ -177,10 +208,8 @@ void release_in_flight() {
 
 std::string process_state() {
   std::string state = std::setlocale(LC_ALL, nullptr);
-  for (int number = 1; number < 32; ++number) {
-    struct sigaction action{};
-    sigaction(number, nullptr, &action);
-    state += " " + std::to_string(reinterpret_cast<uintptr_t>(action.sa_handler));
+  for (const auto handler : signal_handlers()) {
+    state += " " + std::to_string(reinterpret_cast<uintptr_t>(handler));
   }
   const char* coerced = std::getenv("LC_CTYPE");
   return state + (coerced ? coerced : "");
@@ -188,17 +217,19 @@ std::string process_state() {
 
 void undisturbed() {
   const auto before = process_state();
-  EXPECT(rectify(open(argument), 1));
+  EXPECT(rectify(open(path_argument), 1));
   EXPECT(process_state() == before);
 }
 
 void forked() {
+#ifndef _WIN32
   OrtSession* session = open();
   if (fork() == 0) {
     std::exit(rectify(session, 1));
   }
   int status;
   EXPECT(wait(&status) > 0 && status == 0 && rectify(session, 1));
+#endif
 }
 
 // Prints the addresses that the provider `argument` must see.
@@ -207,9 +238,9 @@ void addresses() {
   std::vector<float> x(1 << 16, 1);
   OrtValue *input = over(x.data(), x.size()), *output = nullptr;
   OK(ort->Run(session, nullptr, &kInput, &input, 1, &kOutput, 1, &output));
-  std::printf("%p %p\n", static_cast<void*>(x.data()), static_cast<void*>(elements_of(output)));
+  std::printf("%#zx %#zx\n", size_t(x.data()), size_t(elements_of(output)));
   OK(ort->Run(session, nullptr, &kInput, &input, 1, &kOutput, 1, &input));
-  std::printf("%p %p\n", static_cast<void*>(x.data()), static_cast<void*>(x.data()));
+  std::printf("%#zx %#zx\n", size_t(x.data()), size_t(x.data()));
 }
 
 void logs() {
@@ -244,7 +275,7 @@ void settings() {
   OK(ort->SetSessionLogId(options, "session"));
   OK(ort->SetUserLoggingFunction(options, log, nullptr));
   OrtSession* session;
-  OK(ort->CreateSession(env, "relu.onnx", options, &session));
+  OK(ort->CreateSession(env, ORT_TSTR("relu.onnx"), options, &session));
   EXPECT(rectify(session, 1));
   ort->ReleaseSession(session);
   open("relu.onnx", "SNPE");  // The first session's log has ended with it.
@@ -260,10 +291,10 @@ void strict_and_placement() {
     std::printf("%s %s\n", kind, provider);
   };
   OK(EpkitSetFallbackCallback(options, tell, nullptr));
-  OK(ort->CreateSession(env, "relu.onnx", options, &session));
+  OK(ort->CreateSession(env, ORT_TSTR("relu.onnx"), options, &session));
   EXPECT(rectify(session, 1));
   OK(EpkitSetStrict(options, 1));
-  EXPECT(print(ort->CreateSession(env, "relu.onnx", options, &session)) == ORT_FAIL);
+  EXPECT(print(ort->CreateSession(env, ORT_TSTR("relu.onnx"), options, &session)) == ORT_FAIL);
 }
 
 void profiles() {
@@ -308,7 +339,7 @@ void mistakes() {
   print(ort->GetValue(input, 0, allocator, &made));
   print(ort->CreateValue(twice, 2, ONNX_TYPE_MAP, &made));
   print(ort->CreateSessionFromArray(env, "\xff no model", 10, nullptr, &other));
-  print(ort->CreateSession(env, "\xff.onnx", nullptr, &other));
+  print(ort->CreateSession(env, ORT_TSTR("\xff.onnx"), nullptr, &other));
   print(EpkitGetLastRun(session, allocator, &text, &flag));
   print(ort->CreateCustomOpDomain("mine", nullptr));
   EXPECT(!none && rectify(session, 1));
@@ -316,7 +347,7 @@ void mistakes() {
 
 }  // namespace
 
-int main(int, char** argv) {
+int main(int, ORTCHAR_T** argv) {
   const std::map<std::string, void (*)()> tasks = {
       {"addresses", addresses},
       {"exit_in_flight", exit_in_flight},
@@ -332,7 +363,10 @@ int main(int, char** argv) {
       {"threads", threads},
       {"undisturbed", undisturbed},
   };
-  argument = argv[2];
+  path_argument = argv[2] ? argv[2] : ORT_TSTR("");
+  static const std::u8string text = path_argument.u8string();
+  argument = reinterpret_cast<const char*>(text.c_str());
   OK(ort->GetAllocatorWithDefaultOptions(&allocator));
-  tasks.at(argv[1])();
+  tasks.at(std::filesystem::path(argv[1]).string())();
+  return 0;
 }

@@ -11,6 +11,7 @@ import pytest
 
 import epkit
 import epkit_onnxruntime
+from tests.systems import ON_WINDOWS, needs_fork, not_on_windows
 
 LIBRARY = Path(epkit_onnxruntime.get_c_library_path())
 SLOTS = Path(__file__).parents[2] / "native/abi/slots.inc"
@@ -96,11 +97,12 @@ def test_exit_with_runs_in_flight(run, host, tmp_path):
 
 @pytest.mark.parametrize("locale", ["C.UTF-8", ""])
 def test_the_locale_and_the_signal_handlers_stay(run, host, models, tmp_path, locale):
-    model = shutil.copy(models / "relu.onnx", tmp_path / "größe.onnx")
+    model = shutil.copy(models / "relu.onnx", tmp_path / "größe 模型.onnx")
     compiles = {"EPKIT_CACHE_DIR": tmp_path / "cache"}  # That imports the most.
     run(host, "undisturbed", model, LANG=locale, LC_ALL="", LC_CTYPE="", **compiles)
 
 
+@needs_fork
 def test_a_forked_child_is_turned_away(run, host):
     assert "cannot be used after a fork" in run(host, "forked").stdout
 
@@ -200,6 +202,7 @@ def test_an_interruption_reaches_a_host_that_is_python(run, tmp_path):
     assert run(sys.executable, "-c", program).stdout == "interrupted\n"
 
 
+@not_on_windows("every Python there has its library")
 def test_without_libpython_the_first_call_and_the_doctor_give_the_remedy(run, host, tmp_path):
     python = tmp_path / "bin/python"
     python.parent.mkdir()
@@ -221,15 +224,25 @@ def test_without_libpython_the_first_call_and_the_doctor_give_the_remedy(run, ho
 
 def test_a_python_without_epkit_gives_the_remedy(run, host, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", "--copies", tmp_path / "empty")
-    done = run(host, "once", status=1, EPKIT_PYTHON=tmp_path / "empty/bin/python", PYTHONPATH="")
+    python = tmp_path / "empty" / Path(sys.executable).relative_to(sys.prefix)
+    done = run(host, "once", status=1, EPKIT_PYTHON=python, PYTHONPATH="")
     assert "No module named 'epkit_onnxruntime'" in done.stdout
     assert "set EPKIT_PYTHON" in done.stdout
 
 
-def test_a_link_to_the_library_works_and_a_copy_says_so(run, host, tmp_path):
+@not_on_windows("only some users can make links")
+def test_a_link_to_the_library_works(run, host, tmp_path):
     (tmp_path / LIBRARY.name).symlink_to(LIBRARY)
-    preloaded = f"{os.environ.get('LD_PRELOAD', '')} {tmp_path / LIBRARY.name}"
-    run(host, "once", LD_PRELOAD=preloaded)
-    (tmp_path / LIBRARY.name).unlink()
-    shutil.copy(LIBRARY, tmp_path)
-    assert "make a link to it instead" in run(host, "once", status=1, LD_PRELOAD=preloaded).stdout
+    run(host, "once", LD_PRELOAD=f"{os.environ.get('LD_PRELOAD', '')} {tmp_path / LIBRARY.name}")
+
+
+def test_a_copy_of_the_library_needs_a_python_that_has_the_same(run, host, tmp_path):
+    copy, program = shutil.copy(LIBRARY, tmp_path), shutil.copy(host, tmp_path)
+    # Windows looks beside the program first.
+    first = {} if ON_WINDOWS else {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {copy}"}
+    assert "make a link to it instead" in run(program, "once", status=1, **first).stdout
+    run(program, "once", EPKIT_PYTHON=sys.executable, **first)
+    with open(copy, "ab") as file:
+        file.write(b"of another build")
+    refused = run(program, "once", status=1, EPKIT_PYTHON=sys.executable, **first)
+    assert "the very same file" in refused.stdout

@@ -1,6 +1,7 @@
 """Programs that were built for onnxruntime, under `epkit exec`."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +10,18 @@ import pytest
 
 import epkit
 import epkit_onnxruntime
+from benchmarks.plugin_hosts import onnxruntime_library
 from epkit.diagnostics import read_trace
+from epkit_platform import library_name
+from tests.systems import ON_WINDOWS, not_on_windows
 
 EXAMPLE = Path(__file__).parents[4] / "examples/c_service"
 
 
 @pytest.fixture(scope="module")
 def tour(build, onnxruntime_cpp):
+    if ON_WINDOWS:
+        return build("tour", onnxruntime_library())
     return build("tour", onnxruntime_cpp / "lib/libonnxruntime.so")
 
 
@@ -33,6 +39,7 @@ def test_the_flags_of_exec_reach_a_native_program(run, tour):
     assert "provider 'absent' cannot be used" in done.stderr
 
 
+@not_on_windows("it needs a POSIX shell")
 def test_a_program_on_the_path_gets_its_arguments_signals_and_status(run):
     script = 'echo "$0 $1"; grep SigIgn /proc/$$/status; exit 3'
     plain, under = (run("sh", "-c", script, "a b", "-p", under=u, status=3) for u in (None, []))
@@ -40,19 +47,20 @@ def test_a_program_on_the_path_gets_its_arguments_signals_and_status(run):
     assert under.stdout.startswith("a b -p\n")
 
 
+@not_on_windows("Windows has no program named echo")
 def test_a_plain_exec_tells_a_native_program_from_a_script(run):
     assert run(sys.executable, "-m", "epkit_tools", "exec", "/bin/echo", "hi").stdout == "hi\n"
 
 
 def test_the_stand_in_has_the_library_where_genai_looks(run):
     program = """if True:
-        import ctypes, glob, importlib.util
+        import ctypes, glob, importlib.util, sys
         folder = importlib.util.find_spec("onnxruntime").submodule_search_locations[0]
-        library = ctypes.CDLL(glob.glob(f"{folder}/capi/libonnxruntime.so*")[0])
+        library = ctypes.CDLL(glob.glob(f"{folder}/capi/{sys.argv[1]}*")[0])
         library.EpkitSetStrict.restype = ctypes.POINTER(ctypes.c_int)
         print(library.EpkitSetStrict(None, 1)[0])"""
     invalid_argument = "2\n"  # Only the second library says so, which this copy must have found.
-    assert run("-c", program, under=[]).stdout == invalid_argument
+    assert run("-c", program, library_name("onnxruntime"), under=[]).stdout == invalid_argument
 
 
 def test_the_built_stand_in_has_its_metadata(run):
@@ -64,19 +72,26 @@ class Service:
     """The example, built as its README says."""
 
     def __init__(self, folder, headers):
+        subprocess.run([sys.executable, "-B", EXAMPLE / "flaky.py"], cwd=folder, check=True)
+        variables = dict(os.environ)
+        if ON_WINDOWS:
+            program = Path(os.environ["EPKIT_TEST_PROGRAMS"], "c_service/service.exe")
+            variables["EPKIT_PYTHON"] = sys.executable
+        else:
+            program = self._build(folder, headers)
+        command = [program, "model.onnx", EXAMPLE / "flaky.py", "profile.json"]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        self.process = subprocess.Popen(command, cwd=folder, env=variables, text=True, **pipes)
+        self.runs = 0
+
+    @staticmethod
+    def _build(folder, headers):
         defines = {"epkit_DIR": epkit_onnxruntime.get_cmake_dir(), "CMAKE_INCLUDE_PATH": headers}
         defines["CMAKE_C_FLAGS"] = "-Wall -Wextra -Werror"
-        cmake = [sys.executable, "-m", "cmake"]
-        for command in (
-            [*cmake, "-S", EXAMPLE, "-B", ".", *(f"-D{key}={x}" for key, x in defines.items())],
-            [*cmake, "--build", "."],
-            [sys.executable, "-B", EXAMPLE / "flaky.py"],
-        ):
-            subprocess.run(command, cwd=folder, check=True)
-        command = ["./service", "model.onnx", EXAMPLE / "flaky.py", "profile.json"]
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        self.process = subprocess.Popen(command, cwd=folder, text=True, **pipes)
-        self.runs = 0
+        configure = ["-S", EXAMPLE, "-B", ".", *(f"-D{key}={x}" for key, x in defines.items())]
+        for arguments in (configure, ["--build", "."]):
+            subprocess.run([sys.executable, "-m", "cmake", *arguments], cwd=folder, check=True)
+        return folder / "service"
 
     def ask(self, number):
         """The lines up to the answer."""

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <iostream>
@@ -61,10 +62,10 @@ std::vector<Ort::Value> run(Ort::Session& session, std::vector<const char*> inpu
                      wanted.size());
 }
 
-Ort::Session open(const char* path) {
+Ort::Session open(const std::filesystem::path& path) {
   Ort::SessionOptions options;
   options.SetIntraOpNumThreads(2).SetGraphOptimizationLevel(ORT_ENABLE_ALL).DisableMemPattern();
-  return {env, path, options};
+  return {env, path.c_str(), options};
 }
 
 void show_type(const Ort::TypeInfo& type) {
@@ -92,7 +93,7 @@ void show_inputs(const Ort::Session& session) {
 }
 
 void descriptions() {
-  std::ifstream file("described.onnx");
+  std::ifstream file("described.onnx", std::ios::binary);
   const std::string bytes(std::istreambuf_iterator<char>(file), {});
   Ort::Session session(env, bytes.data(), bytes.size(), Ort::SessionOptions());
   show_inputs(session);
@@ -124,7 +125,7 @@ void options() {
   auto second = first.Clone();
   second.AddConfigEntry("yours", "2");
   std::cout << first.HasConfigEntry("yours") << second.GetConfigEntry("mine") << "\n";
-  Ort::Session session(env, "described.onnx", second);
+  Ort::Session session(env, ORT_TSTR("described.onnx"), second);
   show("fixed", session.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape());
   show("sum", elements_of<float>(run(session, {"x"}, list(over(x, {2, 3})), {"sum"})[0]));
 
@@ -215,9 +216,9 @@ void weights_in_memory() {
   const auto values = list(over(weights, {2}));
   by_name.AddExternalInitializers({"w"}, values);
   by_file.AddExternalInitializersFromFilesInMemory(
-      {"absent.bin"}, {reinterpret_cast<char*>(weights.data())}, {sizeof(float[2])});
+      {ORT_TSTR("absent.bin")}, {reinterpret_cast<char*>(weights.data())}, {sizeof(float[2])});
   for (const auto* options : {&by_name, &by_file}) {
-    Ort::Session session(env, "external.onnx", *options);
+    Ort::Session session(env, ORT_TSTR("external.onnx"), *options);
     show("weighted", elements_of<float>(run(session, {"x"}, list(over(x, {2})), {"y"})[0]));
   }
 }
@@ -308,8 +309,8 @@ void asynchronous_and_terminated() {
 
 void profile() {
   Ort::SessionOptions options;
-  options.EnableProfiling("tour");
-  Ort::Session session(env, "relu.onnx", options);
+  options.EnableProfiling(ORT_TSTR("tour"));
+  Ort::Session session(env, ORT_TSTR("relu.onnx"), options);
   std::vector<float> x = {1};
   run(session, {"x"}, list(over(x, {1})), {"y"});
   std::ifstream file(session.EndProfilingAllocated(allocator).get());

@@ -12,6 +12,7 @@ import pytest
 
 from core.tests.support import floats, model
 from libraries.onnxruntime.tests.plugin.hosting import THEIR_CPU, placed, write_readme_provider
+from tests.systems import not_on_windows
 
 X = floats(-1, 2, -3, 4)
 RESULT = [0, -2, 0, -4]
@@ -78,6 +79,7 @@ def assert_clean(outcome):
     np.testing.assert_array_equal(outcome.outputs, [RESULT])
 
 
+@not_on_windows("the oldest release is fetched for Linux only")
 def test_the_readmes_provider_under_c_in_the_oldest_release(
     c_host, onnxruntime_cpp, path, tmp_path, monkeypatch
 ):
