@@ -23,13 +23,13 @@ if [[ ! -d $python ]]; then
   rm -rf "$python/lib" "$python/bin"
 fi
 
-if [[ ! -f $python/bcryptprimitives.dll ]]; then
-  python -m ziglang build-lib -target x86_64-windows-gnu -dynamic -O ReleaseSmall -fno-emit-implib \
-    -ladvapi32 "$here/bcryptprimitives.c" -femit-bin="$python/bcryptprimitives.dll"
-fi
-
-if [[ ! -d $EPKIT_WINDOWS/prefix ]]; then
+# What Wine lacks goes into its own folder, for programs that start Python inside themselves.
+system=$EPKIT_WINDOWS/prefix/drive_c/windows/system32
+if [[ ! -f $system/bcryptprimitives.dll ]]; then
   "$here/wine" winecfg -v win10
+  cp --remove-destination "$python/ucrtbase.dll" "$system"
+  python -m ziglang build-lib -target x86_64-windows-gnu -dynamic -O ReleaseSmall -fno-emit-implib \
+    -ladvapi32 "$here/bcryptprimitives.c" -femit-bin="$system/bcryptprimitives.dll"
 fi
 
 # PyPI's wheels, since conda-forge's numpy crashes under Wine.
