@@ -70,6 +70,7 @@ def test_a_constant_that_matters_is_refused(body, x, k, is_dynamic):
         ("y = Softmax(x)", 1e9),
         ("y = Softmax(x)", [-1e9, -2e9, -3e9, -4e9]),
         ("y = ReduceMax(x)", -np.inf),
+        ("t = Abs(x) y = CastLike(t, x)", np.nan),
         ("t = Add(x, tiny) y = Log(t)", 0),
         ("y = Max(x, tiny)", 0),
         ("t = Clip(x, tiny) y = Div(tenth, t)", 0),

@@ -113,7 +113,9 @@ class Masks:
         graph, outputs, waiting, seen = self._graph, {}, [feed], {feed}
         while waiting:
             readers = graph.consumers(value := waiting.pop())
-            casts = (node.output() for node in readers if node.op in _CASTS)
+            casts = (
+                node.output() for node in readers if node.op in _CASTS and node.input(0) is value
+            )
             shown = (x for x in (value, *casts) if x and x.dtype in _FLOATS and graph.is_output(x))
             if output := next(shown, None):
                 has_other_readers = output is not value and len(readers) > 1
