@@ -39,7 +39,7 @@ def exact_product(a, b):
 @pytest.mark.parametrize("transB", [0, 1])
 @pytest.mark.parametrize(
     ("depth", "columns"),
-    [(32, 16), (33, 17), (34, 33), (35, 49), (63, 64), (129, 65), (769, 200), (1541, 31)],
+    [(32, 16), (33, 17), (34, 33), (35, 49), (63, 64), (129, 65), (769, 330), (1541, 31)],
 )
 def test_products_with_weights(depth, columns, transB, activations):
     w, bias = normal(depth, columns) / depth**0.5, normal(columns)

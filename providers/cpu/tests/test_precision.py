@@ -195,6 +195,9 @@ def _reducible_models():
     )
     experts = normal(3, 32, 64), None, normal(3, 64, 32)
     yield node_model("com.microsoft.MoE", rows[0], normal(40, 3), *experts, constant=[2, 4], k=2)
+    for op, gates in [("LSTM", 4), ("GRU", 3), ("RNN", 1)]:
+        w, r = normal(1, gates * 48, 64) / 8, normal(1, gates * 48, 48) / 14
+        yield node_model(op, normal(9, 2, 64), w, r, constant=[1, 2], hidden_size=48)
     loop = """g (float[64, 64] x) => (float[64, 64] y) {
         count = Constant <value_int = 2> ()
         y = Loop (count, , x) <body = b (int64 i, bool go, float[64, 64] a) => (bool on, next) {

@@ -64,6 +64,7 @@ extern constinit const Bfloat16Table EPKIT_TABLE(EPKIT_ISA) = {
     .round_rows = round_rows,
     .pack_panel = pack_panel,
     .gemm = gemm<Bfloat16Terms>,
+    .gemm_row = kGemmRow,
 };
 
 }  // namespace epkit::simd

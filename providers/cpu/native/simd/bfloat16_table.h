@@ -22,6 +22,8 @@ struct Bfloat16Table {
                      int64_t columns);
   // A, B and the depth are in words. The sums are float.
   void (*gemm)(const GemmBlock& block);
+  // As Table's. Null where the instruction takes two rows at once.
+  void (*gemm_row)(const GemmBlock* blocks, int64_t count);
 };
 
 // The loops that go with `table()` on this processor, or null.

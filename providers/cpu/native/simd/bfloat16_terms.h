@@ -67,6 +67,8 @@ struct Bfloat16Terms {
   }
 };
 
+constexpr auto kGemmRow = nullptr;
+
 #else
 
 constexpr int kGroup = 2;
@@ -94,6 +96,8 @@ struct Bfloat16Pairs : Floats {
 };
 
 using Bfloat16Terms = ByRows<Bfloat16Pairs>;
+
+constexpr auto kGemmRow = row_by_panels<Bfloat16Pairs>;
 
 #endif
 

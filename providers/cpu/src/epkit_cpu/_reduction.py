@@ -22,12 +22,15 @@ _MATRIX_PRODUCTS = frozenset(
     | {f"com.microsoft.{op}" for op in ("FusedGemm", "FusedMatMul", "TransposeMatMul")}
 )
 _CONVOLUTIONS = frozenset({"Conv", "com.microsoft.FusedConv"})
+_RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 _OF_ANY_SIZE = frozenset({"com.microsoft.Attention", "com.microsoft.MoE", "Einsum"})
 _ATTENTION = frozenset(
     {"Attention"}
     | {f"com.microsoft.{kind}Attention" for kind in ("GroupQuery", "MultiHead", "Sparse")}
 )
-_PRODUCTS = _MATRIX_PRODUCTS | _CONVOLUTIONS | _OF_ANY_SIZE | _ATTENTION | {"ConvTranspose"}
+_PRODUCTS = (
+    _MATRIX_PRODUCTS | _CONVOLUTIONS | _RECURRENT | _OF_ANY_SIZE | _ATTENTION | {"ConvTranspose"}
+)
 _TO_WHOLE_NUMBERS = frozenset(
     {"Ceil", "Floor", "Round", "QuantizeLinear", "DynamicQuantizeLinear"}
     | {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
@@ -161,6 +164,9 @@ def _depth_and_columns(node: Node, first: Value, second: Value) -> tuple[Dim, Di
         return (None if _has_sums(attributes["equation"]) else 1), None
     if not shape or node.op in _OF_ANY_SIZE:
         return None, None
+    if node.op in _RECURRENT:  # It has products of the input and of the state.
+        deep_input = _at_least(shape[-1], _native.MIN_BFLOAT16_DEPTH)
+        return (None if deep_input else attributes.get("hidden_size")), None
     if node.op in _MATRIX_PRODUCTS:
         if len(shape) == 1:
             return shape[0], 1

@@ -130,7 +130,11 @@ int64_t multiply_in_streams(const Slab& slab) {
     for (int64_t panel = turn; panel < panels; panel += turns) {
       blocks[count++] = slab.block_at(slab.region.column + panel * table.panel_width);
     }
-    table.gemm_row(blocks, count, slab.b.end().format);
+    if (slab.b.bfloat16()) {
+      slab.b.bfloat16()->gemm_row(blocks, count);
+    } else {
+      table.gemm_row(blocks, count, slab.b.end().format);
+    }
   }
   return slab.region.column + panels * table.panel_width;
 }
@@ -139,6 +143,7 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
                      const GemmOutput& out, const Region& region) {
   const simd::Table& table = simd::table();
   const auto multiply_block = b.bfloat16() ? b.bfloat16()->gemm : table.gemm;
+  const bool has_row_loop = !b.bfloat16() || b.bfloat16()->gemm_row;
   const simd::StoredFormat format = b.end().format;
   const bool is_narrow = format != simd::StoredFormat::kFloat32;
   const Scratch<float> widened =
@@ -148,7 +153,7 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
     const int64_t depth = std::min(b.block_depth(), b.words() - k);
     const RowSource::Block rows = fetch_rows(worker, a, region, k, depth);
     const Slab slab{rows, b, out, region, k, depth};
-    const bool in_streams = region.rows == 1 && !b.bfloat16() && rows.gaps.first >= depth &&
+    const bool in_streams = region.rows == 1 && has_row_loop && rows.gaps.first >= depth &&
                             b.words() * b.columns() >= kMinWeightsToStream;
     int64_t column = in_streams ? multiply_in_streams(slab) : region.column;
     for (; column < region.end_column; column += table.panel_width) {

@@ -65,7 +65,11 @@ void gemm(const simd::GemmBlock& words) {
   simd::table().gemm(floats);
 }
 
-constexpr simd::Bfloat16Table kPortableLoops = {kGroup, round_rows, pack_panel, gemm};
+void gemm_row(const simd::GemmBlock* blocks, int64_t count) {
+  std::for_each(blocks, blocks + count, gemm);
+}
+
+constexpr simd::Bfloat16Table kPortableLoops = {kGroup, round_rows, pack_panel, gemm, gemm_row};
 
 }  // namespace
 

@@ -13,8 +13,8 @@ GemmOutput output_of(const Projection<float>::Rows& rows) {
 
 class PackedProjection final : public Projection<float> {
  public:
-  PackedProjection(const float* weights, int64_t outputs, int64_t inputs)
-      : weights_({weights, inputs, outputs, 1, inputs}) {}
+  PackedProjection(const float* weights, int64_t outputs, int64_t inputs, Precision precision)
+      : weights_({weights, inputs, outputs, 1, inputs}, nullptr, precision) {}
 
   void add_to(Worker& worker, const Rows& rows) const override {
     const MatrixRows x({rows.x, rows.count, weights_.depth(), weights_.depth()});
@@ -29,13 +29,14 @@ class PackedProjection final : public Projection<float> {
 // forwards and backwards, so that each product starts with what the last one left in the cache.
 class StripedProjection final : public Projection<float> {
  public:
-  StripedProjection(const float* weights, int64_t outputs, int64_t inputs)
+  StripedProjection(const float* weights, int64_t outputs, int64_t inputs, Precision precision)
       : inputs_(inputs),
         width_(round_up(ceil_div(kStripFloats, inputs),
                         simd::kPanelsAtOnce * simd::table().panel_width)) {
     for (int64_t first = 0; first < outputs; first += width_) {
       strips_.emplace_back(Matrix<float>{weights + first * inputs, inputs,
-                                         std::min(width_, outputs - first), 1, inputs});
+                                         std::min(width_, outputs - first), 1, inputs},
+                           nullptr, precision);
     }
   }
 
@@ -87,17 +88,19 @@ class DoubleProjection final : public Projection<double> {
 
 template <class T>
 std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs,
-                                                Use use) {
+                                                Use use, Precision precision) {
   if constexpr (std::is_same_v<T, double>) {
     return std::make_unique<DoubleProjection>(weights, outputs, inputs);
   } else if (use == Use::kEveryStep) {
-    return std::make_unique<StripedProjection>(weights, outputs, inputs);
+    return std::make_unique<StripedProjection>(weights, outputs, inputs, precision);
   } else {
-    return std::make_unique<PackedProjection>(weights, outputs, inputs);
+    return std::make_unique<PackedProjection>(weights, outputs, inputs, precision);
   }
 }
 
-template std::unique_ptr<Projection<float>> dense_projection(const float*, int64_t, int64_t, Use);
-template std::unique_ptr<Projection<double>> dense_projection(const double*, int64_t, int64_t, Use);
+template std::unique_ptr<Projection<float>> dense_projection(const float*, int64_t, int64_t, Use,
+                                                             Precision);
+template std::unique_ptr<Projection<double>> dense_projection(const double*, int64_t, int64_t, Use,
+                                                              Precision);
 
 }  // namespace epkit

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "kernels/primitives/precision.h"
 #include "runtime/run.h"
 
 namespace epkit {
@@ -29,6 +30,6 @@ enum class Use { kOnce, kEveryStep };
 // From dense weights of shape [outputs, inputs], which it copies.
 template <class T>
 std::unique_ptr<Projection<T>> dense_projection(const T* weights, int64_t outputs, int64_t inputs,
-                                                Use use);
+                                                Use use, Precision precision = {});
 
 }  // namespace epkit

@@ -10,7 +10,8 @@ Cell cell_of(const std::string& kernel) {
 
 class Recurrent final : public Kernel {
  public:
-  explicit Recurrent(Setup& setup) : layer_(setup, cell_of(setup.kernel())) {
+  explicit Recurrent(Setup& setup)
+      : layer_(setup, cell_of(setup.kernel())), precision_(precision_of(setup)) {
     const Tensor *w = setup.constant(1), *r = setup.constant(2);
     if (w && r) {
       dispatch(Floats{}, w->dtype(), [&]<class T>() { packed_ = pack<T>(*w, *r); });
@@ -39,18 +40,19 @@ class Recurrent final : public Kernel {
     for (int direction = 0; direction < layer_.directions; ++direction) {
       auto& packed = weights.directions[direction];
       const T* state = r.data<T>() + direction * width * hidden;
-      packed.input =
-          dense_projection(w.data<T>() + direction * width * inputs, width, inputs, Use::kOnce);
-      packed.state = dense_projection(state, at_once, hidden, Use::kEveryStep);
+      packed.input = dense_projection(w.data<T>() + direction * width * inputs, width, inputs,
+                                      Use::kOnce, precision_);
+      packed.state = dense_projection(state, at_once, hidden, Use::kEveryStep, precision_);
       if (at_once < width) {
         packed.candidate =
-            dense_projection(state + at_once * hidden, hidden, hidden, Use::kEveryStep);
+            dense_projection(state + at_once * hidden, hidden, hidden, Use::kEveryStep, precision_);
       }
     }
     return weights;
   }
 
   RecurrentLayer layer_;
+  Precision precision_;
   std::variant<Nothing, RecurrentWeights<float>, RecurrentWeights<double>> packed_;
 };
 

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY
 
 from epkit.sdk import Value
 from epkit_cpu._kernel import Unary
+from epkit_cpu._kernels.matmul import Reducible
 
 
 class Recurrent(Unary):
@@ -28,13 +29,13 @@ class Recurrent(Unary):
     layout: int = 0
 
 
-class RNN(Recurrent): ...
+class RNN(Recurrent, Reducible): ...
 
 
-class LSTM(Recurrent): ...
+class LSTM(Recurrent, Reducible): ...
 
 
-class GRU(Recurrent):
+class GRU(Recurrent, Reducible):
     _: KW_ONLY
     linear_before_reset: bool = False
 
