@@ -73,7 +73,7 @@ def epkit_devices(options: Options) -> Sequence[Device] | Unavailable:
     support = _bfloat16.support()
     if isinstance(support, Unavailable):
         return support
-    identity = f"{device.identity}, bfloat16 by {support.method}"
+    identity = f"{device.identity}, bfloat16 by {support.method or 'nothing'}"
     return [Device(device.name, identity=identity, caveat=support.caveat)]
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 import numpy as np
 
@@ -12,9 +11,7 @@ from epkit.sdk import DataType, Dim, Graph, Node, Value
 from epkit_cpu import _kernels as kernels, _native
 from epkit_cpu._bfloat16 import Method, on_arm
 from epkit_cpu._builder import Builder
-from epkit_cpu._kernel import Kernel
-from epkit_cpu._passes.convolutions import winograd_tile
-from epkit_cpu._steps import Step
+from epkit_cpu._passes.convolutions import winograd_size
 
 _FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 _MATRIX_PRODUCTS = frozenset(
@@ -42,32 +39,34 @@ _MIN_COLUMNS = 16
 _MIN_TABLE_ELEMENTS = 1 << 20
 
 
-class Reduction(NamedTuple):
-    """The nodes, by name, that compute by `method`."""
+class Reduction:
+    """Makes the nodes of these names compute by `method`."""
 
-    method: Method | None = None
-    names: frozenset[str] = frozenset()
+    def __init__(self, method: Method | None, names: Set[str]) -> None:
+        self._method, self._names = method, names
+        self._tables: dict[Value, Value] = {}  # Several Gathers may share one.
 
     def apply(self, builder: Builder, first: int, nodes: Sequence[Node]) -> None:
         """To the builder's steps from `first` on, which are those of one node or one pattern."""
         products = [node.name for node in nodes if node.op in _PRODUCTS or node.op == "Gather"]
-        if not products or not self.names.issuperset(products):
+        if not products or not self._names >= set(products):
             return
         steps = builder.steps[first:]
         del builder.steps[first:]
         for step in steps:
             if isinstance(step.kernel, kernels.Reducible):
-                step.kernel.bfloat16 = self.method
-            _add(builder, step)
+                step.kernel.bfloat16 = self._method
+            if isinstance(step.kernel, kernels.Gather) and _is_embedding(step.kernel.x):
+                step.kernel.x = self._rounded(step.kernel.x)
+                builder.cast(builder.op(step.kernel), DataType.FLOAT, into=step.output)
+            else:
+                builder.steps.append(step)
 
-
-def _add(builder: Builder, step: Step[Kernel]) -> None:
-    gather = step.kernel
-    if not isinstance(gather, kernels.Gather) or not _is_embedding(gather.x):
-        builder.steps.append(step)
-        return
-    gather.x = Value.of("", np.asarray(gather.x.constant).astype(DataType.BFLOAT16.numpy))
-    builder.cast(builder.op(gather), DataType.FLOAT, into=step.output)
+    def _rounded(self, table: Value) -> Value:
+        if table not in self._tables:
+            halves = np.asarray(table.constant).astype(DataType.BFLOAT16.numpy)
+            self._tables[table] = Value.of("", halves)
+        return self._tables[table]
 
 
 def reduced_names(graph: Graph, method: Method, *, optimize: bool) -> dict[Node, set[str]]:
@@ -151,10 +150,11 @@ def _winograd_is_faster(node: Node, weights: Value, method: Method) -> bool:
     if not weights.is_constant or node.attributes.get("group", 1) != 1:
         return False
     shape = [size for size in weights.shape or () if isinstance(size, int)]
-    tile = winograd_tile(
-        shape, node.attributes.get("strides", ()), node.attributes.get("dilations", ())
-    )
-    return tile > 0 if method == "weights" else tile == 4 and not on_arm()
+    strides, dilations = (node.attributes.get(name, ()) for name in ("strides", "dilations"))
+    size = winograd_size(shape, strides, dilations) if len(shape) >= 3 else 0
+    if method == "weights":
+        return size > 0
+    return size == 4 and shape[2:] == [3, 3] and not on_arm()
 
 
 def _depth_and_columns(node: Node, first: Value, second: Value) -> tuple[Dim, Dim]:

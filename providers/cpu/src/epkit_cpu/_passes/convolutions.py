@@ -64,17 +64,21 @@ def choose_winograd(routine: Routine) -> None:
 def _winograd_size(conv: Conv) -> int:
     if not _is_dense(conv) or conv.bfloat16 is not None:
         return 0
-    weights = _weight_shape(conv)
+    return winograd_size(_weight_shape(conv), conv.strides, conv.dilations)
+
+
+def winograd_size(weights: list[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
+    """The size of tile that is best for dense weights of this shape, or 0 for the direct method."""
     if weights[2:] == [3, 3]:
-        return winograd_tile(weights, conv.strides, conv.dilations)
-    fits = len(weights) <= 4 and weights[-1] >= 3 and set(conv.strides[-1:]) <= {1}
+        return _square_tile(weights, strides, dilations)
+    fits = len(weights) <= 4 and weights[-1] >= 3 and set(strides[-1:]) <= {1}
     pays = min(weights[:2]) >= _MIN_LINE_CHANNELS and math.prod(weights) <= _MAX_LINE_WEIGHTS
     return 4 if fits and pays else 0
 
 
-def winograd_tile(weights: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
+def _square_tile(weights: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
     """The side of the best square tile for dense weights of this shape, or 0 if there is none."""
-    if list(weights[2:]) != [3, 3] or not {*strides, *dilations} <= {1}:
+    if not {*strides, *dilations} <= {1}:
         return 0
     outputs, inputs = weights[:2]
     if min(inputs, outputs) < _MIN_WINOGRAD_CHANNELS:
