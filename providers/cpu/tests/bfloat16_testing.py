@@ -38,7 +38,10 @@ def model_of(nodes, feeds, **constants):
     return graph_model(parsed, feeds, constants)
 
 
-def bfloat16_session(model, options=None):
+def bfloat16_session(model, *, optimize=True):
+    options = epkit.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_DISABLE_ALL
     return epkit.InferenceSession(model, options, providers=[BFLOAT16], strict=True)
 
 

@@ -101,7 +101,8 @@ def test_rounding_is_to_nearest_and_even_and_keeps_what_is_not_finite(activation
 def test_convolutions(op, x, w, attributes, activations):
     x, w = normal(*x), normal(*w) / math.prod(w[1:]) ** 0.5
     (expected,) = run_onnxruntime(*node_model(op, activations(x), rounded(w), **attributes))
-    with bfloat16_session(node_model(op, x, w, constant=[1], **attributes)[0]) as session:
+    model, _ = node_model(op, x, w, constant=[1], **attributes)
+    with bfloat16_session(model, optimize=False) as session:  # So without Winograd's method.
         assert_same(run(session, x0=x), expected, TOLERANCE)
 
 

@@ -168,9 +168,7 @@ def test_only_the_layers_from_a_vocoders_first_upsampling_on_are_reduced():
 def test_winograd_in_float32_is_kept_where_it_is_faster():
     model = model_of(["y = Conv (x, w)"], IMAGE, w=normal(32, 32, 3, 3))
     assert bool(reduced(bfloat16_session(model))) == _bfloat16.on_arm()
-    plain = epkit.SessionOptions()
-    plain.graph_optimization_level = epkit.GraphOptimizationLevel.ORT_DISABLE_ALL
-    assert reduced(bfloat16_session(model, plain)) == {"y"}
+    assert reduced(bfloat16_session(model, optimize=False)) == {"y"}
 
 
 def _reducible_models():

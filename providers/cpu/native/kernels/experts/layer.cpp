@@ -143,7 +143,8 @@ void ExpertLayer::multiply(Call& call, int64_t expert, const float* x, int64_t r
     by_integers(pack_integers(call.input(first_input_), call.input(first_input_ + kScales),
                               call.optional_input(first_input_ + kZeros), expert));
   } else {
-    by_floats(PackedOperand(call.run, matrix_of(call.input(first_input_), expert), precision_));
+    by_floats(PackedOperand(call.run, matrix_of(call.input(first_input_), expert),
+                            precision_.at_depth(sizes.depth)));
   }
 }
 

@@ -106,8 +106,10 @@ class ManyQueries {
       const float* const data = all.row(batch, head / (p_.heads / p_.kv_heads), packed.begin);
       return Matrix<float>{data, packed.size(), size, all.row_stride};
     };
-    const PackedOperand k(worker, part_of(p_.k, p_.head_size).transposed(), p_.precision);
-    const PackedOperand v(worker, part_of(p_.v, p_.value_size), p_.precision);
+    const PackedOperand k(worker, part_of(p_.k, p_.head_size).transposed(),
+                          p_.precision.at_depth(p_.head_size));
+    // By all the keys, so that the rounding does not depend on how the queries are shared out.
+    const PackedOperand v(worker, part_of(p_.v, p_.value_size), p_.precision.at_depth(p_.keys));
     const Scratch<float> scores = worker.scratch<float>(checked_mul(block_rows_, score_stride_));
     for (int64_t block = queries.first; block < end; block += block_rows_) {
       const int64_t rows = std::min(block_rows_, end - block);

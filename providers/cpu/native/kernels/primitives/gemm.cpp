@@ -358,7 +358,7 @@ PackedWeights::PackedWeights(const Matrix<float>& source, const float* scale, Pr
 }
 
 PackedOperand::PackedOperand(Worker& worker, const Matrix<float>& source, Precision precision) {
-  const simd::Bfloat16Table* const loops = precision.at_depth(source.rows).loops;
+  const simd::Bfloat16Table* const loops = precision.loops;
   storage_ = worker.scratch<float>(size(source.rows, source.columns, loops));
   PackedMatrix::operator=({storage_.span(), source.rows, source.columns, loops});
   worker.parallel_ranges(panel_count(), 1.0 * source.rows * simd::table().panel_width,
@@ -416,7 +416,7 @@ void multiply(Worker& worker, const Matrix<T>& a, const Matrix<T>& b, T* c, int6
     return;
   }
   if constexpr (std::is_same_v<T, float>) {
-    gemm(worker, MatrixRows(a), a.rows, PackedOperand(worker, b, precision),
+    gemm(worker, MatrixRows(a), a.rows, PackedOperand(worker, b, precision.at_depth(b.rows)),
          {.c = c, .stride = c_stride, .accumulate = accumulate});
   } else {
     worker.parallel_ranges(a.rows, 1.0 * b.rows * b.columns, [&](int64_t begin, int64_t end) {
