@@ -118,7 +118,8 @@ inline __m512 flushed_multiply_add(__m512 a, __m512 b, __m512 sum) {
 }
 
 // Each lane gains the product of its upper halves, and then that of its lower ones.
-inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+// Not inlined, because the unrolled tiles would take minutes to compile.
+[[gnu::noinline]] inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   sum = flushed_multiply_add(__m512(__v16su(a) & 0xffff0000), __m512(__v16su(b) & 0xffff0000), sum);
   return flushed_multiply_add(__m512(__v16su(a) << 16), __m512(__v16su(b) << 16), sum);
 }
