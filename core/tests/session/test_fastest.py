@@ -10,6 +10,7 @@ import epkit
 import epkit.cache
 from core.tests.support import Accelerator, Flaky, Host, floats, model
 from epkit._runtime import timing
+from epkit._runtime.engine import Engine
 
 X = {"x": floats(1, -2)}
 # The chips take everything but Neg, which cuts the model into these four partitions.
@@ -223,6 +224,23 @@ def test_a_device_that_fails_while_it_is_measured_gets_another_chance(register, 
     assert not session.wait_for_placement()
     chip.fault = None
     assert settled(session) == set()
+
+
+def test_a_device_that_is_lost_before_the_search_leaves_runs_cheap(
+    register, clock, host, monkeypatch
+):
+    chip = register("chip", Host(OPS))
+
+    def fall_off(partition):
+        raise epkit.DeviceLost("unplugged")
+
+    chip.before_run = fall_off
+    session = fastest(["chip", "host"])
+    with pytest.warns(epkit.FallbackWarning, match="unplugged"):
+        session.run(None, X)
+    monkeypatch.delattr(Engine, "run")
+    session.run(None, X)
+    assert session.last_run.providers == ("host",)
 
 
 def test_another_failure_is_logged_and_leaves_the_order(register, clock, host, caplog):

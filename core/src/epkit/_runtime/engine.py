@@ -273,8 +273,9 @@ class Engine:
             self._backoffs.setdefault(name, backoff).failed()
         placement = replace(plan.placement, fallbacks=fallbacks, moves=self._moves)
         self._route = _Route(failovers, placement)
-        # Only `run` pads feeds, starts trials, and lets plans be swapped.
-        if self._model.padding or self._search or any(map(self._may_recover, failovers)):
+        # Only `run` pads feeds, and starts trials and searches.
+        may_search = self._search is not None and not failovers
+        if self._model.padding or may_search or any(map(self._may_recover, failovers)):
             self.fast_path = no_fast_path
         else:
             self.fast_path = make_fast_path(

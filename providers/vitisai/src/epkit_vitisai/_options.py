@@ -37,7 +37,8 @@ class Options:
         export_dir: Where to write each partition as an xmodel that AMD's compiler takes.
     """
 
-    target: str | None = None
+    # Its fingerprint is in the device's identity, however it was chosen.
+    target: str | None = field(default=None, metadata={"run_time": True})
     compiler: str = "vai_c_xir"
     xmodel: str | None = None
     export_dir: str | None = None
