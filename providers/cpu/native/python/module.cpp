@@ -9,6 +9,7 @@
 #include "python/spans.h"
 #include "runtime/program.h"
 #include "runtime/subnormals.h"
+#include "runtime/team.h"
 #include "simd/dispatch.h"
 
 namespace epkit {
@@ -194,8 +195,12 @@ py::list run(const Program& program, Workspace& workspace, const py::tuple& inpu
     std::unique_ptr<Arena> arena = workspace.arenas.borrow();
     SpareBlocks spares = workspace.spares->lend();
     Recording recording;
-    Run run(*arena, spares,
-            {workspace.threads, flag, &interrupted, recorder.is_none() ? nullptr : &recording});
+    ThreadPool& pool = process_pool();
+    Team team(pool);
+    const int threads =
+        workspace.threads > 0 ? std::min(workspace.threads, pool.size()) : pool.size();
+    Run run(*arena, spares, team,
+            {threads, flag, &interrupted, recorder.is_none() ? nullptr : &recording});
     try {
       py::list outputs = execute(program, workspace, run, inputs, buffers);
       if (run.recording()) {
@@ -253,7 +258,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MIN_BFLOAT16_DEPTH") = kMinBfloat16Depth;
   module.def("build_id", [] { return py::bytes(build_id()); });
   module.def("kernel_names", [] { return to_list(kernel_names()); });
-  module.def("pool_size", pool_size);
+  module.def("pool_size", [] { return process_pool().size(); });
   module.def("instruction_sets", [] { return to_list(simd::usable_instruction_sets()); });
   module.def("select_instruction_set", simd::select_instruction_set);
   module.def("has_bfloat16", [] { return simd::bfloat16_table() != nullptr; });

@@ -1,13 +1,11 @@
 // The resources of one run: memory, threads, and the signal to stop.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <utility>
 #include <vector>
 
 #include "runtime/recording.h"
-#include "runtime/thread_pool.h"
 #include "runtime/value.h"
 #include "runtime/worker.h"
 
@@ -23,15 +21,14 @@ struct Destination {
 class Run final : public Worker {
  public:
   struct Options {
-    int threads = 0;  // At most; 0 is the whole pool.
+    int threads = 1;  // At most.
     const char* cancel_flag = nullptr;
     const FunctionRef<bool()>* interrupted = nullptr;  // Asked a few times a second.
     Recording* recording = nullptr;
   };
 
-  Run(Arena& arena, SpareBlocks& spares, const Options& options)
-      : Worker(arena, stop_signal_,
-               options.threads > 0 ? std::min(options.threads, pool_size()) : pool_size()),
+  Run(Arena& arena, SpareBlocks& spares, Team& team, const Options& options)
+      : Worker(arena, stop_signal_, team, options.threads),
         stop_signal_(options.cancel_flag, options.interrupted),
         spares_(spares),
         recording_(options.recording) {}

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "runtime/shape.h"
-#include "runtime/thread_pool.h"
+#include "runtime/team.h"
 
 namespace epkit {
 namespace {
@@ -24,6 +24,7 @@ constexpr int kTasksPerThread = 4;
 Worker::Worker(const Worker& parent, int thread, int team_size)
     : arena_(parent.arena_.of_thread(thread)),
       stop_(parent.stop_),
+      team_(parent.team_),
       threads_(1),
       team_size_(team_size),
       in_task_(true),
@@ -44,7 +45,7 @@ void Worker::parallel(int64_t count, int threads, Task task) {
   const int team_size =
       static_cast<int>(std::clamp<int64_t>(count, 1, std::min(threads, threads_)));
   arena_.prepare_threads(team_size);
-  run_in_parallel(count, team_size, [&](int64_t index, int thread) {
+  team_.run(count, team_size, [&](int64_t index, int thread) {
     Worker worker(*this, thread, team_size);
     worker.poll();
     task(index, worker);

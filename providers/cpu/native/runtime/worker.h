@@ -9,6 +9,8 @@
 
 namespace epkit {
 
+class Team;
+
 // A run is the worker of its own thread, and each parallel task is given another. A task's worker
 // has no further threads, so code that takes a Worker serves unchanged inside a task and outside.
 class Worker {
@@ -48,8 +50,8 @@ class Worker {
   }
 
  protected:
-  Worker(Arena& arena, StopSignal& stop, int threads)
-      : arena_(arena), stop_(stop), threads_(threads) {}
+  Worker(Arena& arena, StopSignal& stop, Team& team, int threads)
+      : arena_(arena), stop_(stop), team_(team), threads_(threads) {}
 
   Arena& arena_;
 
@@ -58,6 +60,7 @@ class Worker {
   Worker(const Worker& parent, int thread, int team_size);
 
   StopSignal& stop_;
+  Team& team_;
   const int threads_;
   const int team_size_ = 1;
   const bool in_task_ = false;

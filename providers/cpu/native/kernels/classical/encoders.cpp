@@ -1,5 +1,6 @@
 // Operators that look their input up in a vocabulary.
 #include "kernels/classical/vocabulary.h"
+#include "runtime/team.h"
 #include "runtime/kernel.h"
 
 namespace epkit {
@@ -116,7 +117,8 @@ class TfIdfVectorizer final : public Kernel {
     require(starts[0] >= 0 && std::ranges::is_sorted(starts), "ngram_counts does not fit the pool");
     Arena arena;
     SpareBlocks spares;
-    Run lookup(arena, spares, {.threads = 1});
+    Team team(process_pool());
+    Run lookup(arena, spares, team, {.threads = 1});
     const Scratch<int64_t> words = words_.find(lookup, pool);
     std::vector<int64_t> ends;
     for (int64_t size = 1; size < std::ssize(starts); ++size) {
