@@ -27,7 +27,7 @@ CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
 .NOTPARALLEL:
 .PHONY: help build demo test lint format bench bench-start bench-diagnostics bench-shapes bench-growth
 .PHONY: clients bench-clients models minilm fuzz fuzz-parsers planted-bugs soak cluster
-.PHONY: language-models bench-llm bench-placement bench-primitives bench-static
+.PHONY: bench-serving figures language-models bench-llm bench-placement bench-primitives bench-static
 .PHONY: operators install-check clean
 
 help: ## List the targets
@@ -59,6 +59,13 @@ format: $(VENV)/.group-lint ## Format the Python and C++ sources
 
 bench: build $(VENV)/.group-test $(PEERS)/.optimum ## Time epkit beside onnxruntime and OpenVINO (ARGS=--help)
 	$(BIN)/python -m benchmarks.run --peers-python $(PEERS)/bin/python $(ARGS)
+
+figures: build $(VENV)/.group-test ## Write the result in docs/figures.json into the README and the docs
+	$(BIN)/python -m benchmarks.publish
+
+bench-serving: build $(VENV)/.group-test $(PEERS)/.ready ## Measure requests a second with 1, 4 and 16 callers (ARGS=--help)
+	$(PEERS)/bin/python -m benchmarks.prepare minilm minilm-int8 resnet50 resnet50-int8 mobilenetv2
+	$(BIN)/python -m benchmarks.serving --peers-python $(PEERS)/bin/python $(ARGS)
 
 bench-start: build $(VENV)/.group-test $(PEERS)/.optimum ## Time whole processes that answer once (ARGS=--help)
 	$(PEERS)/bin/python -m benchmarks.prepare

@@ -52,7 +52,7 @@ avx512: ## Run the kernel tests on the AVX-512 and AVX-VNNI loops, with their in
 races: ## Run the executor and its thread pool under ThreadSanitizer
 	$(MAKE) VENV=$(RACES) SANITIZE=thread build $(RACES)/.group-test
 	$(UNDER_THREAD_SANITIZER) $(RACES)/bin/python -m pytest --capture=sys \
-		providers/cpu/tests/test_concurrency.py $(ARGS)
+		$(addprefix providers/cpu/tests/,test_concurrency.py test_many_cores.py) $(ARGS)
 
 # The build folder is kept, so only what changed is compiled again.
 SANITIZED_SUFFIX = $(if $(SANITIZE),$(if $(filter thread,$(SANITIZE)),-races,-sanitized))

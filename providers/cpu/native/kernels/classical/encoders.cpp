@@ -1,7 +1,7 @@
 // Operators that look their input up in a vocabulary.
 #include "kernels/classical/vocabulary.h"
-#include "runtime/team.h"
 #include "runtime/kernel.h"
+#include "runtime/team.h"
 
 namespace epkit {
 namespace {
