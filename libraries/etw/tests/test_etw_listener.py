@@ -207,7 +207,8 @@ def test_a_second_listener_writes_nothing_twice(etw, session):
 def test_a_trace_raises_and_restores_the_levels_of_qnn(etw, monkeypatch):
     qnn = ("qnn", {"emulate": True})
     if not (importlib.util.find_spec("epkit_qnn") and epkit.provider_status(*qnn).usable):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("QNN is not installed")
+        lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        lacking("QNN's simulator is not installed")
     written, said = [], []
     with (
         epkit.InferenceSession(onnx.parser.parse_model(MODEL), providers=[qnn]) as session,

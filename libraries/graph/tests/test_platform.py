@@ -112,6 +112,17 @@ def test_a_ticket_is_not_held_by_a_child_of_its_holder():
     assert subprocess.run([sys.executable, "-c", child]).returncode == 0
 
 
+def test_a_closed_pipe_is_told_from_a_bad_name():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb", buffering=0) as pipe, pytest.raises(OSError) as closed:  # noqa: PT011
+        pipe.write(b"!")
+    with pytest.raises(OSError) as misnamed:  # noqa: PT011
+        os.open("no?such", os.O_RDONLY)
+    assert programs.is_closed_pipe(closed.value)
+    assert not programs.is_closed_pipe(misnamed.value)
+
+
 def became(program):
     """The command of a process that gives its place to this Python program."""
     arguments = [sys.executable, "-c", program]

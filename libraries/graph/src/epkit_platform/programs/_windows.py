@@ -119,5 +119,5 @@ def describe_ending(status: int) -> str:
 
 def is_closed_pipe(error: OSError) -> bool:
     """The C runtime has no better number for "the pipe is being closed" than `EINVAL`."""
-    is_unexplained = error.errno == errno.EINVAL and error.filename is None
-    return is_unexplained or isinstance(error, BrokenPipeError)
+    is_bare = type(error) is OSError and error.filename is None and error.winerror is None
+    return (is_bare and error.errno == errno.EINVAL) or isinstance(error, BrokenPipeError)
