@@ -63,7 +63,7 @@ def test_an_input_is_refused_as_the_output(cli, command, target):
     arguments = [each() if callable(each) else each for each in command]
     with epkit.InferenceSession("model.onnx"):
         for name in names:
-            assert cli(*arguments, name).is_one_error(name, "name another file")
+            assert cli(*arguments, name).is_one_error(str(Path(name)), "name another file")
     assert contents() == before
 
 

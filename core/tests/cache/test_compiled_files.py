@@ -18,6 +18,7 @@ from core.tests.cache.providers import LOOPED, Storing, affine, index_of, overwr
 from core.tests.cache.test_plan_cache import save_with_external_data
 from core.tests.support import Host, floats, model, registered
 from epkit._artifacts import container
+from tests.systems import not_on_windows, only_on_windows
 
 pytestmark = pytest.mark.filterwarnings("error::epkit.errors.CompileWarning")
 
@@ -156,6 +157,19 @@ def test_the_file_holds_external_data_and_can_be_compiled_again(chip, out):
     assert epkit.InferenceSession(out).get_inputs()[0].shape == [2]
 
 
+@only_on_windows
+def test_windows_replaces_a_file_only_once_its_session_is_closed(chip, out):
+    chip.padding = container.MAP_THRESHOLD
+    epkit.compile(model(affine()), out, providers=["chip"])
+    with epkit.InferenceSession(out) as session:
+        with pytest.raises(epkit.WriteError, match="it is in use"):
+            epkit.compile(model(affine(scale=3)), out, providers=["chip"])
+        assert session.run(None, X)[0].tolist() == [3, 5]
+    epkit.compile(model(affine(scale=3)), out, providers=["chip"])
+    assert epkit.InferenceSession(out).run(None, X)[0].tolist() == [4, 7]
+
+
+@not_on_windows("Windows neither replaces nor shortens a mapped file")
 def test_overwriting_a_mapped_file_is_an_error_and_replacing_it_is_none(chip, out):
     chip.padding = container.MAP_THRESHOLD
     epkit.compile(model(affine()), out, providers=["chip"])

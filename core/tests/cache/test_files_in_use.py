@@ -52,6 +52,13 @@ def cache_entry(folder, weight):
     return source, entry
 
 
+def copy_with_date(source, target):
+    """As `cp -p`, but Windows does not let a mapped file be emptied first."""
+    with open(target, "r+b" if ON_WINDOWS else "wb") as file:
+        file.write(source.read_bytes())
+    shutil.copystat(source, target)
+
+
 @pytest.fixture
 def opened(tmp_path):
     """Gives a session, a file that it depends on, and that file as another build has it."""
@@ -83,7 +90,7 @@ MAPPED = [(compiled_file, None), (cache_entry, None)]
 @pytest.mark.parametrize(("build", "options"), MAPPED)
 def test_a_copy_that_keeps_the_date_fails_the_next_run(opened, build, options):
     session, file, other = opened(build, options)
-    shutil.copy2(other, file)
+    copy_with_date(other, file)
     with pytest.raises(epkit.InvalidModel, match=f"{file.name} was overwritten"):
         session.run(None, X)
 
@@ -93,7 +100,7 @@ def test_a_copy_that_keeps_the_date_fails_the_next_compile(opened, build, option
     monkeypatch.setattr(storage, "_CHEAP_TO_HASH", 0)  # A round date is cause enough.
     session, file, other = opened(build, options)
     assert session.run(["p"], X)[0][0, 0] == WIDTH
-    shutil.copy2(other, file)
+    copy_with_date(other, file)
     with pytest.raises(epkit.InvalidModel, match=file.name):
         session.run(["p", "x"], X)
 

@@ -31,6 +31,8 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
+    if "\0" in os.fsdecode(path):
+        raise ValueError("embedded null character")
     return absolute(ntpath.realpath(absolute(path)))
 
 

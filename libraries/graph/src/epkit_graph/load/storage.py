@@ -82,7 +82,7 @@ class FileStorage:
         self._release = when_collected(self, os.close, descriptor)
         status = os.fstat(descriptor)
         self.size = status.st_size
-        self._identity = _identity(status)
+        self._identity = _identity(status, is_held=hold_open)
         self._change_time = platform.change_time(descriptor, status)
         # Hashing slows loading by half, and two builds do not share a date to the nanosecond.
         self._keeps_digests = self.size <= _CHEAP_TO_HASH or status.st_mtime_ns % 1000 == 0
@@ -129,7 +129,7 @@ class FileStorage:
 
     def _require_unchanged(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
-        if _identity(status) != self._identity:
+        if _identity(status, is_held=self._descriptor is not None) != self._identity:
             raise self._changed()
         if (change_time := platform.change_time(descriptor, status)) != self._change_time:
             for (offset, length), digest in self._digests.copy().items():
@@ -240,8 +240,10 @@ def _open_regular_file(path: str) -> int:
     return descriptor
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_dev
+def _identity(status: os.stat_result, *, is_held: bool) -> tuple[int, ...]:
+    """A file that is held open cannot become another, although on FAT a rename renumbers it."""
+    numbers = () if is_held else (status.st_ino, status.st_dev)
+    return status.st_size, status.st_mtime_ns, *numbers
 
 
 def fill(descriptor: int, offset: int, buffer: Array) -> bool:
