@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import epkit
+from tests.systems import ON_WINDOWS
 
 PROVIDER = """
 import dataclasses
@@ -101,8 +102,8 @@ def test_python_m_epkit_exec_passes_it_on_to_a_program_that_changes_folder(model
 
 
 def test_a_path_may_hold_the_signs_that_otherwise_start_options(cli, model, monkeypatch):
-    Path("chip").rename("a:b=c")
-    provider = os.path.abspath("a:b=c/my provider.py") + ":times=3"
+    folder = Path("chip").rename("b=c" if ON_WINDOWS else "a:b=c")  # There the drive has the colon.
+    provider = os.path.abspath(folder / "my provider.py") + ":times=3"
     assert cli("run", model, "-p", provider, "--strict").status == 0
     monkeypatch.setenv("EPKIT_PROVIDERS", f"{provider},cpu")
     with epkit.InferenceSession(model) as session:

@@ -19,6 +19,7 @@ import epkit.diagnostics
 from epkit import sdk
 from epkit.sdk import events
 from epkit_ort import _backend, _profiling
+from tests.systems import not_on_wine
 
 
 def on_ort(model, options=None, **own):
@@ -111,6 +112,7 @@ def test_narrow_weights_inputs_and_outputs(dtype):
     assert z.astype("f").tolist() == weight.T.astype("f").tolist()
 
 
+@not_on_wine("onnxruntime itself crashes under Wine when this kernel fails")
 def test_errors_have_their_kinds():
     session = on_ort(
         parse("g (float[n] x, int64[1] s) => (float[m] y) { [grow] y = Expand(x, s) }")

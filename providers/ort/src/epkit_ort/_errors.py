@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|Non-zero status code returned while running \S+ node\. Name:'.*?' Status Message: "
-    # A place in the source, and the signature of the C++ function there.
+    # A place in the source, and the signature of the C++ function there. MSVC gives only its name.
     r"|\S+\.(?:cc|cpp|cu|h):\d+ "
-    r"(?:[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?"
+    r"(?:[^()\n]*[^()\s]\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?"
 )
 _NODE = re.compile(r"node\. Name:'(.*?)' Status Message")
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|out of memory", re.IGNORECASE)
