@@ -33,7 +33,7 @@ def test_a_session_pickles_as_its_recipe(register, tmp_path, monkeypatch):
     session.close()
     assert twin.run(None, X)[0].tolist() == [3, 5]
     assert twin.get_session_options() == options
-    assert twin.get_provider_options()["ChipExecutionProvider"] == {"level": "2"}
+    assert twin.get_provider_options()["ChipExecutionProvider"] == {"level": "2", "clock": "0"}
     assert (twin._InferenceSession__context.strict, twin._enable_fallback) == (True, False)
     with pytest.raises(epkit.SessionClosed):
         pickle.dumps(session)
