@@ -50,7 +50,8 @@ std::filesystem::path own_file();
 std::string own_build_id();
 
 // Calls `function` when the program exits, while its other threads and libraries are still there.
-// On Windows that takes a program which uses the system's C runtime, and not a copy of its own.
+// A library may pass only one function: again after loading others, to precede their destructors.
+// On Windows this takes a program which uses the system's C runtime, and not a copy of its own.
 void at_exit(void (*function)());
 
 // Runs `body`, and then gives the interrupt signal the handler that it had before.

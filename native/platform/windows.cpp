@@ -207,17 +207,19 @@ void wake_all(std::atomic<uint32_t>& word) {
   WakeByAddressAll(&word);
 }
 
+// Not with FlsAlloc: its callback runs under a lock, with which starting a thread can deadlock.
 void at_thread_end(void (*function)(void*), void* argument) {
-  static void (*const wanted)(void*) = function;
-  // Windows also calls it on the thread that ends the process, when all the others are gone.
-  static const DWORD slot = FlsAlloc([](void* value) {
-    static const auto is_exiting =
-        system_function<BOOLEAN()>(L"ntdll.dll", "RtlDllShutdownInProgress");
-    if (value && !is_exiting()) {
-      wanted(value);
+  thread_local const struct Notice {
+    ~Notice() {
+      if (!process_is_ending()) {
+        function(argument);
+      }
     }
-  });
-  FlsSetValue(slot, argument);
+    void (*function)(void*);
+    void* argument;
+    BOOLEAN (*process_is_ending)();
+  } notice{function, argument,
+           system_function<BOOLEAN()>(L"ntdll.dll", "RtlDllShutdownInProgress")};
 }
 
 void at_fork(void (*)(), void (*)()) {}
@@ -309,8 +311,10 @@ std::string own_build_id() {
 }
 
 // In a library, std::atexit waits until the library is unloaded, when all other threads are gone.
+// The program's own list comes before every library's, so once is enough. A further call would wait
+// for a lock that `exit` holds.
 void at_exit(void (*function)()) {
-  _crt_atexit(function);
+  [[maybe_unused]] static const int once = _crt_atexit(function);
 }
 
 void keeping_interrupt_handler(const std::function<void()>& body) {
