@@ -12,6 +12,7 @@ import pytest
 
 import epkit
 import epkit_cpu
+from epkit.diagnostics import read_trace
 from epkit_cpu import _native
 
 SQUARE = """<ir_version: 10, opset_import: ["" : 21]>
@@ -25,7 +26,7 @@ def output_of(*command, **options):
 
 
 def diagnose(name, **options):
-    report = json.loads(output_of("epkit", "doctor", "--json", **options))
+    report = json.loads(output_of("epkit", "doctor", "-p", name, "--json", **options))
     return next(provider for provider in report["providers"] if provider["name"] == name)
 
 
@@ -49,14 +50,14 @@ def test_the_build_has_an_identity():
     assert any(_native.build_id())
 
 
-def test_kernels_are_timed_on_pythons_clock():
+def test_kernels_are_timed_on_pythons_clock(tmp_path):
     x = np.ones((64, 64), np.float32)
-    with epkit.InferenceSession(onnx.parser.parse_model(SQUARE), providers=["cpu"]) as session:
-        with session.profile() as profile:
-            start = time.perf_counter_ns()
-            session.run(None, {"x": x})
-            duration = time.perf_counter_ns() - start
-        events = epkit.diagnostics.read_trace(profile.path)
+    session = epkit.InferenceSession(onnx.parser.parse_model(SQUARE), providers=["cpu"])
+    with session, session.profile(tmp_path / "trace.json"):
+        start = time.perf_counter_ns()
+        session.run(None, {"x": x})
+        duration = time.perf_counter_ns() - start
+    events = list(read_trace(tmp_path / "trace.json"))
     (run,) = (event for event in events if event["name"] == "model_run")
     (kernel,) = (event for event in events if event.get("cat") == "Node")
     assert 0 < kernel["dur"] <= run["dur"] <= duration / 1000 + 1
