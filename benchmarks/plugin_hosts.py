@@ -33,6 +33,11 @@ def onnxruntime_library() -> Path:
     return library
 
 
+def complaints(stderr: str) -> str:
+    """Without the line that onnxruntime writes on a Windows that has no graphics, as on Wine."""
+    return stderr.replace("Failed to create DXGI factory.\n", "")
+
+
 def open_inside(
     model: str | bytes, providers: Mapping[str, Mapping[str, str]], options: Any = None
 ) -> Any:
@@ -113,7 +118,8 @@ class CHost:
             check=False,
         )
         written = sorted(self._folder.glob("out*"), key=lambda path: int(path.name[3:]))
-        return Outcome(done.returncode, done.stdout, done.stderr, list(map(_read_tensor, written)))
+        outputs = list(map(_read_tensor, written))
+        return Outcome(done.returncode, done.stdout, complaints(done.stderr), outputs)
 
 
 def _read_tensor(path: Path) -> Array:

@@ -11,6 +11,7 @@ import pytest
 
 import epkit
 import epkit_onnxruntime
+from benchmarks.plugin_hosts import complaints
 from tests.systems import ON_WINDOWS, needs_fork, not_on_windows
 
 LIBRARY = Path(epkit_onnxruntime.get_c_library_path())
@@ -120,7 +121,7 @@ def test_logs_follow_the_severity_but_a_fallback_is_always_told(run, host):
     assert all(line.startswith("log 1 ") and "placed" not in line for line in earlier)
     assert re.fullmatch("log 1 epkit mine placed '.*relu.onnx': {'cpu': 1}", placed)
     assert warned.startswith("log 2 epkit mine FallbackWarning: provider 'snpe' cannot be used")
-    assert done.stderr.startswith("[WARNING epkit] FallbackWarning: provider 'snpe'")
+    assert complaints(done.stderr).startswith("[WARNING epkit] FallbackWarning: provider 'snpe'")
 
 
 def test_shared_threads_a_sessions_log_and_cuda_reach_the_session(run, host, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.plugin_hosts import complaints
 from core.tests.support import floats, model
 from libraries.onnxruntime.tests.plugin.hosting import THEIR_CPU, placed, write_readme_provider
 from tests.systems import not_on_windows
@@ -118,7 +119,7 @@ def test_under_python(path, ending):
     command = [sys.executable, "-c", PROGRAM + ENDINGS[ending], path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert done.returncode == 0, done.stderr
-    assert all("the process is exiting" in line for line in done.stderr.splitlines())
+    assert all("the process is exiting" in line for line in complaints(done.stderr).splitlines())
 
 
 def test_epkit_trace_attaches(path, tmp_path):
