@@ -123,13 +123,15 @@ def test_under_python(path, ending):
 
 
 def test_epkit_trace_attaches(path, tmp_path):
-    code = PROGRAM + "print(flush=True)\nwhile True: run(); threading.Event().wait(0.01)"
+    # On Windows, a virtual environment's python.exe only starts the process that matters.
+    code = PROGRAM + "import os; print(os.getpid(), flush=True)\n"
+    code += "while True: run(); threading.Event().wait(0.01)"
     with subprocess.Popen([sys.executable, "-c", code, path], stdout=subprocess.PIPE) as host:
         try:
-            host.stdout.readline()
+            pid = host.stdout.readline().decode().strip()
             trace = [
                 "trace",
-                str(host.pid),
+                pid,
                 "--profile",
                 "--seconds",
                 "0.3",
