@@ -149,14 +149,18 @@ def test_a_second_start_maps_its_weights_and_imports_neither_onnx_nor_the_compil
     onnx.save(model, tmp_path / "model.onnx")
     epkit.InferenceSession(tmp_path / "model.onnx").close()
     printed = in_new_process(f"""
+import os
+mapped = []  # Windows has no list of what is mapped.
+def note(event, arguments):
+    if event == "mmap.__new__":
+        mapped.append(arguments[1] or os.fstat(arguments[0]).st_size)
+sys.addaudithook(note)
 session = epkit.InferenceSession({str(tmp_path / "model.onnx")!r})
 print(session.run(None, dict(x0=np.ones((1, 600), "f")))[0].max(), session.last_run.providers)
 slow = ("onnx", "google", "importlib_metadata", "epkit_cpu._compiler", "epkit._planning.planner")
 print([name for name in sys.modules if name.startswith(slow)])
 if sys.platform == "win32":
-    import gc, mmap
-    held = gc.get_referents(*gc.get_objects())
-    print(any(type(each) is mmap.mmap and len(each) > 600 * 1200 * 4 for each in held))
+    print(any(size >= 600 * 1200 * 2 for size in mapped))  # Ones are kept as halves.
 else:
     print({epkit.cache.entries()[0].key!r} in open("/proc/self/maps").read())
 """)
