@@ -7,6 +7,10 @@ import re
 import subprocess
 from pathlib import Path
 
+from tests.systems import not_on_windows
+
+pytestmark = not_on_windows("it compiles programs as it goes, and Wine has no compiler")
+
 NATIVE = Path(__file__).parents[1] / "native"
 OURS = "".join(f'#include "{header}"\n' for header in sorted(NATIVE.glob("abi/*.h")))
 
