@@ -99,8 +99,10 @@ def test_floats_out_of_range_saturate():
     assert_same(cast(x, DataType.UINT32), np.uint32([2**32 - 1, 0, 0, 0]))
 
 
-def test_integers_wrap_into_narrow_types():
-    assert cast(ints(7, 8, -9, 17), DataType.INT4).astype(int).tolist() == [7, -8, 7, 1]
+@pytest.mark.parametrize("source", [np.int64, np.float32])
+def test_numbers_wrap_into_narrow_types(source):
+    """As in onnxruntime, and in the data that onnx has published."""
+    assert cast(source([7, 8, -9, 17]), DataType.INT4).astype(int).tolist() == [7, -8, 7, 1]
 
 
 def test_numbers_become_text_that_reads_back():

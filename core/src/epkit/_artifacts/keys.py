@@ -51,13 +51,11 @@ def in_todays_terms(target: Mapping[str, Any], provider: Provider) -> Mapping[st
     """A stored target, for a provider that may since have gained options, or run-time ones."""
     if not isinstance(target.get("options"), dict):
         return target
-    defaults = {field.name: repr(_default_of(field)) for field in fields_of(provider.plugin)}
+    fields = (
+        each for each in fields_of(provider.plugin) if each.default is not dataclasses.MISSING
+    )
+    defaults = {field.name: repr(field.default) for field in fields}
     return {**target, "options": _compile_options(provider, defaults | target["options"])}
-
-
-def _default_of(field: dataclasses.Field[Any]) -> object:
-    factory = field.default_factory
-    return field.default if factory is dataclasses.MISSING else factory()
 
 
 def _compile_options(provider: Provider, options: Mapping[str, str]) -> dict[str, str]:

@@ -51,7 +51,9 @@ def node_cases() -> tuple[Case, ...]:
 
 
 def cache_path() -> Path:
-    name = f"node-cases-v{FORMAT_VERSION}-onnx-{importlib.metadata.version('onnx')}.zip"
+    # ml_dtypes computes the expected values of casts to narrow types, and its releases differ.
+    versions = (f"{name}-{importlib.metadata.version(name)}" for name in ("onnx", "ml_dtypes"))
+    name = f"node-cases-v{FORMAT_VERSION}-{'-'.join(versions)}.zip"
     return Path(user_cache_folder("epkit-conformance"), name)
 
 

@@ -90,11 +90,7 @@ void write_integers(const Pivot* x, DType dtype, void* y, int64_t count) {
     }
   };
   if (const auto format = integer_format(dtype)) {
-    map<Pivot, uint8_t>(x, y, count, [&](Pivot value) {
-      const int32_t number = whole(0)(value);
-      const bool fits = number >= format->lowest() && number <= format->highest();
-      return fits || std::is_integral_v<Pivot> ? format->encode(number) : 0;
-    });
+    map<Pivot, uint8_t>(x, y, count, [&](Pivot value) { return format->encode(whole(0)(value)); });
   } else if (size_of(dtype) == 1) {
     map<Pivot, uint8_t>(x, y, count, whole(0));
   } else if (size_of(dtype) == 2) {

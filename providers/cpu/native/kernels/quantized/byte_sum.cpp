@@ -4,9 +4,18 @@
 #include "kernels/quantized/bytes.h"
 
 namespace epkit {
+namespace {
+
+DType byte_type(const Tensor& zero) {
+  require(zero.dtype() == DType::kUint8 || zero.dtype() == DType::kInt8,
+          "the sum must be of type int8 or uint8, not ", zero.dtype());
+  return zero.dtype();
+}
+
+}  // namespace
 
 ByteSum::ByteSum(const Tensor& scale, const Tensor& zero, const simd::Activation& clip)
-    : dtype_(zero.dtype()),
+    : dtype_(byte_type(zero)),
       scale_(static_cast<float>(scale.to_real())),
       rounding_(clipped(byte_rounding(dtype_, zero.to_integer()), clip, scale_)) {}
 
