@@ -17,8 +17,8 @@ from epkit import sdk
 from epkit_cpu import epkit_devices, epkit_open  # noqa: F401
 
 
-@dataclass
-class Options:
+@dataclass(frozen=True)
+class Options(epkit_cpu.Options):
     fault: str = ""
     takes: str = "all"
 
@@ -102,12 +102,12 @@ def epkit_traits(options):
 
 
 @sdk.hookimpl
-def epkit_capability(graph, nodes, options):
+def epkit_capability(graph, nodes, options, settings):
     for node in nodes:
         if any(node.bodies()):
             yield sdk.Refusal(node, "faults are planted in bodies only if core drives them")
         elif options.takes != "pairs":
-            yield from epkit_cpu.epkit_capability([node])
+            yield from epkit_cpu.epkit_capability(graph, [node], options, settings)
         elif node.op == "Exp" and _reader(graph, node) == "Tanh":
             yield sdk.Claim(node, graph.sole_consumer(node.output()))
 
@@ -117,7 +117,7 @@ def epkit_compile(partition, options, device, settings, state):
     if fault := globals().get(options.fault):
         nodes = tuple(fault(partition, node) or node for node in partition.nodes)
         partition = dataclasses.replace(partition, nodes=nodes)
-    executable = epkit_cpu.epkit_compile(partition, device, settings, state)
+    executable = epkit_cpu.epkit_compile(partition, options, device, settings, state)
     misbehave = any(node.op == "Tanh" for node in partition.nodes) and AT_TANH.get(options.fault)
 
     def run(inputs, context):

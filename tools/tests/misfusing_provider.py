@@ -14,8 +14,8 @@ from epkit import sdk
 from epkit_cpu import epkit_capability, epkit_devices, epkit_open  # noqa: F401
 
 
-@dataclass
-class Options:
+@dataclass(frozen=True)
+class Options(epkit_cpu.Options):
     fault: str = ""
     run: str = "optimised"
     stores: bool = True
@@ -133,7 +133,7 @@ def epkit_compile(partition, options, device, settings, state):
             fault = globals()[options.fault]
             nodes = [new for node in graph.nodes for new in fault(graph, node) or [node]]
             graph = dataclasses.replace(graph, nodes=tuple(nodes))
-        return epkit_cpu.epkit_compile(graph, device, settings, state)
+        return epkit_cpu.epkit_compile(graph, options, device, settings, state)
 
     running = compiled_for("optimised" if settings.optimize else "unoptimised")
     stored = compiled_for("reloaded") if options.run == "reloaded" else running
