@@ -31,7 +31,7 @@ class Model:
         architecture: The name under which onnxruntime's transformer optimizer knows it.
         quantized_from: The float original of a model whose activations are quantized.
         timed: False if its outputs are too sensitive to rounding for a plain comparison.
-        not_for: Peers that lack one of its operators.
+        not_for: Peers that lack one of its operators, or get it wrong.
         is_network: It is a neural network of real size, and so counts in the networks' mean.
         precision: The type of its weights.
         file_of: The model whose file it shares, with other feeds.
@@ -155,12 +155,15 @@ HEADLINE = (
         longest=_FULL_CONTEXT,
         architecture="gpt2",
     ),
-    _from_optimum(
-        "t5-encoder",
-        "T5-small's encoder, 128 tokens",
-        (_T5, _ENCODER, _T5_TASK),
-        feeds.t5_text,
-        partial(feeds.t5_text, 1, 512),
+    replace(
+        _from_optimum(
+            "t5-encoder",
+            "T5-small's encoder, 128 tokens",
+            (_T5, _ENCODER, _T5_TASK),
+            feeds.t5_text,
+            partial(feeds.t5_text, 1, 512),
+        ),
+        not_for=("openvino",),  # With static shapes, its answer has a relative error of 0.66.
     ),
     _from_optimum(
         "t5-decoder",

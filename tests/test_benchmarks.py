@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import report, run, serving
+from benchmarks import publish, report, run, serving
 from benchmarks.agreement import relative_error
 from benchmarks.catalog import MODELS
 from benchmarks.measurement import Measurement
@@ -36,6 +36,11 @@ def test_a_run_times_and_checks_each_runtime(tmp_path, capsys):
     assert report.times_table(recorded) in capsys.readouterr().out
 
 
+def test_the_pages_show_the_recorded_result():
+    stale = [path for path, text in publish.published().items() if path.read_text("utf-8") != text]
+    assert stale == [], "run `make figures`"
+
+
 def test_serving_reports_each_number_of_callers(capsys):
     prepare(MODELS["mlp"])
     briefly = ["--turns", "1", "--seconds", "0", "--peers", "onnxruntime"]
@@ -51,7 +56,7 @@ def test_a_run_in_bfloat16_says_who_does_without(monkeypatch, capsys):
     runtimes = ["--runtimes", "epkit", "onnxruntime"]
     assert run.main([*BRIEFLY, *runtimes, "--precision", "bfloat16"]) == 0
     printed = capsys.readouterr().out
-    assert re.search(r"\*\*epkit: .*arithmetic stays float32", printed)
+    assert re.search(r"\*\*epkit: .*arithmetic stay float32", printed)
     assert "**onnxruntime: it is not asked for bfloat16" in printed
 
 

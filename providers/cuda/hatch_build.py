@@ -17,9 +17,12 @@ class CutlassHeaders(BuildHookInterface):  # type: ignore[type-arg]
                 "nvidia-cutlass has no licence file, so its headers cannot be shipped"
             )
         target = Path(self.root, "src/epkit_cuda/third_party/cutlass")
+        stamp = target / "VERSION"  # Written last. An editable installation may be reading them.
+        if stamp.is_file() and stamp.read_text("utf-8") == cutlass.version:
+            return
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(
             str(cutlass.locate_file("cutlass_library/source/include")), target / "include"
         )
         (target / "LICENSE.txt").write_text(licence, "utf-8")
-        (target / "VERSION").write_text(cutlass.version, "utf-8")
+        stamp.write_text(cutlass.version, "utf-8")
