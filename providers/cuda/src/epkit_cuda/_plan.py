@@ -105,13 +105,7 @@ class Plan:
         results: list[Any] = list(map(buffers.get, range(self._output_count)))
         for (dtype, slots, nbytes, is_cache), positions in self._device_outputs.items():
             shape = tuple([numbers[slot] for slot in slots])
-            new = [
-                position
-                for position in positions
-                if not (buffer := results[position])
-                or buffer.shape != shape
-                or buffer.dtype is not dtype
-            ]
+            new = _unserved(positions, buffers, dtype, shape) if buffers else positions
             if is_cache:
                 places = pool.allocate_together([numbers[nbytes]] * len(new))
             else:
@@ -189,6 +183,22 @@ class Plan:
                 lane.upload(source.view(np.uint8).data, block.address)
         for buffer, block in zip(new, blocks, strict=True):
             buffer.storage = block
+
+
+def _unserved(
+    positions: Sequence[int],
+    buffers: Mapping[int, CudaTensor],
+    dtype: DataType,
+    shape: tuple[int, ...],
+) -> list[int]:
+    """The outputs that have no buffer of this type and shape."""
+    return [
+        position
+        for position in positions
+        if (buffer := buffers.get(position)) is None
+        or buffer.shape != shape
+        or buffer.dtype is not dtype
+    ]
 
 
 def _check_cancelled(context: RunContext) -> None:
