@@ -79,7 +79,8 @@ void compute(const xir::Subgraph* subgraph, const uint64_t* registers) {
 std::vector<uint64_t> fingerprints() {
   std::istringstream text(std::getenv("STAND_IN_DPU_FINGERPRINTS"));
   std::vector<uint64_t> result;
-  for (uint64_t each; text >> std::hex >> each;) result.push_back(each);
+  for (uint64_t each; text >> std::hex >> each;)
+    result.push_back(each);
   return result;
 }
 
