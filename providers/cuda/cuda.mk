@@ -35,6 +35,8 @@ cuda-gpu: build cuda ## On a real GPU: run the tests and the kit, then time besi
 gpu-bundle: $(VENV)/.group-wheels ## Write build/gpu-bundle, which does the same on a machine without a network
 	rm -rf $(GPU_BUNDLE)
 	$(MAKE) wheels WHEEL_TARGETS=linux WHEEL_PYTHONS=$(GPU_PYTHON) WHEELS=$(GPU_BUNDLE)/wheels
+	@# Some of the tests use this example.
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(GPU_BUNDLE)/wheels plugins_example/primitive_provider
 	$(BIN)/python providers/cuda/bundle/write.py $(GPU_BUNDLE) $(GPU_PYTHON)
 
 # On a copy, so that the bundle stays small.

@@ -54,7 +54,10 @@ def _stages(rehearse: bool) -> dict[str, list[Command]]:
             on_the_driver("epkit", "doctor", "-p", "cuda", "-p", "cpu"),
             on_the_driver("epkit", "demo", "-p", "cuda"),
         ],
-        "tests": [[*all_tests, "--collect-only", "-q"], [*tests("runtime"), *parallel]]
+        "tests": [
+            [*all_tests, "--collect-only", "-q"],
+            [*tests("runtime", "decompositions"), *parallel],
+        ]
         if rehearse
         else [[*all_tests, *parallel]],
         # It needs a real driver. Races are sought where kernels share memory within a block.

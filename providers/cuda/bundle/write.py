@@ -21,7 +21,7 @@ _ROOT = Path(__file__).parents[3]
 _MAX_BYTES = 50_000_000
 # They come with torch. NVRTC alone would not fit.
 _ALREADY_THERE = {"cuda-bindings", "numpy", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime"}
-_UNUSED = {"epkit-ort", "epkit-qnn", "epkit-vitisai"}
+_UNUSED = {"epkit-etw", "epkit-ort", "epkit-qnn", "epkit-vitisai"}
 _TEST_TOOLS = ["onnx==1.24.*"]  # The kit's cases come from onnx, and are counted for this release.
 _PLATFORMS = ["manylinux_2_28_x86_64", "manylinux2014_x86_64", "manylinux2010_x86_64"]
 
