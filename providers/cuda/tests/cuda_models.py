@@ -73,7 +73,8 @@ def decoder(dtype):
         return node("Add", node.weights(outputs, fan_in=10), product)
 
     def norm(x):
-        return node("LayerNormalization", x, 1 + node.weights(WIDTH, fan_in=100) // 0.25 / 4)
+        gain = 1 + node.weights(WIDTH, fan_in=100) // 0.25 / 4
+        return node("LayerNormalization", x, gain.astype(dtype))
 
     shape = node("Shape", "tokens")
     cached = node("Gather", node("Shape", "past0key"), 2)

@@ -51,7 +51,8 @@ EPKIT_INLINE WordVec point_of_weights(int point, Weight w) {
 
 // The even or the odd int8 of `bytes`, times 2^shift. Here the multipliers have nothing else to do.
 EPKIT_INLINE WordVec scaled_bytes(WordVec bytes, bool odd, int shift) {
-  [[maybe_unused]] const WordVec factors = WordVec{} + static_cast<int16_t>(1 << (8 * odd + shift));
+  const auto factor = static_cast<int16_t>(1 << (8 * odd + shift));
+  [[maybe_unused]] const WordVec factors = WordVec{} + factor;
 #if defined(__AVX512F__)
   return WordVec(_mm512_maddubs_epi16(__m512i(factors), __m512i(bytes)));
 #elif defined(__AVX2__)
