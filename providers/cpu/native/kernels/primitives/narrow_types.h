@@ -119,7 +119,6 @@ struct IntegerFormat {
   bool is_signed;
 
   constexpr int32_t lowest() const { return is_signed ? -(1 << (bits - 1)) : 0; }
-  constexpr int32_t highest() const { return lowest() + (1 << bits) - 1; }
   // Drops the bits that do not fit.
   constexpr uint8_t encode(int32_t value) const { return value & ((1 << bits) - 1); }
   constexpr int32_t decode(uint8_t code) const { return (encode(code) ^ -lowest()) + lowest(); }
