@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from bfloat16_testing import METHODS, bfloat16_session, model_of, rounded, use_method
 from cpu_testing import assert_same, node_model, normal, run_onnxruntime
-from test_tile_edges import at_fence
+from tile_testing import at_fence
 
 TOLERANCE = 3e-5
 
