@@ -43,6 +43,17 @@ PACKING = {
     "integer convolution": packing(
         "ConvInteger", integers(1, 8, 6, 6, dtype="u1"), integers(9, 8, 3, 3, dtype="u1")
     ),
+    "LSTM": packing("LSTM", normal(2, 1, 30), normal(1, 80, 30), normal(1, 80, 20)),
+    "GRU": packing("GRU", normal(2, 1, 30), normal(1, 60, 30), normal(1, 60, 20)),
+    "integer LSTM": packing(
+        "com.microsoft.DynamicQuantizeLSTM",
+        normal(2, 1, 30),
+        integers(1, 30, 80),
+        integers(1, 20, 80),
+        *[None] * 5,
+        *[np.float32([0.01]), np.int8([0])] * 2,
+        hidden_size=20,
+    ),
     "4 bits": packing(
         "com.microsoft.MatMulNBits",
         normal(2, 64),
@@ -89,7 +100,11 @@ def test_packed_weights_take_the_place_of_the_originals(name, reopened, tmp_path
         node_model("StringConcat", texts("a"), texts("é"), constant=[1]),
         node_model("StringNormalizer", texts("A", "b"), stopwords=["a"]),
         node_model("RegexFullMatch", texts("ab", "b"), pattern="a+b"),
-        node_model("LSTM", normal(2, 1, 3), normal(1, 8, 3), normal(1, 8, 2), constant=[1, 2]),
+        node_model(
+            "LSTM",
+            *(normal(*shape, dtype="f8") for shape in [(2, 1, 3), (1, 8, 3), (1, 8, 2)]),
+            constant=[1, 2],
+        ),
         node_model("LeakyRelu", normal(4), alpha=float("inf")),
         node_model("Add", normal(0, 2, dtype="f2"), normal(0, 2, dtype="f2"), constant=[1]),
         (

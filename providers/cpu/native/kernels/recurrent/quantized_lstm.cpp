@@ -2,6 +2,7 @@
 #include "kernels/quantized/bytes.h"
 #include "kernels/quantized/integer_gemm.h"
 #include "kernels/recurrent/layer.h"
+#include "runtime/packing.h"
 
 namespace epkit {
 namespace {
@@ -123,6 +124,8 @@ class DynamicQuantizeLstm final : public Kernel {
     constexpr int kWeights[] = {kW, kR, kWScale, kWZero, kRScale, kRZero};
     if (std::ranges::all_of(kWeights, [&](int input) { return setup.constant(input); })) {
       packed_ = pack([&](int input) -> const Tensor& { return *setup.constant(input); });
+      packing::replaces(setup.constant(kW)->raw());
+      packing::replaces(setup.constant(kR)->raw());
       std::ranges::for_each(kWeights, [&](int input) { setup.consume(input); });
     }
   }

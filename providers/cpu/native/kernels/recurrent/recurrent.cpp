@@ -1,5 +1,6 @@
 // RNN, GRU and LSTM with floating-point weights.
 #include "kernels/recurrent/layer.h"
+#include "runtime/packing.h"
 
 namespace epkit {
 namespace {
@@ -15,6 +16,10 @@ class Recurrent final : public Kernel {
     const Tensor *w = setup.constant(1), *r = setup.constant(2);
     if (w && r) {
       dispatch(Floats{}, w->dtype(), [&]<class T>() { packed_ = pack<T>(*w, *r); });
+      if (w->dtype() == DType::kFloat) {  // Doubles are copied, not packed.
+        packing::replaces(w->raw());
+        packing::replaces(r->raw());
+      }
       setup.consume(1);
       setup.consume(2);
     }
