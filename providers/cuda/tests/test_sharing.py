@@ -125,7 +125,7 @@ def test_a_value_has_its_contents_as_they_were_given(gpu):
 def test_the_pool_gives_back_sizes_that_a_growing_cache_has_left(gpu):
     pool, cache = Pool(gpu, limit=None, keeps=True), []
     for size in range(1 << 16, 1 << 21, 1 << 15):
-        cache = pool.allocate_many(size, 8)
+        cache = pool.allocate_apart(size, 8).blocks
     most_in_use = 2 * sum(block.size for block in cache)
     assert pool._held <= 2 * most_in_use
     pool.close()
@@ -141,7 +141,7 @@ def test_the_pool_serves_sizes_that_come_and_go_without_the_driver(gpu, stand_in
         for size in sizes.tolist():
             blocks = (
                 pool.allocate(size // 4),
-                pool.allocate_together([size, size // 2], briefly=True),
+                pool.allocate_scratch([size, size // 2]),
             )
             del blocks
 

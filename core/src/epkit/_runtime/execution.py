@@ -130,7 +130,8 @@ class Run:
         Each is in its bound buffer, or else is no feed, constant or other result. Executables
         give new memory, so only what core has passed through needs a copy.
         """
-        targets, may_stay = request.targets, request.may_stay
+        may_stay = request.may_stay
+        buffers = {position: target.buffer for position, target in request.targets.items()}
         taken: set[int] = set()
         delivered = []
         for position, name in zip(request.positions, request.names, strict=True):
@@ -139,17 +140,16 @@ class Run:
                 result = self.to_host(result, name)
             elif type(result) is Resident:
                 result = result.origin or result.host
-            if position in targets and result is targets[position].buffer:
+            if position in buffers and result is buffers[position]:
                 delivered.append(result)
                 continue
             if not taken:  # A decoder with every output bound never needs it.
-                taken = {*map(id, request.inputs), *[id(each.buffer) for each in targets.values()]}
+                taken = {*map(id, request.inputs), *map(id, buffers.values())}
             identity = id(result)
-            shared = identity in taken or (
-                isinstance(result, np.ndarray) and not result.flags.writeable
-            )
+            if identity in taken or (type(result) is np.ndarray and not result.flags.writeable):
+                result = copy_value(result)
             taken.add(identity)
-            delivered.append(copy_value(result) if shared else result)
+            delivered.append(result)
         return delivered
 
     def _call(

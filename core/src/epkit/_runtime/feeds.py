@@ -43,10 +43,11 @@ class InputCheck:
         if isinstance(feed, ValueHolder):
             feed = feed._value
         if type(feed) is OnDevice:
-            shape = tuple(feed.tensor.shape)
+            tensor = feed.tensor
+            shape = tuple(tensor.shape)
             if (
                 adopt is not None
-                and feed.tensor.dtype is self.element_type
+                and tensor.dtype is self.element_type
                 and (shape == self.last_shape or self.shape is None or fits(shape, self.shape))
             ):
                 self.last_shape = shape

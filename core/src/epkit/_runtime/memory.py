@@ -42,8 +42,10 @@ class OnDevice:
 
     @staticmethod
     def upload(provider: Provider, array: Array) -> OnDevice:
-        target = OnDevice.allocate(provider, DataType.of(array.dtype), array.shape)
-        target.assign(array)
+        memory, dtype = memory_of(provider), DataType.of(array.dtype)
+        with provider.guard("copying to the device"):
+            target = OnDevice.checked(provider, memory.allocate(dtype, array.shape))
+            memory.upload(array, target.tensor)
         return target
 
     def download(self) -> Array:

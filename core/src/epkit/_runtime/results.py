@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,9 @@ from epkit._runtime.memory import OnDevice
 from epkit.errors import ProviderError
 from epkit.sdk import DeviceTensor, Shape
 
-_NO_BUFFERS: Mapping[int, OnDevice] = MappingProxyType({})
-
 
 def check_outputs(
-    compiled: Compiled, outputs: object, bound: Mapping[int, OnDevice] = _NO_BUFFERS
+    compiled: Compiled, outputs: object, bound: Mapping[int, OnDevice] | None = None
 ) -> list[Any]:
     """Check an executable's results, and give them the form that inputs are promised."""
     count = len(compiled.output_types)
@@ -31,7 +28,7 @@ def check_outputs(
 
 
 def _check_device_outputs(
-    compiled: Compiled, outputs: Sequence[Any], bound: Mapping[int, OnDevice]
+    compiled: Compiled, outputs: Sequence[Any], bound: Mapping[int, OnDevice] | None
 ) -> list[Any]:
     """A decoder gives dozens of caches that are alike, and the check of one holds for the next."""
     provider, types = compiled.provider, compiled.output_element_types
@@ -48,7 +45,7 @@ def _check_device_outputs(
                 raise _wrong_type(compiled, index, output)
             _check_shape(compiled, index, tuple(output.shape))
             passed = form
-        is_bound = index in bound and bound[index].tensor is output
+        is_bound = bound is not None and index in bound and bound[index].tensor is output
         results.append(bound[index] if is_bound else OnDevice(provider, output))
     return results
 

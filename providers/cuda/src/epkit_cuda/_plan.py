@@ -106,21 +106,18 @@ class Plan:
         for (dtype, slots, nbytes, is_cache), positions in self._device_outputs.items():
             shape = tuple([numbers[slot] for slot in slots])
             new = _unserved(positions, buffers, dtype, shape) if buffers else positions
-            if is_cache:
-                places = pool.allocate_together([numbers[nbytes]] * len(new))
-            else:
-                places = [
-                    (each.address, each) for each in pool.allocate_many(numbers[nbytes], len(new))
-                ]
-            for position, (address, block) in zip(new, places, strict=True):
+            allocate = pool.allocate_together if is_cache else pool.allocate_apart
+            places = allocate(numbers[nbytes], len(new))
+            for position, address, block in zip(new, *places, strict=True):
                 results[position] = CudaTensor(workspace, dtype, shape, address, block)
         for position, (dtype, entries) in self._host_outputs.items():
             results[position] = _evaluated(entries, dtype, numbers)
 
         if self._launches:
-            scratch = pool.allocate_together([numbers[at] for at in self._scratch], briefly=True)
-            tensors = [*inputs, *map(results.__getitem__, self._returned)]
-            addresses = [each.address for each in tensors] + [address for address, _ in scratch]
+            scratch = pool.allocate_scratch([numbers[at] for at in self._scratch])
+            addresses = [each.address for each in inputs]
+            addresses += [results[at].address for at in self._returned]
+            addresses += scratch.addresses
             self._execute(numbers, addresses, inputs, context)
         return results
 

@@ -12,6 +12,7 @@ import math
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cuda.bindings import driver
 
@@ -56,6 +57,13 @@ class _LastingBlock(Block):
         self.pool.free(self)
 
 
+class Places(NamedTuple):
+    """Addresses, and for each the block that it lies in."""
+
+    addresses: Sequence[int]
+    blocks: Sequence[Block]
+
+
 class Pool:
     """Before it grows by a block, it gives back smaller ones that a workload has outgrown.
 
@@ -80,36 +88,27 @@ class Pool:
         self.returned: deque[tuple[int, int | None, Loan | None]] = deque()
 
     def allocate(self, size: int) -> Block:
-        return self.allocate_many(size, 1)[0]
+        return self._allocate(size, 1)[0]
 
-    def allocate_together(
-        self, sizes: Sequence[int], *, briefly: bool = False
-    ) -> list[tuple[int, Block]]:
-        """An address for each size, with the block that has it. That is one block for them all."""
-        if not self.keeps:
-            return [(block.address, block) for block in map(self.allocate_lasting, sizes)]
-        rounded = [size + -size % _SMALLEST_BLOCK for size in sizes]
-        (block,) = self.allocate_many(sum(rounded), 1, briefly=briefly)
-        addresses = itertools.accumulate(rounded, initial=block.address)
-        return list(zip(addresses, [block] * len(sizes), strict=False))
+    def allocate_apart(self, size: int, count: int) -> Places:
+        return _places(self._allocate(size, count))
 
-    def allocate_many(self, size: int, count: int, *, briefly: bool = False) -> list[Block]:
-        """They may be twice as large as asked for, or of any size if they are needed `briefly`."""
+    def allocate_together(self, size: int, count: int) -> Places:
+        """Equal parts of one block, for tensors that are kept and dropped together."""
         if not (self.keeps and size and count):
-            return [self.allocate_lasting(size) for _ in range(count)]
-        wanted = _size_class(size)
-        with self._lock:
-            self._settle()
-            blocks = self._take(wanted, count)
-            if len(blocks) < count:
-                largest = math.inf if briefly else 2 * wanted
-                for other in sorted(self._free):
-                    if wanted < other <= largest and self._free[other]:
-                        blocks += self._take(other, count - len(blocks))
-                        if len(blocks) == count:
-                            break
-                blocks += [self._grow(size, wanted) for _ in range(count - len(blocks))]
-        return blocks
+            return self.allocate_apart(size, count)
+        stride = size + -size % _SMALLEST_BLOCK
+        block = self.allocate(stride * count)
+        return Places(range(block.address, block.address + stride * count, stride), [block] * count)
+
+    def allocate_scratch(self, sizes: Sequence[int]) -> Places:
+        """Parts of one block. That may be far too large, since it returns when the run ends."""
+        if not self.keeps:
+            return _places([self.allocate_lasting(size) for size in sizes])
+        rounded = [size + -size % _SMALLEST_BLOCK for size in sizes]
+        (block,) = self._allocate(sum(rounded), 1, slack=math.inf)
+        *addresses, _end = itertools.accumulate(rounded, initial=block.address)
+        return Places(addresses, [block] * len(sizes))
 
     def allocate_lasting(self, size: int) -> Block:
         """A block, such as a weight's, that is neither rounded up nor kept for reuse."""
@@ -139,8 +138,28 @@ class Pool:
         self.keeps = False
         self.trim()
 
+    def _allocate(self, size: int, count: int, slack: float = 2) -> list[Block]:
+        """Blocks that are up to `slack` times as large as the class of `size`."""
+        if not (self.keeps and size and count):
+            return [self.allocate_lasting(size) for _ in range(count)]
+        wanted, blocks = _size_class(size), list[Block]()
+        with self._lock:
+            self._settle()
+            while len(blocks) < count:
+                if found := self._smallest_free(wanted, slack * wanted):
+                    blocks += self._take(found, count - len(blocks))
+                else:
+                    blocks.append(self._grow(size, wanted))
+        return blocks
+
+    def _smallest_free(self, least: int, most: float) -> int | None:
+        if self._free.get(least):
+            return least
+        sizes = [size for size, free in self._free.items() if free and least < size <= most]
+        return min(sizes, default=None)
+
     def _take(self, size: int, count: int) -> list[Block]:
-        free = self._free.get(size, [])
+        free = self._free[size]
         free.sort()
         addresses, free[:count] = free[:count], []
         return [Block(self, address, size) for address in addresses]
@@ -203,6 +222,10 @@ class Pool:
                 self._held -= size
                 self._reusable_bytes -= size
                 excess -= size
+
+
+def _places(blocks: Sequence[Block]) -> Places:
+    return Places([block.address for block in blocks], blocks)
 
 
 def _await_borrower(loan: Loan) -> None:
