@@ -64,6 +64,27 @@ def test_the_key_is_the_contents_not_the_name_or_date(chip, path):
     assert answer(path) == [4, 7]
 
 
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_model_that_is_hashed_while_it_compiles_is_found_again(
+    chip, path, has_threads, monkeypatch
+):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def answer_of_large_model(scale):
+        proto = model(affine(scale=scale))
+        proto.doc_string = "x" * (2 << 20)
+        onnx.save(proto, path)
+        return answer(path)
+
+    if not has_threads:
+        monkeypatch.setattr("threading.Thread.start", refuse)
+    assert answer_of_large_model(2) == [3, 5]
+    assert answer_of_large_model(3) == [4, 7]
+    asked = chip.capabilities
+    assert (answer_of_large_model(2), chip.capabilities) == ([3, 5], asked)
+
+
 def test_external_data_is_part_of_the_contents(chip, path):
     save_with_external_data(path, 2)
     assert answer(path) == [3, 5]

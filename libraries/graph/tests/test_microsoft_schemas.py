@@ -9,7 +9,7 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import epkit
 from epkit import sdk
-from epkit_graph.ops.microsoft import SCHEMAS
+from epkit_graph.ops.microsoft.table import SCHEMAS
 from epkit_toolkit import attributes_of, unknown_features
 from libraries.graph.tests.models import parse, refined
 

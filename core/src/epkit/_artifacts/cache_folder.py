@@ -82,6 +82,11 @@ class CacheFolder:
         self.log_unusable(key, Damaged("was written for another key"))
         return None
 
+    def has_key_ending(self, suffix: str) -> bool:
+        with ignoring(OSError):
+            return any(name.endswith(suffix + _SUFFIX) for name in os.listdir(self.folder))
+        return False
+
     def browse(self, prefix: str) -> Iterator[tuple[str, Container]]:
         """Open, in turn, each entry whose key starts so. That does not count as using it."""
         with ignoring(OSError):

@@ -11,6 +11,7 @@ pass, and each section is checked only when it is used.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import mmap
 import os
@@ -20,6 +21,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 from blake3 import blake3
 
+from epkit._artifacts.background import Background
 from epkit.errors import Error, InvalidModel
 from epkit_graph.load.storage import aligned_bytes, fill
 from epkit_graph.support.interruptions import reraise_interruption
@@ -71,10 +73,12 @@ class Writer:
         """Append a section, and give its number."""
         self._file.write(bytes(-self.size % ALIGNMENT))
         offset, digest = self.size, blake3()
-        for chunk in chunks:
-            for block in _blocks(chunk):  # The second reading finds a block in the CPU's cache.
-                digest.update(block)
-                self._file.write(block)
+        for chunk in map(memoryview, chunks):
+            if chunk.nbytes:
+                data = chunk.cast("B")
+                hashing = Background(functools.partial(digest.update, data), len(data))
+                self._file.write(data)
+                hashing.result()
         self._sections.append((offset, self.size - offset, digest.hexdigest()))
         return len(self._sections) - 1
 
@@ -262,10 +266,3 @@ def expecting_damage() -> Iterator[None]:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as e:
         raise Damaged(f"is damaged: its index makes no sense ({type(e).__name__}: {e})") from e
-
-
-def _blocks(chunk: Any) -> Iterator[memoryview]:
-    view = memoryview(chunk)
-    if view.nbytes:
-        view = view.cast("B")
-        yield from (view[start : start + _BLOCK] for start in range(0, len(view), _BLOCK))

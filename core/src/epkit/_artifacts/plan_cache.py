@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from epkit._artifacts.background import Background
 from epkit._artifacts.cache_folder import CacheFolder
 from epkit._artifacts.container import Damaged, Writer, expecting_damage
 from epkit._artifacts.keys import key_of, local_target_of, stamp_of_epkit
@@ -22,6 +23,7 @@ from epkit._plugins.provider_list import ProviderList
 from epkit._plugins.requests import Requests, without_run_time_options
 from epkit.errors import Error
 from epkit.sdk import Settings
+from epkit_graph.support.concurrency import cached_property
 from epkit_graph.support.interruptions import reraise_interruption
 
 MAX_MODEL_BYTES = 128 << 20
@@ -42,6 +44,9 @@ class CachedPlan:
     Its key covers only what is known before any provider is opened: the model's bytes, the list of
     providers and the options. The entry records the external data and the devices that it was made
     for, and those are compared when it is read.
+
+    The key ends with the model's size. So most misses are known at once, and the model is then
+    hashed while it is loaded and compiled.
     """
 
     def __init__(
@@ -57,15 +62,16 @@ class CachedPlan:
         self._file = file
         self._diagnostics = diagnostics
         requests = without_run_time_options(requests)
-        self._key = key_of(
-            _KIND,
-            file.storage.digest(),
+        self._circumstances = key_of(
             [[name, sorted(map(repr, options.items()))] for name, options in requests.items()],
             [encode_constraints(constraints), settings.optimize, dict(settings.config)],
             [sys.prefix, stamp_of_epkit()],
         )
         self._loads = 0
-        self._stored = self._find()
+        self._ending = f"{file.storage.size:012x}"
+        may_hit = cache.has_key_ending(self._ending)
+        self._digest = Background(file.storage.digest, 0 if may_hit else file.storage.size)
+        self._stored = self._find() if may_hit else None
         self.interface = None if self._stored is None else self._stored.interface
         self.requests: Requests = {}
         self.executable_caches: Sequence[ExecutableCache] = ()
@@ -109,8 +115,14 @@ class CachedPlan:
             core_logger.warning("the plan is not cached: %s", error)
 
     def close(self) -> None:
+        self._digest.wait()
         if self._stored is not None:
             self._stored.container.close()
+
+    @cached_property
+    def _key(self) -> str:
+        whole = key_of(_KIND, self._digest.result(), self._circumstances)
+        return whole[: -len(self._ending)] + self._ending
 
     def _find(self) -> StoredPlan | None:
         container = self._cache.open(self._key)

@@ -287,6 +287,6 @@ class Placement:
 def _plain(item: Any) -> Any:
     if isinstance(item, tuple):
         return [_plain(each) for each in item]
-    if dataclasses.is_dataclass(item):
-        return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
-    return item
+    if item is None or isinstance(item, str) or not dataclasses.is_dataclass(item):
+        return item
+    return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}

@@ -68,7 +68,7 @@ def specification(op: str, opset: int = NEWEST) -> Specification:
     from epkit_graph.ops import schemas  # It imports onnx, which a start from the cache never does.
 
     domain, _, op_type = op.rpartition(".")
-    if domain == microsoft.DOMAIN and (schema := microsoft.SCHEMAS.get(op_type)):
+    if domain == microsoft.DOMAIN and (schema := microsoft.schema_named(op_type)):
         named = tuple(Formal(name.rstrip("?."), "?" in name) for name in schema.input_names)
         attributes = frozenset(schema.kinds)
         return Specification(1, named, (), schema.is_variadic, attributes, schema.defaults)

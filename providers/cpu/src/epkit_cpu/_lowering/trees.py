@@ -85,7 +85,7 @@ def _read_listed_trees(node: Node, prefix: str) -> dict[str, Any]:
     orphans = np.ones(tests.size, bool)
     orphans[np.concatenate(children)] = False
     _, first = np.unique(trees[orphans], return_index=True)
-    if first.size != np.unique(trees).size:
+    if first.size != len(set(trees.tolist())):
         raise InvalidModel("a tree has a cycle", node=node.name)
 
     targets = _column(node, f"{prefix}_ids", np.int64)
@@ -131,10 +131,10 @@ def _regressor(builder: Builder, node: Node) -> None:
 def _classifier(builder: Builder, node: Node) -> None:
     trees = _read_listed_trees(node, "class")
     transform = node.attributes["post_transform"]
-    classes, voted = len(class_labels(node)), np.unique(trees["vote_targets"]).tolist()
-    if classes <= 2 and voted in ([0], [classes - 1]):
+    classes, voted = len(class_labels(node)), set(trees["vote_targets"].tolist())
+    if classes <= 2 and voted in ({0}, {classes - 1}):
         # Converters give a binary model one score, the second class's, whichever id it is under.
-        base = trees["base"][voted[0] :][:1] or trees["base"]
+        base = trees["base"][min(voted) :][:1] or trees["base"]
         trees |= {"targets": 1, "base": base, "vote_targets": np.zeros_like(trees["vote_targets"])}
         is_probability = transform in ("NONE", "PROBIT") and trees["vote_weights"].min() >= 0
         scores = _raw_scores(builder, node, trees, DataType.FLOAT)

@@ -8,45 +8,25 @@ invalid: another provider may know them, and ours refuse the node.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from epkit_graph.ir.graph import Node
 from epkit_graph.ir.types import ValueType
-from epkit_graph.ops.microsoft import (
-    algebra,
-    attention,
-    experts,
-    fused,
-    images,
-    mixing,
-    movement,
-    quantized,
-    state,
-    strings,
-    tokens,
-)
-from epkit_graph.ops.microsoft.schema import Schema
+
+if TYPE_CHECKING:
+    from epkit_graph.ops.microsoft.schema import Schema
 
 DOMAIN = "com.microsoft"
 
-SCHEMAS: Mapping[str, Schema] = {
-    **algebra.SCHEMAS,
-    **attention.SCHEMAS,
-    **experts.SCHEMAS,
-    **fused.SCHEMAS,
-    **images.SCHEMAS,
-    **mixing.SCHEMAS,
-    **movement.SCHEMAS,
-    **quantized.SCHEMAS,
-    **state.SCHEMAS,
-    **strings.SCHEMAS,
-    **tokens.SCHEMAS,
-}
-"""By `Node.op_type`."""
+
+def schema_named(op_type: str) -> Schema | None:
+    from epkit_graph.ops.microsoft.table import SCHEMAS  # Most models never need it.
+
+    return SCHEMAS.get(op_type)
 
 
 def schema_of(node: Node) -> Schema | None:
-    return SCHEMAS.get(node.op_type) if node.domain == DOMAIN else None
+    return schema_named(node.op_type) if node.domain == DOMAIN else None
 
 
 def has_microsoft_schema(node: Node) -> bool:
