@@ -450,9 +450,8 @@ class InferenceSession:
         self.__engine, self.__has_started = engine, True
         self.__diagnostics.inputs.update(files_named_in(engine.providers.requests))
         self.__retire_engine = when_collected(self, engine.lease.retire)
-        engine.providers.set_profiling(
-            self.__diagnostics.profiling
-        )  # It may have changed meanwhile.
+        # The level may have changed while the engine started.
+        engine.providers.set_profiling(self.__diagnostics.profiling)
         core_logger.info("placed %r: %s", self.__model.name, engine.placement.counts)
 
     def _epkit_providers(self) -> list[Provider]:

@@ -73,9 +73,9 @@ class Writer:
         """Append a section, and give its number."""
         self._file.write(bytes(-self.size % ALIGNMENT))
         offset, digest = self.size, blake3()
-        for chunk in map(memoryview, chunks):
-            if chunk.nbytes:
-                data = chunk.cast("B")
+        for chunk in chunks:
+            if (view := memoryview(chunk)).nbytes:
+                data = view.cast("B")
                 hashing = Background(functools.partial(digest.update, data), len(data))
                 self._file.write(data)
                 hashing.result()

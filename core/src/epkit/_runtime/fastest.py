@@ -39,8 +39,8 @@ class Search:
         self._first_seconds: float | None = None
         self._best_seconds = 0.0
 
-    def run(self) -> tuple[Plans, tuple[Move, ...]]:
-        """The best plans, warm and the caller's to close, and their moves with the whole reason."""
+    def run(self) -> Plans:
+        """The best plans, warm and the caller's to close."""
         try:
             for name in self._providers.rivals[:-1]:
                 self._settle(name)
@@ -50,7 +50,8 @@ class Search:
             raise
         whole = f"the model takes {_ms(self._best_seconds)}, not {_ms(self._first_seconds)}"
         moves = (Move(m.source, m.nodes, f"{m.reason}; {whole}") for m in self._best.moves)
-        return self._best, tuple(moves)
+        self._best.moves = tuple(moves)
+        return self._best
 
     def _settle(self, provider: str) -> None:
         movable = self._movable(provider)

@@ -45,8 +45,10 @@ def _check_device_outputs(
                 raise _wrong_type(compiled, index, output)
             _check_shape(compiled, index, tuple(output.shape))
             passed = form
-        is_bound = bound is not None and index in bound and bound[index].tensor is output
-        results.append(bound[index] if is_bound else OnDevice(provider, output))
+        if bound and index in bound and bound[index].tensor is output:
+            results.append(bound[index])
+        else:
+            results.append(OnDevice(provider, output))
     return results
 
 
