@@ -54,6 +54,13 @@ std::string own_build_id();
 // On Windows this takes a program which uses the system's C runtime, and not a copy of its own.
 void at_exit(void (*function)());
 
+// Whether an exit kills a library's threads before it destroys that library's static objects.
+#ifdef _WIN32
+constexpr bool kExitKillsThreadsFirst = true;
+#else
+constexpr bool kExitKillsThreadsFirst = false;
+#endif
+
 // Runs `body`, and then gives the interrupt signal the handler that it had before.
 void keeping_interrupt_handler(const std::function<void()>& body);
 

@@ -1,6 +1,8 @@
 #include "backend.h"
 
+#include <chrono>
 #include <span>
+#include <thread>
 #include <utility>
 
 #include "log.h"
@@ -10,6 +12,9 @@ namespace epkit_qnn {
 namespace {
 
 namespace platform = epkit::platform;
+
+// A hung device, or a long compile, must not keep the process from ending.
+constexpr std::chrono::seconds kLongestWaitAtExit{5};
 
 // The library is never closed: it starts threads, and registers work to be done at exit.
 const abi::Provider* load_provider(const std::string& path) {
@@ -38,6 +43,20 @@ const abi::Provider* load_provider(const std::string& path) {
                 std::to_string(abi::kOldestMinorVersion) + " or a later minor version");
 }
 
+// QNN's destructors abort the process if they find its threads killed. Freeing a device ends them.
+void close_at_exit(Backend* backend) {
+  static std::mutex mutex;
+  static std::vector<Backend*> backends;
+  std::lock_guard lock(mutex);
+  backends.push_back(backend);
+  platform::at_exit([] {
+    std::lock_guard lock(mutex);
+    for (Backend* each : backends) {
+      each->close();
+    }
+  });
+}
+
 }  // namespace
 
 void SettingList::add(abi::Setting setting) {
@@ -56,12 +75,12 @@ Backend::Backend(const std::string& path, uint32_t backend_id, uint32_t log_leve
     throw Failure(std::string("it is the backend ") + provider_->name + ", despite its name");
   }
   call(abi::kLogCreate, receive_message, log_level, &log_);
+  if (platform::kExitKillsThreadsFirst) close_at_exit(this);
 }
 
 void Backend::open(uint32_t soc) {
   std::lock_guard lock(compiler_mutex_);
-  if (device_) attempt(abi::kDeviceFree, std::exchange(device_, nullptr));
-  if (backend_) attempt(abi::kBackendFree, std::exchange(backend_, nullptr));
+  free_device();
 
   abi::Handle backend = nullptr, device = nullptr;
   call(abi::kBackendCreate, log_, nullptr, &backend);
@@ -76,6 +95,21 @@ void Backend::open(uint32_t soc) {
   } else if (status != abi::kNotSupported) {  // The CPU backend has no notion of a device.
     throw Failure(abi::kDeviceCreate.name, status);
   }
+}
+
+void Backend::close() {
+  is_closed_ = true;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWaitAtExit;
+  while (calls_under_way_ > 0) {
+    if (std::chrono::steady_clock::now() > deadline) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  free_device();
+}
+
+void Backend::free_device() {
+  if (device_) invoke(abi::kDeviceFree, std::exchange(device_, nullptr));
+  if (backend_) invoke(abi::kBackendFree, std::exchange(backend_, nullptr));
 }
 
 std::map<uint32_t, std::pair<uint32_t, uint32_t>> Backend::chips() const {

@@ -1,6 +1,7 @@
 // One of Qualcomm's backend libraries, opened.
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <map>
 #include <memory>
@@ -53,6 +54,8 @@ class Backend {
   // Creates the backend and the device, in place of any earlier ones, whose graphs must be gone.
   // A `soc` of 0 chooses none.
   void open(uint32_t soc);
+  // Frees the device for good, when the calls under way have ended. Later ones fail.
+  void close();
   // The SoC and the architecture of each device, by its id.
   std::map<uint32_t, std::pair<uint32_t, uint32_t>> chips() const;
   std::string build_id() const;
@@ -68,9 +71,10 @@ class Backend {
   template <typename... Arguments>
   abi::Status attempt(abi::Slot<Arguments...> slot,
                       std::type_identity_t<Arguments>... arguments) const {
-    auto function =
-        reinterpret_cast<abi::Status (*)(Arguments...)>(provider_->functions[slot.index]);
-    return function ? function(arguments...) : abi::kNotSupported;
+    ++calls_under_way_;
+    const abi::Status status = is_closed_ ? abi::kNotSupported : invoke(slot, arguments...);
+    --calls_under_way_;
+    return status;
   }
 
   template <typename... Arguments>
@@ -79,11 +83,23 @@ class Backend {
   }
 
  private:
+  template <typename... Arguments>
+  abi::Status invoke(abi::Slot<Arguments...> slot,
+                     std::type_identity_t<Arguments>... arguments) const {
+    auto function =
+        reinterpret_cast<abi::Status (*)(Arguments...)>(provider_->functions[slot.index]);
+    return function ? function(arguments...) : abi::kNotSupported;
+  }
+
+  void free_device();
+
   const abi::Provider* provider_;
   abi::Handle log_ = nullptr;
   abi::Handle backend_ = nullptr;
   abi::Handle device_ = nullptr;
   mutable std::mutex compiler_mutex_;
+  mutable std::atomic<int> calls_under_way_ = 0;
+  std::atomic<bool> is_closed_ = false;
 };
 
 // One voter on the NPU's clocks and latencies. Its votes hold for as long as it lives.
