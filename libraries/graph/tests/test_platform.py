@@ -1,9 +1,13 @@
 """The platform layer. Windows' rules for names are plain Python, and are tested on every system."""
 
+import _thread
 import contextlib
 import os
+import queue
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
@@ -102,6 +106,23 @@ def test_descriptors_are_counted():
         for _ in range(20):
             files.enter_context(open(__file__, "rb"))
         assert platform.count_descriptors() >= before + 15
+
+
+def test_a_thread_that_python_did_not_make_is_listed_until_it_ends():
+    ids, may_end = queue.Queue(), threading.Event()
+
+    def foreign():
+        ids.put(threading.current_thread().native_id)  # As `logging` asks for it.
+        may_end.wait()
+
+    _thread.start_new_thread(foreign, ())
+    foreign_id = ids.get()
+    assert {foreign_id, threading.get_native_id()} <= set(platform.thread_ids())
+    may_end.set()
+    deadline = time.monotonic() + 30
+    while foreign_id in platform.thread_ids():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_a_ticket_is_not_held_by_a_child_of_its_holder():

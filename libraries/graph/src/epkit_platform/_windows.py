@@ -34,6 +34,7 @@ assert sys.platform == "win32"
 
 NAME = "Windows"
 
+_SNAPSHOT_OF_THREADS = 4
 _SHARE_ALL = win32file.FILE_SHARE_READ | win32file.FILE_SHARE_WRITE | win32file.FILE_SHARE_DELETE
 _OWNER_AND_ACCESS = (
     win32security.OWNER_SECURITY_INFORMATION | win32security.DACL_SECURITY_INFORMATION
@@ -179,8 +180,30 @@ def around_fork(before: Callable[[], object], after: Callable[[], object]) -> No
     """There is no fork."""
 
 
+class _ThreadEntry(ctypes.Structure):
+    """THREADENTRY32."""
+
+    _fields_ = [
+        (name, ctypes.c_uint32)
+        for name in ("size", "usage", "thread", "process", "priority", "boost", "flags")
+    ]
+
+
 def thread_ids() -> list[int | None]:
-    return [thread.native_id for thread in threading.enumerate()]
+    """Python's own list lacks native threads, and keeps those that have called it and ended."""
+    snapshot = _kernel32.CreateToolhelp32Snapshot(_SNAPSHOT_OF_THREADS, 0)  # Not in pywin32.
+    if snapshot == -1:
+        raise ctypes.WinError(ctypes.get_last_error())
+    found: list[int | None] = []
+    entry, read = _ThreadEntry(size=ctypes.sizeof(_ThreadEntry)), _kernel32.Thread32First
+    try:
+        while read(ctypes.c_void_p(snapshot), ctypes.byref(entry)):
+            if entry.process == os.getpid():
+                found.append(entry.thread)
+            read = _kernel32.Thread32Next
+    finally:
+        win32api.CloseHandle(snapshot)
+    return found
 
 
 def count_descriptors() -> int:
