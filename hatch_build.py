@@ -15,18 +15,23 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 class SiblingRequirements(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         extras: dict[str, list[str]] = {}
-        optional = {}
+        optional, aliases = {}, {}
         for path in self.config["optional"]:
             # A provider with a choice of vendor packages has extras of its own, which become ours.
             name, own = Path(path).name, self._project(path).get("optional-dependencies", {})
             for extra in own if name in own else [name]:
                 extras[extra] = [self._requirement(path, f"[{extra}]" if extra in own else "")]
-            optional[name] = extras[name][0] + self._marker(path)
+            optional[name] = extras[name][0]
+            aliases |= self._project(path)["entry-points"].get("epkit.aliases", {})
         metadata["dependencies"] = [
             self._requirement(path) + self._marker(path) for path in self.config["required"]
         ]
         metadata["optional-dependencies"] = {**extras, "all": list(optional.values())}
-        metadata["entry-points"] = {"epkit.extras": {name: name for name in optional}}
+        # So that core knows these providers by name while they are not installed.
+        metadata["entry-points"] = {
+            "epkit.extras": {name: name for name in optional},
+            "epkit.aliases": aliases,
+        }
 
     def _marker(self, path: str) -> str:
         system = self.config["only-on"].get(path)

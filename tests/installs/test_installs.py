@@ -186,6 +186,9 @@ def test_from_a_checkout(environment, install, tmp_path):
     install(clone)
     shutil.rmtree(clone)
     environment.assert_has(ALWAYS)
+    command = [environment.python, "-c", "import epkit; print(*epkit.get_all_providers())"]
+    known = run(*command, cwd=environment.folder).split()
+    assert {"CUDAExecutionProvider", "QNNExecutionProvider", "VitisAIExecutionProvider"} < {*known}
 
 
 def test_a_new_native_provider_builds_in_isolation(environment, install, wheels):

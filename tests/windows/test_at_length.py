@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import epkit
 from tests.installs.test_installs import COMPILE_FOR_CUDA
 from tests.windows.test_installed import diagnose, output_of
 
@@ -22,6 +23,12 @@ def test_the_node_cases_that_pass_on_linux_pass():
 
 def test_nvrtc_compiles_a_kernel_of_the_cuda_wheel():
     output_of(sys.executable, "-c", COMPILE_FOR_CUDA)
+
+
+def test_the_provider_for_dpus_points_to_ort():
+    obstacle = epkit.provider_status("VitisAIExecutionProvider").unavailable
+    assert obstacle.cause == "this provider is for DPUs on Linux"
+    assert "epkit[ort-bare]" in obstacle.remedy
 
 
 def test_a_new_native_provider_passes_its_own_tests():
