@@ -34,8 +34,8 @@ def onnxruntime_library() -> Path:
 
 
 def complaints(stderr: str) -> str:
-    """Without the line that onnxruntime writes on a Windows that has no graphics, as on Wine."""
-    return stderr.replace("Failed to create DXGI factory.\n", "")
+    """On Windows onnxruntime logs in UTF-16, and writes a line if there are no graphics."""
+    return stderr.replace("\0", "").replace("Failed to create DXGI factory.\n", "")
 
 
 def open_inside(

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import platform
 import sys
 import tempfile
 
 import pytest
 
 ON_WINDOWS = sys.platform == "win32"
+ON_X86_64 = platform.machine() in ("x86_64", "AMD64")
 ON_WINE = ON_WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 
 CRASH = "access violation" if ON_WINDOWS else "Segmentation fault"

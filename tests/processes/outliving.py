@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -12,8 +13,12 @@ from tests.processes.exiting import keep
 class Lingering:
     """Keeps the interpreter half shut down until every thread has asked for the GIL."""
 
-    def __del__(self, sleep=time.sleep, write=os.write):
-        sleep(0.5)
+    def __init__(self):
+        self.held = threading.Lock()
+        self.held.acquire()
+
+    def __del__(self, write=os.write):
+        self.held.acquire(timeout=0.5)  # On Windows, `time.sleep` no longer works by now.
         write(1, b"ended\n")
 
 

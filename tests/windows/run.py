@@ -117,8 +117,13 @@ def run_pytest(arguments):
         "WINEPATH": on_windows(VENV / "Scripts"),
         "CI": "true",  # Whatever is missing is then a failure.
     }
-    command = windows_python("-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider", *arguments)
-    return subprocess.call(command, env=os.environ | variables)
+    report = FOLDER / "report.xml"
+    report.unlink(missing_ok=True)
+    options = ["-q", "-rfEs", "-p", "no:cacheprovider", f"--junitxml={on_windows(report)}"]
+    command = windows_python("-m", "pytest", *options, *arguments)
+    status = subprocess.call(command, env=os.environ | variables)
+    # To Wine, a process that Linux has killed has ended with 0.
+    return status if report.exists() else "pytest was killed before it had finished"
 
 
 def main():

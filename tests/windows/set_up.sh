@@ -27,7 +27,7 @@ fi
 system=$EPKIT_WINDOWS/prefix/drive_c/windows/system32
 if [[ ! -f $system/bcryptprimitives.dll ]]; then
   "$here/wine" winecfg -v win10
-  cp --remove-destination "$python/ucrtbase.dll" "$system"
+  cp --remove-destination "$python"/{ucrtbase,{vcruntime,msvcp}140{,_1}}.dll "$system"
   python -m ziglang build-lib -target x86_64-windows-gnu -dynamic -O ReleaseSmall -fno-emit-implib \
     -ladvapi32 "$here/bcryptprimitives.c" -femit-bin="$system/bcryptprimitives.dll"
 fi

@@ -290,7 +290,8 @@ def test_loading_and_running_import_no_onnx():
         y, _ = steps([np.ones((3, 4, 2), np.float32)], sdk.RunContext())
         print(y.shape, "onnx" in sys.modules)"""
     data = stored(compiled(FLATTENED))
-    assert subprocess.check_output([sys.executable, "-c", program], input=data) == b"(3, 8) False\n"
+    printed = subprocess.check_output([sys.executable, "-c", program], input=data)
+    assert printed.strip() == b"(3, 8) False"
 
 
 @pytest.mark.parametrize("kind", [Tabled, TabledDevice])

@@ -7,7 +7,6 @@ from decoder_testing import microsoft_model
 from hypothesis import given, strategies as st
 
 import epkit
-from tests.systems import ON_WINE
 
 EXPERTS = 5
 SWIGLU = {"activation_alpha": 1.7, "activation_beta": 1.0, "swiglu_limit": 0.8}
@@ -94,8 +93,7 @@ def test_quantized_experts(tokens, activation, bits, block_size, with_zeros, con
     options |= {"block_size": block_size or None, "fc2_expert_weight_bits": bits[1]}
     expected = run_node("com.microsoft.MoE", *x, f1, b1, f2, b2, **shared)
     assert_same(run_node("com.microsoft.QMoE", *inputs, **options), expected, 1e-4)
-    # On Wine, onnxruntime crashes while it opens some of these, with or without epkit.
-    if bits[0] == bits[1] and not ON_WINE:
+    if bits[0] == bits[1]:
         # onnxruntime rounds the input of 8-bit blocks to int8.
         tolerance = 0.05 if block_size and bits[0] == 8 else 1e-4
         check_node("com.microsoft.QMoE", *inputs, tolerance=tolerance, **options)

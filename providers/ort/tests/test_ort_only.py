@@ -1,7 +1,6 @@
 """Models that only onnxruntime can run."""
 
 import os
-import platform
 import shutil
 from unittest import mock
 
@@ -12,6 +11,7 @@ from ort_mock import CPU
 from ort_models import RANDOM, backends, parse
 
 import epkit
+from tests.systems import ON_X86_64
 
 QNN = "QNNExecutionProvider"
 NUMBERS = {"one": np.int32([1]), "beams": np.int32([3]), "penalty": np.float32([1])}
@@ -57,7 +57,7 @@ def followed_by_negation(path):
     return model
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the layout is that of x86")
+@pytest.mark.skipif(not ON_X86_64, reason="the layout is that of x86")
 def test_a_model_in_onnxruntimes_blocked_layout(onnxruntime, tmp_path):
     model, feeds = convolution()
     options = onnxruntime.SessionOptions()
@@ -154,7 +154,7 @@ def test_a_search(onnxruntime, model):
 @pytest.fixture
 def qnn(require):
     """Qualcomm's plugin, registered, and the options for its simulator."""
-    if platform.machine() != "x86_64":
+    if not ON_X86_64:
         pytest.skip("Qualcomm publishes its simulator only for x86-64")
     plugin = require("onnxruntime_qnn")
     assert epkit.provider_status("ort", {"provider": "qnn"}).usable

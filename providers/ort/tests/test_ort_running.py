@@ -16,6 +16,7 @@ from ort_models import X, backends, check_layers, layers, parse
 
 import epkit
 import epkit.diagnostics
+from benchmarks.plugin_hosts import complaints
 from epkit import sdk
 from epkit.sdk import events
 from epkit_ort import _backend, _profiling
@@ -112,15 +113,20 @@ def test_narrow_weights_inputs_and_outputs(dtype):
     assert z.astype("f").tolist() == weight.T.astype("f").tolist()
 
 
-@not_on_wine("onnxruntime itself crashes under Wine when this kernel fails")
-def test_errors_have_their_kinds():
-    session = on_ort(
-        parse("g (float[n] x, int64[1] s) => (float[m] y) { [grow] y = Expand(x, s) }")
-    )
+GROW = "g (float[n] x, int64[1] s) => (float[m] y) { [grow] y = Expand(x, s) }"
+
+
+def test_bad_input_names_the_node_and_not_onnxruntimes_source():
+    session = on_ort(parse(GROW))
     with pytest.raises(epkit.InvalidInput, match="node 'grow'") as raised:
         session.run(None, {"x": np.ones(2, "f"), "s": np.int64([3])})
     assert "ONNXRuntimeError" not in str(raised.value)
     assert ".cc:" not in str(raised.value)
+
+
+@not_on_wine("Wine grants a block of 100 TB, and fills the memory with its own table of the pages")
+def test_a_session_outlives_a_lack_of_memory():
+    session = on_ort(parse(GROW))
     with pytest.raises(epkit.OutOfMemory):
         session.run(None, {"x": np.ones(1, "f"), "s": np.int64([2**48])})
     assert session.run(None, {"x": np.ones(1, "f"), "s": np.int64([2])})[0].tolist() == [1, 1]
@@ -267,7 +273,10 @@ def test_under_epkit_exec_and_from_the_cache_without_onnx(tmp_path):
     command = [sys.executable, "-m", "epkit_tools", "exec", "-p", "ort", "-c", PROGRAM]
     for imports_onnx in (True, False):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-        assert (done.stdout, done.stderr) == (f"('ort',) epkit.errors {imports_onnx}\n", "")
+        assert (done.stdout, complaints(done.stderr)) == (
+            f"('ort',) epkit.errors {imports_onnx}\n",
+            "",
+        )
     traces = list(tmp_path.glob("*.json"))
     assert ["product_kernel_time" in trace.read_text() for trace in traces] == [True, True]
 

@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,9 @@ from qnn_testing import SIMULATOR, model_of, normal, on_cpu, on_qnn
 
 import epkit
 from epkit.diagnostics import ProfileLevel, attach
+from epkit_qnn import _native
 from tests.processes.children import check_exit_under_runs
+from tests.systems import ON_WINDOWS
 
 FEEDS = {"x": normal(1, 4, 8, 8)}
 MODEL = model_of(
@@ -234,14 +237,14 @@ def test_a_failed_finalize_falls_back(tmp_path):
 
 @pytest.mark.parametrize(
     ("library", "message"),
-    [(None, "names no file"), ("text", "libQnnHtp.so"), ("foreign", "not a QNN backend")],
+    [(None, "names no file"), ("text", "QnnHtp"), ("foreign", "not a QNN backend")],
 )
 def test_a_bad_library_falls_back(tmp_path, library, message):
-    path = tmp_path / "libQnnHtp.so"
+    path = tmp_path / ("QnnHtp.dll" if ON_WINDOWS else "libQnnHtp.so")
     if library == "text":
         path.write_text("no library")
     elif library == "foreign":
-        path.symlink_to(np._core._multiarray_umath.__file__)
+        shutil.copy(_native.__file__, path)
     with pytest.warns(epkit.FallbackWarning, match=message):
         session = epkit.InferenceSession(MODEL, providers=[with_options(backend_path=path), "cpu"])
     with session:

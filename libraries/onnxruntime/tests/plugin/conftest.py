@@ -35,6 +35,12 @@ def plug(onnxruntime):
         yield register
 
 
+@pytest.fixture
+def read_log(capfd):
+    """Gives what has been logged since the last call. On Windows onnxruntime writes UTF-16."""
+    return lambda: capfd.readouterr().err.replace("\0", "")
+
+
 @pytest.fixture(scope="session")
 def c_host(onnxruntime_cpp, tmp_path_factory):
     return CHost(tmp_path_factory.mktemp("host"))

@@ -135,13 +135,13 @@ def test_a_part_of_a_function_body_is_not_claimed(plug):
     assert ran(chip) == ["Exp"]
 
 
-def test_the_models_own_functions_are_claimed_once_inlined(plug, capfd):
+def test_the_models_own_functions_are_claimed_once_inlined(plug, read_log):
     chip = Host(["Relu", "Add"])
     text = """g (float[4] x) => (float[4] y) { a = test.Twice(x)  y = Neg(a) }
         <domain: "test", opset_import: ["": 18]> Twice (p) => (q) { r = Relu(p)  q = Add(r, r) }"""
     check(plug, chip, text, X, ["Add Relu"], "Neg")
     assert ran(chip) == ["Add Relu"]
-    assert "took none" not in capfd.readouterr().err
+    assert "took none" not in read_log()
 
 
 def test_nodes_that_were_claimed_together_stay_together(plug):
@@ -229,7 +229,7 @@ def test_each_of_several_providers_gets_what_the_earlier_ones_left(plug):
     assert (ran(first), ran(second)) == (expected["first"], expected["second"])
 
 
-def test_a_sequence_may_live_within_a_group_but_not_leave_it(plug, capfd):
+def test_a_sequence_may_live_within_a_group_but_not_leave_it(plug, read_log):
     plug("cpu")
     inner = model("""g (float[4] x) => (float[8] y) {
         s = SequenceConstruct(x, x)  y = ConcatFromSequence<axis = 0>(s) }""")
@@ -242,7 +242,7 @@ def test_a_sequence_may_live_within_a_group_but_not_leave_it(plug, capfd):
     session = inside(outer, "cpu", severity=1)
     assert_same_as_alone(session, outer, X | {"given": [X["x"]]})
     assert placed(session) == {"cpu": ["Relu"], THEIR_CPU: ["SequenceInsert SequenceInsert"]}
-    assert "only tensors can cross" in capfd.readouterr().err
+    assert "only tensors can cross" in read_log()
 
 
 def test_an_unknown_rank_is_not_taken_for_a_scalar(plug):

@@ -119,7 +119,8 @@ def test_under_python(path, ending):
     command = [sys.executable, "-c", PROGRAM + ENDINGS[ending], path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert done.returncode == 0, done.stderr
-    assert all("the process is exiting" in line for line in complaints(done.stderr).splitlines())
+    lines = complaints(done.stderr).splitlines()
+    assert [line for line in lines if "the process is exiting" not in line] == []
 
 
 def test_epkit_trace_attaches(path, tmp_path):

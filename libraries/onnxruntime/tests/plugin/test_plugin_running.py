@@ -248,14 +248,14 @@ def fail_to_compile(partition):
     raise sdk.CompileError("out of tiles")
 
 
-def test_a_failed_compile_falls_back_inside_epkit(plug, capfd):
+def test_a_failed_compile_falls_back_inside_epkit(plug, read_log):
     chip = Host(["Relu"])
     chip.before_compile = fail_to_compile
     plug(chip=chip)
     with pytest.warns(epkit.FallbackWarning, match="out of tiles"):
         session = inside(RELU, "chip")
     assert session.run(None, X)[0].tolist() == [0, 2, 0, 4]
-    log = capfd.readouterr().err
+    log = read_log()
     assert "provider 'chip' could not compile what it claimed: out of tiles" in log
     assert "provider 'cpu' was not listed, but runs 1 node" in log
 
@@ -265,33 +265,33 @@ def test_a_failed_compile_falls_back_inside_epkit(plug, capfd):
         open_inside(RELU.SerializeToString(), {"chip": {}}, options)
 
 
-def test_a_failed_device_is_logged_and_comes_back(plug, capfd):
+def test_a_failed_device_is_logged_and_comes_back(plug, read_log):
     chip = Flaky(["Relu"])
     plug(chip=chip)
     session = inside(RELU, chip={"epkit.retry_delay": "0"})
     chip.fault = sdk.DeviceError
     with pytest.warns(epkit.FallbackWarning):
         assert session.run(None, X)[0].tolist() == [0, 2, 0, 4]
-    log = capfd.readouterr().err
+    log = read_log()
     assert "'chip' had a device failure, so epkit's 'cpu' serves: the injected fault" in log
 
     chip.fault, deadline = None, time.monotonic() + 30
     while "provider 'chip' works again" not in log and time.monotonic() < deadline:
         session.run(None, X)
-        log += capfd.readouterr().err
+        log += read_log()
     before = chip.counts["run"]
     assert session.run(None, X)[0].tolist() == [0, 2, 0, 4]
     assert chip.counts["run"] == before + 1
     assert session.get_providers()[0] == "chip"
 
 
-def test_another_epkit_sessions_fallback_is_not_onnxruntimes(plug, capfd):
+def test_another_epkit_sessions_fallback_is_not_onnxruntimes(plug, read_log):
     plug(chip=Host(["Relu"]))
     session = inside(RELU, "chip")
     with pytest.warns(epkit.FallbackWarning):
         epkit.InferenceSession(RELU_NEG, providers=["chip"])
     assert session.run(None, X)[0].tolist() == [0, 2, 0, 4]
-    assert capfd.readouterr().err == ""
+    assert read_log() == ""
 
 
 def test_errors_in_a_run_name_their_cause(plug):
@@ -324,10 +324,10 @@ def test_an_interruption_reaches_the_program(plug, kind):
     assert chip.counts["fault"] == 1
 
 
-def test_refusals_are_logged_and_taking_nothing_is_a_warning(plug, capfd):
+def test_refusals_are_logged_and_taking_nothing_is_a_warning(plug, read_log):
     plug(chip=Host(["Relu"]), idle=Host([]))
     inside(RELU_NEG, "chip", severity=1)
-    log = capfd.readouterr().err
+    log = read_log()
     assert "provider 'chip' takes 1 of 2 nodes" in log
     assert "provider 'chip' leaves 'n' (Neg: no kernel)" in log
 
@@ -335,21 +335,21 @@ def test_refusals_are_logged_and_taking_nothing_is_a_warning(plug, capfd):
     for _ in range(2):
         session.run(None, X)
     warning = "provider 'idle' took none of the model's nodes (Relu: no kernel"
-    assert capfd.readouterr().err.count(warning) == 1
+    assert read_log().count(warning) == 1
 
 
-def test_the_providers_log_follows_onnxruntimes_level(onnxruntime, plug, capfd):
+def test_the_providers_log_follows_onnxruntimes_level(onnxruntime, plug, read_log):
     chip = Host(["Relu"])
     chip.before_run = lambda _: sdk.get_logger("chip").info("100%s warm", "%")
     plug(chip=chip)
     inside(RELU, "chip").run(None, X)
-    assert "warm" not in capfd.readouterr().err
+    assert "warm" not in read_log()
     onnxruntime.set_default_logger_severity(1)
     try:
         inside(RELU, "chip").run(None, X)
     finally:
         onnxruntime.set_default_logger_severity(2)
-    assert "chip: 100% warm" in capfd.readouterr().err
+    assert "chip: 100% warm" in read_log()
     inside(RELU, "chip")
     assert not sdk.get_logger("chip").isEnabledFor(logging.INFO)
 
