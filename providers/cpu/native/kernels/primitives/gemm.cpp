@@ -1,5 +1,6 @@
 #include "kernels/primitives/gemm.h"
 
+#include <cmath>
 #include <cstring>
 
 #include "kernels/primitives/rounded_rows.h"
@@ -14,6 +15,8 @@ constexpr int64_t kBlockFloats = 56 << 10;
 constexpr int64_t kMaxBlockRows = 288;
 // With this many rows, a product's arithmetic outweighs the time to read B.
 constexpr int64_t kMinBandRows = 24;
+// So many do not stay in a core's second-level cache.
+constexpr int64_t kMinWeightsToDivide = 200 << 10;
 constexpr int64_t kRegionsPerThread = 6;
 // A multiply-add costs far less than the simple operation that work is counted in.
 constexpr double kWorkPerProduct = 1.0 / 8;
@@ -175,14 +178,31 @@ void multiply_region(Worker& worker, const RowSource& a, const PackedMatrix& b,
   } while (k < b.words());
 }
 
-// The output divided into regions, numbered row by row. Threads get bands of rows where possible.
-// They then all read B, which is fast, and avoid rows that another core wrote, which are slow.
+bool outgrows_the_cache(const PackedMatrix& b) {
+  return b.words() * b.columns() >= kMinWeightsToDivide;
+}
+
+// Threads get bands of rows where possible. They then all read B, which is fast, and avoid rows
+// that another core wrote, which are slow. But a large B comes from memory for every band, and
+// square shares of the output read the least.
+int64_t bands_for(int64_t rows, const PackedMatrix& b, int threads) {
+  if (b.panel_count() < threads) {
+    return std::min<int64_t>(threads, rows);
+  }
+  const int64_t most = std::clamp<int64_t>(rows / kMinBandRows, 1, threads);
+  if (!outgrows_the_cache(b)) {
+    return most;
+  }
+  return std::clamp<int64_t>(std::llround(std::sqrt(1.0 * threads * rows / b.columns())), 1, most);
+}
+
+// The output divided into regions. A thread starts with a run of consecutive ones.
 class Grid {
  public:
   Grid(const RowSource& a, int64_t rows, const PackedMatrix& b, int threads)
       : rows_(rows), columns_(b.columns()), panels_(b.panel_count()) {
-    const int64_t bands = panels_ < threads ? std::min<int64_t>(threads, rows)
-                                            : std::clamp<int64_t>(rows / kMinBandRows, 1, threads);
+    const int64_t bands = bands_for(rows, b, threads);
+    is_by_columns_ = bands == 1 && outgrows_the_cache(b) && !a.gathers();
     row_blocks_ = std::min(rows, round_up(ceil_div(rows, max_block_rows(b)), bands));
     // Smaller regions balance the load better, but each must gather its rows again.
     const int64_t wanted = threads == 1 || a.gathers() ? threads : kRegionsPerThread * threads;
@@ -198,8 +218,8 @@ class Grid {
   bool shares_rows() const { return column_blocks_ > 1; }
 
   Region region(int64_t index) const {
-    const int64_t i = index / column_blocks_;
-    const int64_t j = index % column_blocks_;
+    const int64_t i = is_by_columns_ ? index % row_blocks_ : index / column_blocks_;
+    const int64_t j = is_by_columns_ ? index / row_blocks_ : index % column_blocks_;
     return {first_row(i), first_row(i + 1) - first_row(i), first_column(j), first_column(j + 1)};
   }
 
@@ -211,6 +231,7 @@ class Grid {
 
   int64_t rows_, columns_, panels_;
   int64_t row_blocks_, column_blocks_;
+  bool is_by_columns_;  // Neighbouring regions then share their part of B.
 };
 
 int threads_for(const Worker& worker, int64_t rows, const PackedMatrix& b) {
