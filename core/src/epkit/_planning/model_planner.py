@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from epkit._planning import bucket_plans, node_rules
+from epkit._planning import node_rules
 from epkit._planning.compilation import Compiler
 from epkit._planning.interface import Constraints, Input, Interface, ModelMetadata, Variant
-from epkit._planning.padding_rules import padding_rules
 from epkit._planning.placement import Move
 from epkit._planning.plan import PerShape, Plan, Slot
 from epkit._planning.planner import Planner
@@ -59,7 +58,11 @@ class ModelPlanner:
         fields = (field.name for field in dataclasses.fields(ModelMetadata))
         metadata = ModelMetadata(**{name: getattr(model.metadata, name) for name in fields})
         self.interface = Interface(inputs, outputs, metadata)
-        self.padding = padding_rules(model, self._input_types, constraints.buckets.values())
+        self.padding = None
+        if constraints.buckets:
+            from epkit._planning.padding_rules import padding_rules  # Few sessions need it.
+
+            self.padding = padding_rules(model, self._input_types, constraints.buckets.values())
 
     def plan(
         self,
@@ -92,6 +95,8 @@ class ModelPlanner:
 
         The caller closes them. `None` stands for one whose shapes only a run can give.
         """
+        from epkit._planning import bucket_plans  # Few sessions need it.
+
         steps = [step for step in plan.steps if isinstance(step.action, PerShape)]
         if self.padding is None or not steps:
             return
