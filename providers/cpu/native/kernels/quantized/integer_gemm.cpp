@@ -11,6 +11,8 @@ constexpr int64_t kMaxBlockRows = 132;
 // first-level cache, by finishing fewer rows at a time.
 constexpr int64_t kShallowDepth = 256;
 constexpr int64_t kShallowRows = 36;
+// Fewer cost each thread less to read than the rows of A that another core has written.
+constexpr int64_t kMaxSharedWeights = 800 << 10;
 constexpr double kWorkPerProduct = 1.0 / 16;
 constexpr int64_t kTasksPerThread = 4;
 
@@ -71,7 +73,9 @@ void integer_gemm(Run& run, const IntegerRows& a, const IntegerWeights& b,
   const int64_t max_rows = std::clamp(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
   int64_t row_blocks = ceil_div(tiles, max_rows / tile);
   // Splitting by rows has every thread read all of B; by columns, all of A.
-  const bool by_rows = 2 * a.count >= b.columns() || strips < threads;
+  const bool is_b_cheap =
+      b.depth() * b.columns() < kMaxSharedWeights && a.count >= kMinBlockRows * threads;
+  const bool by_rows = is_b_cheap || 2 * a.count >= b.columns() || strips < threads;
   if (threads > 1 && by_rows) {
     const int64_t for_balance = ceil_div(threads * kTasksPerThread, strips);
     row_blocks = std::min(tiles, round_up(std::max(row_blocks, for_balance), threads));
