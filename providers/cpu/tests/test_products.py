@@ -196,3 +196,11 @@ def test_bad_operands_name_the_cause(op, shapes, attributes, cause):
 def test_the_number_of_threads_changes_no_bit_of_one_row(columns):
     model, feeds = node_model("MatMul", normal(1, 700), normal(700, columns), constant=[1])
     np.testing.assert_equal(run_cpu(model, feeds, threads=1), run_cpu(model, feeds, threads=2))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("rows", "columns"), [(64, 531), (331, 531), (1100, 531), (331, 250)])
+def test_large_weights_are_divided_among_threads_with_any_number_of_rows(rows, columns, threads):
+    x, weights = normal(rows, 800), normal(800, columns)
+    (y,) = run_cpu(*node_model("MatMul", x, weights, constant=[1]), threads=threads)
+    np.testing.assert_allclose(y, x.astype("f8") @ weights, atol=1e-3)
