@@ -15,7 +15,8 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 class SiblingRequirements(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         extras: dict[str, list[str]] = {}
-        optional, aliases = {}, {}
+        aliases: dict[str, str] = {}
+        optional = {}
         for path in self.config["optional"]:
             # A provider with a choice of vendor packages has extras of its own, which become ours.
             name, own = Path(path).name, self._project(path).get("optional-dependencies", {})
