@@ -24,13 +24,14 @@ class Background(Generic[_T]):
     def __init__(self, work: Callable[[], _T], size: int) -> None:
         self._work = work
         self._results: list[_T] = []
-        self._thread = threading.Thread(target=self._attempt, name="epkit-hashing", daemon=True)
+        self._thread: threading.Thread | None = None
         if size >= _MIN_BYTES:
+            self._thread = threading.Thread(target=self._attempt, name="epkit-hashing", daemon=True)
             with ignoring(RuntimeError):  # The process is at its limit of threads, or is exiting.
                 self._thread.start()
 
     def wait(self) -> None:
-        if self._thread.is_alive():
+        if self._thread is not None and self._thread.is_alive():
             self._thread.join()
 
     def result(self) -> _T:

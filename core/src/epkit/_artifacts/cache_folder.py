@@ -84,7 +84,7 @@ class CacheFolder:
 
     def has_key_ending(self, suffix: str) -> bool:
         with ignoring(OSError):
-            return any(name.endswith(suffix + _SUFFIX) for name in os.listdir(self.folder))
+            return any(self._files(f".*{re.escape(suffix + _SUFFIX)}"))
         return False
 
     def browse(self, prefix: str) -> Iterator[tuple[str, Container]]:
