@@ -42,12 +42,16 @@ def test_a_schema_accepts_what_onnxruntimes_does(op_type):
 
 
 @pytest.mark.parametrize(
-    ("module", "table"),
-    [("cpu", "_table"), ("cuda", "operators"), ("qnn", "lowerings")],
+    ("module", "operators_of"),
+    [
+        ("cpu", lambda registry: registry.all_operators()),
+        ("cuda", lambda registry: registry.operators.entries),
+        ("qnn", lambda registry: registry.lowerings.entries),
+    ],
 )
-def test_every_operator_that_a_provider_runs_has_a_schema(module, table):
+def test_every_operator_that_a_provider_runs_has_a_schema(module, operators_of):
     pytest.importorskip(f"epkit_{module}")
-    entries = getattr(importlib.import_module(f"epkit_{module}._registry"), table).entries
+    entries = operators_of(importlib.import_module(f"epkit_{module}._registry"))
     op_types = {op.removeprefix("com.microsoft.") for op in entries if "microsoft" in op}
     assert op_types
     assert op_types <= SCHEMAS.keys()

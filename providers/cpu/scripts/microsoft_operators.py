@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from epkit_cpu._registry import _table
+from epkit_cpu._registry import all_operators
 from epkit_graph.ops.microsoft import DOMAIN
 from epkit_graph.ops.microsoft.remedies import REMEDIES
 
@@ -21,7 +21,7 @@ one machine, so load the original model.
 
 
 def section() -> str:
-    rows = {op: "Runs |" for op in _table.entries if op.startswith(f"{DOMAIN}.")}
+    rows = {op: "Runs |" for op in all_operators() if op.startswith(f"{DOMAIN}.")}
     running = len(rows)
     rows |= {op: f"Refused | {text[0].upper()}{text[1:]}." for op, text in REMEDIES.items()}
     lines = [_INTRODUCTION.format(total=len(rows), running=running)]

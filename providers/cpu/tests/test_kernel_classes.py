@@ -81,7 +81,7 @@ def test_kernels_know_the_attributes_of_their_operators_in_every_opset():
     checked = set()
     for schema in onnx.defs.get_all_schemas_with_history():
         name, version = schema.name, schema.since_version
-        operator = _registry._table.entries.get(f"{schema.domain}.{name}".lstrip("."))
+        operator = _registry.all_operators().get(f"{schema.domain}.{name}".lstrip("."))
         if operator is None or name not in BY_NAME or (operator.refuse and version < 7):
             continue
         if operator.lower is _registry.lower_directly or name in NEARLY_DIRECT:

@@ -8,7 +8,7 @@ import pytest
 from cpu_testing import text_model
 
 import epkit
-from epkit_cpu._registry import _table
+from epkit_cpu._registry import all_operators
 from epkit_graph.ops.microsoft.remedies import REMEDIES
 
 PROVIDER = Path(__file__).parents[1]
@@ -22,12 +22,12 @@ def test_every_kernel_of_onnxruntime_runs_or_has_a_remedy():
         if (kernel.provider, kernel.domain) == ("CPUExecutionProvider", "com.microsoft")
     }
     assert "com.microsoft.MatMulNBits" in theirs
-    assert theirs - _table.entries.keys() - REMEDIES.keys() == set()
+    assert theirs - all_operators().keys() - REMEDIES.keys() == set()
 
 
 @pytest.mark.parametrize("op", REMEDIES)
 def test_a_refusal_gives_the_remedy(op):
-    assert op not in _table.entries
+    assert op not in all_operators()
     model = text_model(f"""g (int32[1, 4] ids, int32[1] limit) => (y) {{
         y = {op} <decoder = d (int32[1, 4] x) => (logits) {{ logits = Neg(x) }}> (ids, limit)
     }}""")

@@ -12,7 +12,7 @@ Function: TypeAlias = Callable[..., Sequence[Any]]
 """Takes the inputs and gives the outputs. It raises `ValueError` on bad input."""
 Maker: TypeAlias = Callable[[Node], Function]
 
-_MODULES = ("maps", "strings")
+_MODULES = ("ml.maps", "strings")
 
 makers: dict[str, Maker] = {}
 """For each operator, what makes its function, from a node that has no inputs."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from epkit.sdk import Node
@@ -22,7 +25,11 @@ class _Operator(NamedTuple):
     features: tuple[str, ...]
 
 
-_table = OperatorTable[_Operator]("epkit_cpu._lowering", newest={"": 29, "ai.onnx.ml": 5})
+_PACKAGE = "epkit_cpu._lowering"
+_RARE_SUBPACKAGES = ("ml", "microsoft", "training")
+"""Most models need none, so each is imported only for an operator that has not been found yet."""
+
+_table = OperatorTable[_Operator](_PACKAGE, newest={"": 29, "ai.onnx.ml": 5})
 
 
 def lowers(
@@ -77,6 +84,7 @@ def lower_directly(builder: Builder, node: Node) -> None:
 
 def refusal_of(node: Node) -> str | None:
     """Why the provider does not take `node`, or `None` if it does."""
+    _import_lowering_of(node.op)
     operator = _table.find(node)
     if isinstance(operator, str):
         return operator
@@ -93,4 +101,25 @@ def refusal_of(node: Node) -> str | None:
 
 def lower(builder: Builder, node: Node) -> None:
     """Add the steps of a node that was claimed."""
+    _import_lowering_of(node.op)
     _table.entries[node.op].lower(builder, node)
+
+
+def all_operators() -> Mapping[str, _Operator]:
+    for subpackage in _RARE_SUBPACKAGES:
+        _import_modules_of(subpackage)
+    return _table.entries
+
+
+def _import_lowering_of(op: str) -> None:
+    for subpackage in _RARE_SUBPACKAGES:
+        if op in _table.entries:
+            return
+        _import_modules_of(subpackage)
+
+
+@functools.cache
+def _import_modules_of(subpackage: str) -> None:
+    package = importlib.import_module(f"{_PACKAGE}.{subpackage}")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")

@@ -9,8 +9,8 @@ import numpy as np
 from epkit.sdk import DataType, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._contrib import given, microsoft, refusing, with_shape
 from epkit_cpu._lowering.elementwise import activate, is_integer
+from epkit_cpu._lowering.microsoft.common import given, microsoft, refusing, with_shape
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import direct, lowers
 from epkit_toolkit import attributes_of

@@ -7,7 +7,7 @@ import numpy as np
 from epkit.sdk import Array, DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._contrib import given, microsoft, refusing, with_shape
+from epkit_cpu._lowering.microsoft.common import given, microsoft, refusing, with_shape
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._quantized import is_variable
 from epkit_cpu._registry import lowers

@@ -9,7 +9,7 @@ import numpy as np
 from epkit.sdk import Array, DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required
-from epkit_cpu._lowering.scoring import class_labels, emit_label, emit_scores, paired, rows_of
+from epkit_cpu._lowering.ml.scoring import class_labels, emit_label, emit_scores, paired, rows_of
 from epkit_cpu._registry import lowers
 
 # In the order in which TreeEnsemble numbers them.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from epkit.sdk import InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required
-from epkit_cpu._contrib import given, microsoft, refusing
+from epkit_cpu._lowering.microsoft.common import given, microsoft, refusing
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import lowers
 from epkit_toolkit import attributes_of

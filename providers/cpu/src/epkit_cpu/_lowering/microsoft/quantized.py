@@ -9,16 +9,16 @@ import numpy as np
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
-from epkit_cpu._contrib import (
+from epkit_cpu._kernel import Kernel
+from epkit_cpu._layout import emit_channels_last
+from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._lowering.microsoft.common import (
     WINDOW_ATTRIBUTES,
     dtype_of,
     given,
     microsoft,
     refusing,
 )
-from epkit_cpu._kernel import Kernel
-from epkit_cpu._layout import emit_channels_last
-from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._lowering.quantization import coded, product_of_scales, result, scaled_product
 from epkit_cpu._quantized import (
     Coded,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from epkit.sdk import DataType, Node
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
-from epkit_cpu._contrib import (
+from epkit_cpu._lowering.convolution import emit_convolution
+from epkit_cpu._lowering.microsoft.common import (
     microsoft,
     refusing,
     with_shape,
 )
-from epkit_cpu._lowering.convolution import emit_convolution
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import direct, lowers
 

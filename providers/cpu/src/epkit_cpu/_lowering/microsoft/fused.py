@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
-from epkit_cpu._contrib import (
+from epkit_cpu._lowering.convolution import emit_convolution
+from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._lowering.matmul import lower_gemm
+from epkit_cpu._lowering.microsoft.common import (
     WINDOW_ATTRIBUTES,
     dtype_of,
     given,
@@ -17,9 +20,6 @@ from epkit_cpu._contrib import (
     refusing,
     unknown_sizes,
 )
-from epkit_cpu._lowering.convolution import emit_convolution
-from epkit_cpu._lowering.elementwise import activate
-from epkit_cpu._lowering.matmul import lower_gemm
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import lower, lowers
 from epkit_toolkit import attributes_of

@@ -7,14 +7,14 @@ import math
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._contrib import (
+from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._lowering.microsoft.common import (
     as_scalar,
     given,
     microsoft,
     refusing,
     with_shape,
 )
-from epkit_cpu._lowering.elementwise import activate
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import direct, lowers
 from epkit_toolkit import attributes_of

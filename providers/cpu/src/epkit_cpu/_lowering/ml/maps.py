@@ -10,7 +10,7 @@ import numpy as np
 from epkit.sdk import Array, DataType, InvalidModel, Node
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required, result_type
-from epkit_cpu._lowering.scoring import class_labels, label_tensor
+from epkit_cpu._lowering.ml.scoring import class_labels, label_tensor
 from epkit_cpu._python_steps import Function
 from epkit_cpu._registry import in_python, lowers
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from epkit.sdk import DataType, Node
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required
-from epkit_cpu._contrib import (
+from epkit_cpu._lowering.microsoft.common import (
     dtype_of,
     microsoft,
     refusing,

@@ -7,7 +7,7 @@ from typing import Any
 from epkit.sdk import DataType, InvalidModel, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required, temporary
-from epkit_cpu._contrib import dtype_of, given, microsoft, refusing
+from epkit_cpu._lowering.microsoft.common import dtype_of, given, microsoft, refusing
 from epkit_cpu._quantized import Coded, integer_matmul
 from epkit_cpu._registry import lowers
 from epkit_toolkit import attributes_of

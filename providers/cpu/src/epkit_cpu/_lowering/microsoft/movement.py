@@ -5,7 +5,8 @@ from __future__ import annotations
 from epkit.sdk import DataType, Node
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._contrib import (
+from epkit_cpu._lowering.indexing import complex_elements
+from epkit_cpu._lowering.microsoft.common import (
     as_scalar,
     dtype_of,
     given,
@@ -13,7 +14,6 @@ from epkit_cpu._contrib import (
     refusing,
     with_shape,
 )
-from epkit_cpu._lowering.indexing import complex_elements
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import direct, lowers
 

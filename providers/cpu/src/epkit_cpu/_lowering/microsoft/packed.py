@@ -7,7 +7,7 @@ import numpy as np
 from epkit.sdk import DataType, InvalidModel, Node
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._contrib import (
+from epkit_cpu._lowering.microsoft.common import (
     microsoft,
     refusing,
 )

@@ -7,8 +7,8 @@ import functools
 from epkit.sdk import Node
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, required
-from epkit_cpu._contrib import given, microsoft, refusing
 from epkit_cpu._lowering.elementwise import activate
+from epkit_cpu._lowering.microsoft.common import given, microsoft, refusing
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._registry import lowers
 from epkit_toolkit import attributes_of

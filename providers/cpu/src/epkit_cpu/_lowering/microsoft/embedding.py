@@ -7,7 +7,7 @@ from collections.abc import Callable
 from epkit.sdk import DataType, Node, Value
 from epkit_cpu import _kernels as kernels
 from epkit_cpu._builder import Builder, constant, required
-from epkit_cpu._contrib import as_scalar, microsoft, refusing, with_shape
+from epkit_cpu._lowering.microsoft.common import as_scalar, microsoft, refusing, with_shape
 from epkit_cpu._lowering.quantization import result
 from epkit_cpu._quantized import Coded, dequantize
 from epkit_cpu._registry import lowers
