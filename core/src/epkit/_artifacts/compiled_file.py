@@ -58,9 +58,9 @@ def write_compiled_file(
             for each in specializations
             for stored in _by_digest(add_executables(each, writer, needs_digest=True))
         ],
-        "model": writer.add(blocks_of(source.storage)),
+        "model": writer.add_blocks(blocks_of(source.storage)),
         "external": {
-            location: writer.add(blocks_of(storage))
+            location: writer.add_blocks(blocks_of(storage))
             for location, storage in source.external.opened.items()
         },
         "sizes": encode_constraints(constraints),

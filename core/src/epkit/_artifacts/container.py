@@ -16,7 +16,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, TypeAlias
 
 from blake3 import blake3
@@ -37,9 +37,6 @@ MAP_THRESHOLD = 1 << 20
 
 _HEADER = struct.Struct("<8sIIQQ32s")
 _BLOCK = 1 << 20
-
-Chunks: TypeAlias = Iterable[Any]
-"""Contiguous buffers, which stand for their concatenation."""
 
 _Stamp: TypeAlias = tuple[int, int, int]
 """A file's size, modification time and change time.
@@ -69,18 +66,24 @@ class Writer:
     def size(self) -> int:
         return self._file.tell()
 
-    def add(self, chunks: Chunks) -> int:
-        """Append a section, and give its number."""
-        self._file.write(bytes(-self.size % ALIGNMENT))
-        offset, digest = self.size, blake3()
-        for chunk in chunks:
-            if (view := memoryview(chunk)).nbytes:
-                data = view.cast("B")
-                hashing = Background(functools.partial(digest.update, data), len(data))
-                self._file.write(data)
-                hashing.result()
-        self._sections.append((offset, self.size - offset, digest.hexdigest()))
-        return len(self._sections) - 1
+    def add(self, chunks: Sequence[Any]) -> int:
+        """Append the concatenation of contiguous buffers as a section, and give its number."""
+        views = [view.cast("B") for view in map(memoryview, chunks) if view.nbytes]
+        offset = self._begin_section()
+        hashing = Background(functools.partial(_digest_of, views), sum(map(len, views)))
+        try:
+            self._file.writelines(views)
+        finally:
+            hashing.wait()
+        return self._end_section(offset, hashing.result())
+
+    def add_blocks(self, blocks: Iterable[memoryview]) -> int:
+        """The same for bytes that are not all in memory at once."""
+        offset, digest = self._begin_section(), blake3()
+        for block in blocks:
+            digest.update(block)
+            self._file.write(block)
+        return self._end_section(offset, digest.hexdigest())
 
     def finish(self, kind: str, contents: dict[str, Any]) -> None:
         described = {"kind": kind, "sections": self._sections, "contents": contents}
@@ -90,6 +93,21 @@ class Writer:
         self._file.seek(0)
         self._file.write(header)
         self._file.seek(0, os.SEEK_END)
+
+    def _begin_section(self) -> int:
+        self._file.write(bytes(-self.size % ALIGNMENT))
+        return self.size
+
+    def _end_section(self, offset: int, digest: str) -> int:
+        self._sections.append((offset, self.size - offset, digest))
+        return len(self._sections) - 1
+
+
+def _digest_of(views: Iterable[memoryview]) -> str:
+    digest = blake3()
+    for view in views:
+        digest.update(view)
+    return digest.hexdigest()
 
 
 class Container:
