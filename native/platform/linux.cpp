@@ -109,6 +109,11 @@ void prefer_huge_pages(void* pages, size_t bytes) {
   madvise(pages, bytes, MADV_HUGEPAGE);
 }
 
+void prefault(void* pages, size_t bytes) {
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
+  madvise(pages, bytes, kPopulateWrite);
+}
+
 int64_t memory_limit() {
   struct sysinfo info{};
   sysinfo(&info);

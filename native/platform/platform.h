@@ -25,6 +25,9 @@ constexpr int64_t kHugePage = 2 << 20;
 // Asks for fewer page faults and TLB misses in these whole pages. It is only advice.
 void prefer_huge_pages(void* pages, size_t bytes);
 
+// Asks for the memory of these pages now, since they are about to be written. It is only advice.
+void prefault(void* pages, size_t bytes);
+
 // Bytes of RAM and swap, capped by the limit of the process's container or job.
 int64_t memory_limit();
 

@@ -132,6 +132,9 @@ void unmap_pages(void* pages, size_t) {
 // Large pages need a privilege that users lack, and are never paged out.
 void prefer_huge_pages(void*, size_t) {}
 
+// Windows can prefetch pages from disk, but has no such call for new ones.
+void prefault(void*, size_t) {}
+
 int64_t memory_limit() {
   MEMORYSTATUSEX status{};
   status.dwLength = sizeof status;

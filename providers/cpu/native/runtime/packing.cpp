@@ -58,6 +58,9 @@ Bytes allocate(int64_t size) {
       auto* const block =
           reinterpret_cast<void*>(round_up(reinterpret_cast<intptr_t>(pages), alignment));
       platform::prefer_huge_pages(block, size);
+      // The rest has small pages, which come sooner all at once than by a fault for each.
+      const int64_t in_huge_pages = size / platform::kHugePage * platform::kHugePage;
+      platform::prefault(static_cast<std::byte*>(block) + in_huge_pages, size - in_huge_pages);
       const auto unmap = [pages, mapped](void*) { platform::unmap_pages(pages, mapped); };
       return {std::shared_ptr<void>(block, unmap), size};
     }
