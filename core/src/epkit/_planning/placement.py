@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -287,6 +288,12 @@ class Placement:
 def _plain(item: Any) -> Any:
     if isinstance(item, tuple):
         return [_plain(each) for each in item]
-    if item is None or isinstance(item, str) or not dataclasses.is_dataclass(item):
-        return item
-    return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
+    names = _field_names(type(item))
+    return item if names is None else {name: _plain(getattr(item, name)) for name in names}
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    if not dataclasses.is_dataclass(kind):
+        return None
+    return tuple(field.name for field in dataclasses.fields(kind))

@@ -87,6 +87,12 @@ def _decode(data: bytes) -> str:
     return data.decode(errors="surrogateescape")  # Custom operators keep binary data in strings.
 
 
+def _decode_all(items: list[bytes]) -> tuple[str, ...]:
+    """Equal items share one string: a forest names one of a few tests for each of its nodes."""
+    texts = {item: _decode(item) for item in set(items)}
+    return tuple([texts[item] for item in items])
+
+
 def _encode(value: str | bytes) -> bytes:
     return value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
 
@@ -97,7 +103,7 @@ PLAIN_READERS: Mapping[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.STRING: lambda attribute: _decode(attribute.s),
     AttributeProto.INTS: lambda attribute: tuple(attribute.ints[:]),
     AttributeProto.FLOATS: lambda attribute: tuple(attribute.floats[:]),
-    AttributeProto.STRINGS: lambda attribute: tuple(map(_decode, attribute.strings)),
+    AttributeProto.STRINGS: lambda attribute: _decode_all(attribute.strings[:]),
     AttributeProto.TYPE_PROTO: lambda attribute: read_type(attribute.tp),
     AttributeProto.TYPE_PROTOS: lambda attribute: tuple(map(read_type, attribute.type_protos)),
 }

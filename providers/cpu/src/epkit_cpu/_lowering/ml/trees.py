@@ -23,9 +23,12 @@ _CODES = {name: code for code, name in enumerate(_TESTS)} | {"LEAF": _LEAF}
 def _column(node: Node, name: str, dtype: type[Any], length: int | None = None) -> Array:
     """An attribute, in its list or its tensor form, as a vector."""
     given = node.attributes.get(f"{name}_as_tensor", node.attributes.get(name, ()))
-    if isinstance(given, np.ndarray) and not np.can_cast(given.dtype, dtype, "same_kind"):
+    if not isinstance(given, np.ndarray):
+        column: Array = np.fromiter(given, dtype, len(given))
+    elif np.can_cast(given.dtype, dtype, "same_kind"):
+        column = given.astype(dtype).reshape(-1)
+    else:
         raise InvalidModel(f"{name} cannot be of type {given.dtype}", node=node.name)
-    column: Array = np.array(given, dtype).reshape(-1)
     if length is not None and column.size != length:
         raise InvalidModel(f"{name} has {column.size} entries, not {length}", node=node.name)
     return column
