@@ -68,7 +68,7 @@ class Writer:
 
     def add(self, chunks: Sequence[Any]) -> int:
         """Append the concatenation of contiguous buffers as a section, and give its number."""
-        views = [view.cast("B") for view in map(memoryview, chunks) if view.nbytes]
+        views = [view.cast("B") for chunk in chunks if (view := memoryview(chunk)).nbytes]
         offset = self._begin_section()
         hashing = Background(functools.partial(_digest_of, views), sum(map(len, views)))
         try:

@@ -288,7 +288,8 @@ class Placement:
 def _plain(item: Any) -> Any:
     if isinstance(item, tuple):
         return [_plain(each) for each in item]
-    names = _field_names(type(item))
+    kind: type = type(item)
+    names = _field_names(kind)
     return item if names is None else {name: _plain(getattr(item, name)) for name in names}
 
 
