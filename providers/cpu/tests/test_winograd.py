@@ -11,7 +11,8 @@ SIZES = [(16, 37), (64, 9), (260, 10)]
 
 def convolve(x, w, pad, residual=None, dilation=1, **settings):
     axes = x.ndim - 2
-    window = {"pads": [pad] * 2 * axes, "dilations": [dilation] * axes}
+    pads = list(pad) * 2 if isinstance(pad, tuple) else [pad] * 2 * axes
+    window = {"pads": pads, "dilations": [dilation] * axes}
     nodes = [helper.make_node("Conv", ["x", "w"], ["y"], **window)]
     if residual is None:
         return run_cpu(graph_model(nodes, {"x": x}, {"w": w}), {"x": x}, **settings)[0]
@@ -98,3 +99,66 @@ def test_even_lines_keep_the_faster_method(taps, dilation):
     assert np.mean(y != convolve(x, w, 3, dilation=dilation, optimize=False)) > 0.5
     np.testing.assert_array_equal(y, convolve(x, w, 3, dilation=dilation, threads=1))
     assert_as_direct(x, w, 3, dilation=dilation)
+
+
+def share_by_winograd(x, w, pad, dilation=1):
+    """The share of the results that are rounded otherwise than by the direct method, per pixel."""
+    direct = convolve(x, w, pad, dilation=dilation, optimize=False)
+    return np.mean(convolve(x, w, pad, dilation=dilation) != direct, axis=(0, 1))
+
+
+@pytest.mark.parametrize("length", [101, 102, 103])
+def test_a_short_last_tile_keeps_the_faster_method(length):
+    x, w = normal(2, 32, length), normal(48, 32, 7) / 10
+    assert share_by_winograd(x, w, 3).min() > 0.3
+
+
+@pytest.mark.parametrize("back", range(1, 9))
+@pytest.mark.parametrize("length", [101, 102, 103])
+@pytest.mark.parametrize(("taps", "pad"), [(3, 0), (3, 1), (4, 2), (7, 3), (3, 4)])
+def test_an_outlier_near_a_short_tile_changes_only_its_windows(taps, pad, length, back):
+    x, w = normal(1, 32, length), normal(32, 32, taps) / 100
+    x[0, 3, -back] = 1e9
+    assert_as_direct(x, w, pad)
+
+
+@pytest.mark.parametrize("dilation", [1, 3])
+@pytest.mark.parametrize(("height", "width"), [(200, 1), (35, 17), (36, 40)])
+@pytest.mark.parametrize("taps", [3, 4, 7])
+def test_a_column_has_the_faster_method_and_keeps_outliers_apart(taps, height, width, dilation):
+    x, w = normal(2, 33, height, width), normal(47, 33, taps, 1) / 10
+    pad = (taps // 2 * dilation, 0)
+    assert share_by_winograd(x, w, pad, dilation).mean() > 0.5
+    x[1, 3, 0, -1], x[0, 5, -1, 0], x[1, 0, 9, width // 2] = np.nan, 1e9, -np.inf
+    assert_as_direct(x, w, pad, dilation=dilation)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"pads": [2, 1, 2, 0]},
+        {"pads": [0, 0, 5, 0]},
+        {"strides": [2, 1]},
+        {"strides": [1, 2]},
+        {"auto_pad": "SAME_LOWER", "dilations": [1, 4]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("image", [(5, 1), (6, 50), (120, 2)], ids=str)
+def test_a_column_is_right_with_any_window(image, window):
+    x, w = normal(2, 32, *image), normal(32, 32, 4, 1) / 10
+    model = graph_model([helper.make_node("Conv", ["x", "w"], ["y"], **window)], {"x": x}, {"w": w})
+    [actual], [direct] = (run_cpu(model, {"x": x}, optimize=each) for each in (True, False))
+    np.testing.assert_allclose(actual, direct, atol=2e-5)
+
+
+@pytest.mark.parametrize(("layers", "is_used"), [(1, True), (3, False)])
+def test_large_lines_get_the_method_only_where_they_are_few(layers, is_used):
+    x = normal(1, 256, 200)
+    weights = {f"w{n}": normal(400, 256, 5, seed=n) / 30 for n in range(layers)}
+    outputs = [f"y{n}" for n in range(layers)]
+    nodes = [helper.make_node("Conv", ["x", f"w{n}"], [f"y{n}"]) for n in range(layers)]
+    model = graph_model(nodes, {"x": x}, weights, outputs=outputs)
+    actual, direct = (run_cpu(model, {"x": x}, optimize=each) for each in (True, False))
+    np.testing.assert_allclose(actual, direct, atol=5e-5)
+    assert np.array_equal(actual, direct) != is_used

@@ -150,8 +150,7 @@ def _winograd_is_faster(node: Node, weights: Value, method: Method) -> bool:
     if not weights.is_constant or node.attributes.get("group", 1) != 1:
         return False
     shape = [size for size in weights.shape or () if isinstance(size, int)]
-    strides, dilations = (node.attributes.get(name, ()) for name in ("strides", "dilations"))
-    size = winograd_size(shape, strides, dilations) if len(shape) >= 3 else 0
+    size = winograd_size(shape, node.attributes) if len(shape) >= 3 else 0
     if method == "weights":
         return size > 0
     return size == 4 and shape[2:] == [3, 3] and not on_arm()

@@ -68,6 +68,19 @@ def test_convolution_with_long_lines(trial, channels, length):
     )
 
 
+@sweeps(2 * PRODUCTS)
+def test_convolution_down_columns(trial, channels, height):
+    """The same for a kernel of one column."""
+    taps, gap, width = trial.pick((3, 1, 1), (5, 1, 1), (7, 1, 3), (3, 4, 2))
+    inputs, outputs, pad = 32 + channels // 32, trial.pick(32, 48), taps // 2 * gap
+    trial.check(
+        f"y = Conv <dilations = [{gap}, 1], pads = {[pad, 0] * 2}> (x, w, b)",
+        {"x": trial.floats(trial.pick(1, 2), inputs, height, width)},
+        w=trial.floats(outputs, inputs, taps, 1),
+        b=trial.floats(outputs),
+    )
+
+
 @sweeps(PRODUCTS // 16)
 def test_convolution_in_groups(trial, inputs, outputs, pixels):
     groups, side = trial.pick(2, 8), trial.pick(1, 3)

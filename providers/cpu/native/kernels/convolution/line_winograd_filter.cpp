@@ -1,4 +1,4 @@
-// Winograd's method along the last axis alone, for dense kernels of any size and dilation.
+// Winograd's method along one axis, for dense kernels of any size and dilation.
 //
 // Each line of the kernel is cut into segments of 3 taps. A segment takes 6 products for a tile of
 // 4 outputs where the direct method takes 12, and the segments' products are summed before they are
@@ -165,17 +165,19 @@ class LineWinogradFilter final : public Filter {
     }
   }
 
-  // A lower bound on the largest magnitude in each window of a tile. In any line, every window
-  // holds one of the two pixels in the middle of all that the tile covers.
-  float least_of_centre(const Convolution& c, const WindowLines& lines, const Tile& tile) const {
+  // A lower bound on the largest magnitude in each of a tile's `count` windows. In any line, every
+  // window holds the centre of the second or of the third. In a short tile the last stands in.
+  float least_of_centre(const Convolution& c, const WindowLines& lines, const Tile& tile,
+                        int64_t count) const {
     int64_t row_start = lines.first_pixel(tile.place, lines.count / 2);
     for (int64_t line = 0; line < lines.count && row_start < 0; ++line) {
       row_start = lines.first_pixel(tile.place, line);
     }
-    const auto magnitude = [&](int64_t tap) {
+    const auto centre_of = [&](int64_t window) {
+      const int64_t tap = width_ / 2 + std::min(window, count - 1);
       return simd::table().largest_magnitude(pixel_at(c, tile, row_start, tap), inputs_);
     };
-    return std::min(magnitude(width_ / 2 + 1), magnitude(width_ / 2 + 2));
+    return std::min(centre_of(1), centre_of(2));
   }
 
   void write_tile(Worker& worker, const Convolution& c, const WindowLines& lines, const Tile& tile,
@@ -183,7 +185,7 @@ class LineWinogradFilter final : public Filter {
     const int64_t width = c.window.output.back(), step = c.window.dilations.back();
     const int64_t first = tile.row * width + tile.column;
     const int64_t count = std::min<int64_t>(kOutputs, ceil_div(width - tile.column, step));
-    if (is_uneven(tile.largest, least_of_centre(c, lines, tile), gain_)) {
+    if (is_uneven(tile.largest, least_of_centre(c, lines, tile, count), gain_)) {
       const int64_t together = step == 1 ? count : 1;
       for (int64_t pixel = first; pixel < first + count * step; pixel += together * step) {
         direct_->convolve_part(worker, {c.window, c.batch, c.x, c.out.at(pixel, 0)}, pixel,
@@ -212,12 +214,46 @@ class LineWinogradFilter final : public Filter {
   float gain_ = 0;
 };
 
+// For a kernel of one column, which is how TensorFlow exports a convolution over time. The image is
+// taken as a single line, in which the pixel below another is one width further on.
+class ColumnFilter final : public Filter {
+ public:
+  ColumnFilter(const FilterShape& shape, const float* weights, const float* scale)
+      : line_(FilterShape({shape.outputs(), shape.inputs(), shape.kernel[0]}, 1), weights, scale) {}
+
+  void convolve(Run& run, const Convolution& c) const override {
+    const Window& image = c.window;
+    if (image.strides != Shape{1, 1} || image.input[1] != image.output[1]) {
+      throw std::logic_error("a kernel of one column has a stride, or padding at the sides");
+    }
+    const auto in_pixels = [&](const Shape& rows) {
+      return Shape{checked_mul(rows[0], image.input[1])};
+    };
+    const Window line = {.input = in_pixels(image.input),
+                         .kernel = {image.kernel[0]},
+                         .output = in_pixels(image.output),
+                         .strides = {1},
+                         .dilations = in_pixels(image.dilations),
+                         .pads_before = in_pixels(image.pads_before),
+                         .pads_after = in_pixels(image.pads_after)};
+    line_.convolve(run, {line, c.batch, c.x, c.out});
+  }
+
+ private:
+  LineWinogradFilter line_;
+};
+
 }  // namespace
 
 std::unique_ptr<Filter> make_line_winograd_filter(const FilterShape& shape, const float* weights,
                                                   const float* scale) {
-  if (shape.groups != 1 || shape.kernel.rank() > 2 || shape.kernel.back() < kTaps) {
+  const bool is_column = shape.kernel.rank() == 2 && shape.kernel[1] == 1;
+  const int64_t length = is_column ? shape.kernel[0] : shape.kernel.back();
+  if (shape.groups != 1 || shape.kernel.rank() > 2 || length < kTaps) {
     throw std::logic_error("Winograd's method was chosen for a filter that it does not fit");
+  }
+  if (is_column) {
+    return std::make_unique<ColumnFilter>(shape, weights, scale);
   }
   return std::make_unique<LineWinogradFilter>(shape, weights, scale);
 }

@@ -41,7 +41,8 @@ inline bool is_uneven(float largest, float least, float gain) {
   return !stays_finite || largest > kMaxContrast * least;
 }
 
-// For one group and one or two axes, the last of which has at least 3 taps and no stride.
+// For one group and one or two axes, the last of which has at least 3 taps and no stride. Or for a
+// single column of at least 3 taps, with no stride and no padding at the sides.
 std::unique_ptr<Filter> make_line_winograd_filter(const FilterShape& shape, const float* weights,
                                                   const float* scale);
 

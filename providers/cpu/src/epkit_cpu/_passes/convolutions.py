@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from epkit.sdk import DataType
 from epkit_cpu._kernel import Kernel
@@ -16,9 +17,12 @@ _MIN_WINOGRAD_CHANNELS = 16
 # Tiles of 4 make the weights 4 times as large, and tiles of 2 nearly twice. Wide layers come with
 # small images, where reading weights is what takes the time.
 _MAX_CHANNEL_PAIRS = {4: 256 * 256, 2: 512 * 512}
+_LINE_TILE = 4
 # Along one axis, narrow results leave too little to save, and the weights take twice the memory.
 _MIN_LINE_CHANNELS = 32
 _MAX_LINE_WEIGHTS = 256 << 10
+# The larger ones get the method too if they are this few in all, and so add only about 8 MB.
+_MAX_TOTAL_OF_LARGER_LINES = 1 << 20
 
 
 def fuse_separable_blocks(routine: Routine) -> None:
@@ -57,28 +61,49 @@ def _expansion(flow: Dataflow, depthwise: Step[Conv]) -> Step[Conv] | None:
 
 
 def choose_winograd(routine: Routine) -> None:
-    for step in routine.steps_of(Conv):
-        step.kernel.winograd = _winograd_size(step.kernel)
+    convs = [step.kernel for step in routine.steps_of(Conv)]
+    for conv in convs:
+        conv.winograd = _winograd_size(conv)
+    larger = [conv for conv in convs if not conv.winograd and _suits_lines(conv)]
+    if sum(math.prod(_weight_shape(conv)) for conv in larger) <= _MAX_TOTAL_OF_LARGER_LINES:
+        for conv in larger:
+            conv.winograd = _LINE_TILE
+
+
+def _may_use_winograd(conv: Conv) -> bool:
+    return _is_dense(conv) and conv.bfloat16 is None
 
 
 def _winograd_size(conv: Conv) -> int:
-    if not _is_dense(conv) or conv.bfloat16 is not None:
-        return 0
-    return winograd_size(_weight_shape(conv), conv.strides, conv.dilations)
+    return winograd_size(_weight_shape(conv), conv.attributes()) if _may_use_winograd(conv) else 0
 
 
-def winograd_size(weights: list[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
+def _suits_lines(conv: Conv) -> bool:
+    return _may_use_winograd(conv) and _has_lines(_weight_shape(conv), conv.attributes())
+
+
+def winograd_size(weights: list[int], attributes: Mapping[str, Any]) -> int:
     """The size of tile that is best for dense weights of this shape, or 0 for the direct method."""
     if weights[2:] == [3, 3]:
-        return _square_tile(weights, strides, dilations)
-    fits = len(weights) <= 4 and weights[-1] >= 3 and set(strides[-1:]) <= {1}
-    pays = min(weights[:2]) >= _MIN_LINE_CHANNELS and math.prod(weights) <= _MAX_LINE_WEIGHTS
-    return 4 if fits and pays else 0
+        return _square_tile(weights, attributes)
+    pays = _has_lines(weights, attributes) and math.prod(weights) <= _MAX_LINE_WEIGHTS
+    return _LINE_TILE if pays else 0
 
 
-def _square_tile(weights: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
+def _has_lines(weights: list[int], attributes: Mapping[str, Any]) -> bool:
+    """Whether the method would save time along the kernel's rows, or down its only column."""
+    kernel, strides = weights[2:], attributes.get("strides", ())
+    if kernel == [3, 3] or len(kernel) > 2 or min(weights[:2]) < _MIN_LINE_CHANNELS:
+        return False
+    if kernel[1:] == [1]:
+        pads_at_sides = attributes.get("pads", ())[1::2]
+        return kernel[0] >= 3 and set(strides) <= {1} and not any(pads_at_sides)
+    return kernel[-1] >= 3 and set(strides[-1:]) <= {1}
+
+
+def _square_tile(weights: Sequence[int], attributes: Mapping[str, Any]) -> int:
     """The side of the best square tile for dense weights of this shape, or 0 if there is none."""
-    if not {*strides, *dilations} <= {1}:
+    if not {*attributes.get("strides", ()), *attributes.get("dilations", ())} <= {1}:
         return 0
     outputs, inputs = weights[:2]
     if min(inputs, outputs) < _MIN_WINOGRAD_CHANNELS:
