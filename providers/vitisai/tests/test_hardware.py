@@ -114,3 +114,11 @@ def test_without_amd_libraries(monkeypatch):
     monkeypatch.setitem(sys.modules, "epkit_vitisai._native", None)
     with pytest.warns(FallbackWarning, match="apt-get install libvart-dev"):
         qdq.emulated(MODEL)
+
+
+def test_listing_the_devices_imports_no_compiler():
+    program = """
+import sys, epkit
+print(len(epkit.provider_status("vitisai").devices), "epkit_vitisai._compiler" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 False\n"

@@ -67,9 +67,9 @@ def epkit_describe() -> Description:
 def epkit_devices(options: Options) -> Sequence[Device] | Unavailable:
     if unavailable := options.meant_for_amds_provider() or _missing_libraries():
         return unavailable
-    from epkit_vitisai._backend import list_devices
+    from epkit_vitisai._board import list_devices
 
-    return list_devices(options)
+    return list_devices(options.target)
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""The provider's devices, and what it does for a session on one of them."""
+"""What the provider does for a session on one of its devices."""
 
 from __future__ import annotations
 
@@ -7,13 +7,7 @@ from pathlib import Path
 
 from epkit.sdk import Claim, CompileError, Device, Graph, Node, Partition, Refusal
 from epkit_vitisai import _native
-from epkit_vitisai._board import (
-    check_board_runs,
-    choose_target,
-    detected_target,
-    has_dpu,
-    reported_fingerprints,
-)
+from epkit_vitisai._board import check_board_runs, choose_target, detected_target
 from epkit_vitisai._capability import find_claims
 from epkit_vitisai._compiled import Compiled
 from epkit_vitisai._compiler import read_precompiled, run_compiler, write_compiler_inputs
@@ -27,19 +21,6 @@ from epkit_vitisai._xmodel import write_graph, write_subgraphs
 
 HARDWARE_RUNNER = "libvart-dpu-runner.so"
 EMULATED_RUNNER = str(Path(_native.__file__).with_name("libepkit-dpu-emulator.so"))
-
-
-def list_devices(options: Options) -> list[Device]:
-    target = choose_target(options.target)
-    identity = hex(target.fingerprint)
-    others = [each for each in reported_fingerprints() if each != target.fingerprint]
-    name = f"DPU {others[0]:#x}" if others else target.name
-    return [
-        Device(name, identity=identity, kind="npu", present=has_dpu()),
-        Device(
-            f"{target.name} emulator", identity=f"emulated {identity}", kind="npu", emulated=True
-        ),
-    ]
 
 
 class Backend:

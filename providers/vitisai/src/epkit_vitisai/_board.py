@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from epkit.sdk import DeviceError, InvalidOption
+from epkit.sdk import Device, DeviceError, InvalidOption
 from epkit_vitisai._isolation import ChildFailed, in_child
 from epkit_vitisai._messages import logger
 from epkit_vitisai._targets import Target, find_target
@@ -49,6 +49,19 @@ def choose_target(name: str | None) -> Target:
     if detected and (name is None or detected.is_called(name)):
         return detected
     return find_target(_DEFAULT_TARGET if name is None else name)
+
+
+def list_devices(target_name: str | None) -> list[Device]:
+    target = choose_target(target_name)
+    identity = hex(target.fingerprint)
+    others = [each for each in reported_fingerprints() if each != target.fingerprint]
+    name = f"DPU {others[0]:#x}" if others else target.name
+    return [
+        Device(name, identity=identity, kind="npu", present=has_dpu()),
+        Device(
+            f"{target.name} emulator", identity=f"emulated {identity}", kind="npu", emulated=True
+        ),
+    ]
 
 
 def check_board_runs(target: Target) -> None:
